@@ -1,0 +1,1 @@
+"""Pure state machines. Time comes in as an argument, and decisions come out."""

@@ -1,0 +1,41 @@
+"""How long to wait before trying again. ``chance`` is a random number from 0 to 1."""
+
+from __future__ import annotations
+
+
+def redial_delay(outage: float, chance: float) -> float:
+    """A share of the outage so far, so that a brief one ends promptly and a long one is cheap."""
+    return min(5.0, max(0.1, outage / 5 * (1 + chance) / 2))
+
+
+def retry_delay(failures: int) -> float:
+    """Before a handler gets a message again."""
+    return min(30.0, 0.25 * 2.0 ** min(failures - 1, 16))
+
+
+def daemon_delay(failures: int) -> float:
+    """Before a durable join or leave is sent again."""
+    return min(30.0, 2.0 ** min(failures - 1, 16))
+
+
+def sibling_delay(age: float, deliveries: int) -> float:
+    """Before an answer that belongs to a sibling process is offered again."""
+    # The count stands in for the age when the broker's clock is ahead of ours.
+    age = max(age, deliveries / 1000)
+    return 0.0 if age < 0.25 else min(5.0, age / 100)
+
+
+def hand_back_delay(age: float) -> float:
+    """Before a DM that this process cannot handle is offered again."""
+    return min(2.0, max(0.1, age / 50))
+
+
+def renewal_time(issued: float, expires: float, *, bearer: bool, chance: float) -> float:
+    """When a credential is due. Bearers spread out, to spare the service that issues them."""
+    share = 0.5 + 0.3 * chance if bearer else 0.75
+    return issued + (expires - issued) * share
+
+
+def renewal_retry_delay(remaining: float, chance: float) -> float:
+    """Several more tries must fit into the credential's remaining life."""
+    return min(60.0, max(0.25, remaining / 4)) * (1 + chance) / 2

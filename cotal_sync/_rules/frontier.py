@@ -1,0 +1,41 @@
+"""The stream sequence from which a lost inbox must start again so that it misses nothing."""
+
+from __future__ import annotations
+
+
+class Frontier:
+    """Combines the broker's last report with what we have seen since.
+
+    Our own record is exact only while we see every delivery. One that went to a sibling or a
+    dead connection leaves a gap in the numbering, and pins us until the broker reports again.
+    """
+
+    def __init__(self, start: int) -> None:
+        self._confirmed = start
+        self._next = start
+        self._unsettled: set[int] = set()
+        self._last_delivery = 0
+        self._pinned: int | None = None
+
+    @property
+    def start(self) -> int:
+        own = min(self._unsettled, default=self._next) if self._pinned is None else self._pinned
+        return max(self._confirmed, own)
+
+    def delivered(self, seq: int, delivery: int) -> None:
+        if delivery != self._last_delivery + 1 and self._pinned is None:
+            self._pinned = self.start
+        self._last_delivery = delivery
+        self._unsettled.add(seq)
+        if seq >= self._next:
+            self._next = seq + 1
+
+    def settled(self, seq: int) -> None:
+        self._unsettled.discard(seq)
+
+    def reported(self, ack_floor: int, last_delivery: int, unacknowledged: int) -> None:
+        self._confirmed = max(self._confirmed, ack_floor + 1)
+        self._unsettled = {seq for seq in self._unsettled if seq > ack_floor}
+        if not unacknowledged and last_delivery >= self._last_delivery:
+            self._pinned, self._last_delivery = None, last_delivery
+            self._unsettled.clear()

@@ -1,0 +1,96 @@
+"""From wire objects to frozen values, with no coercion. A bad optional field reads as absent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, get_origin
+
+import attrs
+import cattrs
+from cattrs.gen import make_dict_structure_fn, override
+
+from cotal_sync._wire.jsontext import Json, is_count, is_number
+
+T = TypeVar("T")
+_Hook = Callable[[Any, Any], Any]
+
+_converter = cattrs.Converter(detailed_validation=False)
+
+
+def _strict(accepts: Callable[[Any], bool], convert: _Hook = lambda value, _: value) -> _Hook:
+    def hook(value: Any, cls: Any) -> Any:
+        if not accepts(value):
+            raise TypeError(f"a {type(value).__name__} where {cls} belongs")
+        return convert(value, cls)
+
+    return hook
+
+
+def _is_generic(origin: object) -> Callable[[Any], bool]:
+    return lambda cls: get_origin(cls) is origin
+
+
+def _items(value: list[Any], cls: Any) -> tuple[Any, ...]:
+    return tuple(_converter.structure(item, cls.__args__[0]) for item in value)
+
+
+def _entries(value: Json, cls: Any) -> Json:
+    return {key: _converter.structure(item, cls.__args__[1]) for key, item in value.items()}
+
+
+_converter.register_structure_hook(str, _strict(lambda value: type(value) is str))
+_converter.register_structure_hook(float, _strict(is_number))
+_converter.register_structure_hook(int, _strict(is_count, lambda value, _: int(value)))
+_converter.register_structure_hook(bool, _strict(lambda value: type(value) is bool))
+_converter.register_structure_hook_func(
+    _is_generic(tuple), _strict(lambda value: type(value) is list, _items)
+)
+_converter.register_structure_hook_func(
+    _is_generic(dict), _strict(lambda value: type(value) is dict, _entries)
+)
+
+
+def _optional(field: attrs.Attribute[Any]) -> _Hook:
+    default, cls = field.default, field.type
+    # Most fields are text or stamps, and a roster read converts many thousands of them.
+    if cls in (str, str | None):
+        return lambda value, _: value if type(value) is str else default
+    if cls in (float, float | None):
+        return lambda value, _: value if is_number(value) else default
+    strict = _converter.get_structure_hook(cls)
+
+    def hook(value: Any, _: Any) -> Any:
+        try:
+            return strict(value, cls)
+        except (TypeError, KeyError):
+            return default
+
+    return hook
+
+
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.title() for word in rest)
+
+
+def reader(cls: type[T]) -> Callable[[Any], T]:
+    """Make the function that converts a wire object, raising TypeError or KeyError if it can't.
+
+    A field's metadata may give its ``wire`` name (else camelCase) and its own ``read`` function.
+    """
+    overrides: dict[str, Any] = {}
+    for field in attrs.fields(attrs.resolve_types(cls)):  # type: ignore[type-var, arg-type, unused-ignore]
+        hook = None if field.default is attrs.NOTHING else _optional(field)
+        if read := field.metadata.get("read"):
+            hook = lambda value, _, read=read: read(value)  # noqa: E731
+        wire_name = field.metadata.get("wire", camel_case(field.name))
+        overrides[field.name] = override(rename=wire_name, struct_hook=hook)
+    structure = make_dict_structure_fn(cls, _converter, **overrides)
+
+    def read_object(value: Any, _: Any = None) -> T:
+        if type(value) is not dict:
+            raise TypeError(f"a {type(value).__name__} where an object belongs")
+        return structure(value, cls)
+
+    _converter.register_structure_hook(cls, read_object)
+    return read_object

@@ -1,0 +1,107 @@
+"""Static creds and bearer tokens, read without verifying: that is the broker's job."""
+
+from __future__ import annotations
+
+import base64
+import re
+from typing import Any
+
+from attrs import field, frozen
+
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.grants import Rules
+from cotal_sync._wire.jsontext import Json, is_number
+from cotal_sync._wire.nkeys import UserKey
+from cotal_sync.errors import BadMessageError, CredentialError
+
+#: Characters in a creds file or a bearer. Cotal's issuers stop at about a quarter of this.
+MAX_CREDENTIAL = 256 * 1024
+
+_JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
+_SECRET = re.compile(r"eyJ[\w.-]{8,}|S[UAO][A-Z2-7]{20,}")
+
+
+def redact(text: str) -> str:
+    """Hide whatever looks like a JWT or a seed, in text that we did not write."""
+    return _SECRET.sub("<secret>", text)
+
+
+@frozen
+class Credential:
+    """A static credential, which has a ``key``, or a bearer, which has none."""
+
+    jwt: str = field(repr=False)
+    claims: Json = field(repr=False)
+    key: UserKey | None = field(default=None, repr=False, eq=False)
+    pub: Rules = field(default=Rules(), repr=False)
+    sub: Rules = field(default=Rules(), repr=False)
+
+    @property
+    def issued_at(self) -> float | None:
+        """Epoch seconds."""
+        return _stamp(self.claims.get("iat"))
+
+    @property
+    def expires_at(self) -> float | None:
+        """Epoch seconds, or None if it never expires."""
+        return _stamp(self.claims.get("exp"))
+
+    def expired(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
+
+    def section(self, name: str) -> Json:
+        section = self.claims.get(name)
+        return section if type(section) is dict else {}
+
+
+def _stamp(value: Any) -> float | None:
+    return float(value) if is_number(value) and value else None
+
+
+def parse_creds(text: str) -> Credential:
+    _check_size(text, "creds")
+    lines = [line.strip("\ufeff \t") for line in text.splitlines()]
+    jwt, seed = _block(lines, "NATS USER JWT"), _block(lines, "USER NKEY SEED")
+    credential = Credential(jwt, _claims(jwt, "the JWT in the creds"))
+    key = UserKey(seed)
+    if credential.claims.get("sub") != key.public:
+        raise CredentialError("the seed in the creds belongs to another key than its JWT")
+    nats = credential.section("nats")
+    pub, sub = Rules.read(nats.get("pub")), Rules.read(nats.get("sub"))
+    return Credential(jwt, credential.claims, key, pub, sub)
+
+
+def parse_bearer(text: str) -> Credential:
+    _check_size(text, "bearer")
+    token = text.strip("\ufeff \t\r\n")
+    bearer = Credential(token, _claims(token, "the bearer"))
+    if not all(
+        type(v) is str for v in (bearer.claims.get("sub"), bearer.section("act").get("actor"))
+    ):
+        raise CredentialError("the bearer names no principal: it needs sub and act.actor")
+    return bearer
+
+
+def _check_size(text: str, what: str) -> None:
+    if len(text) > MAX_CREDENTIAL:
+        raise CredentialError(f"{what}: over the limit of {MAX_CREDENTIAL} characters")
+    if not text.strip():
+        raise CredentialError(f"{what}: empty, which never means anonymous access")
+
+
+def _block(lines: list[str], title: str) -> str:
+    labels = [line.strip("- ") for line in lines]
+    if f"BEGIN {title}" not in labels:
+        raise CredentialError(f"the creds have no {title} block; copy the whole file again")
+    start = labels.index(f"BEGIN {title}") + 1
+    if f"END {title}" not in labels[start:]:
+        raise CredentialError(f"the creds are truncated in the {title} block; copy them again")
+    return "".join(lines[start : labels.index(f"END {title}", start)])
+
+
+def _claims(jwt: str, what: str) -> Json:
+    found = _JWT.fullmatch(jwt)
+    try:
+        return jsontext.load_object(base64.urlsafe_b64decode(f"{found[1] if found else ''}=="))
+    except (ValueError, BadMessageError):
+        raise CredentialError(f"{what} is damaged or truncated: it is not a JWT") from None

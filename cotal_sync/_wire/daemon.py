@@ -1,0 +1,90 @@
+"""What the delivery daemon says: replies, anycast states and notices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import frozen
+
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.convert import reader
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.messages import Sender
+from cotal_sync._wire.names import quoted
+from cotal_sync.errors import BadMessageError, DaemonError
+
+LEASE_KEY = "lease.0"
+
+_NOTICE_KINDS = {"cotalAnycastNotice": "anycast", "cotalMentionNotice": "mention"}
+
+
+@frozen
+class AnycastStatus:
+    """Where a role request stands: ``waiting``, ``taken``, ``cancelled`` or ``unknown``."""
+
+    state: str
+    seq: int
+    role: str | None = None
+    taker: Sender | None = None
+    previous: Sender | None = None
+    at: float | None = None
+    removal: str | None = None
+
+
+@frozen
+class Membership:
+    channel: str
+    generation: int
+    lifecycle_uid: str | None = None
+
+
+@frozen
+class Notice:
+    """The daemon's word on something we sent. ``kind`` is ``anycast`` or ``mention``."""
+
+    kind: str
+    text: str
+    details: Any
+
+
+_read_status = reader(AnycastStatus)
+_read_membership = reader(Membership)
+
+
+def read_reply(body: bytes) -> Json:
+    try:
+        reply = jsontext.load_object(body)
+    except BadMessageError as error:
+        raise DaemonError(f"the delivery daemon's answer is unreadable: {error}") from None
+    if type(reply.get("ok")) is not bool:
+        raise DaemonError("the delivery daemon's answer has no 'ok'")
+    return reply
+
+
+def refusal_text(reply: Json) -> str:
+    return repr(str(reply.get("error", "no reason given"))[:500])
+
+
+def read_status(data: Any) -> AnycastStatus:
+    try:
+        return _read_status(data)
+    except (TypeError, KeyError):
+        raise DaemonError(f"the delivery daemon gave {quoted(data)} as a status") from None
+
+
+def read_memberships(data: Any) -> list[Membership]:
+    try:
+        return [_read_membership(row) for row in data["memberships"]]
+    except (TypeError, KeyError):
+        raise DaemonError(f"the delivery daemon gave {quoted(data)} as memberships") from None
+
+
+def notice_in(envelope: Json) -> tuple[str, Any] | None:
+    """The kind and details, if a DM is shaped like a notice. Anybody can send that shape."""
+    parts = envelope.get("parts")
+    for part in parts if type(parts) is list else ():
+        if type(part) is dict and type(data := part.get("data")) is dict:
+            for key, kind in _NOTICE_KINDS.items():
+                if key in data and part.get("kind") == "data":
+                    return kind, data[key]
+    return None

@@ -1,0 +1,78 @@
+"""What a user JWT's permission rows say: who its holder is and what it may do."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from attrs import frozen
+
+from cotal_sync._wire import names
+from cotal_sync._wire.space import Space
+
+_SUBJECT = re.compile(r"(?:(?:[^\s.*>]+|\*)\.)*(?:[^\s.*>]+|\*|>)")
+
+
+@frozen
+class Rules:
+    """One direction of a NATS permission. With no rows, nothing is known to be refused."""
+
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, claim: Any) -> Rules:
+        """A malformed claim tells us nothing, so it reads as no rows."""
+        if type(claim) is not dict or not claim.keys() <= {"allow", "deny"}:
+            return cls()
+        for rows in claim.values():
+            if type(rows) is not list:
+                return cls()
+            if not all(type(row) is str and _SUBJECT.fullmatch(row) for row in rows):
+                return cls()
+        return cls(tuple(claim.get("allow", ())), tuple(claim.get("deny", ())))
+
+    def excludes(self, subject: str) -> bool:
+        if any(names.covers(row, subject) for row in self.deny):
+            return True
+        return bool(self.allow) and not any(names.covers(row, subject) for row in self.allow)
+
+    def tails(self, prefix: str) -> tuple[str, ...]:
+        """What follows ``prefix`` in each allowed row; ``>`` if a row allows all of it."""
+        if not self.excludes(prefix + ">"):
+            return (">",)
+        return tuple(row.removeprefix(prefix) for row in self.allow if row.startswith(prefix))
+
+
+@frozen
+class Grants:
+    """What a credential allows, as far as it says. ``expires_at`` is epoch milliseconds.
+
+    ``read`` and ``post`` are channel patterns, or None when only the broker knows them.
+    """
+
+    profile: str | None = None
+    expires_at: float | None = None
+    roles: tuple[str, ...] = ()
+    read: tuple[str, ...] | None = None
+    post: tuple[str, ...] | None = None
+
+
+def granted_inbox(pub: Rules, space: Space) -> tuple[str, str, str] | None:
+    """The owner, actor and lifecycle UID in the name of the DM durable that may be read."""
+    shape = rf"dm_({names.ACTOR})-({names.ACTOR})-({names.LIFECYCLE_UID})"
+    for tail in pub.tails(f"$JS.API.CONSUMER.INFO.{space.stream('DM')}."):
+        if found := re.fullmatch(shape, tail):
+            return found[1], found[2], found[3]
+    return None
+
+
+def granted_roles(pub: Rules, space: Space) -> tuple[str, ...]:
+    tails = pub.tails(f"$JS.API.CONSUMER.INFO.{space.stream('TASK')}.")
+    return tuple(tail[4:] for tail in tails if re.fullmatch(f"svc_{names.SEGMENT}", tail))
+
+
+def granted_spaces(pub: Rules) -> set[str]:
+    """The space tokens that the rows mention."""
+    shape = re.compile(rf"\$JS\.API\.\w+\.INFO\.(?:CHAT|DM)_({names.SEGMENT})(?:\.|$)")
+    return {found[1] for row in pub.allow if (found := shape.match(row))}

@@ -1,0 +1,102 @@
+"""JSON as JavaScript reads and writes it, within a limit on nesting."""
+
+from __future__ import annotations
+
+import json
+import math
+from itertools import accumulate
+from typing import Any
+
+from cotal_sync._wire.names import quoted
+from cotal_sync.errors import BadMessageError
+
+#: Levels of arrays and objects in one message or record, the outermost included.
+MAX_DEPTH = 100
+
+Json = dict[str, Any]
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+
+
+def _refuse_constant(literal: str) -> None:
+    raise ValueError(f"{literal} is not JSON")
+
+
+_parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
+to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+def to_bytes(text: str) -> bytes:
+    # A lone surrogate becomes its JSON escape, just as JSON.stringify writes it.
+    return text.encode("utf-8", "backslashreplace")
+
+
+def dump(value: Any) -> bytes:
+    return to_bytes(to_text(value))
+
+
+def load(body: bytes) -> Any:
+    """Parse a peer's bytes, or raise BadMessageError."""
+    if body.count(b"{") + body.count(b"[") > MAX_DEPTH and _too_deep(body):
+        raise BadMessageError(f"the body nests over {MAX_DEPTH} levels", reason="malformed-json")
+    try:
+        return _parse(body.decode())
+    except ValueError:
+        raise BadMessageError("the body is not UTF-8 JSON", reason="malformed-json") from None
+
+
+def load_object(body: bytes) -> Json:
+    value = load(body)
+    if type(value) is not dict:
+        raise BadMessageError("the body is not a JSON object", reason="malformed-json")
+    return value
+
+
+def _too_deep(body: bytes) -> bool:
+    """Measured before parsing, since the parser recurses on the C stack."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = b"".join(unescaped.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
+    return any(depth > MAX_DEPTH for depth in accumulate(map(_STEP.__getitem__, brackets)))
+
+
+def is_number(value: object) -> bool:
+    """A finite number. ``bool`` is none, and neither is an integer too large for a double."""
+    return type(value) in (int, float) and -1.79e308 < value < 1.79e308  # type: ignore[operator]
+
+
+def is_count(value: object) -> bool:
+    return is_number(value) and value >= 0 and value == int(value)  # type: ignore
+
+
+def check(value: object, path: str, depth: int) -> None:
+    """Refuse what JSON cannot carry unchanged, naming its path. ``depth`` levels enclose it."""
+    _check(value, [path], set(), depth)
+
+
+def _check(value: object, path: list[Any], parents: set[int], depth: int) -> None:
+    if value is None or isinstance(value, str | int):
+        return
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError(f"{_spell(path)} is {value}, which JSON cannot carry")
+        return
+    if not isinstance(value, dict | list | tuple):
+        raise TypeError(f"{_spell(path)} is a {type(value).__name__}, which is not JSON")
+    if id(value) in parents:
+        raise ValueError(f"{_spell(path)} contains itself")
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"{_spell(path[:4])}... nests past the limit of {MAX_DEPTH} levels")
+    parents.add(id(value))
+    is_object = isinstance(value, dict)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if is_object and not isinstance(key, str):
+            raise TypeError(f"{_spell(path)} has the key {quoted(key)}; JSON keys are strings")
+        path.append(key)
+        _check(item, path, parents, depth + 1)
+        path.pop()
+    parents.remove(id(value))
+
+
+def _spell(path: list[Any]) -> str:
+    return str(path[0]) + "".join(f"[{quoted(key)}]" for key in path[1:])

@@ -1,0 +1,72 @@
+"""A message and its receipt, as users see them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import field, frozen
+
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.convert import reader
+from cotal_sync._wire.parts import Part, data_of, read_parts, text_of
+
+
+@frozen
+class Sender:
+    """Who sent a message. The broker vouches for ``id``; ``name`` and ``role`` are claims."""
+
+    id: str
+    name: str = ""
+    role: str | None = None
+
+
+read_sender = reader(Sender)
+
+
+@frozen
+class Message:
+    """One Cotal envelope. Exactly one of ``channel``, ``to`` and ``to_service`` is set."""
+
+    id: str
+    sender: Sender = field(metadata={"wire": "from"})
+    ts: float | None = None
+    space: str | None = None
+    channel: str | None = None
+    to: str | None = None
+    to_service: str | None = None
+    parts: tuple[Part, ...] = field(default=(), metadata={"read": read_parts})
+    mentions: tuple[str, ...] = ()
+    mention_ids: tuple[str, ...] | None = None
+    reply_to: str | None = None
+    context_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return text_of(self.parts)
+
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, or None."""
+        return data_of(self.parts)
+
+
+read_message = reader(Message)
+
+
+@frozen
+class Receipt:
+    """Proof that the broker stored a message, at ``seq`` in its stream.
+
+    ``duplicate`` says that an earlier try had stored it already; it is still stored once.
+    """
+
+    id: str
+    seq: int
+    duplicate: bool
+    _body: bytes = field(repr=False)
+
+    @property
+    def message(self) -> Message:
+        """The message as it was sent."""
+        return read_message(jsontext.load(self._body))

@@ -1,0 +1,178 @@
+"""The grammar of Cotal's tokens and names, and the minting of random ones."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+# A broker closes the connection over a control line longer than 4,096 bytes, and refuses a
+# stream or consumer name longer than 255. These limits keep every subject and name inside both.
+MAX_CHANNEL = 2048
+MAX_TOKEN = 160
+MAX_NAME = 128
+
+OWNER = r"local|u_[a-z2-7]{26}"
+ACTOR = r"[A-Za-z0-9_]+"
+SEGMENT = r"[A-Za-z0-9_-]+"
+LIFECYCLE_UID = r"[a-z0-9]{26,32}"
+
+_PRINCIPAL = re.compile(rf"(?:{OWNER})\.{ACTOR}")
+_CHANNEL = re.compile(rf"{SEGMENT}(?:\.{SEGMENT})*")
+_PATTERN = re.compile(rf"(?:(?:{SEGMENT}|\*)\.)*(?:{SEGMENT}|\*|>)")
+_BAD_IN_NAME = re.compile("[/\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+# What JavaScript's trim() removes, which is not quite what str.strip() does.
+_BLANKS = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+
+
+def quoted(text: object) -> str:
+    """Text from a user or peer, made safe and short enough for a message or a log line."""
+    shown = repr(text)
+    return shown if len(shown) <= 120 else shown[:117] + "..."
+
+
+def trim(text: str) -> str:
+    return text.strip(_BLANKS)
+
+
+def fold(name: str) -> str:
+    """The form in which display names and mentions are compared."""
+    return trim(name).lower()
+
+
+def check_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    return value
+
+
+def check_texts(values: object, what: str) -> tuple[str, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list of strings, not {type(values).__name__}")
+    return tuple(check_text(value, f"each of {what}") for value in values)
+
+
+def check_choice(value: object, what: str, choices: Iterable[str]) -> str:
+    if (text := check_text(value, what)) not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(choices)}, not {quoted(text)}")
+    return text
+
+
+def _check(value: object, what: str, pattern: re.Pattern[str] | str, rule: str, limit: int) -> str:
+    text = check_text(value, what)
+    if len(text) > limit:
+        raise ValueError(f"{what} has {len(text)} characters; the limit is {limit}")
+    if not re.fullmatch(pattern, text):
+        raise ValueError(f"{what} {quoted(text)} is not valid: use {rule}")
+    return text
+
+
+def check_owner(value: object) -> str:
+    return _check(value, "owner", OWNER, "'local', or 'u_' and 26 of a-z and 2-7", MAX_TOKEN)
+
+
+def check_actor(value: object) -> str:
+    return _check(value, "actor", ACTOR, "ASCII letters, digits and '_'", MAX_TOKEN)
+
+
+def check_role(value: object) -> str:
+    return _check(value, "role", SEGMENT, "ASCII letters, digits, '_' and '-'", MAX_TOKEN)
+
+
+def check_lifecycle_uid(value: object) -> str:
+    return _check(value, "lifecycle_uid", LIFECYCLE_UID, "26 to 32 of a-z and 0-9", MAX_TOKEN)
+
+
+def check_channel(value: object) -> str:
+    rule = "dotted segments of ASCII letters, digits, '_' and '-', with no wildcard"
+    return _check(value, "channel", _CHANNEL, rule, MAX_CHANNEL)
+
+
+def check_pattern(value: object) -> str:
+    rule = "dotted segments of ASCII letters, digits, '_' and '-', or '*', or a final '>'"
+    return _check(value, "channel", _PATTERN, rule, MAX_CHANNEL)
+
+
+def check_name(value: object, what: str = "name") -> str:
+    name = check_text(value, what)
+    if _BAD_IN_NAME.search(name) or name != trim(name):
+        raise ValueError(
+            f"{what} {quoted(name)} is not valid: use one line with no outer whitespace, "
+            "slash, backslash or control character"
+        )
+    if not 1 <= len(name.encode("utf-16-le")) // 2 <= MAX_NAME:
+        raise ValueError(f"{what} must have 1 to {MAX_NAME} characters")
+    return name
+
+
+def check_space(value: object) -> str:
+    space = check_text(value, "space")
+    if not trim(space) or len(space_token(space)) > MAX_TOKEN:
+        raise ValueError(f"space must have 1 to {MAX_TOKEN} characters")
+    return space
+
+
+def space_token(space: str) -> str:
+    """Upstream rewrites each UTF-16 unit, so an astral character becomes two underscores."""
+    return re.sub(r"[^A-Za-z0-9_-]", lambda m: "_" * (1 + (m[0] > "\uffff")), trim(space)) or "_"
+
+
+def is_principal(text: str) -> bool:
+    return len(text) <= 2 * MAX_TOKEN and _PRINCIPAL.fullmatch(text) is not None
+
+
+def is_concrete(channel: str) -> bool:
+    return _CHANNEL.fullmatch(channel) is not None
+
+
+def is_family(channel: str) -> bool:
+    """Literal segments and then ``.>``: the one wildcard form that can be durable."""
+    return channel.endswith(".>") and is_concrete(channel[:-2])
+
+
+def covers(pattern: str, subject: str) -> bool:
+    """Whether everything that ``subject`` matches is matched by ``pattern``, by NATS rules."""
+    wanted, given = pattern.split("."), subject.split(".")
+    for want, token in zip(wanted, given, strict=False):
+        if want == ">":
+            return True
+        if token == ">" or want not in ("*", token):
+            return False
+    return len(wanted) == len(given)
+
+
+def mint_base36(size: int, width: int) -> str:
+    number, digits = int.from_bytes(os.urandom(size), "big"), ""
+    while number:
+        number, digit = divmod(number, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return digits.rjust(width, "0")
+
+
+def mint_lifecycle_uid() -> str:
+    return mint_base36(20, 26)
+
+
+class Entropy:
+    """Random values from the OS, fetched in bulk because each fetch gives up the GIL.
+
+    An instance must not cross a fork, or both processes would draw the same values.
+    """
+
+    def __init__(self) -> None:
+        self._spare: list[str] = []
+
+    def hex(self) -> str:
+        """128 random bits."""
+        try:
+            return self._spare.pop()
+        except IndexError:
+            mine, *self._spare = os.urandom(4096).hex(" ", 16).split()
+            return mine
+
+    def uuid(self) -> str:
+        """A version 4 UUID."""
+        h = self.hex()
+        return f"{h[:8]}-{h[8:12]}-4{h[13:16]}-{'89ab'[int(h[16], 16) & 3]}{h[17:20]}-{h[20:]}"

@@ -1,0 +1,147 @@
+"""The four kinds of message part."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from attrs import field, frozen
+
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.names import quoted
+from cotal_sync.errors import DigestMismatchError
+
+REVERSE_DNS = re.compile(r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+")
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+
+@frozen
+class TextPart:
+    """Text for a person or a model to read."""
+
+    kind: ClassVar[str] = "text"
+    text: str
+
+
+@frozen
+class DataPart:
+    """Any JSON value."""
+
+    kind: ClassVar[str] = "data"
+    data: Any
+
+
+@frozen
+class ArtifactPart:
+    """A reference to bytes that travel outside the message."""
+
+    kind: ClassVar[str] = "artifact"
+    name: str
+    media_type: str
+    digest: str
+    size: int
+
+    @classmethod
+    def of(cls, content: bytes, name: str, media_type: str) -> ArtifactPart:
+        """Describe ``content``."""
+        return cls(name, media_type, _digest(content), len(content))
+
+    def verify(self, content: bytes) -> bytes:
+        """Return ``content`` if it has this part's digest, or raise DigestMismatchError."""
+        if (actual := _digest(content)) != self.digest:
+            raise DigestMismatchError(
+                f"the bytes given for {quoted(self.name)} have digest {actual}, not {self.digest}"
+            )
+        return content
+
+
+@frozen
+class ExtensionPart:
+    """A part of your own, with a reverse-DNS ``kind`` such as ``com.example.chart``."""
+
+    kind: str
+    fields: Mapping[str, Any] = field(factory=dict)
+
+
+Part = TextPart | DataPart | ArtifactPart | ExtensionPart
+
+
+def _digest(content: bytes) -> str:
+    return "sha256:" + hashlib.sha256(content).hexdigest()
+
+
+def part_fault(part: Any) -> str | None:
+    """Why a wire part breaks Cotal's schema, or None if it does not."""
+    kind = part.get("kind") if isinstance(part, dict) else None
+    if not isinstance(kind, str):
+        return "needs a string 'kind'"
+    if kind == "text":
+        return None if isinstance(part.get("text"), str) else "needs a string 'text'"
+    if kind == "data":
+        return None if "data" in part else "needs 'data'"
+    if kind == "artifact":
+        return _artifact_fault(part)
+    if not REVERSE_DNS.fullmatch(kind):
+        return f"has kind {quoted(kind)}; use text, data, artifact or a reverse-DNS name"
+    return None
+
+
+def _artifact_fault(part: Json) -> str | None:
+    for key in ("name", "mediaType", "digest"):
+        if not (isinstance(part.get(key), str) and part[key]):
+            return f"needs a non-empty string {key!r}"
+    if not _DIGEST.fullmatch(part["digest"]):
+        return "needs a digest of the form sha256:<64 lower-case hex digits>"
+    return None if jsontext.is_count(part.get("size")) else "needs a whole 'size' from 0"
+
+
+def write_part(part: object, path: str) -> Json:
+    """The checked wire form of a part, which may be given as a mapping already."""
+    match part:
+        case TextPart():
+            wire = {"kind": "text", "text": part.text}
+        case DataPart():
+            wire = {"kind": "data", "data": part.data}
+        case ArtifactPart():
+            wire = {"kind": "artifact", "name": part.name, "mediaType": part.media_type}
+            wire |= {"digest": part.digest, "size": part.size}  # type: ignore[dict-item]
+        case ExtensionPart():
+            wire = {**part.fields, "kind": part.kind}
+        case Mapping():
+            wire = dict(part)
+        case _:
+            raise TypeError(f"{path} must be a part or a dict, not {type(part).__name__}")
+    if fault := part_fault(wire):
+        raise ValueError(f"{path} {fault}")
+    jsontext.check(wire, path, depth=3)
+    return wire
+
+
+def read_parts(parts: Any) -> tuple[Part, ...]:
+    """A peer's parts, passing over any that cannot be read."""
+    if type(parts) is not list:
+        return ()
+    return tuple(_read_part(part) for part in parts if not part_fault(part))
+
+
+def _read_part(part: Json) -> Part:
+    match part["kind"]:
+        case "text":
+            return TextPart(part["text"])
+        case "data":
+            return DataPart(part["data"])
+        case "artifact":
+            return ArtifactPart(part["name"], part["mediaType"], part["digest"], int(part["size"]))
+        case kind:
+            return ExtensionPart(kind, {key: part[key] for key in part if key != "kind"})
+
+
+def text_of(parts: tuple[Part, ...]) -> str:
+    return "\n".join([part.text for part in parts if isinstance(part, TextPart)])
+
+
+def data_of(parts: tuple[Part, ...]) -> Any:
+    return next((part.data for part in parts if isinstance(part, DataPart)), None)

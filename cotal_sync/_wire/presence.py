@@ -1,0 +1,174 @@
+"""Presence rows: their values, and the one gate that the watch, the read and the writer share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from attrs import frozen
+
+from cotal_sync._wire import names
+from cotal_sync._wire.convert import reader
+from cotal_sync._wire.jsontext import Json, is_count, is_number
+
+STATUSES = ("idle", "waiting", "working", "offline")
+ATTENTION_MODES = ("open", "dnd", "focus")
+CHANNEL_MODES = ("quiet", "muted")
+CONDITION_CODES = (
+    *("rate_limit", "overloaded", "auth", "billing", "budget", "context", "model"),
+    *("request", "server", "retrying", "approval", "input", "failed"),
+)
+RUNTIME_SOURCE = "endpoint-process"
+#: Written by operators' tools to nudge expiry. It is no peer and no sign of life.
+MAINTENANCE_KEY = "_cotal_ttl_reconcile"
+
+_LIVE_ONLY = ("statusSince", "attention", "channelModes", "prompts", "agentEndpoint")
+
+
+@frozen
+class Skill:
+    """Something that a peer says it can do."""
+
+    id: str
+    name: str
+    description: str | None = None
+
+
+read_skill = reader(Skill)
+
+
+@frozen
+class Card:
+    """Who a peer is. Names are not unique and can change; ``id`` identifies it."""
+
+    id: str
+    name: str
+    kind: str | None = None
+    role: str | None = None
+    description: str | None = None
+    tags: tuple[str, ...] = ()
+    skills: tuple[Skill, ...] = ()
+    meta: dict[str, Any] | None = None
+    protocol_version: str | None = None
+
+
+read_card = reader(Card)
+
+
+@frozen
+class Condition:
+    """What is holding a peer up, in its own words."""
+
+    code: str
+    message: str | None = None
+    source: str | None = None
+    since: float | None = None
+
+
+@frozen
+class Runtime:
+    """The process behind a peer. ``id`` changes when the process does."""
+
+    id: str
+    started_at: float
+    source: str
+
+
+reader(Condition)
+reader(Runtime)
+
+
+@frozen
+class Presence:
+    """One row of the roster. Stamps are epoch milliseconds."""
+
+    card: Card
+    status: str
+    ts: float
+    status_since: float | None = None
+    activity: str | None = None
+    activity_since: float | None = None
+    active_at: float | None = None
+    condition: Condition | None = None
+    attention: str | None = None
+    channel_modes: dict[str, str] | None = None
+    environment: str | None = None
+    lifecycle_uid: str | None = None
+    runtime: Runtime | None = None
+
+
+read_presence = reader(Presence)
+
+
+@frozen
+class PresenceAges:
+    """Seconds since each stamp of a row, or None where the row does not tell."""
+
+    status_since: float | None
+    activity_since: float | None
+    active_at: float | None
+    condition_since: float | None
+    uptime: float | None
+
+
+def ages_at(row: Presence, now_ms: float) -> PresenceAges:
+    def age(stamp: Any) -> float | None:
+        return max(0.0, (now_ms - stamp) / 1000) if is_number(stamp) else None
+
+    runtime = row.runtime if row.status != "offline" else None
+    return PresenceAges(
+        status_since=age(row.status_since),
+        activity_since=age(row.activity_since) if row.activity else None,
+        active_at=age(row.active_at),
+        condition_since=age(row.condition.since) if row.condition else None,
+        uptime=age(runtime.started_at) if runtime and runtime.source == RUNTIME_SOURCE else None,
+    )
+
+
+def as_offline(row: Json) -> Json:
+    return {key: row[key] for key in row if key not in _LIVE_ONLY} | {"status": "offline"}
+
+
+def _is_prompts(value: Any) -> bool:
+    return type(value) is dict and is_count(value.get("open")) and is_count(value.get("seq"))
+
+
+def _is_agent_endpoint(value: Any) -> bool:
+    return (
+        type(value) is dict
+        and all(type(value.get(key)) is bool for key in ("interrupt", "turn", "images", "usage"))
+        and type(value.get("setModel", False)) is bool
+    )
+
+
+_OPTIONAL: tuple[tuple[str, str, Callable[[Any], bool]], ...] = (
+    ("activity", "activity", lambda value: type(value) is str),
+    ("attention", "attention", lambda value: type(value) is str),
+    ("condition", "condition", lambda value: type(value) is dict),
+    ("condition", "condition.code", lambda value: type(value.get("code")) is str),
+    ("prompts", "prompts", _is_prompts),
+    ("agentEndpoint", "agentEndpoint", _is_agent_endpoint),
+)
+
+
+def bad_field(key: str, row: Any) -> str | None:
+    """The first field that disqualifies the row stored under ``key``, or None."""
+    if type(row) is not dict:
+        return "row"
+    card = row.get("card")
+    if type(card) is not dict:
+        return "card"
+    if not key or card.get("id") != key:
+        return "card.id"
+    if type(card.get("name")) is not str or not names.trim(card["name"]):
+        return "card.name"
+    if type(card.get("role", "")) is not str:
+        return "card.role"
+    if row.get("status") not in STATUSES:
+        return "status"
+    if not is_number(row.get("ts")):
+        return "ts"
+    for member, name, accepts in _OPTIONAL:
+        if member in row and not accepts(row[member]):
+            return name
+    return None

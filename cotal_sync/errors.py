@@ -1,0 +1,256 @@
+"""Every error that cotal_sync raises or emits. Wrong arguments raise TypeError or ValueError.
+
+::
+
+    CotalError
+    ├── UsageError
+    ├── EndpointStoppedError
+    ├── InheritedError
+    ├── CredentialError                (a ValueError)
+    ├── NotConnectedError
+    ├── ConnectError
+    │   ├── BrokerUnreachableError
+    │   ├── BrokerTooOldError
+    │   ├── TlsError
+    │   └── AuthenticationError
+    │       └── CredentialExpiredError
+    ├── PermissionDeniedError
+    ├── BrokerError
+    ├── CotalTimeoutError              (a TimeoutError)
+    │   └── NoReplyError
+    ├── NotSentError
+    │   ├── SendTimeoutError           (a CotalTimeoutError)
+    │   ├── MessageTooLargeError       (a ValueError)
+    │   ├── UnknownPeerError
+    │   └── AmbiguousPeerError
+    ├── OutcomeUnknownError
+    ├── BadMessageError
+    ├── DigestMismatchError            (a ValueError)
+    ├── DaemonError
+    │   └── DaemonUnavailableError
+    ├── DmDurableMissingError
+    ├── DmBindRefusedError
+    ├── CustodyError
+    ├── PresenceWriteStuckError
+    └── CotalWarning
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class CotalError(Exception):
+    """The root of the tree. ``code`` is stable; the message is for people."""
+
+    code = "cotal-error"
+    #: The last-known roster, on an error that a presence read raised.
+    roster: Any = None
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.__dict__.update(details)
+
+
+class UsageError(CotalError):
+    """The call does not fit this endpoint's mode or state."""
+
+    code = "usage"
+
+
+class EndpointStoppedError(CotalError):
+    """The endpoint was stopped. ``start()`` makes it usable again."""
+
+    code = "endpoint-stopped"
+
+
+class InheritedError(CotalError):
+    """A future or delivery crossed a fork. The parent process still owns it."""
+
+    code = "inherited"
+
+
+class CredentialError(CotalError, ValueError):
+    """A credential is unreadable, or contradicts an option or its predecessor."""
+
+    code = "bad-credential"
+    #: Seconds to leave the source alone, when the source asked for that.
+    retry_after: float | None = None
+
+
+class NotConnectedError(CotalError):
+    """The call needs a connection now, and there is none."""
+
+    code = "not-connected"
+
+
+class ConnectError(CotalError):
+    """A connection could not be made."""
+
+    code = "connect-failed"
+
+
+class BrokerUnreachableError(ConnectError):
+    """No NATS broker answered."""
+
+    code = "broker-unreachable"
+
+
+class BrokerTooOldError(ConnectError):
+    """The broker is older than Cotal's floor."""
+
+    code = "broker-too-old"
+
+
+class TlsError(ConnectError):
+    """TLS was required and could not be established."""
+
+    code = "tls-failed"
+
+
+class AuthenticationError(ConnectError):
+    """The broker refused the login."""
+
+    code = "authentication-failed"
+
+
+class CredentialExpiredError(AuthenticationError):
+    """The credential has expired, and no newer one is available."""
+
+    code = "credential-expired"
+
+
+class PermissionDeniedError(CotalError):
+    """The credential may not ``operation`` (``publish`` or ``subscribe``) on ``subject``."""
+
+    code = "permission-denied"
+    operation: str
+    subject: str
+
+
+class BrokerError(CotalError):
+    """JetStream refused a request. ``err_code`` is its error number, when it gave one."""
+
+    code = "broker-error"
+    err_code: int | None = None
+
+
+class CotalTimeoutError(CotalError, TimeoutError):
+    """The call's deadline passed."""
+
+    code = "timeout"
+
+
+class NoReplyError(CotalTimeoutError):
+    """The question was stored (see ``receipt``), and no answer came in time."""
+
+    code = "no-reply"
+    receipt: Any
+
+
+class NotSentError(CotalError):
+    """The message was not stored and never will be, so sending it again is safe."""
+
+    code = "not-sent"
+
+
+class SendTimeoutError(NotSentError, CotalTimeoutError):
+    """The deadline passed before the message could be written to a broker."""
+
+    code = "send-timeout"
+
+
+class MessageTooLargeError(NotSentError, ValueError):
+    """The message's ``size``, headers included, is over the broker's ``limit``."""
+
+    code = "message-too-large"
+    size: int
+    limit: int
+
+
+class UnknownPeerError(NotSentError):
+    """A current roster has no peer called ``name``."""
+
+    code = "unknown-peer"
+    name: str
+
+
+class AmbiguousPeerError(NotSentError):
+    """Several peers are called ``name``. ``candidates`` holds their presence rows."""
+
+    code = "ambiguous-peer"
+    name: str
+    candidates: Sequence[Any]
+
+
+class OutcomeUnknownError(CotalError):
+    """The message was written but never confirmed, so the broker may have stored it."""
+
+    code = "outcome-unknown"
+    message_id: str | None = None
+
+
+class BadMessageError(CotalError):
+    """A peer's message or record failed a check. ``reason`` says which."""
+
+    code = "bad-message"
+    reason: str
+
+
+class DigestMismatchError(CotalError, ValueError):
+    """The bytes are not those that an artifact part describes."""
+
+    code = "digest-mismatch"
+
+
+class DaemonError(CotalError):
+    """The delivery daemon refused a request or answered nonsense."""
+
+    code = "daemon-error"
+
+
+class DaemonUnavailableError(DaemonError):
+    """No delivery daemon is running."""
+
+    code = "daemon-unavailable"
+
+
+class DmDurableMissingError(CotalError):
+    """The DM inbox ``durable`` on ``stream`` was never provisioned, or was deleted."""
+
+    code = "dm-durable-missing"
+    stream: str
+    durable: str
+
+
+class DmBindRefusedError(CotalError):
+    """The DM inbox ``durable`` on ``stream`` could not be read."""
+
+    code = "dm-bind-refused"
+    stream: str
+    durable: str
+
+
+class CustodyError(CotalError):
+    """A DM-only reader could not prove that it let go. Do not start a successor yet."""
+
+    code = "dm-custody-kept"
+
+
+class PresenceWriteStuckError(CotalError):
+    """Presence writes have failed for a whole TTL, so peers see this endpoint as offline."""
+
+    code = "presence-write-stuck"
+    transient = False
+    bucket: str
+    since: int
+    consecutive_failures: int
+    ttl: float
+    last_error: str
+
+
+class CotalWarning(CotalError):
+    """A fault that the endpoint survives. It is emitted, never raised; ``code`` names it."""
+
+    code = "warning"
