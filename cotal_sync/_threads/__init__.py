@@ -1,0 +1,1 @@
+"""Threads and the ways between them. Nothing here knows of NATS or Cotal."""

@@ -1,0 +1,154 @@
+"""A queue of work and the threads that run it."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from time import monotonic
+from typing import Generic, TypeVar
+
+from cotal_sync._threads import process
+from cotal_sync._threads.native import Home, new_lock
+from cotal_sync._threads.waiting import Waiter
+from cotal_sync.errors import CotalTimeoutError
+
+T = TypeVar("T")
+
+
+def call_on_thread(function: Callable[[], T], deadline: float, what: str) -> T:
+    """Run code that knows nothing of deadlines, so that the caller can still keep one."""
+    waiter: Waiter[T] = Waiter()
+
+    def run() -> None:
+        try:
+            waiter.succeed(function())
+        except BaseException as error:
+            waiter.fail(error)
+
+    threading.Thread(target=run, name="cotal-helper", daemon=True).start()
+    if not waiter.wait(deadline):
+        raise CotalTimeoutError(f"{what} did not answer in time")
+    return waiter.result()
+
+
+class Executor(Generic[T]):
+    """Calls ``run`` for each item, on up to ``threads`` threads that start when needed.
+
+    Items with the same key run one at a time, in order. ``run`` must not raise. Whoever
+    submits bounds the queue, since only it knows what to do with the excess.
+    """
+
+    def __init__(self, name: str, run: Callable[[T], None], threads: int, home: Home) -> None:
+        self.threads = threads
+        self._name, self._run, self._home = name, run, home
+        self._reset()
+        process.reset_on_fork(self)
+
+    def _reset(self) -> None:
+        self._lock = new_lock()
+        self._ready: deque[tuple[T, Hashable]] = deque()
+        #: For each key that has an item ready or running, the items behind that one.
+        self._behind: dict[Hashable, deque[T]] = {}
+        self._idle: list[Waiter[None]] = []
+        self._workers: set[threading.Thread] = set()
+        self._hired = 0
+        self._closed = False
+        self.depth = 0
+
+    def submit(self, item: T, key: Hashable = None) -> None:
+        with self._lock:
+            self.depth += 1
+            if key is not None:
+                if key in self._behind:
+                    self._behind[key].append(item)
+                    return
+                self._behind[key] = deque()
+            self._ready.append((item, key))
+            if self._idle:
+                self._idle.pop().succeed(None)
+                return
+            if self._hired >= self.threads:
+                return
+            self._hired += 1
+        self._home.run(self._hire)
+
+    def recall(self) -> list[T]:
+        """Take back the items that have not started."""
+        with self._lock:
+            items = [item for item, _ in self._ready]
+            for waiting in self._behind.values():
+                items += waiting
+                waiting.clear()
+            for _, key in self._ready:
+                self._behind.pop(key, None)
+            self._ready.clear()
+            self.depth = 0
+        return items
+
+    def close(self) -> None:
+        """From now on a thread ends when it finds no work."""
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._idle.pop().succeed(None)
+
+    @property
+    def finished(self) -> bool:
+        return self._closed and not self._hired
+
+    def owns_this_thread(self) -> bool:
+        return threading.current_thread() in self._workers
+
+    def join(self, deadline: float) -> None:
+        for worker in self._workers - {threading.current_thread()}:
+            worker.join(max(0.0, deadline - monotonic()))
+
+    def _after_fork(self) -> None:
+        # A worker that forked must not go on to run the parent's queue in the child.
+        self._reset()
+        self._closed = True
+
+    def _hire(self) -> None:
+        # A daemon, so that a stuck handler cannot keep the program from exiting.
+        worker = threading.Thread(target=self._work, name=self._name, daemon=True)
+        try:
+            worker.start()
+        except RuntimeError:  # The interpreter is exiting, or the OS has no thread to give.
+            with self._lock:
+                self._hired -= 1
+        else:
+            self._workers.add(worker)
+
+    def _work(self) -> None:
+        self._workers.add(threading.current_thread())
+        key: Hashable = None
+        while job := self._next(key):
+            key = job[1]
+            self._run(job[0])
+
+    def _next(self, finished_key: Hashable) -> tuple[T, Hashable] | None:
+        while True:
+            with self._lock:
+                if finished_key is not None:
+                    self._advance(finished_key)
+                    finished_key = None
+                surplus = self._hired > self.threads
+                if self._ready and not surplus:
+                    self.depth -= 1
+                    return self._ready.popleft()
+                if self._closed or surplus:
+                    self._hired -= 1
+                    if self._idle:  # Pass on a wake-up that was meant for an item.
+                        self._idle.pop().succeed(None)
+                    return None
+                waiter: Waiter[None] = Waiter()
+                self._idle.append(waiter)
+            waiter.wait(math.inf)
+
+    def _advance(self, key: Hashable) -> None:
+        if waiting := self._behind.get(key):
+            self._ready.append((waiting.popleft(), key))
+        else:
+            self._behind.pop(key, None)

@@ -1,0 +1,1 @@
+"""NATS and JetStream, on the loop thread. Nothing here knows of Cotal."""

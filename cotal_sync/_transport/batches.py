@@ -1,0 +1,123 @@
+"""Requests that are answered by a run of frames: one pull, or a batched Direct Get."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable
+
+from cotal_sync._transport.connection import REQUEST_TIMEOUT, Connection
+from cotal_sync._transport.frames import Stamp, parse_headers, read_stamp, status_of, status_text
+from cotal_sync._transport.jetstream import Json, is_tombstone, nothing_listens
+from cotal_sync._transport.scope import Alarm
+from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError
+
+_DIRECT_PAGE = 1024
+_PULL_BYTES = 8 * 1024 * 1024
+
+
+async def _gather(
+    conn: Connection, subject: str, body: Json, on_frame: Callable[[str, str, bytes, bytes], bool]
+) -> None:
+    """Give frames to ``on_frame`` until it says that it has had the last."""
+    conn.check_open()
+    done: asyncio.Future[CotalError | None] = asyncio.get_running_loop().create_future()
+    frames = counted = 0
+
+    def finish(error: CotalError | None) -> None:
+        if not done.done():
+            done.set_result(error)
+
+    def receive(delivered_on: str, reply: str, headers: bytes, payload: bytes) -> None:
+        nonlocal frames
+        frames += 1
+        try:
+            if not done.done() and on_frame(delivered_on, reply, headers, payload):
+                finish(None)
+        except CotalError as error:
+            finish(error)
+
+    def check_progress() -> None:
+        nonlocal counted
+        if frames == counted:
+            finish(CotalTimeoutError(f"{subject} went silent for {REQUEST_TIMEOUT:.0f} s"))
+        counted = frames
+        alarm.after(REQUEST_TIMEOUT)
+
+    alarm = Alarm(conn.scope, check_progress)
+    alarm.after(REQUEST_TIMEOUT)
+    inbox = conn.new_inbox()
+    sid = conn.subscribe(inbox, receive, finish)
+    conn.expect(inbox, subject, finish)
+    conn.publish(subject, json.dumps(body).encode(), inbox)
+    try:
+        if error := await done:
+            raise error
+    finally:
+        alarm.cancel()
+        conn.forget(inbox)
+        conn.unsubscribe(sid)
+
+
+async def fetch(
+    conn: Connection, stream: str, consumer: str, count: int
+) -> list[tuple[Stamp, str, bytes, bytes]]:
+    """Up to ``count`` messages that are ready now, each with its subject, headers and body."""
+    subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+    rows: list[tuple[Stamp, str, bytes, bytes]] = []
+
+    def on_frame(delivered_on: str, reply: str, headers: bytes, body: bytes) -> bool:
+        if stamp := read_stamp(reply):
+            rows.append((stamp, delivered_on, headers, body))
+            return len(rows) == count or not stamp.pending
+        if status_of(headers) == 503:
+            raise nothing_listens(subject)
+        return True
+
+    limit = max(_PULL_BYTES, 2 * conn.max_payload)
+    await _gather(conn, subject, {"batch": count, "max_bytes": limit, "no_wait": True}, on_frame)
+    return rows
+
+
+async def read_bucket(conn: Connection, stream: str, prefix: str) -> dict[str, bytes]:
+    """Every key of a bucket, with no consumer. ``multi_last`` would stop at 1,024 keys."""
+    scan = _Scan(f"$JS.API.DIRECT.GET.{stream}", prefix)
+    while not scan.complete:
+        start = scan.next_seq
+        request = {"seq": start, "batch": _DIRECT_PAGE, "next_by_subj": f"{prefix}>"}
+        await _gather(conn, scan.subject, request, scan.on_frame)
+        if scan.next_seq == start and not scan.complete:
+            raise BrokerError(f"the read of {stream} ended before it was complete")
+    return scan.values
+
+
+class _Scan:
+    def __init__(self, subject: str, prefix: str) -> None:
+        self.subject = subject
+        self._skip = len(prefix)
+        self.values: dict[str, bytes] = {}
+        self.next_seq = 1
+        self.complete = False
+
+    def on_frame(self, _subject: str, _reply: str, headers: bytes, body: bytes) -> bool:
+        fields = parse_headers(headers)
+        if "Nats-Sequence" not in fields:
+            return self._on_status(headers)
+        # Entries come in order of sequence, so a later one rightly replaces an earlier.
+        key = fields["Nats-Subject"][self._skip :]
+        if is_tombstone(fields):
+            self.values.pop(key, None)
+        else:
+            self.values[key] = body
+        self.next_seq = int(fields["Nats-Sequence"]) + 1
+        self.complete = fields.get("Nats-Num-Pending") == "0"
+        return False
+
+    def _on_status(self, headers: bytes) -> bool:
+        status = status_of(headers)
+        if status == 503:
+            raise nothing_listens(self.subject)
+        if status not in (204, 404):
+            raise BrokerError(f"the broker answered {self.subject} with {status_text(headers)!r}")
+        self.complete = self.complete or status == 404
+        return True

@@ -1,0 +1,210 @@
+"""One nats-py client for one connection. Every use of nats-py's private parts is in this file.
+
+nats-py dials, upgrades to TLS, logs in, answers pings and learns the cluster's other nodes.
+It never reconnects: a write that it replayed after a drop could overwrite a newer one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import importlib.util
+import ipaddress
+import ssl
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import nats.errors
+from attrs import field, frozen
+from nats.aio.client import Client
+
+from cotal_sync._transport.scope import poll, quiet, within
+from cotal_sync.errors import (
+    AuthenticationError,
+    BrokerUnreachableError,
+    ConnectError,
+    CotalTimeoutError,
+    CredentialExpiredError,
+    TlsError,
+)
+
+# asyncio allocates this much for every read; its default of 256 KiB costs a system call each.
+_READ_SIZE = 65536
+_NEVER = 10**9
+
+
+class Server(NamedTuple):
+    url: str
+    #: The name to verify, for a node that the cluster announced by its address alone.
+    tls_name: str | None = None
+
+
+@frozen
+class Login:
+    name: str
+    tls: bool | ssl.SSLContext = False
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    token: str | None = field(default=None, repr=False)
+    jwt: str | None = field(default=None, repr=False)
+    sign: Callable[[str], bytes] | None = field(default=None, repr=False)
+
+
+class Socket:
+    """A logged-in connection, as bytes out and bytes in."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._client: Any = Client()
+        self._websocket = server.url.startswith("ws")
+        self._errors: list[BaseException] = []
+        self._on_lost: Callable[[str], None] = lambda _: None
+        self._closing: asyncio.Task[None] | None = None
+        self.write: Callable[[bytes], None] = self._write_websocket
+        self.pass_on: Callable[[bytes], None] = self._pass_on_websocket
+        self._passed_on: list[bytes] = []
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return dict(self._client._server_info)
+
+    @property
+    def cluster(self) -> list[Server]:
+        """The other nodes that the broker has announced."""
+        own_name = self.server.tls_name or urlsplit(self.server.url).hostname
+        return [
+            Server(url.geturl(), own_name if _is_address(url.hostname) else None)
+            for url in self._client.discovered_servers
+        ]
+
+    async def open(self, login: Login, timeout: float) -> None:
+        if self._websocket and importlib.util.find_spec("aiohttp") is None:
+            raise ConnectError(f"{self.server.url} needs aiohttp: install the 'websocket' extra")
+        try:
+            await within(timeout, self._connect(login), "the handshake")
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, Exception):
+                raise self._explain(error, timeout) from None
+            raise
+
+    async def _connect(self, login: Login) -> None:
+        jwt = (login.jwt or "").encode()
+        await self._client.connect(
+            [self.server.url],
+            name=login.name,
+            tls=ssl.create_default_context() if login.tls is True else login.tls or None,
+            tls_hostname=self.server.tls_name,
+            user=login.user,
+            password=login.password,
+            token=login.token,
+            signature_cb=login.sign,
+            user_jwt_cb=(lambda: jwt) if jwt else None,
+            error_cb=self._note_error,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=_NEVER,
+            ping_interval=_NEVER,
+        )
+        if not self._client.is_connected:
+            raise ConnectionResetError("the connection closed during the login")
+
+    async def _note_error(self, error: Exception) -> None:
+        self._errors.append(error)
+
+    def _explain(self, error: BaseException, timeout: float) -> ConnectError:
+        url = self.server.url
+        if isinstance(error, nats.errors.NoServersError) and self._errors:
+            error = self._errors[-1]
+        text = str(error).lower()
+        if "expired" in text and "authentication" in text:
+            return CredentialExpiredError(f"the broker at {url} says the credential has expired")
+        if "authorization violation" in text:
+            return AuthenticationError(
+                f"the broker at {url} refused the login; check the token, password or credentials"
+            )
+        if isinstance(error, nats.errors.SecureConnWantedError):
+            return TlsError(f"TLS is required, but the broker at {url} does not offer it")
+        if isinstance(error, ssl.SSLError):
+            return TlsError(
+                f"TLS with {url} failed ({error}); for a private CA, pass an SSLContext as tls="
+            )
+        cause = repr(str(error)[:200] or type(error).__name__)
+        if isinstance(error, CotalTimeoutError):
+            cause = f"no answer in {timeout:.3g} s"
+        return BrokerUnreachableError(
+            f"no broker at {url} ({cause}); check the address, or start one with `cotal-sync up`"
+        )
+
+    def attach(self, on_bytes: Callable[[bytes], None], on_lost: Callable[[str], None]) -> None:
+        """Divert what arrives to ``on_bytes``. nats-py then reads only what we ``pass_on``."""
+        self._on_lost = on_lost
+        self._client._reading_task.add_done_callback(self._reading_ended)
+        transport = self._client._transport
+        if self._websocket:
+            self._attach_websocket(transport, on_bytes)
+            return
+        reader = transport._io_reader
+        transport._bare_io_writer.transport.max_size = _READ_SIZE
+        self.write = transport._io_writer.transport.write
+        self.pass_on, reader.feed_data = reader.feed_data, on_bytes
+        early = bytes(self._client._ps.buf + reader._buffer)
+        self._client._ps.reset()
+        reader._buffer.clear()
+        on_bytes(early)
+
+    def _attach_websocket(self, transport: Any, on_bytes: Callable[[bytes], None]) -> None:
+        async def parse(data: bytes) -> None:
+            on_bytes(data)
+            lines, self._passed_on = self._passed_on, []
+            await parse_in_nats(b"".join(lines))
+
+        parse_in_nats, self._client._ps.parse = self._client._ps.parse, parse
+
+    def _pass_on_websocket(self, line: bytes) -> None:
+        self._passed_on.append(line)
+
+    def _write_websocket(self, data: bytes) -> None:
+        client = self._client
+        client._pending.append(data)
+        client._pending_data_size += len(data)
+        if client._flush_queue.empty():
+            client._flush_queue.put_nowait(asyncio.get_running_loop().create_future())
+
+    def _reading_ended(self, _: object) -> None:
+        self._on_lost("the broker closed the connection")
+
+    def abort(self) -> None:
+        """Close at once. nats-py's own close would hang on bytes that a frozen peer won't take."""
+        if self._closing is None:
+            self._client._pending_data_size = 0
+            if raw := self._raw_transport():
+                raw.abort()
+            self._closing = quiet(asyncio.create_task(self._close_client()))
+
+    def _raw_transport(self) -> asyncio.Transport | None:
+        transport = self._client._transport
+        if self._websocket:
+            holder = transport and transport._ws and transport._ws._response.connection
+        else:
+            holder = transport is not None and transport._bare_io_writer
+        return holder.transport if holder else None
+
+    async def _close_client(self) -> None:
+        with contextlib.suppress(Exception):
+            await within(1, self._client.close(), "closing")
+        if self._websocket and (session := getattr(self._client._transport, "_client", None)):
+            await session.close()
+
+    async def wait_closed(self, deadline: float) -> bool:
+        return await poll(lambda: self._closing is not None and self._closing.done(), deadline)
+
+
+def _is_address(host: str | None) -> bool:
+    try:
+        ipaddress.ip_address(host or "")
+    except ValueError:
+        return False
+    return True

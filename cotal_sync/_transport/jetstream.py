@@ -1,0 +1,130 @@
+"""Raw JetStream API calls. nats-py's helpers use subjects that narrow credentials refuse."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from datetime import datetime
+from typing import Any
+
+from cotal_sync._transport.connection import REQUEST_TIMEOUT, Connection, Reply
+from cotal_sync._transport.frames import parse_headers, status_of
+from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError, NotConnectedError
+
+Json = dict[str, Any]
+
+#: Our own number for the 503 that says nothing is listening, which has none in JetStream.
+NO_RESPONDERS = 503
+UNAVAILABLE = 10008
+CONSUMER_NOT_FOUND = 10014
+MESSAGE_NOT_FOUND = 10037
+STREAM_EXISTS = 10058
+STREAM_NOT_FOUND = 10059
+CONSUMER_EXISTS = 10148
+
+
+def has_code(error: BaseException, *codes: int) -> bool:
+    return isinstance(error, BrokerError) and error.err_code in codes
+
+
+def is_passing(error: CotalError) -> bool:
+    """Whether the same request may well work in a moment."""
+    lost = isinstance(error, NotConnectedError | CotalTimeoutError)
+    return lost or has_code(error, NO_RESPONDERS, UNAVAILABLE)
+
+
+def read_answer(subject: str, reply: Reply) -> Json:
+    """The body of an API reply or a publish ack, or BrokerError."""
+    if reply.headers and status_of(reply.headers) == 503:
+        raise nothing_listens(subject)
+    try:
+        answer = json.loads(reply.body.decode())
+    except (ValueError, RecursionError):
+        answer = None
+    if type(answer) is not dict:
+        raise BrokerError(f"the answer on {subject} did not come from JetStream")
+    if type(error := answer.get("error")) is dict:
+        raise BrokerError(
+            f"the broker refused {subject}: {error.get('description')!r}",
+            err_code=error.get("err_code"),
+        )
+    return answer
+
+
+def nothing_listens(subject: str) -> BrokerError:
+    return BrokerError(
+        f"nothing listens on {subject}; check that the broker runs with JetStream (-js) and "
+        "that the space is set up",
+        err_code=NO_RESPONDERS,
+    )
+
+
+async def api(
+    conn: Connection, operation: str, body: Json | None = None, timeout: float = REQUEST_TIMEOUT
+) -> Json:
+    subject = f"$JS.API.{operation}"
+    payload = json.dumps(body).encode() if body else b""
+    return read_answer(subject, await conn.request(subject, payload, timeout))
+
+
+async def find(conn: Connection, operation: str, body: Json | None = None) -> Json | None:
+    """Like ``api``, with None for a stream, consumer or message that does not exist."""
+    try:
+        return await api(conn, operation, body)
+    except BrokerError as error:
+        if has_code(error, STREAM_NOT_FOUND, CONSUMER_NOT_FOUND, MESSAGE_NOT_FOUND):
+            return None
+        raise
+
+
+async def ensure_stream(conn: Connection, config: Json) -> Json:
+    """Create a stream if it is missing. One that exists is never changed."""
+    if info := await find(conn, f"STREAM.INFO.{config['name']}"):
+        return info
+    try:
+        return await api(conn, f"STREAM.CREATE.{config['name']}", config)
+    except BrokerError:
+        if info := await find(conn, f"STREAM.INFO.{config['name']}"):
+            return info
+        raise
+
+
+def create_request(stream: str, config: Json) -> tuple[str, Json]:
+    """The one form of consumer create that names the filter, so that a grant can pin it."""
+    name = config.get("name") or config["durable_name"]
+    operation = f"CONSUMER.CREATE.{stream}.{name}.{config['filter_subject']}"
+    return operation, {"stream_name": stream, "action": "create", "config": config}
+
+
+async def ensure_consumer(conn: Connection, stream: str, config: Json) -> Json:
+    """Create a durable that was found missing, or take the one that a rival has just made."""
+    try:
+        return await api(conn, *create_request(stream, config))
+    except BrokerError:
+        if info := await find(conn, f"CONSUMER.INFO.{stream}.{config['durable_name']}"):
+            return info
+        raise
+
+
+def is_tombstone(headers: dict[str, str]) -> bool:
+    return (
+        headers.get("KV-Operation") in ("DEL", "PURGE")
+        or headers.get("Nats-Marker-Reason") == "MaxAge"
+    )
+
+
+async def read_key(conn: Connection, stream: str, subject: str) -> bytes | None:
+    """A bucket's current value for one key, from the stream's leader."""
+    found = await find(conn, f"STREAM.MSG.GET.{stream}", {"last_by_subj": subject})
+    if found is None:
+        return None
+    headers = parse_headers(base64.b64decode(found["message"].get("hdrs", "")))
+    return None if is_tombstone(headers) else base64.b64decode(found["message"].get("data", ""))
+
+
+def read_time(text: str) -> float:
+    """Epoch seconds from one of the broker's timestamps, which carry nanoseconds."""
+    fraction = re.search(r"\.\d+", text)
+    whole = re.sub(r"\.\d+", "", text).replace("Z", "+00:00")
+    return datetime.fromisoformat(whole).timestamp() + (float(fraction[0]) if fraction else 0)
