@@ -1,0 +1,164 @@
+"""A message in the application's hands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
+
+from cotal_sync._facade.arguments import check_seconds
+from cotal_sync._mesh.dm_reader import Shift
+from cotal_sync._mesh.offers import Offer
+from cotal_sync._wire import compose, names
+from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
+from cotal_sync._wire.parts import data_of, read_parts, text_of
+from cotal_sync._wire.space import Kind
+from cotal_sync.errors import NotConnectedError, UsageError
+
+if TYPE_CHECKING:
+    from cotal_sync._facade.session import Session
+
+
+class Delivery:
+    """A DM, a channel post or a task. Any thread may use it, and settling twice does nothing.
+
+    In a ``with`` block it is acknowledged at the end, or handed back if the block raises.
+    """
+
+    __slots__ = ("_offer", "_envelope", "_session")
+
+    def __init__(self, offer: Offer, session: Session) -> None:
+        self._offer, self._envelope, self._session = offer, offer.item.envelope, session
+
+    @property
+    def id(self) -> str:
+        """The message's id, which a redelivery keeps."""
+        return cast(str, self._envelope["id"])
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return text_of(read_parts(self._envelope.get("parts")))
+
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, or None."""
+        return data_of(read_parts(self._envelope.get("parts")))
+
+    @property
+    def sender(self) -> Sender:
+        """Who sent it."""
+        return read_sender(self._envelope["from"])
+
+    @property
+    def message(self) -> Message:
+        """The whole envelope."""
+        return read_message(self._envelope)
+
+    @property
+    def kind(self) -> Kind:
+        """``dm``, ``channel`` or ``anycast``, as the broker vouches for it."""
+        return self._offer.item.kind
+
+    @property
+    def channel(self) -> str | None:
+        """The channel of a post, or None."""
+        return self._envelope.get("channel")
+
+    @property
+    def historical(self) -> bool:
+        """Whether this is a post from before the join, replayed."""
+        return self._offer.item.historical
+
+    @property
+    def mentions_me(self) -> bool:
+        """Whether the sender mentioned this endpoint."""
+        message, me = self.message, self._session.node.ctx.sender
+        if message.mention_ids is not None:
+            return me["id"] in message.mention_ids
+        return names.fold(me["name"]) in map(names.fold, message.mentions)
+
+    @property
+    def durable(self) -> bool:
+        """Whether the broker holds a copy that it will deliver again unless acknowledged."""
+        return self._offer.item.copy is not None
+
+    @property
+    def delivery_count(self) -> int:
+        """How often the message has been delivered, to any process, counting this time."""
+        copy = self._offer.item.copy
+        return (copy.stamp.deliveries if copy else 1) + self._offer.failures
+
+    @property
+    def lease_lost(self) -> bool:
+        """Whether the broker may have given this message to somebody else by now.
+
+        That happens after an outage longer than the ack wait, after ``max_hold``, and after
+        ``stop()``. A long task should check it before doing what must not be done twice.
+        """
+        copy = self._offer.item.copy
+        return copy is not None and not self._offer.settled and copy.lost
+
+    def reply(
+        self,
+        text: str | None = None,
+        *,
+        data: Any = None,
+        parts: compose.Parts | None = None,
+        timeout: float | None = None,
+    ) -> Receipt:
+        """Answer a DM or a task with a DM to its sender, and a post with a post in its channel."""
+        context = self._envelope.get("contextId")
+        context = context if type(context) is str and context else None
+        content = compose.write_content(text, data, parts, self.id or None, context)
+        if self.channel is None:
+            route = compose.route_to("dm", self._envelope["from"]["id"])
+        else:
+            route = compose.route_to("channel", self.channel)
+        return self._session.send(route, content, (), self._session.deadline(timeout))
+
+    def ack(self) -> None:
+        """Say that the message has been handled. A handler that returns does this by itself."""
+        self._tell(self._offer.desk.ack)
+
+    def nak(self, delay: float = 0) -> None:
+        """Hand the message back, to be delivered again after ``delay`` seconds."""
+        self._tell(self._offer.desk.nak, check_seconds(delay, "delay"))
+
+    def working(self) -> None:
+        """Restart the ack wait now. Only a DM-only reader needs to; others renew themselves."""
+        self._tell(self._offer.desk.working)
+
+    def _tell(self, verdict: Callable[..., None], *args: Any) -> None:
+        self._session.check_process()
+        self._session.post(verdict, self._offer, *args)
+
+    def __enter__(self) -> Delivery:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.ack()
+        else:
+            self.nak()
+
+    def __repr__(self) -> str:
+        where = f" on {self.channel}" if self.channel else ""
+        sender, text = names.quoted(self.sender.name), names.quoted(self.text)
+        return f"<Delivery {self.kind}{where} from {sender}: {text}>"
+
+
+class ReaderDelivery(Delivery):
+    """A DM-only reader's delivery, which dies with the connection that brought it."""
+
+    __slots__ = ()
+
+    def reply(self, *args: Any, **kwargs: Any) -> Receipt:
+        raise UsageError("a DM-only reader cannot send; reply through another endpoint")
+
+    def _tell(self, verdict: Callable[..., None], *args: Any) -> None:
+        if cast(Shift, self._offer.desk).conn.closed:
+            raise NotConnectedError(
+                "the connection that delivered this DM has closed; unless it was acknowledged, "
+                "it returns after the ack wait"
+            )
+        super()._tell(verdict, *args)

@@ -1,0 +1,171 @@
+"""Reads an endpoint's options from the ``COTAL_*`` variables that Cotal's launcher sets."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import re
+import stat
+import subprocess
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cotal_sync._wire import links, names
+from cotal_sync.errors import CredentialError
+
+_BEARER_VARIABLES = ("COTAL_OWNER", "COTAL_ACTOR", "COTAL_SENTINEL_CREDS", "COTAL_BEARER_CMD")
+_REPLACED_BY_MATERIAL = ("COTAL_LINK", "COTAL_SERVERS", "COTAL_CREDS", "COTAL_TOKEN")
+_PLAIN = {
+    "COTAL_SPACE": "space",
+    "COTAL_NAME": "name",
+    "COTAL_DISPLAY_NAME": "name",
+    "COTAL_KIND": "kind",
+    "COTAL_ID": "connection_id",
+    "COTAL_LIFECYCLE_UID": "lifecycle_uid",
+}
+_LOGIN = ("creds", "bearer", "token", "user", "password")
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+_COMMAND_TIMEOUT = 30
+_MAX_BEARER = 64 * 1024
+
+
+def options_from(
+    environ: Mapping[str, str], overrides: Mapping[str, Any]
+) -> tuple[str | None, dict[str, Any]]:
+    """The join link and the options. Overrides win over every variable."""
+    env = {key: value.strip() for key, value in environ.items() if value.strip()}
+    options = _agent_file(env["COTAL_AGENT_FILE"]) if "COTAL_AGENT_FILE" in env else {}
+    options |= {option: env[key] for key, option in _PLAIN.items() if key in env}
+    if "COTAL_ROLE" in env:
+        options["role"] = environ["COTAL_ROLE"]
+    if "COTAL_SUBSCRIBE" in environ:
+        options["channels"] = links.split_list(environ["COTAL_SUBSCRIBE"])
+    options |= _launch_material(env) if "COTAL_LAUNCH_MATERIAL" in env else _connection(env)
+    options |= _tuning(env)
+    _check_read_list(env, options.get("channels", ()))
+    link = env.get("COTAL_LINK")
+    if link is None:
+        options.setdefault("space", "demo")
+    if overrides.keys() & _LOGIN:
+        dropped = (*_LOGIN, "sentinel_creds") if "bearer" not in overrides else _LOGIN
+        options = {key: value for key, value in options.items() if key not in dropped}
+    options |= overrides
+    if "name" not in options:
+        if link is None:
+            raise ValueError("set COTAL_NAME, or pass name= to from_env()")
+        options["name"] = getpass.getuser()
+    return link, options
+
+
+def _tuning(env: Mapping[str, str]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if _SWITCH[names.check_choice(env.get("COTAL_TLS", "off").lower(), "COTAL_TLS", _SWITCH)]:
+        options["tls"] = True
+    if floor := env.get("COTAL_BACKFILL_FLOOR"):
+        if not re.fullmatch(r"[0-9]{1,15}", floor):
+            raise ValueError("COTAL_BACKFILL_FLOOR must be a whole number")
+        options["backfill_floor"] = int(floor)
+    return options
+
+
+def _check_read_list(env: Mapping[str, str], channels: list[str]) -> None:
+    allowed = links.split_list(env.get("COTAL_ALLOW_SUBSCRIBE", ">"))
+    for channel in channels:
+        if not any(names.covers(entry, channel) for entry in allowed):
+            raise ValueError(f"COTAL_ALLOW_SUBSCRIBE does not cover {names.quoted(channel)}")
+
+
+def _connection(env: Mapping[str, str]) -> dict[str, Any]:
+    options = _login(env.get("COTAL_SERVERS"), env.get("COTAL_CREDS"), env.get("COTAL_TOKEN"))
+    missing = [key for key in _BEARER_VARIABLES if key not in env]
+    if len(missing) == len(_BEARER_VARIABLES):
+        return options
+    if missing:
+        raise ValueError(f"a bearer login also needs {', '.join(missing)}")
+    try:
+        command = json.loads(env["COTAL_BEARER_CMD"])
+    except (ValueError, RecursionError):
+        command = None
+    owner, actor, sentinel = (env[key] for key in _BEARER_VARIABLES[:3])
+    return options | _bearer_login(owner, actor, sentinel, command, "COTAL_BEARER_CMD")
+
+
+def _login(servers: Any, creds: Any, token: Any) -> dict[str, Any]:
+    path = creds and Path(names.check_text(creds, "the creds path"))
+    options = {"servers": servers, "creds": path, "token": token}
+    return {key: value for key, value in options.items() if value}
+
+
+def _bearer_login(owner: Any, actor: Any, sentinel: Any, command: Any, what: str) -> dict[str, Any]:
+    if not (isinstance(command, list) and command and all(isinstance(a, str) for a in command)):
+        raise ValueError(f"{what} must be a JSON array of strings: a program and its arguments")
+    sentinel = Path(names.check_text(sentinel, "the sentinel creds path"))
+    return {"owner": owner, "actor": actor, "sentinel_creds": sentinel, "bearer": _runner(command)}
+
+
+def _launch_material(env: Mapping[str, str]) -> dict[str, Any]:
+    if clashes := [key for key in _REPLACED_BY_MATERIAL + _BEARER_VARIABLES if key in env]:
+        raise ValueError(f"COTAL_LAUNCH_MATERIAL cannot be combined with {', '.join(clashes)}")
+    path = Path(env["COTAL_LAUNCH_MATERIAL"])
+    what = f"the launch material {str(path)!r}"
+    try:
+        shared = stat.S_IMODE(path.stat().st_mode) & 0o077
+        material = json.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CredentialError(f"cannot read {what}: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise CredentialError(f"{what} is not UTF-8 JSON") from None
+    if shared and os.name == "posix":
+        raise CredentialError(f"{what} is open to other users; chmod 600 it")
+    material = material if isinstance(material, dict) else {}
+    options = _login(*map(material.get, ("servers", "creds", "token")))
+    if "userAuth" in material:
+        keys, user = ("owner", "actor", "sentinelCredsPath", "bearerCmd"), material["userAuth"]
+        if not (isinstance(user, dict) and all(user.get(key) for key in keys)):
+            raise CredentialError(f"userAuth in {what} needs {', '.join(keys)}")
+        options |= _bearer_login(
+            user[keys[0]], user[keys[1]], user[keys[2]], user[keys[3]], keys[3]
+        )
+    if not options:
+        raise CredentialError(f"{what} has none of servers, creds, token and userAuth")
+    return options
+
+
+def _runner(command: list[str]) -> Callable[[], str]:
+    def run() -> str:
+        # The arguments may hold a secret, so no message repeats them.
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_TIMEOUT
+            )
+        except subprocess.TimeoutExpired:
+            raise CredentialError(f"the bearer command took over {_COMMAND_TIMEOUT} s") from None
+        if done.returncode:
+            complaint = done.stderr.decode(errors="replace").strip()
+            raise CredentialError(f"the bearer command exited with {done.returncode}: {complaint}")
+        if len(done.stdout) > _MAX_BEARER:
+            raise CredentialError(f"the bearer command printed over {_MAX_BEARER} bytes")
+        return done.stdout.decode(errors="replace")
+
+    return run
+
+
+def _agent_file(path: str) -> dict[str, Any]:
+    """The defaults in the front matter of a persona's Markdown file."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        front = re.match(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", text, re.DOTALL | re.MULTILINE)
+        persona = yaml.safe_load(front[1]) if front else {}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"cannot read COTAL_AGENT_FILE {path!r}: {error}") from None
+    persona = persona if isinstance(persona, dict) else {}
+    options = {key: persona[key] for key in ("name", "role", "kind") if persona.get(key)}
+    if (channels := persona.get("subscribe")) is not None:
+        options["channels"] = links.split_list(channels) if isinstance(channels, str) else channels
+    return options

@@ -1,0 +1,79 @@
+"""Turns the ``creds`` and ``bearer`` options into functions that give a credential."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from cotal_sync._facade.arguments import check_function
+from cotal_sync._mesh.keyring import Source
+from cotal_sync._wire.credentials import (
+    MAX_CREDENTIAL,
+    Credential,
+    parse_bearer,
+    parse_creds,
+    redact,
+)
+from cotal_sync._wire.jsontext import is_number
+from cotal_sync._wire.names import check_text
+from cotal_sync.errors import CredentialError
+
+
+def is_creds_text(value: object) -> bool:
+    return isinstance(value, str) and (not value.strip() or "\n" in value or "BEGIN " in value)
+
+
+def load_creds(value: object, what: str = "creds") -> Credential:
+    """From the text of a creds file, or from its path."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{what} must be a path or a creds file's text, not {type(value).__name__}")
+    if is_creds_text(value):
+        return parse_creds(str(value))
+    # A bare JWT or seed given by mistake must not come back in the message.
+    shown = repr(redact(os.fspath(value))[:300])
+    try:
+        with open(os.path.expanduser(value), encoding="utf-8-sig") as file:
+            text = file.read(MAX_CREDENTIAL + 1)
+    except OSError as error:
+        raise CredentialError(f"cannot read the {what} file {shown}: {error.strerror}") from None
+    except ValueError:
+        raise CredentialError(f"the {what} file {shown} is not UTF-8 text") from None
+    try:
+        return parse_creds(text)
+    except CredentialError as error:
+        raise CredentialError(f"{shown}: {error}") from None
+
+
+def creds_source(value: object) -> Source:
+    if callable(value):
+        return _guarded(check_function(value, "creds"), load_creds)
+    if isinstance(value, str | os.PathLike) and not is_creds_text(value):
+        load_creds(value)
+        # Renewal must still find the file after the program has changed directory.
+        value = os.path.abspath(os.path.expanduser(value))
+    return lambda: load_creds(value)
+
+
+def bearer_source(value: object) -> Source:
+    def parse(text: object) -> Credential:
+        return parse_bearer(check_text(text, "bearer"))
+
+    if callable(value):
+        return _guarded(check_function(value, "bearer"), parse)
+    return lambda: parse(value)
+
+
+def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> Source:
+    def source() -> Credential:
+        try:
+            return parse(fetch())
+        except Exception as error:
+            complaint = redact(str(error))[:500]
+            retry_after = getattr(error, "retry_after", None)
+            raise CredentialError(
+                f"the credential source failed: {type(error).__name__}({complaint!r})",
+                retry_after=retry_after if is_number(retry_after) else None,
+            ) from None
+
+    return source

@@ -1,0 +1,82 @@
+"""Finds an endpoint's DM durable. On an open mesh it also creates it, and again if it is lost."""
+
+from __future__ import annotations
+
+from cotal_sync._mesh import provision
+from cotal_sync._mesh.context import Context
+from cotal_sync._rules.frontier import Frontier
+from cotal_sync._transport import jetstream
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire import streams
+from cotal_sync._wire.jsontext import Json
+from cotal_sync.errors import CotalError, DmBindRefusedError, DmDurableMissingError
+
+
+class DmDurable:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self.stream, self.name = ctx.space.stream("DM"), ctx.identity.consumer("dm")
+        self.frontier = Frontier(1)
+        self._created: str | None = None
+        self._stream_created: str | None = None
+        self._operation = f"CONSUMER.INFO.{self.stream}.{self.name}"
+
+    async def find(self, conn: Connection) -> Json:
+        if self._ctx.authed:
+            info = await self._find_provisioned(conn)
+        else:
+            info = await self._find_or_create(conn)
+        if info["created"] != self._created:
+            self._created = info["created"]
+            self.frontier = Frontier(info["config"].get("opt_start_seq", 1))
+        floor, delivered = info["ack_floor"]["stream_seq"], info["delivered"]["consumer_seq"]
+        self.frontier.reported(floor, delivered, info["num_ack_pending"])
+        return info
+
+    async def _find_provisioned(self, conn: Connection) -> Json:
+        try:
+            return await jetstream.api(conn, self._operation)
+        except CotalError as error:
+            if jetstream.is_passing(error):
+                raise
+            raise self.refusal(error) from None
+
+    def refusal(self, error: CotalError) -> CotalError:
+        if jetstream.has_code(error, jetstream.CONSUMER_NOT_FOUND):
+            return DmDurableMissingError(
+                f"the DM inbox {self.name} does not exist on {self.stream}; mint the credential "
+                "with --provision, or have the inbox provisioned again",
+                stream=self.stream,
+                durable=self.name,
+            )
+        return DmBindRefusedError(
+            f"could not bind the DM inbox {self.name}: {error}",
+            stream=self.stream,
+            durable=self.name,
+        )
+
+    async def _find_or_create(self, conn: Connection) -> Json:
+        info = await jetstream.find(conn, self._operation)
+        if info and self._stream_created:
+            return info
+        if not await jetstream.find(conn, f"STREAM.INFO.{self.stream}"):
+            await provision.create_streams(self._ctx, conn)
+        stream = await provision.stream_info(conn, self.stream)
+        if info is None:
+            info = await jetstream.ensure_consumer(conn, self.stream, self._config(stream))
+        self._stream_created = stream["created"]
+        return info
+
+    def _config(self, stream: Json) -> Json:
+        ctx, after_last = self._ctx, stream["state"]["last_seq"] + 1
+        if self._stream_created is None:
+            start = after_last
+        else:
+            start = min(self.frontier.start, after_last) if self._is_same(stream) else 1
+        config = streams.dm_durable(
+            ctx.space, self.name, ctx.identity.id, ctx.settings.ack_wait, start
+        )
+        return config | {"inactive_threshold": streams.nanos(ctx.settings.inactive_threshold)}
+
+    def _is_same(self, stream: Json) -> bool:
+        return bool(stream["created"] == self._stream_created)

@@ -1,0 +1,149 @@
+"""Keeps a usable credential at hand, and renews it before it expires."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Callable
+
+from cotal_sync._mesh.context import Context
+from cotal_sync._rules import backoff
+from cotal_sync._transport.client import Login
+from cotal_sync._transport.scope import within
+from cotal_sync._wire.credentials import Credential
+from cotal_sync._wire.identity import check_successor
+from cotal_sync.errors import CotalError, CredentialError, CredentialExpiredError
+
+Source = Callable[[], Credential]
+
+_SOURCE_TIMEOUT = 35.0
+
+
+def expired_error(credential: Credential, detail: str = "") -> CredentialExpiredError:
+    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(max(0, credential.expires_at or 0)))
+    return CredentialExpiredError(f"the credential expired at {when}; get a new one{detail}")
+
+
+class Keyring:
+    def __init__(self, ctx: Context, source: Source | None) -> None:
+        self._ctx, self._source = ctx, source
+        #: A successor that has been fetched, and not yet accepted by a broker.
+        self._next: Credential | None = None
+        self._fetching: asyncio.Task[None] | None = None
+        self._failure: CotalError | None = None
+        self._suspect = False
+        self._not_before = self._rate_limited_until = 0.0
+        self._due = self._due_time()
+
+    def start_renewing(self) -> None:
+        if self._source:
+            self._ctx.scope.spawn(self._renew_forever())
+
+    async def credential_for_dial(self, *, refetch: bool) -> Credential | None:
+        current = self._ctx.credential
+        if current is None:
+            return None
+        now = time.time()
+        if self._next and self._next.expired(now):
+            self._next = None
+        wanted = not self._next and now >= self._not_before and (self._suspect or now >= self._due)
+        if self._source and (refetch or wanted) and now >= self._rate_limited_until:
+            fetching = self._fetch_once()
+            # A slow source must not hold up a reconnect that the present credential can make.
+            patience = None if refetch or self._suspect or current.expired(now) else 0.5
+            await asyncio.wait([fetching], timeout=patience)
+        if self._next is None and current.expired(time.time()):
+            raise expired_error(
+                current, f" (renewal failed: {self._failure})" * bool(self._failure)
+            )
+        return self._next or current
+
+    def login(self, credential: Credential | None) -> Login:
+        access, name = self._ctx.settings.access, f"cotal:{self._ctx.settings.name}"
+        if credential is None:
+            return Login(name, access.tls, access.user, access.password, access.token)
+        token = None
+        if access.sentinel:
+            name, token = self._ctx.identity.connection_id, credential.jwt
+        signer = access.sentinel or credential
+        sign = signer.key.sign if signer.key else None
+        return Login(name, access.tls, token=token, jwt=signer.jwt, sign=sign)
+
+    def accepted(self, credential: Credential | None) -> None:
+        self._suspect = False
+        if credential is not None and credential is not self._ctx.credential:
+            self._ctx.credential, self._next, self._failure = credential, None, None
+            self._due = self._due_time()
+            self._ctx.host.emit("creds-adopted", dict(credential.claims))
+
+    def refused(self, credential: Credential | None, error: CotalError) -> None:
+        if credential is not None and credential is self._next:
+            self._next = None
+            self._failed(error)
+        else:
+            self._suspect = True
+
+    def _due_time(self) -> float:
+        credential = self._ctx.credential
+        if credential is None or credential.expires_at is None:
+            return math.inf
+        issued = credential.issued_at or time.time()
+        bearer = credential.key is None
+        return backoff.renewal_time(
+            issued, credential.expires_at, bearer=bearer, chance=random.random()
+        )
+
+    async def _renew_forever(self) -> None:
+        while True:
+            wait = max(self._due, self._not_before) - time.time()
+            # Short sleeps, because the monotonic clock stands still while a laptop sleeps.
+            await asyncio.sleep(min(5.0, max(0.05, wait)))
+            if time.time() >= max(self._due, self._not_before) and self._ctx.link.conn:
+                await self._renew()
+
+    async def _renew(self) -> None:
+        if not self._next:
+            await asyncio.wait([self._fetch_once()])
+        if self._next:
+            try:
+                await self._ctx.link.replace(renewing=True)
+            except CotalError as error:
+                self._failed(error)
+
+    def _fetch_once(self) -> asyncio.Task[None]:
+        if self._fetching is None or self._fetching.done():
+            self._fetching = self._ctx.scope.spawn(self._fetch())
+        return self._fetching
+
+    async def _fetch(self) -> None:
+        assert self._source and self._ctx.credential
+        try:
+            fetching = self._ctx.host.offload(self._source)
+            fetched = await within(_SOURCE_TIMEOUT, fetching, "the credential source")
+            check_successor(self._ctx.identity, fetched, self._ctx.space)
+            if fetched.expired(time.time()):
+                raise expired_error(fetched)
+            if fetched.jwt != self._ctx.credential.jwt:
+                self._next = fetched
+            elif time.time() >= self._due:
+                raise CredentialError("the source still gives the credential that is running out")
+            else:
+                self._hold_off()
+        except CotalError as error:
+            self._failed(error)
+
+    def _failed(self, error: CotalError) -> None:
+        if self._failure is None:
+            self._ctx.warn("renewal-failed", f"could not renew the credential: {error}")
+        self._failure = error
+        self._rate_limited_until = time.time() + (getattr(error, "retry_after", None) or 0)
+        self._hold_off()
+
+    def _hold_off(self) -> None:
+        assert self._ctx.credential
+        now = time.time()
+        remaining = 0 if self._suspect else (self._ctx.credential.expires_at or now) - now
+        delay = backoff.renewal_retry_delay(remaining, random.random())
+        self._not_before = max(now + delay, self._rate_limited_until)

@@ -1,0 +1,67 @@
+"""Reads the whole presence bucket at once, for an endpoint that does not watch it."""
+
+from __future__ import annotations
+
+import asyncio
+
+from cotal_sync._mesh import provision
+from cotal_sync._mesh.context import Context, now_ms
+from cotal_sync._mesh.roster_book import RosterBook
+from cotal_sync._transport import batches, jetstream
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.presence import MAINTENANCE_KEY
+from cotal_sync.errors import BrokerError
+
+
+async def read_bucket(ctx: Context, conn: Connection, kind: str) -> dict[str, bytes]:
+    stream, prefix = ctx.space.bucket_stream(kind), ctx.space.key_subject(kind, "")
+    try:
+        return await batches.read_bucket(conn, stream, prefix)
+    except BrokerError as error:
+        unserved = jetstream.has_code(error, jetstream.NO_RESPONDERS)
+        if unserved and await provision.is_absent(ctx, conn, kind):
+            return {}
+        raise
+
+
+class PresenceReader:
+    def __init__(self, ctx: Context, book: RosterBook) -> None:
+        self._ctx, self._book = ctx, book
+        self._reading: tuple[Connection, asyncio.Task[None]] | None = None
+
+    async def read(self, conn: Connection) -> None:
+        """Refresh the roster. Calls that overlap share one read."""
+        if self._reading is None or self._reading[0] is not conn or self._reading[1].done():
+            self._reading = conn, self._ctx.scope.task(self._read(conn))
+        await asyncio.shield(self._reading[1])
+
+    async def bind(self, conn: Connection) -> None:
+        """The single read that stands in for the watch under ``read_once``."""
+        now, rows = await self._fetch(conn)
+        changes = [self._book.roster.put(key, row, now) for key, row in rows.items()]
+        self._book.announce(filter(None, changes))
+        self._mark_read(rows)
+
+    async def _read(self, conn: Connection) -> None:
+        now, rows = await self._fetch(conn)
+        self._book.roster.merge(rows, now)
+        self._mark_read(rows)
+
+    async def _fetch(self, conn: Connection) -> tuple[int, dict[str, Json]]:
+        # Rows are judged as of the start, so that a slow read takes nobody offline.
+        began = now_ms()
+        values = await read_bucket(self._ctx, conn, "presence")
+        conn.check_open()
+        values.pop(MAINTENANCE_KEY, None)
+        decode = self._book.decode
+        return began, {key: row for key, value in values.items() if (row := decode(key, value))}
+
+    def _mark_read(self, rows: dict[str, Json]) -> None:
+        now, freshness = now_ms(), self._book.freshness
+        freshness.populated = True
+        freshness.heard(now)
+        if not rows:
+            freshness.hold_empty()
+        if self._ctx.duties.watch_presence:
+            self._book.announce_view(now)

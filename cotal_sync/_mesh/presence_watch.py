@@ -1,0 +1,106 @@
+"""Follows the presence bucket over one connection: snapshot, sweep and rebind."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable
+
+from cotal_sync._mesh.context import Context, now_ms
+from cotal_sync._mesh.roster_book import RosterBook
+from cotal_sync._mesh.watches import Watches
+from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.scope import Alarm
+from cotal_sync._transport.watch import BucketWatch
+from cotal_sync._wire.presence import MAINTENANCE_KEY
+from cotal_sync.errors import CotalError
+
+
+class PresenceWatch:
+    """``rewrite`` has a registered endpoint write its row, and says whether this one is."""
+
+    def __init__(self, ctx: Context, book: RosterBook, rewrite: Callable[[], bool]) -> None:
+        self._ctx, self._book, self._rewrite = ctx, book, rewrite
+        self._freshness = book.freshness
+        self._watches = Watches(ctx, "presence", self._on_entry)
+        self._sweeps: Alarm | None = None
+        self._repair: asyncio.Task[None] | None = None
+
+    async def bind(self, conn: Connection, *, registering: bool) -> None:
+        now = now_ms()
+        self._freshness.connected(now)
+        self._book.announce_view(now)
+        conn.on_close(self._disconnected)
+        interval = max(0.5, self._ctx.settings.presence_ttl / 3)
+        self._sweeps = conn.scope.every(interval, lambda: self._sweep(conn))
+        watch = await self._watches.replace(conn)
+        self._book.first_bucket = self._book.first_bucket or self._watches.created
+        if watch.expected == 0 and not registering:
+            self._freshness.hold_empty()
+        self._check_snapshot(watch)
+
+    async def retire(self) -> None:
+        if self._sweeps:
+            self._sweeps.cancel()
+        if self._repair:
+            self._repair.cancel()
+        await self._watches.retire()
+
+    async def catch_up(self, conn: Connection) -> None:
+        """Return once the roster holds everything that the bucket held at the call."""
+        await self._watches.catch_up(conn)
+
+    def _disconnected(self) -> None:
+        now = now_ms()
+        self._freshness.disconnected(now)
+        self._book.announce_view(now)
+
+    def _on_entry(self, key: str, value: bytes | None) -> None:
+        book, now = self._book, now_ms()
+        if key != MAINTENANCE_KEY:
+            self._freshness.heard(now)
+            if value is None:
+                change = book.roster.remove(key)
+            else:
+                row = book.decode(key, value)
+                change = book.roster.put(key, row, now) if row else None
+            if change:
+                book.announce((change,))
+        if not self._freshness.populated and (watch := self._watches.current):
+            self._freshness.populated = watch.complete
+        book.announce_view(now)
+
+    def _check_snapshot(self, watch: BucketWatch) -> None:
+        if watch.delivered and watch.complete:
+            self._freshness.populated = True
+        self._book.announce_view(now_ms())
+
+    def _sweep(self, conn: Connection) -> None:
+        now, freshness = now_ms(), self._freshness
+        self._book.announce_view(now)
+        if (heard_until := freshness.heard_until(now)) is not None:
+            self._book.announce(self._book.roster.age_out(heard_until))
+        silence = freshness.silence(now)
+        repairing = self._repair is not None and not self._repair.done()
+        may_repair = conn is self._ctx.link.conn and not repairing
+        if (silence or freshness.holding) and may_repair and freshness.claim_rebind(now):
+            repair = self._rebind(conn, silence) if silence else self._check_hold(conn)
+            self._repair = conn.scope.spawn(repair)
+
+    async def _rebind(self, conn: Connection, silence: float) -> None:
+        watch = await self._watches.replace(conn)
+        if watch.expected == 0 and not watch.delivered and not self._rewrite():
+            self._book.announce(self._book.roster.age_out(math.inf))
+            self._freshness.hold_empty()
+        self._check_snapshot(watch)
+        self._ctx.warn(
+            "presence-rebound",
+            f"the presence watch heard nothing for {silence:.0f} ms and was bound again",
+            silence=silence / 1000,
+        )
+
+    async def _check_hold(self, conn: Connection) -> None:
+        # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
+        with contextlib.suppress(CotalError):
+            await self._watches.catch_up(conn)

@@ -1,0 +1,151 @@
+"""Pulls tasks for a role. On an authenticated mesh it takes each one before anybody sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from cotal_sync._mesh import provision
+from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.daemon import Daemon
+from cotal_sync._mesh.desk import DurableDesk
+from cotal_sync._mesh.offers import Item, Receivers
+from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._transport import jetstream
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire import daemon, streams
+from cotal_sync._wire.jsontext import Json
+from cotal_sync.errors import BadMessageError, BrokerError, CotalError, DaemonError
+
+_MAX_TAKE_ID = 256
+_LONGEST_RETRY = 2.0
+
+
+class RoleQueue(DurableDesk):
+    kind = "anycast"
+
+    def __init__(self, ctx: Context, receivers: Receivers, daemon: Daemon) -> None:
+        self._role = str(ctx.identity.role)
+        super().__init__(ctx, receivers, ctx.space.stream("TASK"), f"svc_{self._role}")
+        self._daemon = daemon
+        #: When the TASK stream was created, exactly as the broker spells it.
+        self._epoch = ""
+        self._taking: dict[Item, asyncio.Task[None]] = {}
+        #: Why tasks cannot be taken at present.
+        self.blocked: str | None = None
+
+    async def find(self, conn: Connection) -> Json:
+        stream, ctx = self.feed.stream, self._ctx
+        operation = f"CONSUMER.INFO.{stream}.{self.feed.name}"
+        if not ctx.authed:
+            config = streams.role_durable(ctx.space, self._role, ctx.settings.ack_wait)
+            found = await jetstream.find(conn, operation)
+            return found or await jetstream.ensure_consumer(conn, stream, config)
+        for _ in range(3):
+            epoch = await self._read_epoch(conn)
+            info = await jetstream.find(conn, operation)
+            if info is None:
+                raise BrokerError(
+                    f"the queue for role {self._role!r} does not exist; have it provisioned",
+                    err_code=jetstream.CONSUMER_NOT_FOUND,
+                )
+            if epoch == await self._read_epoch(conn):
+                self._epoch = epoch
+                return info
+        raise BrokerError(f"{stream} keeps being created anew", err_code=jetstream.UNAVAILABLE)
+
+    async def _read_epoch(self, conn: Connection) -> str:
+        return str((await provision.stream_info(conn, self.feed.stream))["created"])
+
+    def demand(self) -> int:
+        # Only for free threads, since a task that waits here is withheld from other holders.
+        return self._free() - len(self._taking)
+
+    def _free(self) -> int:
+        if self.station:
+            return self.station.handler.threads - len(self.station.offers)
+        return len(self._receivers.waiting)
+
+    def stop(self) -> None:
+        super().stop()
+        for item, taking in list(self._taking.items()):
+            taking.cancel()
+            self._hand_back(item)
+
+    def _route(self, item: Item) -> None:
+        if self.demand() <= 0:
+            self._unclaimed(item)
+        elif not self._ctx.authed:
+            self._surface(item)
+        elif len(item.envelope["id"].encode("utf-16-le", "surrogatepass")) > 2 * _MAX_TAKE_ID:
+            assert item.copy
+            self._leases.term(item.copy)
+            self._done(item)
+            message = f"dropped a task that can never be taken: its id is over {_MAX_TAKE_ID} long"
+            self._ctx.reject(BadMessageError(message, reason="malformed-json"))
+        else:
+            self._taking[item] = self._ctx.scope.spawn(self._take(item))
+
+    def _unclaimed(self, item: Item) -> None:
+        self.feed.cancel()
+        self._hand_back(item)
+
+    async def _take(self, item: Item) -> None:
+        try:
+            failures = 0
+            while not await self._try_take(item):
+                failures += 1
+                await asyncio.sleep(min(_LONGEST_RETRY, retry_delay(failures) / 4))
+        finally:
+            del self._taking[item]
+            self.feed.refresh()
+
+    async def _try_take(self, item: Item) -> bool:
+        """Returns whether the task has been dealt with, one way or another."""
+        copy, conn = item.copy, self._ctx.link.conn
+        assert copy
+        if copy.lost or self._free() <= 0:
+            self._hand_back(item)
+            return True
+        if conn is None:
+            return False
+        self._leases.renew([copy])
+        try:
+            reply = await self._daemon.take(conn, copy.stamp, item.envelope["id"], self._epoch)
+            if not reply["ok"] and reply.get("code") not in (
+                "cancelled",
+                "taken",
+                "gone",
+                "mismatch",
+            ):
+                raise DaemonError(f"the delivery daemon is busy: {daemon.refusal_text(reply)}")
+        except CotalError as error:
+            if not conn.closed:
+                self._report_blocked(error)
+            return False
+        self.blocked = None
+        if item.copy is not copy or (reply["ok"] and (copy.lost or conn.closed)):
+            return False
+        if reply["ok"]:
+            self._surface(item)
+        else:
+            await self._drop(conn, item, stale=reply["code"] == "mismatch")
+        return True
+
+    async def _drop(self, conn: Connection, item: Item, *, stale: bool) -> None:
+        """A refused task gets neither ack nor term, since it may be somebody else's now."""
+        assert item.copy
+        epoch = self._epoch
+        if stale:
+            with contextlib.suppress(CotalError):
+                self._epoch = await self._read_epoch(conn)
+        if self._epoch == epoch:
+            self._leases.forget(item.copy)
+        self._hand_back(item)
+
+    def _report_blocked(self, error: CotalError) -> None:
+        if self.blocked is None:
+            self._ctx.warn(
+                "cannot-take", f"tasks for role {self._role!r} are waiting, untaken: {error}"
+            )
+        self.blocked = str(error)

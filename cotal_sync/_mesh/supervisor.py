@@ -1,0 +1,247 @@
+"""Keeps an endpoint connected: one connection at a time, each bound afresh."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import random
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import NamedTuple, Protocol, TypeVar
+
+from attrs import frozen
+
+from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.dialer import Dialer
+from cotal_sync._mesh.keyring import Keyring
+from cotal_sync._rules.backoff import redial_delay
+from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.jetstream import is_passing
+from cotal_sync._transport.scope import Pulse, quiet
+from cotal_sync.errors import (
+    AuthenticationError,
+    BrokerUnreachableError,
+    CotalError,
+    CotalTimeoutError,
+    CredentialExpiredError,
+    NotConnectedError,
+)
+
+T = TypeVar("T")
+
+_REDIAL_BUDGET = 5.0
+_SHORTEST_PAUSE = 0.1
+
+
+@frozen
+class ConnectionEvent:
+    """The payload of the ``connection`` and ``transport`` events."""
+
+    connected: bool
+    server: str
+
+
+class Binder(Protocol):
+    async def hand_over(self, old: Connection, new: Connection, *, renewing: bool) -> None:
+        """Wind down a working connection that is about to be replaced."""
+
+    async def bind(self, conn: Connection) -> None:
+        """Set everything up on a new connection. Raising gives the connection up."""
+
+    def activate(self, conn: Connection) -> None:
+        """Start the traffic."""
+
+    def give_up(self, error: CotalError) -> None:
+        """Fail whatever is waiting for a connection, since none can be expected."""
+
+
+class _Request(NamedTuple):
+    done: asyncio.Future[None]
+    refetch: bool
+    renewing: bool
+
+
+class Supervisor:
+    def __init__(self, ctx: Context, keyring: Keyring, binder: Binder) -> None:
+        self._ctx, self._keyring, self._binder = ctx, keyring, binder
+        self._dialer = Dialer(ctx, keyring)
+        #: The connection, once it is fully bound.
+        self.conn: Connection | None = None
+        #: Every connection that is open, bound or not, oldest first.
+        self.open: list[Connection] = []
+        self.last_error: CotalError | None = None
+        self.ever_connected = False
+        self._task: asyncio.Task[None] | None = None
+        self._requests: list[_Request] = []
+        self._changed = Pulse()
+        self._verdicts = 0
+        self._nudged = False
+        self._down_since = self._up_since = 0.0
+
+    @property
+    def state(self) -> str:
+        if self.conn:
+            return "connected"
+        return "reconnecting" if self.ever_connected else "connecting" if self._task else "idle"
+
+    def need(self) -> None:
+        """Somebody is waiting for a connection."""
+        if self._task is None:
+            self._task = self._ctx.scope.spawn(self._run())
+        elif self.last_error and self._is_final(self.last_error):
+            self._nudged = True
+            self._changed.fire()
+
+    async def connection(self) -> Connection:
+        if self.conn is None:
+            verdicts = self._verdicts
+            self.need()
+            await self._changed.until(lambda: self.conn or self._verdicts != verdicts)
+        if self.conn is None:
+            raise copy.copy(self.last_error or self.not_connected())
+        return self.conn
+
+    async def first_connection(self) -> None:
+        """Connect a caller on its first use, without waiting out an outage."""
+        if not self.ever_connected:
+            await self.connection()
+
+    def connected(self) -> Connection:
+        if self.conn is None:
+            raise self.not_connected()
+        return self.conn
+
+    def not_connected(self) -> NotConnectedError:
+        return NotConnectedError(f"not connected ({self.last_error or self.state})")
+
+    def timed_out(self, what: str) -> CotalError:
+        """The error for a call whose deadline has passed."""
+        if self.conn or self.ever_connected or self.open:
+            why = "" if self.conn else f": {self.not_connected()}"
+            return CotalTimeoutError(f"{what} timed out{why}")
+        servers = ", ".join(self._ctx.settings.access.servers)
+        return BrokerUnreachableError(
+            f"no broker answered at {servers} in time; check the address, and that it is running"
+        )
+
+    async def retrying(self, operation: Callable[[Connection], Awaitable[T]]) -> T:
+        """Repeat a harmless operation through outages. The caller's deadline ends this."""
+        while True:
+            conn = await self.connection()
+            try:
+                return await operation(conn)
+            except CotalError as error:
+                if not is_passing(error):
+                    raise
+            await asyncio.sleep(0.05)
+
+    async def replace(self, *, refetch: bool = False, renewing: bool = False) -> None:
+        """Bind a new connection. If none can be dialled, a working one is kept."""
+        done: asyncio.Future[None] = quiet(asyncio.get_running_loop().create_future())
+        self._requests.append(_Request(done, refetch, renewing))
+        self.need()
+        self._changed.fire()
+        await done
+
+    async def halt(self) -> None:
+        """Stop connecting. Whatever is open stays open, for the goodbye."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        while True:
+            requests, self._requests = self._requests, []
+            error = await self._attempt(requests)
+            if error and not self.ever_connected:
+                requests, self._requests, self._task = requests + self._requests, [], None
+            for request in requests:
+                with contextlib.suppress(asyncio.InvalidStateError):
+                    if error:
+                        request.done.set_exception(copy.copy(error))
+                    else:
+                        request.done.set_result(None)
+            if error and not self.conn:
+                self._failed(error)
+            if not self.ever_connected:
+                return
+            await self._pause(failed=error is not None)
+
+    async def _attempt(self, requests: list[_Request]) -> CotalError | None:
+        new = None
+        try:
+            budget = _REDIAL_BUDGET if self.ever_connected else self._ctx.settings.timeout
+            new = await self._dialer.dial(budget, refetch=any(r.refetch for r in requests))
+            self.open.append(new)
+            new.on_close(lambda: self._closed(new))
+            if old := self.conn:
+                self._mark_down(old)
+                await self._binder.hand_over(old, new, renewing=all(r.renewing for r in requests))
+                old.close("it was replaced")
+            self._announce("transport", new, connected=True)
+            await self._binder.bind(new)
+            new.check_open()
+        except Exception as error:
+            for conn in [conn for conn in self.open if conn is not self.conn]:
+                conn.close("the bind failed")
+            return (
+                error
+                if isinstance(error, CotalError)
+                else CotalError(f"the bind failed: {error!r}")
+            )
+        self._mark_up(new)
+        return None
+
+    def _mark_up(self, conn: Connection) -> None:
+        if self.ever_connected:
+            self._ctx.counts["reconnects"] += 1
+        else:
+            self._keyring.start_renewing()
+        self.conn, self.last_error, self.ever_connected = conn, None, True
+        self._up_since = monotonic()
+        self._announce("connection", conn, connected=True)
+        self._binder.activate(conn)
+        self._changed.fire()
+
+    def _mark_down(self, conn: Connection) -> None:
+        self.conn, self._down_since = None, monotonic()
+        self._announce("transport", conn, connected=False)
+        self._announce("connection", conn, connected=False)
+        self._changed.fire()
+
+    def _closed(self, conn: Connection) -> None:
+        self.open.remove(conn)
+        self._dialer.learn_from(conn)
+        if conn is self.conn:
+            self._mark_down(conn)
+            self.last_error = NotConnectedError(f"lost {conn.socket.server.url}: {conn.closed}")
+
+    def _announce(self, event: str, conn: Connection, *, connected: bool) -> None:
+        self._ctx.host.emit(event, ConnectionEvent(connected, conn.socket.server.url))
+
+    def _failed(self, error: CotalError) -> None:
+        news = type(error) is not type(self.last_error)
+        self.last_error = error
+        if self.ever_connected and news:
+            (self._ctx.error if self._is_final(error) else self._ctx.warning)(error)
+        if not self.ever_connected or self._is_final(error):
+            self._verdicts += 1
+            self._binder.give_up(error)
+            self._changed.fire()
+
+    def _is_final(self, error: CotalError) -> bool:
+        """Whether only the user can mend it. A good bearer is refused while its issuer is down."""
+        bearer = self._ctx.settings.access.sentinel is not None
+        return isinstance(error, CredentialExpiredError if bearer else AuthenticationError)
+
+    async def _pause(self, *, failed: bool) -> None:
+        if self.conn or not failed:
+            await self._changed.until(lambda: self._requests or not self.conn)
+            # The first redial is immediate, unless connections are dying as soon as they are made.
+            if self._requests or monotonic() - self._up_since > _SHORTEST_PAUSE:
+                return
+        self._nudged = False
+        delay = redial_delay(monotonic() - self._down_since, random.random())
+        await asyncio.sleep(_SHORTEST_PAUSE)
+        await self._changed.until(lambda: self._requests or self._nudged, delay - _SHORTEST_PAUSE)

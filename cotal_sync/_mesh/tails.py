@@ -1,0 +1,154 @@
+"""The live subscription to one joined channel, and what it takes to leave no gap in it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from cotal_sync._mesh import history, provision
+from cotal_sync._mesh.board import MAX_BYTES, MAX_POSTS, Board
+from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.history import History, Page
+from cotal_sync._mesh.offers import dedupe_key
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire.checks import open_envelope
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.registry import Policy
+from cotal_sync.errors import BadMessageError, CotalError, PermissionDeniedError
+
+# Live posts carry no sequence, so every so often we ask the stream how far it has got. A
+# gap is read from an earlier such mark, and dedupe must reach back far enough to cover it.
+_POSTS_PER_MARK = 1000
+_SLICE = 500
+
+
+class Tail:
+    """Holds live posts back while history is being read, so that everything stays in order."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        channel: str,
+        board: Board,
+        reader: History,
+        on_refusal: Callable[[PermissionDeniedError], None],
+    ) -> None:
+        self._ctx, self._board, self._history, self._on_refusal = ctx, board, reader, on_refusal
+        self.channel = channel
+        self._own_id, self._stream = ctx.identity.id, ctx.space.stream("CHAT")
+        self._sids: dict[Connection, str] = {}
+        #: The connection whose posts go straight through, because nothing before them is missing.
+        self.flowing: Connection | None = None
+        self._held: list[tuple[Json, int]] = []
+        self._held_bytes = 0
+        #: Every post up to this sequence, in the stream created at this time, has been seen.
+        self._mark: tuple[int, str] | None = None
+        self._next_mark: tuple[int, str] | None = None
+        self._posts = 0
+
+    async def listen(self, conn: Connection) -> None:
+        def on_post(subject: str, _reply: str, headers: bytes, body: bytes) -> None:
+            try:
+                envelope = open_envelope("channel", subject, headers, body)
+            except BadMessageError as error:
+                self._ctx.reject(error)
+                return
+            if envelope["from"]["id"] == self._own_id:
+                return
+            if conn is not self.flowing:
+                self._hold(envelope, len(body))
+                return
+            self._board.accept(envelope, len(body))
+            self._posts += 1
+            if not self._posts % _POSTS_PER_MARK:
+                conn.scope.spawn(self._advance_mark(conn))
+
+        self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
+        if conn not in self._sids:
+            subject = self._ctx.space.channel_filter(self.channel)
+            self._sids[conn] = await conn.subscribe_confirmed(subject, on_post, self._on_refusal)
+
+    def close(self, keeping: Connection | None = None) -> None:
+        for conn in self._sids.keys() - {keeping}:
+            conn.unsubscribe(self._sids.pop(conn))
+        self.flowing = None
+
+    def flow(self, conn: Connection) -> None:
+        self.close(keeping=conn)
+        held, self._held, self._held_bytes, self.flowing = self._held, [], 0, conn
+        for envelope, size in held:
+            self._board.accept(envelope, size)
+
+    async def catch_up(self, conn: Connection, policy: Policy, floor: int | None = None) -> int:
+        """Deliver a new join's replay, or the gap since the last connection. Returns its size."""
+        # Read after subscribing, or a post made in between would reach neither path.
+        info = await provision.stream_info(conn, self._stream)
+        watermark, joining = (info["state"]["last_seq"], info["created"]), self._mark is None
+        start = self._start(policy, floor, watermark)
+        count = 0
+        if start and policy.replay:
+            page = await self._history.read(
+                conn, self.channel, start, lambda: Page(MAX_POSTS), watermark[0]
+            )
+            if not joining:
+                self._check_retention(page, info["config"]["max_msgs_per_subject"])
+            count = await self._deliver(page, historical=joining)
+        elif start and not joining:
+            self.warn_of_gap("its replay is off")
+        self._mark, self._next_mark = watermark, None
+        self.flow(conn)
+        return count
+
+    def warn_of_gap(self, why: object) -> None:
+        self._ctx.warn(
+            "channel-gap",
+            f"posts made on {self.channel!r} while disconnected may have been missed: {why}",
+            channel=self.channel,
+        )
+
+    def _start(self, policy: Policy, floor: int | None, watermark: tuple[int, str]) -> Json | None:
+        """Where to read from, or None if the stream holds nothing that we could lack."""
+        if self._mark:
+            floor = self._mark[0] if self._mark[1] == watermark[1] else 0
+        if watermark[0] <= (floor or 0):
+            return None
+        if floor is None and policy.replay_window is not None:
+            return history.from_time(time.time() - policy.replay_window)
+        return history.from_seq((floor or 0) + 1)
+
+    def _check_retention(self, page: Page, per_sender: int) -> None:
+        posts: dict[tuple[str, str], int] = {}
+        for row in page.rows:
+            key = row.envelope["from"]["id"], row.envelope["channel"]
+            if key not in posts and self._board.knows(row.envelope):
+                posts[key] = -MAX_POSTS  # The rows reach back to one that we saw.
+            posts[key] = posts.get(key, 0) + 1
+        if page.older or any(count >= per_sender > 0 for count in posts.values()):
+            self.warn_of_gap("more were made than the broker keeps")
+
+    async def _deliver(self, page: Page, *, historical: bool) -> int:
+        rows = [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
+        for start in range(0, len(rows), _SLICE):
+            # What has also arrived live was posted after we joined, so it is no replay.
+            live = {dedupe_key(envelope) for envelope, _ in self._held}
+            for envelope, size, _ in rows[start : start + _SLICE]:
+                replayed = historical and dedupe_key(envelope) not in live
+                self._board.accept(envelope, size, historical=replayed)
+            await self._board.make_room()
+        return len(rows)
+
+    def _hold(self, envelope: Json, size: int) -> None:
+        if len(self._held) >= MAX_POSTS or self._held_bytes > MAX_BYTES:
+            self._board.count_overflow()
+        else:
+            self._held.append((envelope, size))
+            self._held_bytes += size
+
+    async def _advance_mark(self, conn: Connection) -> None:
+        try:
+            info = await provision.stream_info(conn, self._stream)
+        except CotalError:
+            return
+        # One step behind, because in a cluster this answer can overtake the posts that it counts.
+        self._mark = self._next_mark or self._mark
+        self._next_mark = info["state"]["last_seq"], info["created"]

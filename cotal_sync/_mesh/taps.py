@@ -1,0 +1,52 @@
+"""Plain subscriptions for onlookers: no acks, replay or dedupe."""
+
+from __future__ import annotations
+
+from cotal_sync._mesh.board import MAX_BYTES, MAX_POSTS
+from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.ports import WorkQueue
+from cotal_sync._transport.connection import Connection
+from cotal_sync.errors import PermissionDeniedError
+
+Frame = tuple[str, bytes, bytes]
+
+
+class Taps:
+    """Each tap is known by the queue that its frames go to."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._taps: dict[WorkQueue[Frame], tuple[str, Connection, str]] = {}
+
+    async def add(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> None:
+        largest = 0
+
+        def on_frame(delivered_on: str, _reply: str, headers: bytes, body: bytes) -> None:
+            nonlocal largest
+            largest = max(largest, len(body)) if queue.depth else len(body)
+            if queue.depth < MAX_POSTS and queue.depth * largest < MAX_BYTES:
+                queue.submit((delivered_on, headers, body))
+            else:
+                self._ctx.counts["tap_frames"] += 1
+                self._ctx.warn_sparingly("tap-overflow", "a tap is too slow, and is missing frames")
+
+        sid = await conn.subscribe_confirmed(subject, on_frame, self._ctx.error)
+        self._taps[queue] = subject, conn, sid
+
+    def remove(self, queue: WorkQueue[Frame]) -> None:
+        if tap := self._taps.pop(queue, None):
+            tap[1].unsubscribe(tap[2])
+        queue.recall()
+        queue.close()
+
+    async def bind(self, conn: Connection) -> None:
+        for queue, (subject, _, _) in list(self._taps.items()):
+            try:
+                await self.add(conn, subject, queue)
+            except PermissionDeniedError as error:
+                self.remove(queue)
+                self._ctx.error(error)
+
+    def stop(self) -> None:
+        for queue in list(self._taps):
+            self.remove(queue)
