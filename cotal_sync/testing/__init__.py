@@ -1,0 +1,19 @@
+"""A throw-away mesh on a real nats-server, for tests and experiments."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["Bearer", "LocalMesh", "Minted"]
+
+if TYPE_CHECKING:
+    from cotal_sync.testing._callout import Bearer
+    from cotal_sync.testing._mesh import LocalMesh
+    from cotal_sync.testing._minting import Minted
+else:
+    # pytest imports this package for its plugin on every run, so nothing loads until it is used.
+    _HOMES = {"Bearer": "_callout", "LocalMesh": "_mesh", "Minted": "_minting"}
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,68 @@
+"""A small bearer issuer, behind the broker's real auth callout. It stands in for Cotal's."""
+
+from __future__ import annotations
+
+import time
+
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire.jsontext import Json
+from cotal_sync.testing._authority import Authority
+from cotal_sync.testing._keys import KeyPair, read_claims
+from cotal_sync.testing._minting import expiry
+from cotal_sync.testing._profiles import Holder, permissions
+
+
+class Issuer:
+    def __init__(self, authority: Authority, space: str) -> None:
+        self.authority, self._space = authority, space
+        self._key = KeyPair("account")
+        self._issued: dict[str, Holder] = {}
+
+    def issue(self, holder: Holder, ttl: float) -> str:
+        act = {"owner": holder.owner, "actor": holder.actor, "lifecycleUid": holder.lifecycle_uid}
+        if holder.profile != "agent":
+            act["view"] = holder.profile
+        claims = {"aud": self._space, "sub": holder.owner, "exp": expiry(ttl), "ver": 1, "act": act}
+        token = self._key.sign(claims, "EdDSA")
+        self._issued[token] = holder
+        return token
+
+    async def bind(self, conn: Connection) -> None:
+        def on_login(_subject: str, reply: str, _headers: bytes, body: bytes) -> None:
+            request = read_claims(body.decode())["nats"]
+            nkey, server = request["user_nkey"], request["server_id"]["id"]
+            verdict = self._judge(request)
+            answer = self.authority.auth.issue(
+                "authorization_response", nkey, "", verdict, aud=server
+            )
+            conn.publish(reply, answer.encode())
+
+        conn.subscribe("$SYS.REQ.USER.AUTH", on_login)
+
+    def _judge(self, request: Json) -> Json:
+        token, name = (request["connect_opts"].get(key, "") for key in ("auth_token", "name"))
+        holder = self._issued.get(token)
+        if holder is None or (expires := read_claims(token)["exp"]) <= time.time():
+            return {"error": "the bearer is unknown or has expired"}
+        if not name.startswith(f"{holder.owner}-{holder.actor}-"):
+            return {"error": "the connection's name is for another principal"}
+        reader = f"{request['server_id']['id']}_{request['client_info']['id']}"
+        rights = permissions(holder, self._space, name, reader)
+        return {
+            "jwt": self.authority.user_jwt(request["user_nkey"], holder.profile, rights, expires)
+        }
+
+
+class Bearer:
+    """A bearer source: each call gives a new token. Pass it as ``bearer=``, with its sentinel."""
+
+    def __init__(self, issuer: Issuer, holder: Holder, ttl: float) -> None:
+        self._issuer, self.holder, self.ttl = issuer, holder, ttl
+        self.id, self.lifecycle_uid = holder.id, holder.lifecycle_uid
+        self.sentinel_creds = issuer.authority.sentinel_creds
+
+    def __call__(self) -> str:
+        return self._issuer.issue(self.holder, self.ttl)
+
+    def __repr__(self) -> str:
+        return f"<Bearer {self.holder.profile} {self.id}>"

@@ -1,0 +1,301 @@
+"""A mesh of one's own."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import shutil
+import signal
+import ssl
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from cotal_sync._transport.client import Login
+from cotal_sync._wire import jsontext, names, registry
+from cotal_sync._wire.credentials import parse_creds
+from cotal_sync._wire.space import Space
+from cotal_sync.endpoint import CotalEndpoint
+from cotal_sync.errors import BadMessageError, BrokerUnreachableError, UsageError
+from cotal_sync.testing._authority import Authority
+from cotal_sync.testing._broker import HOST, Broker, find_server, free_port
+from cotal_sync.testing._callout import Bearer, Issuer
+from cotal_sync.testing._daemon import StandInDaemon
+from cotal_sync.testing._keys import KeyPair
+from cotal_sync.testing._minting import Minted
+from cotal_sync.testing._profiles import Holder, profiles
+from cotal_sync.testing._provisioner import Provisioner
+from cotal_sync.testing._service import Door, Service
+
+_PORT_TRIES = 3
+
+
+class LocalMesh:
+    """A real nats-server on a free loopback port, running from now until ``stop()``.
+
+    With ``auth=True`` it enforces Cotal's credentials, and unless ``daemon=False`` it runs a
+    stand-in for Cotal's delivery daemon. ``ack_wait`` and ``presence_ttl`` apply to what it
+    provisions and to the endpoints that it makes. ``config`` adds nats-server settings.
+    The broker also ends when this process does, however that happens.
+    """
+
+    def __init__(
+        self,
+        space: str = "main",
+        *,
+        auth: bool = False,
+        daemon: bool = True,
+        token: str | None = None,
+        user: str | None = None,
+        password: str | None = None,
+        ack_wait: float = 60,
+        presence_ttl: float = 6,
+        port: int | None = None,
+        config: Mapping[str, Any] | None = None,
+        server: str | None = None,
+    ) -> None:
+        if auth + (token is not None) + (user is not None) > 1 or (user is None) != (
+            password is None
+        ):
+            raise ValueError("give at most one of auth=True, a token, and a user with a password")
+        self.space, self.auth = names.check_space(space), auth
+        self._space, self._owner_pid = Space(space), os.getpid()
+        self._secrets = {"token": token, "user": user, "password": password}
+        self._timings = {"ack_wait": ack_wait, "presence_ttl": presence_ttl}
+        self._provisioner = Provisioner(self._space, presence_ttl, ack_wait)
+        self._authority = Authority(self._space.token) if auth else None
+        self._endpoints: list[CotalEndpoint] = []
+        self._services: dict[str, Service] = {}
+        self._issuer: Issuer | None = None
+        program = server or find_server()
+        self._folder = Path(tempfile.mkdtemp(prefix="cotal-mesh-"))
+        self._broker = Broker(
+            self._folder, port or 0, self._login_config() | dict(config or {}), program
+        )
+        try:
+            self._launch(tries=1 if port else _PORT_TRIES)
+            if auth and daemon:
+                self.start_daemon()
+        except BaseException:
+            self.stop()
+            raise
+
+    @property
+    def port(self) -> int:
+        """The broker's port, which a restart keeps."""
+        return self._broker.port
+
+    @property
+    def pid(self) -> int | None:
+        """The broker's process id, or None while it is down."""
+        return self._broker.pid
+
+    @property
+    def url(self) -> str:
+        """The broker's address, for any NATS client."""
+        return f"nats://{HOST}:{self.port}"
+
+    @property
+    def link(self) -> str:
+        """The join link. It holds the token or password, if there is one."""
+        login = ":".join(quote(part, safe="") for part in self._secrets.values() if part)
+        return f"cotal://{login and login + '@'}{HOST}:{self.port}/{quote(self.space, safe='')}"
+
+    @property
+    def admin_creds(self) -> str:
+        """The text of a creds file that may do anything in the space."""
+        return self._need_auth().admin_creds
+
+    def endpoint(self, name: str, **options: Any) -> CotalEndpoint:
+        """An endpoint that is not started, and that stops with this mesh.
+
+        With auth and no credential given, it gets an agent's for its role and every channel.
+        """
+        given: dict[str, Any] = {**self._timings, **options, "name": name}
+        if isinstance(bearer := given.get("bearer"), Bearer):
+            given.setdefault("sentinel_creds", bearer.sentinel_creds)
+        if self.auth and not given.keys() & {"creds", "bearer"}:
+            who = {key: given.get(key) for key in ("role", "owner", "actor", "lifecycle_uid")}
+            given["creds"] = self.mint("agent", ttl=None, read=[">"], post=[">"], **who)
+        self._endpoints.append(endpoint := CotalEndpoint(self.link, **given))
+        return endpoint
+
+    def connect(self, name: str, **options: Any) -> CotalEndpoint:
+        """``endpoint()``, started."""
+        return self.endpoint(name, **options).start()
+
+    def mint(self, profile: str = "agent", *, ttl: float | None = None, **rights: Any) -> Minted:
+        """A creds file for an ``agent``, ``observer``, ``dm-reader`` or ``provisioner``.
+
+        ``rights`` are ``role``, ``read`` and ``post`` (lists of channel patterns), ``owner``,
+        ``actor``, ``lifecycle_uid``, ``provision=False`` to make no inbox, and ``without``: the
+        starts of permission rows to leave out, as an older issuer would.
+        """
+        key = KeyPair("user")
+        holder = self._enrol(profile, "local", key.public, **rights)
+        path = self._folder / f"{key.public}.creds"
+        minted = Minted(self._need_auth(), self._space.token, key, holder, path)
+        minted.renew(ttl)
+        return minted
+
+    def bearer(self, profile: str = "agent", *, ttl: float = 900, **rights: Any) -> Bearer:
+        """A source of bearers for a signed-in user's agent. It takes the ``rights`` of ``mint``."""
+        authority = self._need_auth()
+        if self._issuer is None:
+            self._issuer = Issuer(authority, self._space.token)
+            door = self._door(authority.callout_creds)
+            self._services["callout"] = Service("local-mesh-callout", door, self._issuer.bind)
+        self._services["callout"].start()
+        owner = "u_" + base64.b32encode(os.urandom(17)).decode()[:26].lower()
+        return Bearer(self._issuer, self._enrol(profile, owner, "agent", **rights), ttl)
+
+    def set_channel(self, channel: str | None, **settings: Any) -> None:
+        """Write a channel's ``ChannelConfig`` to the registry, or with None the defaults."""
+        key = registry.DEFAULTS_KEY if channel is None else names.check_channel(channel)
+        config = registry.ChannelConfig(**settings)
+        entry = registry.write_entry(config)
+        try:
+            registry.read_entry(jsontext.dump(entry))
+        except BadMessageError as error:
+            raise ValueError(f"that is no valid registry entry: {error}") from None
+        self._admin().run(lambda conn: self._provisioner.put(conn, "channels", key, entry))
+
+    def start_daemon(self) -> None:
+        """Run the stand-in for the delivery daemon. It remembers what it knew before a stop."""
+        self._need_auth()
+        if "daemon" not in self._services:
+            bind = StandInDaemon(self._space).bind
+            self._services["daemon"] = Service("local-mesh-daemon", self._admin(), bind)
+        self._services["daemon"].start()
+
+    def stop_daemon(self) -> None:
+        """Leave the mesh without a delivery daemon."""
+        if "daemon" in self._services:
+            self._services["daemon"].stop()
+
+    def kill(self) -> None:
+        """End the broker with SIGKILL. Its store stays, for ``restart()``."""
+        self._broker.kill()
+
+    def restart(self) -> None:
+        """Start the broker again on the same port and store, killing it first if it is running."""
+        running = [service for service in self._services.values() if service.running]
+        self._broker.kill()
+        for service in running:
+            service.stop()
+        self._launch(tries=1)
+        for service in running:
+            service.start()
+
+    def freeze(self) -> None:
+        """Suspend the broker: its connections stay open, and nothing moves."""
+        self._broker.signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        """Undo ``freeze()``."""
+        self._broker.signal(signal.SIGCONT)
+
+    def log(self) -> str:
+        """Everything that the broker has logged."""
+        return self._broker.log()
+
+    def permission_violations(self) -> list[str]:
+        """The broker's log lines about refused publishes and subscriptions."""
+        return [line for line in self.log().splitlines() if " Violation - " in line]
+
+    def stop(self) -> None:
+        """Stop the endpoints that this mesh made, end the broker and delete its store."""
+        if os.getpid() != self._owner_pid:
+            return
+        self.thaw()
+        with contextlib.ExitStack() as steps:
+            steps.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            steps.callback(self._broker.kill)
+            for service in self._services.values():
+                steps.callback(service.stop)
+            while self._endpoints:
+                steps.callback(self._endpoints.pop(0).stop, 2)
+
+    def __enter__(self) -> LocalMesh:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<LocalMesh {self.space!r} at {self.url}>"
+
+    def _login_config(self) -> dict[str, Any]:
+        if self._authority:
+            return self._authority.broker_config()
+        login = {key: value for key, value in self._secrets.items() if value}
+        return {"authorization": login} if login else {}
+
+    def _launch(self, tries: int) -> None:
+        while tries:
+            tries -= 1
+            self._broker.port = self._broker.port or free_port()
+            try:
+                self._broker.start()
+                break
+            except BrokerUnreachableError:
+                if not tries:
+                    raise
+                self._broker.port = 0  # Somebody took the port first.
+        if self.auth:
+            self._admin().run(self._provisioner.set_up_space)
+
+    def _enrol(
+        self,
+        profile: str,
+        usual_owner: str,
+        usual_actor: str,
+        *,
+        role: str | None = None,
+        read: Iterable[str] = (),
+        post: Iterable[str] = (),
+        owner: str | None = None,
+        actor: str | None = None,
+        lifecycle_uid: str | None = None,
+        provision: bool = True,
+        without: Iterable[str] = (),
+    ) -> Holder:
+        self._need_auth()
+        holder = Holder(
+            profile=names.check_choice(profile, "profile", profiles()),
+            owner=names.check_owner(owner or usual_owner),
+            actor=names.check_actor(actor or usual_actor),
+            lifecycle_uid=names.check_lifecycle_uid(lifecycle_uid or names.mint_lifecycle_uid()),
+            role=role and names.check_role(role),
+            read=tuple(map(names.check_pattern, names.check_texts(read, "read"))),
+            post=tuple(map(names.check_pattern, names.check_texts(post, "post"))),
+            without=names.check_texts(without, "without"),
+        )
+        if provision and profile in ("agent", "dm-reader"):
+            self._admin().run(lambda conn: self._provisioner.set_up_agent(conn, holder))
+        return holder
+
+    def _need_auth(self) -> Authority:
+        if self._authority is None:
+            raise UsageError("that needs LocalMesh(auth=True)")
+        return self._authority
+
+    def _admin(self) -> Door:
+        return self._door(self._authority.admin_creds if self._authority else None)
+
+    def _door(self, creds: str | None) -> Door:
+        tls: bool | ssl.SSLContext = False
+        if "tls" in self._broker.config:
+            # This is our own broker on loopback, and its certificate is the test's business.
+            tls = ssl.create_default_context()
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if creds is None:
+            return Door(self.url, Login("local-mesh", tls, **self._secrets))  # type: ignore[arg-type]
+        credential = parse_creds(creds)
+        assert credential.key
+        return Door(
+            self.url, Login("local-mesh", tls, jwt=credential.jwt, sign=credential.key.sign)
+        )

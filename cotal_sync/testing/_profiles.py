@@ -1,0 +1,67 @@
+"""Expands a credential profile into exactly the permission rows that Cotal's issuer gives it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+from attrs import frozen
+
+
+@frozen
+class Holder:
+    """Whom a credential is for and what it allows, less the rows that start with a ``without``."""
+
+    profile: str
+    owner: str
+    actor: str
+    lifecycle_uid: str
+    role: str | None
+    read: tuple[str, ...]
+    post: tuple[str, ...]
+    without: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return f"{self.owner}.{self.actor}"
+
+    def consumer(self, prefix: str) -> str:
+        return f"{prefix}_{self.owner}-{self.actor}-{self.lifecycle_uid}"
+
+
+@functools.cache
+def profiles() -> dict[str, Any]:
+    table = resources.files("cotal_sync.testing").joinpath("grants.json").read_text("utf-8")
+    return dict(json.loads(table)["profiles"])
+
+
+def permissions(holder: Holder, space: str, connection_id: str, reader_id: str) -> dict[str, Any]:
+    """The ``pub``, ``sub`` and ``tags`` members of a user JWT."""
+    fixed = {"space": space, "owner": holder.owner, "actor": holder.actor}
+    fixed |= {"uid": holder.lifecycle_uid, "connId": connection_id, "readerId": reader_id}
+    claims: dict[str, Any] = {"pub": {}, "sub": {}}
+    for direction, rules in claims.items():
+        for effect in ("allow", "deny"):
+            groups = profiles()[holder.profile][f"{direction}_{effect}"]
+            rows = [row for group in groups for row in _expand(group, holder, fixed)]
+            if kept := [row for row in rows if not row.startswith(holder.without)]:
+                rules[effect] = kept
+    tags = [f"owner:{holder.owner}", f"actor:{holder.actor}", f"principal:{holder.id}"]
+    return claims | {"tags": tags}
+
+
+def _expand(group: dict[str, Any], holder: Holder, fixed: dict[str, str]) -> Iterator[str]:
+    holds = {"always": True, "any_subscribe_channel": holder.read, "any_role": holder.role}
+    repeats: dict[str | None, list[dict[str, object]]] = {
+        None: [{}],
+        "publish_channel": [{"channel": channel} for channel in holder.post],
+        "subscribe_channel": [{"channel": channel} for channel in holder.read],
+        "role": [{"role": holder.role}],
+        "slot": [{"slot": slot} for slot in range(8)],
+    }
+    if holds.get(group["when"]):
+        for values in repeats[group.get("each")]:
+            yield from (subject.format(**fixed, **values) for subject in group["subjects"])

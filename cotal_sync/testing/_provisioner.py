@@ -1,0 +1,44 @@
+"""Sets up a space and its agents' durables, as ``cotal up`` and ``cotal auth mint`` do."""
+
+from __future__ import annotations
+
+from cotal_sync._transport import jetstream
+from cotal_sync._transport.connection import Connection
+from cotal_sync._wire import jsontext, streams
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.space import Space
+from cotal_sync.testing._profiles import Holder
+
+_DELIVERY_TTL = 30.0
+
+
+class Provisioner:
+    def __init__(self, space: Space, presence_ttl: float, ack_wait: float) -> None:
+        self._space, self._presence_ttl, self._ack_wait = space, presence_ttl, ack_wait
+
+    async def set_up_space(self, conn: Connection) -> None:
+        ttls = {"presence": self._presence_ttl, "channels": 0, "delivery": _DELIVERY_TTL, "acl": 0}
+        buckets = [streams.bucket(self._space, kind, ttl) for kind, ttl in ttls.items()]
+        for config in buckets + streams.message_streams(self._space):
+            await jetstream.ensure_stream(conn, config)
+
+    async def set_up_agent(self, conn: Connection, holder: Holder) -> None:
+        space, ack_wait, uid = self._space, self._ack_wait, holder.lifecycle_uid
+        dms = await jetstream.api(conn, f"STREAM.INFO.{space.stream('DM')}")
+        start = dms["state"]["last_seq"] + 1
+        durables = {
+            "DM": streams.dm_durable(space, holder.consumer("dm"), holder.id, ack_wait, start)
+        }
+        if holder.read:
+            copies = f"{space.root}.dlv.{holder.id}.{uid}"
+            durables["DLV"] = streams.durable(holder.consumer("dlv"), copies, ack_wait)
+        if holder.role:
+            durables["TASK"] = streams.role_durable(space, holder.role, ack_wait)
+        for kind, config in durables.items():
+            await jetstream.ensure_consumer(conn, space.stream(kind), config)
+        await self.put(conn, "acl", f"{holder.id}.{uid}", {"allowSubscribe": holder.read})
+
+    async def put(self, conn: Connection, bucket: str, key: str, value: Json) -> None:
+        await jetstream.ensure_stream(conn, streams.bucket(self._space, bucket))
+        subject = self._space.key_subject(bucket, key)
+        jetstream.read_answer(subject, await conn.request(subject, jsontext.dump(value)))

@@ -1,0 +1,116 @@
+"""Connections of a local mesh's own, for setting it up and for the services that it runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import NamedTuple, TypeVar
+
+from cotal_sync._threads.eventloop import EventLoop
+from cotal_sync._transport.client import Login, Server, Socket
+from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.scope import Pulse
+from cotal_sync.errors import CotalError, CotalTimeoutError
+
+T = TypeVar("T")
+
+_TIMEOUT = 30.0
+_log = logging.getLogger("cotal_sync.testing")
+
+
+class Door(NamedTuple):
+    """A broker, and a way to log in to it."""
+
+    url: str
+    login: Login
+
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[Connection]:
+        socket = Socket(Server(self.url))
+        await socket.open(self.login, _TIMEOUT)
+        conn = Connection(socket, "_INBOX", _report)
+        try:
+            yield conn
+        finally:
+            conn.close()
+            await socket.wait_closed(monotonic() + 1)
+
+    def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        """Do one job on a fresh connection, and on a thread since a notebook runs a loop."""
+
+        async def job() -> T:
+            async with self.connect() as conn:
+                return await work(conn)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, job()).result()
+
+
+def _report(error: BaseException) -> None:
+    if not isinstance(error, CotalError):
+        _log.error("a service of the local mesh failed", exc_info=error)
+
+
+class Service:
+    """Calls ``bind`` on a connection of its own, and again on a new one whenever that is lost."""
+
+    def __init__(
+        self, name: str, door: Door, bind: Callable[[Connection], Awaitable[None]]
+    ) -> None:
+        self._name, self._door, self._bind = name, door, bind
+        self._running: tuple[threading.Thread, EventLoop, asyncio.Task[None]] | None = None
+        self._bound = threading.Event()
+
+    @property
+    def running(self) -> bool:
+        return self._running is not None
+
+    def start(self) -> None:
+        """Return once the service is answering."""
+        if self._running is None:
+            loop = EventLoop()
+            task = loop.create_task(self._serve())
+            thread = threading.Thread(
+                target=_drive, args=(loop, task), name=self._name, daemon=True
+            )
+            self._running = thread, loop, task
+            thread.start()
+        if not self._bound.wait(_TIMEOUT):
+            raise CotalTimeoutError(f"{self._name} did not start")
+
+    def stop(self) -> None:
+        if self._running:
+            (thread, loop, task), self._running = self._running, None
+            loop.call_soon_threadsafe(task.cancel)
+            thread.join(_TIMEOUT)
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                async with self._door.connect() as conn:
+                    lost = Pulse()
+                    conn.on_close(lost.fire)
+                    await self._bind(conn)
+                    await conn.flush()
+                    self._bound.set()
+                    await lost.until(lambda: conn.closed, math.inf)
+            except CotalError:
+                await asyncio.sleep(0.05)
+            finally:
+                self._bound.clear()
+
+
+def _drive(loop: EventLoop, task: asyncio.Task[None]) -> None:
+    with contextlib.closing(loop):
+        with contextlib.suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+        if leftovers := asyncio.all_tasks(loop):
+            for leftover in leftovers:
+                leftover.cancel()
+            loop.run_until_complete(asyncio.wait(leftovers, timeout=1))

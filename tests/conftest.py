@@ -1,0 +1,81 @@
+import contextlib
+import logging
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cotal_sync.testing import LocalMesh
+from tests.support.proxy import Proxy
+from tests.support.wire import Wire
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=100,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=20_000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def no_internal_errors(caplog):
+    """A failure on the loop thread reaches no caller, so look for it in the log."""
+    yield
+    records = caplog.get_records("call") + caplog.get_records("teardown")
+    assert not [
+        record.getMessage()
+        for record in records
+        if record.levelno >= logging.ERROR
+        and (record.threadName == "cotal-loop" or record.name == "asyncio")
+    ]
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def make_mesh(cleanup):
+    return lambda **options: cleanup.enter_context(LocalMesh(**options))
+
+
+@pytest.fixture
+def make_wire(cleanup):
+    return lambda mesh, **options: cleanup.enter_context(contextlib.closing(Wire(mesh, **options)))
+
+
+@pytest.fixture
+def make_proxy(cleanup):
+    return lambda mesh: cleanup.enter_context(contextlib.closing(Proxy(mesh.port)))
+
+
+@pytest.fixture
+def mesh(request, make_mesh):
+    """An open mesh, unless the test has ``@pytest.mark.mesh(...)`` or ``on_both_meshes``."""
+    options = {}
+    for marker in reversed(list(request.node.iter_markers("mesh"))):
+        options |= marker.kwargs
+    if hasattr(request, "param"):
+        options["auth"] = request.param == "auth"
+    mesh = make_mesh(**options)
+    yield mesh
+    if not request.node.get_closest_marker("violates_permissions"):
+        assert mesh.permission_violations() == []
+
+
+@pytest.fixture
+def wire(mesh, make_wire):
+    return make_wire(mesh)
+
+
+@pytest.fixture
+def proxy(mesh, make_proxy):
+    return make_proxy(mesh)
