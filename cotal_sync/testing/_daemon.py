@@ -1,14 +1,100 @@
-"""A stand-in for Cotal's delivery daemon."""
+"""A stand-in for Cotal's delivery daemon: its lease, and the requests that it answers.
+
+Unlike the real one it keeps its records in memory, where they last as long as this object.
+"""
 
 from __future__ import annotations
 
+import uuid
+from collections.abc import Awaitable, Callable
+
 from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.jetstream import Json
 from cotal_sync._wire.space import Space
+from cotal_sync.errors import CotalError
+from cotal_sync.testing._daemon_fanout import FanOut
+from cotal_sync.testing._daemon_members import Members
+from cotal_sync.testing._daemon_tasks import TaskRecords
+from cotal_sync.testing._daemon_wire import (
+    PRINCIPAL,
+    Refusal,
+    as_object,
+    decode,
+    encode,
+    is_text,
+    now_ms,
+    store,
+)
+
+_LEASE_RENEWAL = 10.0
+
+#: Given the connection, the tokens of the request's subject, and its body.
+_Responder = Callable[[Connection, list[str], Json], Awaitable[Json]]
 
 
 class StandInDaemon:
     def __init__(self, space: Space) -> None:
         self._space = space
+        self._tasks, self._members = TaskRecords(space), Members(space)
+        self._fan_out = FanOut(space, self._members)
+        self._operations = {
+            "durableJoin": self._members.join,
+            "durableLeave": self._members.leave,
+            "listMemberships": self._members.listing,
+            "anycastStatus": self._tasks.status,
+            "anycastCancel": self._tasks.cancel,
+        }
+        self._instance = ""
 
     async def bind(self, conn: Connection) -> None:
         """Start serving on a new connection."""
+        self._instance = str(uuid.uuid4())
+        self._members.on_new_loop()
+        lease = {"holder": PRINCIPAL, "since": now_ms(), "ready": True}
+        key = self._space.key_subject("delivery", "lease.0")
+        # The lease comes first, since a notice counts only if its sender is seen to hold it.
+        await store(conn, key, lease)
+        conn.scope.every(_LEASE_RENEWAL, lambda: conn.scope.spawn(store(conn, key, lease)))
+        await self._fan_out.bind(conn)
+        self._tasks.send_owed_notices(conn)
+        self._serve(conn, "ctl.delivery.*.*", "delivery", self._on_control)
+        self._serve(conn, "take.*.*.*", "take", self._on_take)
+        self._serve(conn, "live.delivery.*.*", "live.delivery", self._on_probe)
+
+    def _serve(self, conn: Connection, route: str, queue: str, respond: _Responder) -> None:
+        async def answer(subject: str, reply_to: str, body: bytes) -> None:
+            try:
+                reply = await respond(conn, subject.split("."), decode(body))
+            except Refusal as refusal:
+                reply = refusal.reply
+            except CotalError as error:
+                reply = Refusal(str(error), "busy" if queue == "take" else None).reply
+            conn.publish(reply_to, encode(reply))
+
+        def on_request(subject: str, reply_to: str, _headers: bytes, body: bytes) -> None:
+            # The broker does not check a reply subject, so any other could be somebody else's.
+            if reply_to.startswith(f"{subject}.reply."):
+                conn.scope.spawn(answer(subject, reply_to, body))
+
+        conn.subscribe(f"{self._space.root}.{route}", on_request, queue=queue)
+
+    async def _on_control(self, conn: Connection, tokens: list[str], request: Json) -> Json:
+        caller, op = ".".join(tokens[-2:]), str(request.get("op"))
+        if as_object(request.get("from")).get("id") != caller:
+            raise Refusal("from.id is not the subject's sender")
+        if op == "anycastTakes":
+            return {"ok": True, "data": {"takes": True}}
+        if op not in self._operations:
+            raise Refusal(f'op "{op[:100]}" not supported on the delivery control service')
+        data = await self._operations[op](conn, caller, as_object(request.get("args")))
+        return {"ok": True, "data": data}
+
+    async def _on_take(self, conn: Connection, tokens: list[str], take: Json) -> Json:
+        caller, sender = ".".join(tokens[-2:]), as_object(take.get("from"))
+        if sender.get("id") != caller or not (sender.get("name") and is_text(sender["name"], 128)):
+            raise Refusal("a take needs its sender's id and name", "mismatch")
+        await self._tasks.take(conn, tokens[-3], {"id": caller, "name": sender["name"]}, take)
+        return {"ok": True}
+
+    async def _on_probe(self, *_: object) -> Json:
+        return {"plane": "delivery", "responder": "bound", "instance": self._instance}

@@ -1,0 +1,157 @@
+"""The stand-in daemon's record of which role requests were taken or cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import re
+from collections import OrderedDict
+from typing import Any
+
+from attrs import define
+
+from cotal_sync._transport import jetstream
+from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.jetstream import Json
+from cotal_sync._wire.space import Space
+from cotal_sync.errors import BrokerError
+from cotal_sync.testing._daemon_wire import (
+    Refusal,
+    decode,
+    is_ordinal,
+    is_text,
+    now_ms,
+    send_notice,
+)
+
+_MAX_RECORDS = 100_000
+
+
+@define
+class _Request:
+    """It is waiting until it has either a ``taker`` or a ``removal``."""
+
+    epoch: str
+    seq: int
+    id: Any
+    role: str
+    sender: str
+    taker: Json | None = None
+    previous: Json | None = None
+    count: int = 0
+    at: int = 0
+    revision: int = 0
+    removal: str | None = None
+
+    def holders(self) -> Json:
+        return {"taker": self.taker} | ({"previous": self.previous} if self.previous else {})
+
+    def status(self) -> Json:
+        known = {"seq": self.seq, "role": self.role}
+        if self.removal:
+            return known | {"state": "cancelled", "removal": self.removal}
+        if self.taker:
+            return known | {"state": "taken", "at": self.at} | self.holders()
+        return known | {"state": "waiting"}
+
+
+class TaskRecords:
+    """Each decision is made with no await in it, so a take and a cancel cannot both win."""
+
+    def __init__(self, space: Space) -> None:
+        self._space, self._stream = space, space.stream("TASK")
+        self._records: OrderedDict[tuple[str, int], _Request] = OrderedDict()
+        #: Notices that the broker has not confirmed, by message id.
+        self._owed: dict[str, tuple[str, str, Json]] = {}
+
+    def send_owed_notices(self, conn: Connection) -> None:
+        for message_id in self._owed:
+            conn.scope.spawn(self._send(conn, message_id))
+
+    async def take(self, conn: Connection, role: str, holder: Json, take: Json) -> None:
+        seq, count = take.get("seq", 0), take.get("count", 0)
+        named = is_text(take.get("id"), 256) and is_text(take.get("epoch"), 64)
+        if not (is_ordinal(seq) and is_ordinal(count) and named):
+            raise Refusal("a take needs a seq, an id, a count and an epoch", "mismatch")
+        epoch, request, queued = await self._look_up(conn, seq)
+        if take["epoch"] != epoch:
+            raise Refusal("that copy came from an earlier stream", "mismatch")
+        if request and queued and (request.role, request.id) != (role, take["id"]):
+            raise Refusal(f"another request is stored at {seq}", "mismatch")
+        if request and request.removal and request.id == take["id"]:
+            raise Refusal("its sender cancelled it", "cancelled")
+        if not (request and queued):
+            raise Refusal("it has left the queue", "gone")
+        same_holder = request.taker is not None and request.taker["id"] == holder["id"]
+        if same_holder and count == request.count:
+            return
+        if count <= request.count:
+            raise Refusal(f"it was taken on delivery {request.count}", "taken")
+        previous = request.previous if same_holder else request.taker
+        request.previous, request.taker = previous, holder
+        request.count, request.at, request.revision = count, now_ms(), request.revision + 1
+        self._keep(request)
+        if not same_holder:
+            self._notify(conn, request, holder["name"])
+
+    async def status(self, conn: Connection, caller: str, args: Json) -> Json:
+        request = await self._own_request(conn, caller, args)
+        return request.status() if request else {"state": "unknown", "seq": args["seq"]}
+
+    async def cancel(self, conn: Connection, caller: str, args: Json) -> Json:
+        request = await self._own_request(conn, caller, args)
+        if request is None:
+            return {"state": "unknown", "seq": args["seq"]}
+        if request.taker is None and request.removal in (None, "pending"):
+            request.removal = "pending"
+            self._keep(request)
+            try:
+                await jetstream.api(
+                    conn,
+                    f"STREAM.MSG.DELETE.{self._stream}",
+                    {"seq": request.seq, "no_erase": True},
+                )
+                request.removal = "deleted"
+            except BrokerError:
+                request.removal = "already-gone"
+        return request.status()
+
+    async def _own_request(self, conn: Connection, caller: str, args: Json) -> _Request | None:
+        if not (is_ordinal(args.get("seq")) and is_text(args.get("id", ""), 256)):
+            raise Refusal("seq must be a whole number from 1, and id a request's id")
+        _, request, _ = await self._look_up(conn, args["seq"])
+        own = request and request.sender == caller and args.get("id", request.id) == request.id
+        return request if own else None
+
+    async def _look_up(self, conn: Connection, seq: int) -> tuple[str, _Request | None, bool]:
+        """The stream's epoch, what is known of the request, and whether it is still queued."""
+        info, found = await asyncio.gather(
+            jetstream.api(conn, f"STREAM.INFO.{self._stream}"),
+            jetstream.find(conn, f"STREAM.MSG.GET.{self._stream}", {"seq": seq}),
+        )
+        epoch = info["created"]
+        request = self._records.get((epoch, seq))
+        if found and not request:
+            role, _, sender = found["message"]["subject"].split(".", 3)[3].partition(".")
+            body = decode(base64.b64decode(found["message"].get("data", "")))
+            request = _Request(epoch, seq, body.get("id"), role, sender)
+        return epoch, request, found is not None
+
+    def _keep(self, request: _Request) -> None:
+        self._records[request.epoch, request.seq] = request
+        if len(self._records) > _MAX_RECORDS:
+            self._records.popitem(last=False)
+
+    def _notify(self, conn: Connection, request: _Request, taker: str) -> None:
+        epoch = re.sub("[^0-9A-Za-z]", "", request.epoch)
+        message_id = f"anycast.{epoch}.{request.seq}.{request.revision}"
+        event = "redelivered" if request.previous else "taken"
+        notice = {"seq": request.seq, "role": request.role, "event": event} | request.holders()
+        text = f"Request {request.seq} for {request.role} is now with {taker}."
+        self._owed[message_id] = request.sender, text, {"cotalAnycastNotice": notice}
+        conn.scope.spawn(self._send(conn, message_id))
+
+    async def _send(self, conn: Connection, message_id: str) -> None:
+        to, text, data = self._owed[message_id]
+        await send_notice(conn, self._space, to, message_id, text, data)
+        del self._owed[message_id]

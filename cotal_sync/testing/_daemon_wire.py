@@ -1,0 +1,97 @@
+"""How the stand-in daemon reads and writes.
+
+It shares the transport with the endpoint, but none of the endpoint's code for subjects, frames
+or replies, so that a mistake in one of them shows up as a disagreement.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from typing import Any
+from urllib.parse import quote
+
+from cotal_sync._transport import jetstream
+from cotal_sync._transport.connection import Connection, Reply
+from cotal_sync._transport.jetstream import Json
+from cotal_sync._wire.space import Space
+from cotal_sync.errors import CotalError
+
+PRINCIPAL = "local.delivery"
+
+
+class Refusal(Exception):
+    """Becomes a reply with ``ok: false``. Only the refusal of a take has a ``code``."""
+
+    def __init__(self, error: str, code: str | None = None) -> None:
+        super().__init__(error)
+        self.reply = {"ok": False, "error": error} | ({"code": code} if code else {})
+
+
+def now_ms() -> int:
+    return int(time.time() * 1000)
+
+
+def encode(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")
+
+
+def decode(body: bytes | None) -> Json:
+    """Anything but a JSON object reads as an empty one."""
+    try:
+        return as_object(json.loads((body or b"").decode()))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def as_object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def is_ordinal(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**53
+
+
+def is_text(value: Any, longest: int) -> bool:
+    """Lengths are in UTF-16 units, as JavaScript counts them."""
+    return isinstance(value, str) and len(value.encode("utf-16-le", "surrogatepass")) <= 2 * longest
+
+
+async def store(
+    conn: Connection, subject: str, value: Json, message_id: str = "", *fields: str
+) -> None:
+    """Publish through JetStream. What the broker could never take is given up."""
+    if message_id:
+        fields += (f"Nats-Msg-Id: {quote(message_id, safe=':', errors='backslashreplace')}",)
+    headers = "\r\n".join(("NATS/1.0", *fields, "", "")).encode() if fields else b""
+    body = encode(value)
+    if len(headers) + len(body) > conn.max_payload:
+        return
+    conn.check_open()
+    # No timer: a broker that stays silent misses its pings, and the closing answers this.
+    answer: asyncio.Future[Reply | CotalError] = asyncio.get_running_loop().create_future()
+
+    def on_reply(outcome: Reply | CotalError) -> None:
+        if not answer.done():
+            answer.set_result(outcome)
+
+    conn.send(subject, body, headers, on_reply)
+    if isinstance(outcome := await answer, CotalError):
+        raise outcome
+    jetstream.read_answer(subject, outcome)
+
+
+async def send_notice(
+    conn: Connection, space: Space, to: str, message_id: str, text: str, data: Json
+) -> None:
+    notice = {
+        "id": message_id,
+        "ts": now_ms(),
+        "space": space.name,
+        "from": {"id": PRINCIPAL, "name": "delivery"},
+        "to": to,
+        "parts": [{"kind": "text", "text": text}, {"kind": "data", "data": data}],
+    }
+    await store(conn, f"{space.root}.inst.{to}.{PRINCIPAL}", notice, message_id)
