@@ -116,6 +116,7 @@ def write_part(part: object, path: str) -> Json:
             raise TypeError(f"{path} must be a part or a dict, not {type(part).__name__}")
     if fault := part_fault(wire):
         raise ValueError(f"{path} {fault}")
+    # The envelope and its parts enclose it, and so does a durable copy's frame.
     jsontext.check(wire, path, depth=3)
     return wire
 
