@@ -1,0 +1,160 @@
+"""What is measured, against whom, and the ratio that cotal_sync aims for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import scenes
+from benchmarks.players import (
+    ASYNCIO,
+    ASYNCIO_TUNED,
+    EVERYONE,
+    NODE,
+    OURS,
+    RAW,
+    WRAPPER,
+    WRAPPER_TUNED,
+)
+
+
+class Workload(NamedTuple):
+    name: str
+    sample: Callable
+    #: The unit of each figure that is taken from a sample. Only for a rate is more better.
+    units: dict
+    contenders: tuple = (OURS,)
+    targets: dict | None = None
+    #: A figure of our own that must not be passed.
+    ceiling: float | None = None
+    #: For those that are slow and steady.
+    most_rounds: int = 1000
+
+
+_RATE = {"rate": "messages/s"}
+_GROWTH = {"growth": "MB"}
+_ASYNCIO_ONLY = (OURS, ASYNCIO, ASYNCIO_TUNED)
+_MILLION = 1_000_000
+
+SPEED = [
+    Workload(
+        "unicast, 1 thread",
+        partial(scenes.solo, job="send", count=4000, threads=1),
+        _RATE,
+        EVERYONE,
+        {WRAPPER: 1.6, ASYNCIO: 1.0},
+    ),
+    Workload(
+        "unicast, 8 threads",
+        partial(scenes.solo, job="send", count=8000, threads=8),
+        _RATE,
+        tuple(contender for contender in EVERYONE if contender is not RAW),
+        {WRAPPER: 1.6},
+    ),
+    Workload(
+        "futures.unicast, 256 in flight",
+        partial(scenes.solo, job="pipeline", count=15_000),
+        _RATE,
+        EVERYONE,
+        {WRAPPER: 3, NODE: 1.5},
+    ),
+    Workload(
+        "DM backlog through on_dm",
+        partial(scenes.backlog, job="drain", count=15_000),
+        _RATE,
+        EVERYONE,
+        {WRAPPER: 4, ASYNCIO: 1.3},
+    ),
+    Workload(
+        "DM-only reader",
+        partial(scenes.backlog, job="read_singly", count=3000, auth=True),
+        _RATE,
+        EVERYONE,
+        {WRAPPER: 1.8},
+    ),
+    Workload(
+        "channel posts to a handler",
+        partial(scenes.burst, count=30_000),
+        _RATE,
+        EVERYONE,
+        {WRAPPER: 1.2},
+    ),
+    Workload(
+        "ask round trip",
+        partial(scenes.conversation, count=1500),
+        {"median": "ms", "p99": "ms"},
+        EVERYONE,
+        {WRAPPER: 1.5},
+    ),
+]
+
+SCALE = [
+    *(
+        Workload(
+            f"read_presence, {peers:,} peers",
+            partial(scenes.solo, job="read_roster", count=1, peers=peers),
+            {"median": "ms"},
+            _ASYNCIO_ONLY,
+            {ASYNCIO: 2},
+            most_rounds=3,
+        )
+        for peers in (1000, 10_000)
+    ),
+    Workload(
+        "following 1,000 peers",
+        partial(scenes.heartbeats, peers=1000),
+        {"cpu": "% of a core"},
+        _ASYNCIO_ONLY,
+        {ASYNCIO: 1},
+        most_rounds=3,
+    ),
+    *(
+        Workload(
+            f"CPU for a heartbeat, {peers:,} peers",
+            partial(scenes.heartbeats, peers=peers, ttl=60),
+            {"per_beat": "µs"},
+            most_rounds=3,
+        )
+        for peers in (100, 10_000)
+    ),
+    *(
+        Workload(
+            f"unicast by name, {peers:,} peers",
+            partial(scenes.solo, job="send", count=4000, threads=1, peers=peers, to="peer-7"),
+            _RATE,
+        )
+        for peers in (100, 10_000)
+    ),
+]
+
+COST = [
+    *(
+        Workload(f"memory growth, {name}", sample, _GROWTH, ceiling=10, most_rounds=1)
+        for name, sample in {
+            "sending": partial(scenes.solo, job="grow_sending", count=_MILLION),
+            "receiving": partial(scenes.backlog, job="grow_receiving", count=_MILLION),
+            "stuck handlers": partial(scenes.flood, count=_MILLION),
+        }.items()
+    ),
+    Workload("import", scenes.importing, {"time": "ms"}, (OURS, ASYNCIO)),
+    Workload(
+        "idle peer",
+        partial(scenes.heartbeats, peers=0, seconds=10),
+        {"cpu": "% of a core"},
+        most_rounds=1,
+    ),
+    Workload(
+        "unicast beside a CPU-bound thread",
+        partial(scenes.solo, job="send_beside_busy_thread", count=25),
+        {"median": "ms"},
+        (OURS, RAW, WRAPPER, WRAPPER_TUNED),
+        most_rounds=3,
+    ),
+    Workload(
+        "heartbeat delay beside a CPU-bound thread",
+        partial(scenes.beat_delay, beats=6),
+        {"delay": "ms"},
+        most_rounds=1,
+    ),
+]
+
+WORKLOADS = SPEED + SCALE + COST
