@@ -3,6 +3,7 @@
 from cotal_sync._facade.channels import Tap
 from cotal_sync._facade.delivery import Delivery
 from cotal_sync._facade.events import PresenceEvent
+from cotal_sync._facade.live import LiveView
 from cotal_sync._facade.options import DmOnly, Options
 from cotal_sync._facade.receiving import HandlerOptions
 from cotal_sync._facade.sending import Futures
@@ -94,6 +95,7 @@ __all__ = [
     "History",
     "InheritedError",
     "JoinResult",
+    "LiveView",
     "Liveness",
     "Message",
     "MessageTooLargeError",
