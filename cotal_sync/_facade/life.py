@@ -1,89 +1,32 @@
-"""An endpoint's life: inert, a caller or a peer, stopped, and inert again in a forked child."""
+"""Starting, serving and stopping an endpoint, and asking how it is."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import signal
-import threading
-from collections.abc import Iterator
 from time import monotonic
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
-from cotal_sync._facade import card
 from cotal_sync._facade.arguments import check_seconds
-from cotal_sync._facade.config import Config
+from cotal_sync._facade.opening import Opening
 from cotal_sync._facade.session import Session
 from cotal_sync._mesh import health
-from cotal_sync._mesh.calls import stopped_error
-from cotal_sync._mesh.context import Context, now_ms
-from cotal_sync._mesh.full_node import FullNode
 from cotal_sync._mesh.health import Health
-from cotal_sync._mesh.node import Node, ReaderNode
-from cotal_sync._mesh.ports import Handler
-from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._threads import process
-from cotal_sync._threads.events import Listener
-from cotal_sync._threads.executor import call_on_thread
-from cotal_sync._threads.native import new_rlock
-from cotal_sync._threads.waiting import Latch
-from cotal_sync._wire.credentials import Credential
-from cotal_sync._wire.grants import Grants
-from cotal_sync._wire.identity import Identity, describe_grants, identify
-from cotal_sync._wire.presence import Card, read_card
-from cotal_sync.errors import CotalTimeoutError, CotalWarning, EndpointStoppedError, UsageError
+from cotal_sync._threads.signals import on_first_signal
+from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError
 
 Self = TypeVar("Self", bound="Life")
 
 _STOP_TIMEOUT = 30.0
+_HEALTH_TIMEOUT = 1.0
 
 
-class Life:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        # These three are replaced whole, never changed, so a fork cannot catch them half done.
-        self._handlers: tuple[Handler, ...] = ()
-        self._listeners: dict[str, tuple[Listener, ...]] = {}
-        self._own = OwnPresence(status_since=now_ms())
-        self._session: Session | None = None
-        self._after_fork()
-        process.notice_fork()
-        process.reset_on_fork(self)
-        if not config.calls_out:
-            self._identify(math.inf)
+class _Signalled(KeyboardInterrupt):
+    """The first signal came while ``serve_forever()`` was starting."""
 
-    def _after_fork(self) -> None:
-        if self._session:
-            self._session.inherited = True
-        self._lock = new_rlock()
-        self._session = None
-        self._opening: Latch | None = None
-        self._known: tuple[Identity, Credential | None] | None = None
-        self._stopped = self._peer = self._warned_idle_handlers = False
 
-    @property
-    def id(self) -> str:
-        """``<owner>.<actor>``: the address that identifies this endpoint."""
-        return self._identity()[0].id
-
-    @property
-    def card(self) -> Card:
-        """What this endpoint tells its peers about itself."""
-        return read_card(card.identified(self._config.card, self._identity()[0]))
-
-    @property
-    def space(self) -> str:
-        """The name of the space."""
-        return self._config.settings.space.name
-
-    @property
-    def grants(self) -> Grants:
-        """What the credential in use allows, as far as it says."""
-        identity, credential = self._identity()
-        if session := self._running():
-            credential = session.node.ctx.credential
-        return describe_grants(credential, identity, self._config.settings.space)
-
+class Life(Opening):
     def start(self: Self, timeout: float | None = None) -> Self:
         """Become a peer: appear in the roster, join the channels and run the handlers.
 
@@ -93,7 +36,9 @@ class Life:
         if (old := self._running()) and old.stop_requested:
             if not (old.runs_this_thread() or old.closed.wait(deadline)):
                 raise CotalTimeoutError("the endpoint is still stopping")
-            self._session = None
+            with self._lock:
+                if self._session is old:
+                    self._session = None
         self._stopped = False
         session = self._open(deadline, as_peer=True)
         with self._lock:
@@ -103,9 +48,9 @@ class Life:
             for handler in self._handlers:
                 self._check_can_handle(handler)
             session.call("start()", session.node.start, deadline)
-        except BaseException:
+        except BaseException as error:
             if first and not session.stop_requested:
-                session.begin_stop(0.5)
+                session.begin_stop(0.2 if isinstance(error, KeyboardInterrupt) else 0.5)
                 session.await_stop(monotonic())
             raise
         return self
@@ -116,9 +61,7 @@ class Life:
         It takes at most ``timeout`` seconds: 30, or a DM-only reader's ``settle_timeout``.
         From inside a handler it returns at once, and the stop ends when that handler has.
         """
-        dm_only = self._config.dm_only
-        default = dm_only.settle_timeout if dm_only else _STOP_TIMEOUT
-        timeout = default if timeout is None else check_seconds(timeout, "timeout")
+        timeout = self._stop_timeout() if timeout is None else check_seconds(timeout, "timeout")
         process.notice_fork()
         with self._lock:
             self._stopped, session = True, self._session
@@ -138,25 +81,46 @@ class Life:
         session.call("reconnect()", lambda: session.node.link.replace(refetch=True), deadline)
 
     def serve_forever(self) -> None:
-        """Start, and run until ``stop()``, SIGTERM or SIGINT. A signal stops it gracefully."""
-        try:
-            with _signals_interrupt():
-                self.start()
-                while session := self._running():
-                    session.closed.wait(math.inf)
-        except KeyboardInterrupt:
-            pass
+        """Start, and run until ``stop()``, SIGTERM or SIGINT. A signal stops it gracefully.
+
+        A second signal does what it would have done without this call.
+        """
+        serving: Session | None = None
+        signalled = False
+
+        def react() -> None:
+            nonlocal signalled
+            signalled = True
+            # Raising is only for cutting the start short: under gevent it could hit a handler.
+            if serving is None:
+                raise _Signalled
+            self._stopped = True
+            serving.begin_stop(self._stop_timeout())
+
+        with contextlib.suppress(_Signalled, EndpointStoppedError), on_first_signal(react):
+            self.start()
+            serving = self._running()
+            if serving and not signalled:
+                serving.closed.wait(math.inf)
         self.stop()
 
     def health(self) -> Health:
-        """The endpoint's state as a dict that is ready for JSON. It never connects or waits."""
-        if session := self._running():
-            with contextlib.suppress(EndpointStoppedError):
-                report = session.read(session.node.health)
-                report["drops"]["events"] = session.events.dropped
-                return report
-        counts = self._session.node.ctx.counts.copy() if self._session else None
+        """The endpoint's state, as a dict that is ready for JSON.
+
+        It never connects, asks nothing of the broker, and returns within a second.
+        """
+        session = self._running()
+        if session and (report := session.glance(session.node.health, _HEALTH_TIMEOUT)):
+            report["drops"]["events"] = session.events.dropped
+            return report
+        if session and not session.closed.is_set:
+            return health.unresponsive(session.node.ctx, self._peer)
+        counts = self._session.node.ctx.counts if self._session else None
         return health.blank("stopped" if self._stopped else "idle", counts)
+
+    def _stop_timeout(self) -> float:
+        dm_only = self._config.dm_only
+        return dm_only.settle_timeout if dm_only else _STOP_TIMEOUT
 
     def __enter__(self: Self) -> Self:
         return self.start()
@@ -169,128 +133,3 @@ class Life:
             "an endpoint cannot be pickled or copied; keep it in a module-level variable, "
             "which works in every process, or make one in each"
         )
-
-    def _deadline(self, timeout: float | None) -> float:
-        if timeout is None:
-            return monotonic() + self._config.settings.timeout
-        return monotonic() + check_seconds(timeout, "timeout")
-
-    def _check_not_stopped(self) -> None:
-        process.notice_fork()
-        if self._stopped:
-            raise stopped_error()
-
-    def _running(self) -> Session | None:
-        process.notice_fork()
-        session = self._session
-        return None if session is None or session.closed.is_set else session
-
-    def _running_peer(self) -> Session | None:
-        session = self._running()
-        return session if self._peer else None
-
-    def _connected(self, deadline: float) -> Session:
-        """The session, which a first use opens as a caller."""
-        return self._running() or self._open(deadline, as_peer=False)
-
-    def _open(self, deadline: float, *, as_peer: bool) -> Session:
-        while not (session := self._running()):
-            with self._lock:
-                if self._stopped:
-                    raise stopped_error()
-                theirs, self._opening = self._opening, self._opening or Latch()
-            if theirs is None:
-                self._open_alone(deadline, as_peer=as_peer)
-            elif not theirs.wait(deadline):
-                raise CotalTimeoutError("the credential source did not answer in time")
-        return session
-
-    def _open_alone(self, deadline: float, *, as_peer: bool) -> None:
-        try:
-            if self._config.dm_only and not as_peer:
-                raise UsageError("a DM-only reader does nothing but read DMs, once it is started")
-            known = self._identify(deadline) if self._config.source else self._identity()
-            with self._lock:
-                if not (self._stopped or self._running()):
-                    self._peer = self._warned_idle_handlers = False
-                    self._session = Session(lambda s: self._node(s, *known), self._listeners_of)
-                    if not as_peer:
-                        self._share_handlers(self._session)
-        finally:
-            opening, self._opening = self._opening, None
-            if opening:
-                opening.set()
-
-    def _identity(self) -> tuple[Identity, Credential | None]:
-        process.notice_fork()
-        return self._known or self._identify(self._deadline(None))
-
-    def _identify(self, deadline: float) -> tuple[Identity, Credential | None]:
-        config, credential = self._config, None
-        if config.source and config.calls_out:
-            credential = call_on_thread(config.source, deadline, "the credential source")
-        elif config.source:
-            credential = config.source()
-        identity = identify(config.wishes, credential, config.settings.space)
-        config.duties(credential, identity)
-        with self._lock:
-            # Of two threads that mint an identity at once, only one may win.
-            if credential or self._known is None:
-                self._known = identity, credential
-            return self._known
-
-    def _node(self, session: Session, identity: Identity, credential: Credential | None) -> Node:
-        config = self._config
-        duties = config.duties(credential, identity)
-        ctx = Context(config.settings, duties, identity, credential, session)
-        source = config.source if config.renews else None
-        if dm_only := config.dm_only:
-            handler = Handler("dm", dm_only.handler, "dm_only")
-            return ReaderNode(ctx, source, handler, dm_only.settle_timeout)
-        fixed: dict[str, Any] = {
-            "card": card.identified(config.card, identity),
-            "lifecycleUid": identity.lifecycle_uid,
-            "runtime": card.runtime_of(identity.lifecycle_uid),
-            "environment": config.environment,
-        }
-        return FullNode(ctx, source, lambda now, gone: self._own.row(fixed, now, offline=gone))
-
-    def _listeners_of(self, event: str) -> tuple[Listener, ...]:
-        return self._listeners.get(event, ())
-
-    def _check_can_handle(self, handler: Handler) -> None:
-        """A credential that a function gives is not known before the start, which checks again."""
-        if self._config.dm_only:
-            raise UsageError("a DM-only reader has just the one handler, given in DmOnly()")
-        if known := self._known:
-            identity, credential = known
-            if not self._config.duties(credential, identity).consume:
-                raise UsageError("this endpoint does not consume, so no handler would ever run")
-            if handler.kind == "anycast" and identity.role is None:
-                raise UsageError("on_task needs a role: pass role=, or use a credential with one")
-
-    def _share_handlers(self, session: Session) -> None:
-        """Tell the loop of the handlers, with the lock held so that the newest set wins."""
-        if not isinstance(session.node, FullNode):
-            return
-        if self._peer:
-            session.post(session.node.set_handlers, self._handlers, self._config.channels)
-        elif self._handlers and not self._warned_idle_handlers:
-            self._warned_idle_handlers = True
-            message = "this endpoint has handlers, but runs none in this process until start()"
-            session.post(session.emit, "warning", CotalWarning(message, code="not-started"))
-
-
-@contextlib.contextmanager
-def _signals_interrupt() -> Iterator[None]:
-    """Have SIGTERM act like Ctrl-C. Only the main thread can, and only it needs to."""
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -66,6 +66,14 @@ def describe(ctx: Context, state: str, peer: bool) -> Health:
     return health
 
 
+def unresponsive(ctx: Context, peer: bool) -> Health:
+    """What any thread can tell when the loop is too busy to describe itself."""
+    health = blank(ctx.link.state, ctx.counts)
+    health["peer"] = peer
+    add_problems(health, "the loop thread is too busy to report; the queue figures are unknown")
+    return health
+
+
 def add_problems(health: Health, *problems: object) -> None:
     health["problems"] += [str(problem) for problem in problems if problem]
     health["ok"] = not health["problems"]

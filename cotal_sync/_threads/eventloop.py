@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import encodings.idna  # noqa: F401 (a fork during a lookup's own import would hang the child's)
 import os
 import selectors
+import weakref
 from typing import Any
 
 from cotal_sync._threads.native import start_real_thread, unpatched
@@ -34,7 +36,13 @@ class EventLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         selector = _Selector()
         self._inodes = selector.inodes
+        self._dialled: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         super().__init__(selector)
+
+    async def sock_connect(self, sock: Any, address: Any) -> None:
+        # Between connecting and reading, the selector does not know of a socket.
+        self._dialled[sock] = os.fstat(sock.fileno()).st_ino
+        await super().sock_connect(sock, address)
 
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
         # asyncio's own executor would hold up exit, and under gevent its threads never run.
@@ -63,7 +71,8 @@ class EventLoop(asyncio.SelectorEventLoop):
         since inherited objects refer to them, and one that has been reused is left alone.
         """
         null = os.open(os.devnull, os.O_RDWR)
-        for fd, inode in self._inodes.items():
+        dialled = {sock.fileno(): inode for sock, inode in self._dialled.items()}
+        for fd, inode in (dialled | self._inodes).items():
             with contextlib.suppress(OSError):
                 if os.fstat(fd).st_ino == inode:
                     os.dup2(null, fd, inheritable=False)

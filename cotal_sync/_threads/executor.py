@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from time import monotonic
 from typing import Generic, TypeVar
 
 from cotal_sync._threads import process
-from cotal_sync._threads.native import Home, new_lock
+from cotal_sync._threads.native import Gate, Home, new_gate, new_lock
 from cotal_sync._threads.waiting import Waiter
 from cotal_sync.errors import CotalTimeoutError
 
 T = TypeVar("T")
+
+_log = logging.getLogger("cotal_sync")
+# Unlike a thread's id, this stays right when gevent patches after the thread has started.
+_employer: ContextVar[object] = ContextVar("cotal_executor", default=None)
 
 
 def call_on_thread(function: Callable[[], T], deadline: float, what: str) -> T:
@@ -51,7 +56,7 @@ class Executor(Generic[T]):
         self._ready: deque[tuple[T, Hashable]] = deque()
         #: For each key that has an item ready or running, the items behind that one.
         self._behind: dict[Hashable, deque[T]] = {}
-        self._idle: list[Waiter[None]] = []
+        self._idle: list[Gate] = []
         self._workers: set[threading.Thread] = set()
         self._hired = 0
         self._closed = False
@@ -67,7 +72,7 @@ class Executor(Generic[T]):
                 self._behind[key] = deque()
             self._ready.append((item, key))
             if self._idle:
-                self._idle.pop().succeed(None)
+                self._idle.pop().release()
                 return
             if self._hired >= self.threads:
                 return
@@ -92,17 +97,17 @@ class Executor(Generic[T]):
         with self._lock:
             self._closed = True
             while self._idle:
-                self._idle.pop().succeed(None)
+                self._idle.pop().release()
 
     @property
     def finished(self) -> bool:
         return self._closed and not self._hired
 
     def owns_this_thread(self) -> bool:
-        return threading.current_thread() in self._workers
+        return _employer.get() is self
 
     def join(self, deadline: float) -> None:
-        for worker in self._workers - {threading.current_thread()}:
+        for worker in self._workers.copy() - {threading.current_thread()}:
             worker.join(max(0.0, deadline - monotonic()))
 
     def _after_fork(self) -> None:
@@ -111,22 +116,23 @@ class Executor(Generic[T]):
         self._closed = True
 
     def _hire(self) -> None:
-        # A daemon, so that a stuck handler cannot keep the program from exiting.
-        worker = threading.Thread(target=self._work, name=self._name, daemon=True)
         try:
-            worker.start()
-        except RuntimeError:  # The interpreter is exiting, or the OS has no thread to give.
+            worker = self._home.start_thread(self._name, self._work)
+        except RuntimeError as error:  # The interpreter is exiting, or the OS has none to give.
+            _log.debug("no new %s thread, until the next item: %s", self._name, error)
             with self._lock:
                 self._hired -= 1
         else:
-            self._workers.add(worker)
+            if worker:
+                self._workers.add(worker)
 
     def _work(self) -> None:
-        self._workers.add(threading.current_thread())
+        _employer.set(self)
         key: Hashable = None
         while job := self._next(key):
             key = job[1]
             self._run(job[0])
+            del job  # An idle thread must not keep its last item alive.
 
     def _next(self, finished_key: Hashable) -> tuple[T, Hashable] | None:
         while True:
@@ -141,11 +147,10 @@ class Executor(Generic[T]):
                 if self._closed or surplus:
                     self._hired -= 1
                     if self._idle:  # Pass on a wake-up that was meant for an item.
-                        self._idle.pop().succeed(None)
+                        self._idle.pop().release()
                     return None
-                waiter: Waiter[None] = Waiter()
-                self._idle.append(waiter)
-            waiter.wait(math.inf)
+                self._idle.append(gate := new_gate())
+            gate.acquire(True, -1)
 
     def _advance(self, key: Hashable) -> None:
         if waiting := self._behind.get(key):

@@ -7,6 +7,7 @@ gevent may patch after we are imported (gunicorn's ``--preload``), so we ask eve
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class _GreenGate:
         self._opened = import_module("gevent.event").Event()
 
     def acquire(self, blocking: bool, timeout: float, /) -> bool:
-        return bool(self._opened.wait(timeout))
+        return bool(self._opened.wait(None if timeout < 0 else timeout))
 
     def release(self) -> None:
         self._hub.loop.run_callback_threadsafe(self._opened.set)
@@ -63,25 +64,51 @@ class Home:
     """The application's side of the process, as seen from the thread that made this."""
 
     def __init__(self) -> None:
-        self._gevent = import_module("gevent") if is_green() else None
-        self._hub = self._gevent.get_hub() if self._gevent else None
+        self._pid = os.getpid()
+        self._gevent: Any = import_module("gevent") if is_green() else None
+        self._hub: Any = self._gevent.get_hub() if self._gevent else None
+        self._anchor: Any = None
+
+    def hold(self) -> None:
+        """Tell gevent that a real thread may wake it, or a wait would look like a deadlock."""
+        if self._gevent:
+            self._anchor = self._hub.loop.async_()
+            self._anchor.start(lambda: None)
+
+    def release(self) -> None:
+        if self._anchor:
+            self.run(self._anchor.close)
 
     def run(self, function: Callable[..., object], *args: Any) -> None:
         """Run a short step that touches ``threading`` objects, which gevent ties to a hub."""
-        if self._gevent and self._hub is not None:
-            self._hub.loop.run_callback_threadsafe(self._gevent.spawn, function, *args)
+        if self._gevent:
+            self._hub.loop.run_callback_threadsafe(self._gevent.spawn, self._step, function, args)
         else:
             function(*args)
 
+    def _step(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        if self._pid == os.getpid():  # Unlike threads, a hub and its queue survive a fork.
+            function(*args)
+
+    def start_thread(self, name: str, target: Callable[[], None]) -> threading.Thread | None:
+        """Call this through ``run``. If gevent has patched since, we have no hub to use."""
+        return _start_daemon(name, target) if self._gevent else start_real_thread(name, target)
+
 
 def start_real_thread(name: str, target: Callable[[], None]) -> threading.Thread | None:
-    """Start an OS thread. It is a daemon, since a program that forgets stop() must still exit."""
+    """Start an OS thread. Under gevent there is no ``Thread`` to show for it."""
     uwsgi = sys.modules.get("uwsgi")
-    if uwsgi is not None and hasattr(uwsgi, "opt") and not getattr(uwsgi, "has_threads", False):
+    # Before 2.0.27, uWSGI by default lets threads start and then never runs them.
+    if not getattr(uwsgi, "has_threads", True):
         raise UsageError("uWSGI is running without threads; start it with enable-threads = true")
     if is_green():
         unpatched("_thread", "start_new_thread")(target, ())
         return None
+    return _start_daemon(name, target)
+
+
+def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:
+    # A daemon, so that neither a stuck handler nor a forgotten stop() keeps a program from exiting.
     thread = threading.Thread(target=target, name=name, daemon=True)
     thread.start()
     return thread

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import sys
+import threading
 import weakref
 from time import monotonic
 from typing import Protocol
+
+from cotal_sync._threads.native import new_rlock
 
 #: Seconds that all goodbyes together may add to the interpreter's exit.
 GOODBYE = 2.5
@@ -24,6 +29,9 @@ class Leaver(Protocol):
 
 
 _pid = os.getpid()
+# One for each process, since a lock that is inherited may be held.
+_reset_locks: dict[int, threading.RLock] = {}
+_hooked_pid: int | None = None
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _leavers: set[Leaver] = set()
 # Finalising the parent's objects could close or write to what the parent still uses.
@@ -39,7 +47,13 @@ def keep_forever(inherited: object) -> None:
 
 
 def call_at_exit(leaver: Leaver) -> None:
+    global _hooked_pid
     _leavers.add(leaver)
+    # A child of multiprocessing skips our atexit hook, but runs its own finalisers.
+    util = sys.modules.get("multiprocessing.util")
+    if util and _hooked_pid != _pid and util.process.parent_process():
+        _hooked_pid = _pid
+        util.Finalize(None, _say_goodbye_last, exitpriority=0)
 
 
 def forget(leaver: Leaver) -> None:
@@ -51,21 +65,43 @@ def notice_fork() -> None:
     global _pid
     if _pid == os.getpid():
         return
-    _pid = os.getpid()
-    keep_forever(_leavers.copy())
-    _leavers.clear()
-    for forkable in list(_forkables):
-        forkable._after_fork()
+    pid = os.getpid()
+    # Several threads may get here at once, and none may go on until the reset is whole.
+    with _reset_locks.setdefault(pid, new_rlock()):
+        if _pid == pid:
+            return
+        keep_forever(_leavers.copy())
+        _leavers.clear()
+        for forkable in list(_forkables):
+            forkable._after_fork()
+        _pid = pid
 
 
 def _say_goodbye() -> None:
     notice_fork()
     deadline = monotonic() + GOODBYE
     leavers = _leavers.copy()
-    for leaver in leavers:
-        leaver.begin_goodbye(deadline)
-    for leaver in leavers:
-        leaver.await_goodbye(deadline)
+    with contextlib.suppress(KeyboardInterrupt):
+        for leaver in leavers:
+            leaver.begin_goodbye(deadline)
+        for leaver in leavers:
+            leaver.await_goodbye(deadline)
+
+
+def _say_goodbye_last() -> None:
+    """multiprocessing finalises before it waits for the threads that are still at work."""
+    ours = threading.current_thread(), threading.main_thread()
+    others = [other for other in threading.enumerate() if not (other.daemon or other in ours)]
+    if not others:
+        _say_goodbye()
+        return
+
+    def after_the_others() -> None:
+        for other in others:
+            other.join()
+        _say_goodbye_last()
+
+    threading.Thread(target=after_the_others, name="cotal-goodbye", daemon=False).start()
 
 
 atexit.register(_say_goodbye)

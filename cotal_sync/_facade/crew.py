@@ -1,0 +1,85 @@
+"""The threads that run users' code for one session. The loop knows them as its host."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cotal_sync._mesh.offers import Offer
+from cotal_sync._threads.events import EventDispatcher, Listener
+from cotal_sync._threads.executor import Executor
+from cotal_sync._threads.futures import FutureBook
+from cotal_sync._threads.native import Home
+from cotal_sync._transport.scope import quiet
+from cotal_sync.errors import CotalError
+
+T = TypeVar("T")
+
+_HELPER_THREADS = 4
+
+
+class Crew:
+    def __init__(
+        self,
+        listeners: Callable[[str], tuple[Listener, ...]],
+        present: Callable[[str, Any], Any],
+        handle: Callable[[Offer], None],
+        post: Callable[..., bool],
+    ) -> None:
+        self._listeners, self._handle, self._post = listeners, handle, post
+        self.home = Home()
+        self.events = EventDispatcher(listeners, present, self.home)
+        self.emit = self.events.emit
+        self.futures = FutureBook(self.home)
+        self._helpers: Executor[Callable[[], None]] = Executor(
+            "cotal-helper", lambda job: job(), _HELPER_THREADS, self.home
+        )
+        self._queues: set[Executor[Any]] = set()
+
+    def listens(self, event: str) -> bool:
+        return bool(self._listeners(event))
+
+    def handler_queue(self, threads: int) -> Executor[Offer]:
+        return self.new_queue("cotal-handler", self._handle, threads)
+
+    def new_queue(self, name: str, run: Callable[[T], None], threads: int) -> Executor[T]:
+        queue = Executor(name, run, threads, self.home)
+        # Any thread may be here, so each step on the set is a single operation.
+        self._queues.difference_update([known for known in self._queues.copy() if known.finished])
+        self._queues.add(queue)
+        return queue
+
+    def offload(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        done: asyncio.Future[T] = quiet(asyncio.get_running_loop().create_future())
+
+        def settle(setter: Callable[[Any], None], value: Any) -> None:
+            if not done.done():
+                setter(value)
+
+        def run() -> None:
+            try:
+                self._post(settle, done.set_result, function())
+            except CotalError as error:
+                self._post(settle, done.set_exception, error)
+            except BaseException as error:
+                self._post(settle, done.set_exception, CotalError(type(error).__name__))
+
+        self._helpers.submit(run)
+        return done
+
+    def runs_this_thread(self) -> bool:
+        """Whether the caller is one of the handlers that a stop would wait for."""
+        return any(queue.owns_this_thread() for queue in self._queues.copy())
+
+    def close(self) -> None:
+        for executor in self._executors():
+            executor.close()
+        self.home.release()
+
+    def join(self, deadline: float) -> None:
+        for executor in self._executors():
+            executor.join(deadline)
+
+    def _executors(self) -> list[Executor[Any]]:
+        return [*self._queues.copy(), self._helpers, self.futures.callbacks, self.events.executor]

@@ -1,0 +1,187 @@
+"""What an endpoint is in this process: its identity, and the session that a first use opens."""
+
+from __future__ import annotations
+
+import math
+from time import monotonic
+from typing import Any
+
+from cotal_sync._facade import card
+from cotal_sync._facade.arguments import check_seconds
+from cotal_sync._facade.config import Config
+from cotal_sync._facade.session import Session
+from cotal_sync._mesh.calls import stopped_error
+from cotal_sync._mesh.context import Context, now_ms
+from cotal_sync._mesh.full_node import FullNode
+from cotal_sync._mesh.node import Node, ReaderNode
+from cotal_sync._mesh.ports import Handler, Host
+from cotal_sync._rules.own_presence import OwnPresence
+from cotal_sync._threads import process
+from cotal_sync._threads.events import Listener
+from cotal_sync._threads.executor import call_on_thread
+from cotal_sync._threads.native import new_rlock
+from cotal_sync._threads.waiting import Latch
+from cotal_sync._wire.credentials import Credential
+from cotal_sync._wire.grants import Grants
+from cotal_sync._wire.identity import Identity, describe_grants, identify
+from cotal_sync._wire.presence import Card, read_card
+from cotal_sync.errors import CotalTimeoutError, CotalWarning, UsageError
+
+
+class Opening:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        # These three are replaced whole, never changed, so a fork cannot catch them half done.
+        self._handlers: tuple[Handler, ...] = ()
+        self._listeners: dict[str, tuple[Listener, ...]] = {}
+        self._own = OwnPresence(status_since=now_ms())
+        self._session: Session | None = None
+        self._after_fork()
+        process.notice_fork()
+        process.reset_on_fork(self)
+        if not config.calls_out:
+            self._identify(math.inf)
+
+    def _after_fork(self) -> None:
+        if self._session:
+            self._session.inherited = True
+        self._lock = new_rlock()
+        self._session = None
+        self._opening: Latch | None = None
+        self._known: tuple[Identity, Credential | None] | None = None
+        self._stopped = self._peer = self._warned_idle_handlers = False
+
+    @property
+    def id(self) -> str:
+        """``<owner>.<actor>``: the address that identifies this endpoint."""
+        return self._identity()[0].id
+
+    @property
+    def card(self) -> Card:
+        """What this endpoint tells its peers about itself."""
+        return read_card(card.identified(self._config.card, self._identity()[0]))
+
+    @property
+    def space(self) -> str:
+        """The name of the space."""
+        return self._config.settings.space.name
+
+    @property
+    def grants(self) -> Grants:
+        """What the credential in use allows, as far as it says."""
+        identity, credential = self._identity()
+        if session := self._running():
+            credential = session.node.ctx.credential
+        return describe_grants(credential, identity, self._config.settings.space)
+
+    def _deadline(self, timeout: float | None) -> float:
+        if timeout is None:
+            return monotonic() + self._config.settings.timeout
+        return monotonic() + check_seconds(timeout, "timeout")
+
+    def _check_not_stopped(self) -> None:
+        process.notice_fork()
+        if self._stopped:
+            raise stopped_error()
+
+    def _running(self) -> Session | None:
+        process.notice_fork()
+        session = self._session
+        return None if session is None or session.closed.is_set else session
+
+    def _running_peer(self) -> Session | None:
+        session = self._running()
+        return session if self._peer else None
+
+    def _connected(self, deadline: float) -> Session:
+        """The session, which a first use opens as a caller."""
+        return self._running() or self._open(deadline, as_peer=False)
+
+    def _open(self, deadline: float, *, as_peer: bool) -> Session:
+        """One thread opens the session, so that the credential source is asked once."""
+        while not (session := self._running()):
+            mine = Latch()
+            try:
+                with self._lock:
+                    if self._stopped:
+                        raise stopped_error()
+                    opening = self._opening = self._opening or mine
+                if opening is mine:
+                    self._open_alone(deadline, as_peer=as_peer)
+                elif not opening.wait(deadline):
+                    raise CotalTimeoutError("the credential source did not answer in time")
+            finally:
+                if self._opening is mine:
+                    self._opening = None
+                mine.set()
+        return session
+
+    def _open_alone(self, deadline: float, *, as_peer: bool) -> None:
+        if self._config.dm_only and not as_peer:
+            raise UsageError("a DM-only reader does nothing but read DMs, once it is started")
+        known = self._identify(deadline) if self._config.source else self._identity()
+        with self._lock:
+            if not (self._stopped or self._running()):
+                self._peer = self._warned_idle_handlers = False
+                self._session = Session(lambda host: self._node(host, *known), self._listeners_of)
+                if not as_peer:
+                    self._share_handlers(self._session)
+
+    def _identity(self) -> tuple[Identity, Credential | None]:
+        process.notice_fork()
+        return self._known or self._identify(self._deadline(None))
+
+    def _identify(self, deadline: float) -> tuple[Identity, Credential | None]:
+        config, credential = self._config, None
+        if config.source and config.calls_out:
+            credential = call_on_thread(config.source, deadline, "the credential source")
+        elif config.source:
+            credential = config.source()
+        identity = identify(config.wishes, credential, config.settings.space)
+        config.duties(credential, identity)
+        with self._lock:
+            # Of two threads that mint an identity at once, only one may win.
+            if credential or self._known is None:
+                self._known = identity, credential
+            return self._known
+
+    def _node(self, host: Host, identity: Identity, credential: Credential | None) -> Node:
+        config = self._config
+        duties = config.duties(credential, identity)
+        ctx = Context(config.settings, duties, identity, credential, host)
+        source = config.source if config.renews else None
+        if dm_only := config.dm_only:
+            handler = Handler("dm", dm_only.handler, "dm_only")
+            return ReaderNode(ctx, source, handler, dm_only.settle_timeout)
+        fixed: dict[str, Any] = {
+            "card": card.identified(config.card, identity),
+            "lifecycleUid": identity.lifecycle_uid,
+            "runtime": card.runtime_of(identity.lifecycle_uid),
+            "environment": config.environment,
+        }
+        return FullNode(ctx, source, lambda now, gone: self._own.row(fixed, now, offline=gone))
+
+    def _listeners_of(self, event: str) -> tuple[Listener, ...]:
+        return self._listeners.get(event, ())
+
+    def _check_can_handle(self, handler: Handler) -> None:
+        """A credential that a function gives is not known before the start, which checks again."""
+        if self._config.dm_only:
+            raise UsageError("a DM-only reader has just the one handler, given in DmOnly()")
+        if known := self._known:
+            identity, credential = known
+            if not self._config.duties(credential, identity).consume:
+                raise UsageError("this endpoint does not consume, so no handler would ever run")
+            if handler.kind == "anycast" and identity.role is None:
+                raise UsageError("on_task needs a role: pass role=, or use a credential with one")
+
+    def _share_handlers(self, session: Session) -> None:
+        """Tell the loop of the handlers, with the lock held so that the newest set wins."""
+        if not isinstance(session.node, FullNode):
+            return
+        if self._peer:
+            session.post(session.node.set_handlers, self._handlers, self._config.channels)
+        elif self._handlers and not self._warned_idle_handlers:
+            self._warned_idle_handlers = True
+            message = "this endpoint has handlers, but runs none in this process until start()"
+            session.post(session.emit, "warning", CotalWarning(message, code="not-started"))
