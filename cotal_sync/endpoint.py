@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from cotal_sync._facade import markup
 from cotal_sync._facade.config import Config
-from cotal_sync._facade.presence import PresenceCalls
+from cotal_sync._facade.live import LiveCalls, ipython_shell
 from cotal_sync._facade.receiving import Receiving
 from cotal_sync._facade.sending import Futures, Sending
 
@@ -21,8 +21,11 @@ _REPLACE_TIMEOUT = 3.0
 
 _notebook_endpoints: dict[tuple[Any, ...], CotalEndpoint] = {}
 
+#: Each is told of every new endpoint. The pytest plugin adds one, to stop those of a test.
+endpoint_observers: list[Callable[[CotalEndpoint], None]] = []
 
-class CotalEndpoint(Sending, Receiving, PresenceCalls):
+
+class CotalEndpoint(Sending, Receiving, LiveCalls):
     """A blocking, thread-safe endpoint of a Cotal mesh.
 
     Making one starts no thread and opens no socket. Its first send, ask or read connects it as
@@ -34,6 +37,8 @@ class CotalEndpoint(Sending, Receiving, PresenceCalls):
         super().__init__(Config(link, options))
         #: The sends and asks in their ``concurrent.futures.Future`` form.
         self.futures = Futures(self._connected, self._deadline)
+        for observer in list(endpoint_observers):
+            observer(self)
 
     @classmethod
     def from_env(cls, **overrides: Unpack[Options]) -> CotalEndpoint:
@@ -77,7 +82,7 @@ def connect(link: str | None = None, **options: Unpack[Options]) -> CotalEndpoin
     running a cell again leaves one endpoint.
     """
     endpoint = CotalEndpoint(link, **options)
-    if "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+    if ipython_shell():
         settings = endpoint._config.settings
         key = settings.access.servers, settings.space.token, settings.name
         if earlier := _notebook_endpoints.pop(key, None):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar, overload
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from cotal_sync._facade import markup
+from cotal_sync._facade.markup import to_time
 from cotal_sync._mesh.context import now_ms
 from cotal_sync._mesh.roster_book import Listing
 from cotal_sync._rules.freshness import PresenceView
@@ -18,20 +18,12 @@ from cotal_sync._wire.registry import ChannelInfo
 
 T = TypeVar("T")
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
-# The times that pandas can hold, in epoch milliseconds. A peer's stamp can be anything.
-_LATEST = 9.2e12
+_PRINTED_ROWS = 20
 
 
 def presence_ages(row: Presence, now: float | None = None) -> PresenceAges:
     """How many seconds old each of a row's stamps is. ``now`` is epoch milliseconds."""
     return ages_at(row, now_ms() if now is None else now)
-
-
-def _time(stamp: float | None) -> datetime | None:
-    if stamp is None or not 0 <= stamp <= _LATEST:
-        return None
-    return _EPOCH + timedelta(milliseconds=stamp)
 
 
 @frozen
@@ -53,6 +45,12 @@ class _Table(Sequence[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self.rows)
 
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """A notebook saves this text beside the HTML, so it must stay short too."""
+        printer.text(repr(evolve(self, rows=self.rows[:_PRINTED_ROWS])))
+        if len(self) > _PRINTED_ROWS:
+            printer.text(f" and {len(self) - _PRINTED_ROWS} more rows")
+
 
 @frozen
 class Roster(_Table[Presence]):
@@ -73,11 +71,11 @@ class Roster(_Table[Presence]):
                 "condition": row.condition and row.condition.code,
                 "attention": row.attention,
                 "environment": row.environment,
-                "ts": _time(row.ts),
-                "status_since": _time(row.status_since),
-                "activity_since": _time(row.activity_since),
-                "active_at": _time(row.active_at),
-                "started_at": _time(row.runtime.started_at if row.runtime else None),
+                "ts": to_time(row.ts),
+                "status_since": to_time(row.status_since),
+                "activity_since": to_time(row.activity_since),
+                "active_at": to_time(row.active_at),
+                "started_at": to_time(row.runtime.started_at if row.runtime else None),
             }
             for row in self
         ]
@@ -102,7 +100,7 @@ class History(_Table[Message]):
         return [
             {
                 "id": post.id,
-                "ts": _time(post.ts),
+                "ts": to_time(post.ts),
                 "channel": post.channel,
                 "sender_id": post.sender.id,
                 "sender_name": post.sender.name,
@@ -117,7 +115,7 @@ class History(_Table[Message]):
     def _repr_html_(self) -> str:
         notes = [] if self.complete else ["older posts exist"]
         notes += [f"{self.skipped} unreadable skipped"] * bool(self.skipped)
-        return markup.posts(self.channel, self.records(), notes)
+        return markup.posts(self.channel, self.rows, notes)
 
 
 @frozen

@@ -3,15 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Bearer", "LocalMesh", "Minted"]
+__all__ = ["Bearer", "LocalMesh", "Minted", "ScriptedPeer"]
 
 if TYPE_CHECKING:
     from cotal_sync.testing._callout import Bearer
     from cotal_sync.testing._mesh import LocalMesh
     from cotal_sync.testing._minting import Minted
+    from cotal_sync.testing._peers import ScriptedPeer
 else:
     # pytest imports this package for its plugin on every run, so nothing loads until it is used.
-    _HOMES = {"Bearer": "_callout", "LocalMesh": "_mesh", "Minted": "_minting"}
+    _HOMES = {
+        "Bearer": "_callout",
+        "LocalMesh": "_mesh",
+        "Minted": "_minting",
+        "ScriptedPeer": "_peers",
+    }
 
     def __getattr__(name):
         if name not in _HOMES:

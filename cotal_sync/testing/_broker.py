@@ -39,17 +39,20 @@ def find_server() -> str:
 
 @functools.cache
 def _is_new_enough(program: str) -> bool:
-    printed = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=30)
-    return meets_floor(printed.stdout.rpartition(" ")[2])
+    try:
+        printed = subprocess.run([program, "--version"], capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return meets_floor(printed.decode(errors="replace").rpartition(" ")[2])
 
 
 def free_port() -> int:
     """Below the ephemeral range, so that no outgoing socket takes it while a broker is down."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
             return port
+    raise BrokerUnreachableError(f"found no free port on {HOST}")
 
 
 class Broker:
@@ -60,14 +63,16 @@ class Broker:
         self.port, self.config = port, config
         self._log = folder / "broker.log"
         self._guard: subprocess.Popen[bytes] | None = None
-        self.pid: int | None = None
+        self._pid: int | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._pid if self._guard and self._guard.poll() is None else None
 
     def log(self) -> str:
         return self._log.read_text(errors="replace") if self._log.exists() else ""
 
     def start(self) -> None:
-        if self._guard and self._guard.poll() is None:
-            return
         store = {"store_dir": str(self._folder / "store")}
         settings = {"host": HOST, "port": self.port, "jetstream": store} | self.config
         path = self._folder / "broker.conf"
@@ -85,19 +90,19 @@ class Broker:
             )
         assert self._guard.stdout
         with self._guard.stdout as output:
-            self.pid = int(output.readline() or 0) or None
+            self._pid = int(output.readline() or 0) or None
         self._wait_until_ready(self._guard, earlier)
 
     def signal(self, number: int) -> None:
-        if self.pid and self._guard and self._guard.poll() is None:
+        if pid := self.pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(pid, number)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
         if self._guard:
             self._guard.wait()
-        self._guard = self.pid = None
+        self._guard = None
 
     def _wait_until_ready(self, guard: subprocess.Popen[bytes], earlier: int) -> None:
         deadline = time.monotonic() + _START_TIMEOUT

@@ -5,6 +5,7 @@ Arguments: that process's id, the folder to remove in that case, and the broker'
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -12,7 +13,11 @@ import time
 
 
 def main(parent: int, folder: str, command: list[str]) -> None:
-    broker = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    try:
+        broker = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    signal.signal(signal.SIGTERM, lambda *_: broker.kill())
 
     def watch_parent() -> None:
         while os.getppid() == parent:

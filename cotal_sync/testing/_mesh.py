@@ -24,9 +24,11 @@ from cotal_sync.testing._authority import Authority
 from cotal_sync.testing._broker import HOST, Broker, find_server, free_port
 from cotal_sync.testing._callout import Bearer, Issuer
 from cotal_sync.testing._daemon import StandInDaemon
+from cotal_sync.testing._enrolment import make_holder
 from cotal_sync.testing._keys import KeyPair
 from cotal_sync.testing._minting import Minted
-from cotal_sync.testing._profiles import Holder, profiles
+from cotal_sync.testing._peers import Answer, ScriptedPeer
+from cotal_sync.testing._profiles import Holder
 from cotal_sync.testing._provisioner import Provisioner
 from cotal_sync.testing._service import Door, Service
 
@@ -127,6 +129,16 @@ class LocalMesh:
         """``endpoint()``, started."""
         return self.endpoint(name, **options).start()
 
+    def peer(
+        self, name: str, answer: Answer = None, *, channels: Iterable[str] = (), **options: Any
+    ) -> ScriptedPeer:
+        """A started peer that records its DMs, its role's tasks and the posts on ``channels``.
+
+        It answers DMs and tasks with ``answer``: a text, a list of answers to use in turn, or
+        a function of the delivery. An answer that is not text goes as data, and None is silence.
+        """
+        return ScriptedPeer(self.endpoint(name, **options), answer, channels)
+
     def mint(self, profile: str = "agent", *, ttl: float | None = None, **rights: Any) -> Minted:
         """A creds file for an ``agent``, ``observer``, ``dm-reader`` or ``provisioner``.
 
@@ -182,6 +194,8 @@ class LocalMesh:
 
     def restart(self) -> None:
         """Start the broker again on the same port and store, killing it first if it is running."""
+        if not self._folder.exists():
+            raise UsageError("this mesh was stopped and its store deleted; make a new one")
         running = [service for service in self._services.values() if service.running]
         self._broker.kill()
         for service in running:
@@ -248,32 +262,10 @@ class LocalMesh:
         if self.auth:
             self._admin().run(self._provisioner.set_up_space)
 
-    def _enrol(
-        self,
-        profile: str,
-        usual_owner: str,
-        usual_actor: str,
-        *,
-        role: str | None = None,
-        read: Iterable[str] = (),
-        post: Iterable[str] = (),
-        owner: str | None = None,
-        actor: str | None = None,
-        lifecycle_uid: str | None = None,
-        provision: bool = True,
-        without: Iterable[str] = (),
-    ) -> Holder:
+    def _enrol(self, profile: str, owner: str, actor: str, /, **rights: Any) -> Holder:
         self._need_auth()
-        holder = Holder(
-            profile=names.check_choice(profile, "profile", profiles()),
-            owner=names.check_owner(owner or usual_owner),
-            actor=names.check_actor(actor or usual_actor),
-            lifecycle_uid=names.check_lifecycle_uid(lifecycle_uid or names.mint_lifecycle_uid()),
-            role=role and names.check_role(role),
-            read=tuple(map(names.check_pattern, names.check_texts(read, "read"))),
-            post=tuple(map(names.check_pattern, names.check_texts(post, "post"))),
-            without=names.check_texts(without, "without"),
-        )
+        provision = rights.pop("provision", True)
+        holder = make_holder(profile, owner, actor, **rights)
         if provision and profile in ("agent", "dm-reader"):
             self._admin().run(lambda conn: self._provisioner.set_up_agent(conn, holder))
         return holder

@@ -1,0 +1,187 @@
+"""The checks of ``doctor``. Each warning and each failure comes with its remedy."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from cotal_sync import errors
+from cotal_sync._facade.markup import age
+from cotal_sync.cli.probe import Probe
+
+_EXPIRING_SOON = 3600
+_PROBE_TIMEOUT = 5.0
+_MINT_AGAIN = "have the credential minted again, by a current issuer"
+_SET_UP = "check the space's name, or set the space up with `cotal up`"
+_REMEDIES: dict[type[errors.CotalError], str] = {
+    errors.CredentialExpiredError: "get a new credential",
+    errors.CredentialError: "check that the file is whole, and that it was minted for this space",
+    errors.AuthenticationError: "give this mesh's creds file, or a link with its token or password",
+    errors.TlsError: "check the broker's certificate, and that cotals:// is right for this mesh",
+    errors.BrokerTooOldError: "upgrade nats-server to 2.12 or later",
+    errors.BrokerUnreachableError: "check the host and port, or start a mesh: `cotal-sync up`",
+    errors.PermissionDeniedError: _MINT_AGAIN,
+    errors.BrokerError: "run nats-server with JetStream (-js), and set the space up",
+    errors.CotalError: "check the broker's log and the network, or try a longer --timeout",
+}
+
+
+class Finding(NamedTuple):
+    #: ok, warn, fail or skip
+    status: str
+    detail: str
+    remedy: str | None = None
+
+
+def failure(error: errors.CotalError) -> Finding:
+    remedy = next(remedy for kind, remedy in _REMEDIES.items() if isinstance(error, kind))
+    return Finding("fail", str(error), remedy)
+
+
+def run_all(probe: Probe) -> Iterator[tuple[str, Finding]]:
+    checks: dict[str, Callable[[Probe], Finding]] = {
+        "credential": _credential,
+        "grants": _grants,
+        "broker": _broker,
+        "inbox": _inbox,
+        "tasks": _tasks,
+        "presence": _presence,
+        "manager": partial(_plane, "manager"),
+        "delivery": partial(_plane, "delivery"),
+    }
+    obstacle = None
+    for name, check in checks.items():
+        try:
+            finding = Finding("skip", f"the {obstacle} check failed") if obstacle else check(probe)
+        except errors.CotalError as error:
+            finding = failure(error)
+        if finding.status == "fail" and name in ("credential", "broker"):
+            obstacle = name
+        yield name, finding
+
+
+def _credential(probe: Probe) -> Finding:
+    credential, access = probe.credential, probe.settings.access
+    if credential is None:
+        return Finding("ok", "a token" if access.token else "a password" if access.user else "none")
+    who = f"{'bearer' if probe.is_bearer else 'creds'} of {probe.identity.id}"
+    if not probe.may_subscribe(f"_INBOX_{probe.identity.connection_id}.>"):
+        return Finding("fail", f"{who}, which may not receive the broker's replies", _MINT_AGAIN)
+    if credential.expires_at is None:
+        return Finding("ok", f"{who}, with no expiry")
+    left = credential.expires_at - time.time()
+    if left <= 0:
+        return Finding("fail", f"{who}, expired {age(-left)} ago", "get a new credential")
+    if left < _EXPIRING_SOON and not probe.is_bearer:
+        remedy = "see that the file is replaced in time; a running endpoint picks it up"
+        return Finding("warn", f"{who}, expiring in {age(left)}", remedy)
+    return Finding("ok", f"{who}, expiring in {age(left)}")
+
+
+def _grants(probe: Probe) -> Finding:
+    grants, space, me = probe.grants, probe.space, probe.identity.id
+    if probe.credential is None:
+        return Finding("ok", "everything, as on any open mesh")
+    if probe.is_bearer:
+        return Finding("ok", f"{grants.profile}; only the broker knows a bearer's channels")
+    rights = {"roles": grants.roles, "read": grants.read, "post": grants.post}
+    listed = (f"{what}: {', '.join(values or ()) or 'none'}" for what, values in rights.items())
+    detail = "; ".join(filter(None, (grants.profile, *listed)))
+    needs = {
+        "send DMs": probe.dm_subject,
+        "send tasks": space.delivery_subject("anycast", me, "*"),
+        "call the delivery daemon": space.control_subject(me),
+        **{f"take {role} tasks": space.take_subject(role, me) for role in grants.roles},
+    }
+    lacks = [what for what, subject in needs.items() if not probe.may_publish(subject)]
+    if lacks and probe.is_agent:
+        return Finding("fail", f"{detail}; but it may not {' or '.join(lacks)}", _MINT_AGAIN)
+    return Finding("ok", detail)
+
+
+def _broker(probe: Probe) -> Finding:
+    probe.connect()
+    health = probe.endpoint.health()
+    return Finding("ok", f"nats-server {health['server_version']} at {health['server']}")
+
+
+def _inbox(probe: Probe) -> Finding:
+    stream = probe.space.stream("DM")
+    if probe.credential is None:
+        if probe.info(f"STREAM.INFO.{stream}") is None:
+            return Finding("warn", f"nobody has used the space {probe.space.name!r} yet", _SET_UP)
+        return Finding("ok", "on an open mesh, each endpoint makes its own")
+    durable = f"{stream}.{probe.identity.consumer('dm')}"
+    needs = (f"$JS.API.CONSUMER.{op}.{durable}" for op in ("INFO", "MSG.NEXT"))
+    allowed = all(probe.may_publish(subject, ("agent", "dm-reader")) for subject in needs)
+    if not (allowed and probe.identity.lifecycle_uid):
+        if probe.is_agent:
+            return Finding("fail", "the credential may not read an inbox", _MINT_AGAIN)
+        return Finding("skip", "this credential has no inbox")
+    info = probe.info(f"CONSUMER.INFO.{durable}")
+    if info is None:
+        return Finding("fail", "it does not exist", "mint the credential with --provision")
+    detail = f"{info['num_pending']} waiting, {info['num_ack_pending']} unacknowledged"
+    if 0 < info["config"].get("max_ack_pending", 0) <= info["num_ack_pending"]:
+        remedy = "handle the DMs, with on_dm or receive()"
+        return Finding("fail", f"{detail}, so the broker delivers no more", remedy)
+    return Finding("ok", detail)
+
+
+def _tasks(probe: Probe) -> Finding:
+    role = probe.identity.role
+    if role is None or probe.credential is None:
+        return Finding("skip", "there is no credential with a role")
+    operation = f"CONSUMER.INFO.{probe.space.stream('TASK')}.svc_{role}"
+    if not probe.may_publish(f"$JS.API.{operation}"):
+        return Finding("fail", f"the credential does not hold the role {role}", _MINT_AGAIN)
+    info = probe.info(operation)
+    if info is None:
+        return Finding("fail", f"{role} has no queue", "mint the credential with --provision")
+    return Finding("ok", f"{role}: {info['num_pending']} waiting, {info['num_ack_pending']} taken")
+
+
+def _presence(probe: Probe) -> Finding:
+    bucket, onlookers = probe.space.bucket_stream("presence"), ("agent", "observer", "admin")
+    readable = probe.may_publish(f"$JS.API.STREAM.INFO.{bucket}", onlookers)
+    if probe.is_agent and not (readable and probe.may_publish(probe.own_row)):
+        what = "write its row" if readable else "read the roster"
+        return Finding("fail", f"the credential may not {what}", _MINT_AGAIN)
+    if not readable:
+        return Finding("skip", "this credential does not read the roster")
+    info = probe.info(f"STREAM.INFO.{bucket}")
+    if info is None:
+        return Finding("fail" if probe.credential else "warn", "it has no bucket", _SET_UP)
+    rows, ttl = info["state"]["messages"], info["config"]["max_age"] / 1e9
+    remedy = "delete the bucket and set the space up again"
+    if not ttl:
+        return Finding("warn", f"{rows} row(s), which never expire", remedy)
+    detail = f"{rows} row(s), each kept for {ttl:g} s"
+    if not info["config"].get("allow_direct"):
+        return Finding("warn", f"{detail}; the bucket refuses read_presence()", remedy)
+    if probe.is_agent and not probe.may_publish(f"$JS.API.DIRECT.GET.{bucket}"):
+        return Finding("warn", f"{detail}; the credential refuses read_presence()", _MINT_AGAIN)
+    return Finding("ok", detail)
+
+
+def _plane(plane: str, probe: Probe) -> Finding:
+    subject = probe.space.liveness_subject(plane, probe.identity.id)
+    if not (probe.may_publish(subject) and probe.may_subscribe(f"{subject}.reply.*")):
+        if probe.is_agent:
+            return Finding("warn", "the credential may not probe it", _MINT_AGAIN)
+        return Finding("skip", "this credential does not probe")
+    timeout = min(_PROBE_TIMEOUT, probe.settings.timeout)
+    state = probe.endpoint.probe_liveness(plane, timeout).responder
+    if state == "bound":
+        return Finding("ok", "bound")
+    if state == "unknown":
+        return Finding("warn", "unknown: it may be up or down", "try again, and read its log")
+    if plane == "manager":
+        remedy = "start Cotal's manager if you spawn agents; messages flow without it"
+        return Finding("warn", state, remedy)
+    if probe.credential is None:
+        return Finding("ok", f"{state}; an open mesh needs no delivery daemon")
+    remedy = "start the delivery daemon" if state == "unbound" else "restart the delivery daemon"
+    return Finding("fail", f"{state}, so no task is taken and no post is kept for members", remedy)

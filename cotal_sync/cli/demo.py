@@ -1,0 +1,89 @@
+"""Start a local mesh, and watch a few threaded peers use it."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+
+from cotal_sync._facade.delivery import Delivery
+from cotal_sync.cli import output, roster
+from cotal_sync.endpoint import CotalEndpoint
+from cotal_sync.testing import LocalMesh
+
+_WORKERS = ("worker-1", "worker-2")
+_NUMBERS = (91, 360, 1001, 2027, 4096, 9999)
+_WORK_SECONDS = 0.1
+_PATIENCE = 30.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    with LocalMesh("demo") as mesh:
+        alice = mesh.connect("alice", channels=["general"], timeout=_PATIENCE)
+        output.show(f"nats-server {alice.health()['server_version']} is up at {mesh.link}")
+        bob = mesh.connect("bob", channels=["general"], timeout=_PATIENCE)
+        bob.on_dm(_count_words)
+        bob.set_status("waiting", "counting words on request")
+        for name in _WORKERS:
+            mesh.connect(name, role="factorizer", timeout=_PATIENCE).on_task(_factorize)
+        _show_roster(alice)
+        _show_post(alice, bob)
+        _show_ask(alice)
+        _show_tasks(alice)
+    output.show("\nThe mesh has stopped. `cotal-sync up` starts one for your own peers.")
+    return 0
+
+
+def _count_words(question: Delivery) -> None:
+    question.reply(f"{len(question.text.split())} words")
+
+
+def _factorize(task: Delivery) -> None:
+    number, factors, divisor = int(task.text), [], 2
+    while number > 1:
+        if number % divisor:
+            divisor += 1
+        else:
+            number //= divisor
+            factors.append(str(divisor))
+    time.sleep(_WORK_SECONDS)  # While one worker is busy, the next task goes to the other.
+    task.reply(" x ".join(factors))
+
+
+def _show_roster(alice: CotalEndpoint) -> None:
+    for name in ("bob", *_WORKERS):
+        alice.wait_for_peer(name)
+    output.show("\nThe roster, as alice sees it")
+    roster.show(alice.roster(), indent="  ")
+
+
+def _show_post(alice: CotalEndpoint, bob: CotalEndpoint) -> None:
+    output.show("\nA channel post")
+    receipt = alice.multicast("general", "Good morning, everyone")
+    output.show(f"  alice posted on #{receipt.message.channel}; the broker stored it")
+    with bob.receive(_PATIENCE) as post:
+        output.show(f"  bob received from {post.sender.name}: {post.text}")
+
+
+def _show_ask(alice: CotalEndpoint) -> None:
+    question = "How many words are in this question?"
+    output.show(f"\nAn ask\n  alice asked bob: {question}")
+    began = time.monotonic()
+    answer = alice.ask("bob", question)
+    took = (time.monotonic() - began) * 1000
+    output.show(f"  {answer.sender.name} answered in {took:.1f} ms: {answer.text}")
+
+
+def _show_tasks(alice: CotalEndpoint) -> None:
+    output.show(f"\n{len(_NUMBERS)} tasks for the role factorizer")
+    asked = [alice.futures.ask_role("factorizer", str(number)) for number in _NUMBERS]
+    shares: Counter[str] = Counter()
+    for number, future in zip(_NUMBERS, asked, strict=True):
+        answer = future.result()
+        shares[answer.sender.name] += 1
+        output.show(f"  {answer.sender.name}: {number} = {answer.text}")
+    output.show("  " + ", ".join(f"{name} took {count}" for name, count in sorted(shares.items())))

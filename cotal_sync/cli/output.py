@@ -1,0 +1,62 @@
+"""Everything that the commands print. Peers' text must not be able to drive the terminal."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TextIO
+
+from cotal_sync._facade.markup import CONTROLS
+from cotal_sync._wire.credentials import redact
+
+_LINK_LOGIN = re.compile(r"(?<=://)\S*@")
+# Wide enough for an id, which is no use if it is cut short.
+_WIDEST_CELL = 100
+
+
+def clean(text: object) -> str:
+    """Without control characters, apart from newlines and tabs."""
+    return CONTROLS.sub("", str(text))
+
+
+def one_line(text: object) -> str:
+    return " ".join(clean(text).split())
+
+
+def without_secrets(text: str) -> str:
+    return redact(_LINK_LOGIN.sub("<secret>@", text))
+
+
+def explain(problem: object) -> str:
+    """An error may quote an argument, and that may be a link or a credential out of place."""
+    return without_secrets(one_line(problem))
+
+
+def show(text: object = "", file: TextIO | None = None) -> None:
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    print(clean(text).encode(encoding, "replace").decode(encoding), file=file, flush=True)
+
+
+def complain(problem: object) -> None:
+    show(f"cotal-sync: {explain(problem)}", sys.stderr)
+
+
+def show_json(value: object) -> None:
+    """One line of printable ASCII. JSON's escapes keep peers' text whole, and harmless."""
+    show(json.dumps(value, default=datetime.isoformat))
+
+
+def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    lines = [[_cell(value) for value in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        show(indent + "  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    text = one_line(value or "-")
+    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."

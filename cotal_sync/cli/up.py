@@ -1,0 +1,65 @@
+"""Run a local mesh until Ctrl-C, and print its link."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Iterator
+
+from cotal_sync._facade.arguments import check_count
+from cotal_sync.cli import output
+from cotal_sync.errors import BrokerUnreachableError
+from cotal_sync.testing import LocalMesh
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--space", default="main", help="the space's name (default: main)")
+    parser.add_argument("--port", type=int, help="a port on 127.0.0.1 (default: a free one)")
+    parser.add_argument(
+        "--auth", action="store_true", help="need credentials; mint an agent's and an observer's"
+    )
+    parser.add_argument(
+        "--role", action="append", default=[], help="with --auth, also mint one with this role"
+    )
+    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.role and not args.auth:
+        raise ValueError("--role needs --auth; on an open mesh, any endpoint may take any role")
+    if args.port is not None:
+        check_count(args.port, "--port", most=65535)
+    with _until_interrupted(), LocalMesh(args.space, auth=args.auth, port=args.port) as mesh:
+        creds = _mint(mesh, args.role) if args.auth else {}
+        if args.json:
+            output.show_json({"link": mesh.link, "url": mesh.url, "creds": creds})
+        else:
+            output.show(mesh.link)
+            for holder, path in creds.items():
+                output.show(f"creds for {holder}: {path}", sys.stderr)
+            output.show("The mesh is up. Ctrl-C stops it and deletes its messages.", sys.stderr)
+        while mesh.pid:
+            time.sleep(0.2)
+        raise BrokerUnreachableError(f"the broker has ended; its log ends: {mesh.log()[-300:]}")
+    return 0
+
+
+def _mint(mesh: LocalMesh, roles: list[str]) -> dict[str, str]:
+    minted = {"agent": mesh.mint(read=[">"], post=[">"]), "observer": mesh.mint("observer")}
+    for role in roles:
+        minted[f"role {role}"] = mesh.mint(role=role, read=[">"], post=[">"])
+    return {holder: str(creds.path) for holder, creds in minted.items()}
+
+
+@contextlib.contextmanager
+def _until_interrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM are how this command is meant to end."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

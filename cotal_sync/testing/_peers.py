@@ -1,0 +1,86 @@
+"""A peer that plays a part in somebody's test."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cotal_sync._facade.arguments import check_count, check_function, check_seconds
+from cotal_sync._facade.delivery import Delivery
+from cotal_sync._wire import names
+from cotal_sync.endpoint import CotalEndpoint
+from cotal_sync.errors import CotalTimeoutError
+
+Answer = str | dict[str, Any] | list[Any] | Callable[[Delivery], Any] | None
+
+
+class ScriptedPeer:
+    """Made by ``LocalMesh.peer``. Its ``endpoint`` can send, ask and set a status."""
+
+    def __init__(self, endpoint: CotalEndpoint, answer: Answer, channels: Iterable[str]) -> None:
+        self.endpoint, self.id, self.name = endpoint, endpoint.id, endpoint.card.name
+        self._script = _script_of(answer, self.name)
+        self._received: list[Delivery] = []
+        self._arrival = threading.Condition()
+        # One attempt, since a retry would be recorded again and would use up another answer.
+        endpoint.on_dm(self._answer, max_attempts=1)
+        if endpoint.card.role:
+            endpoint.on_task(self._answer, max_attempts=1)
+        for channel in names.check_texts(channels, "channels"):
+            endpoint.on_channel(channel, self._record)
+        endpoint.start()
+
+    @property
+    def received(self) -> list[Delivery]:
+        """Everything that has reached this peer, oldest first."""
+        return list(self._received)
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each of ``received``."""
+        return [delivery.text for delivery in self.received]
+
+    def wait(self, count: int = 1, timeout: float = 10) -> list[Delivery]:
+        """``received``, once it holds at least ``count`` messages."""
+        count, timeout = check_count(count, "count"), check_seconds(timeout, "timeout")
+        with self._arrival:
+            if not self._arrival.wait_for(lambda: len(self._received) >= count, timeout):
+                raise CotalTimeoutError(
+                    f"{self.name} received {len(self._received)} of {count} message(s) in "
+                    f"{timeout:g} s; the last were {self.texts[-5:]}"
+                )
+        return self.received
+
+    def __repr__(self) -> str:
+        return f"<ScriptedPeer {self.name!r}, {len(self._received)} received>"
+
+    def _record(self, delivery: Delivery) -> None:
+        with self._arrival:
+            self._received.append(delivery)
+            self._arrival.notify_all()
+
+    def _answer(self, delivery: Delivery) -> None:
+        self._record(delivery)
+        answer = self._script(delivery)
+        if isinstance(answer, str):
+            delivery.reply(answer)
+        elif answer is not None:
+            delivery.reply(data=answer)
+
+
+def _script_of(answer: Answer, name: str) -> Callable[[Delivery], Any]:
+    if callable(answer):
+        check_function(answer, "answer")
+        return answer
+    if not isinstance(answer, list):
+        return lambda _: answer
+    remaining = deque(answer)
+
+    def next_answer(delivery: Delivery) -> Any:
+        if not remaining:
+            raise AssertionError(f"{name} has no answer left for {delivery!r}")
+        return remaining.popleft()
+
+    return next_answer
