@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, overload
 
-from attrs import evolve, frozen
+from attrs import field, frozen
 
 from cotal_sync._facade import markup
 from cotal_sync._facade.markup import to_time
@@ -26,9 +26,15 @@ def presence_ages(row: Presence, now: float | None = None) -> PresenceAges:
     return ages_at(row, now_ms() if now is None else now)
 
 
+def _first_rows(rows: tuple[Any, ...]) -> str:
+    """A notebook saves the repr beside the HTML, so it must stay short too."""
+    more = len(rows) - _PRINTED_ROWS
+    return repr(rows[:_PRINTED_ROWS]) + f" and {more} more" * (more > 0)
+
+
 @frozen
 class _Table(Sequence[T]):
-    rows: tuple[T, ...]
+    rows: tuple[T, ...] = field(repr=_first_rows)
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -44,12 +50,6 @@ class _Table(Sequence[T]):
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.rows)
-
-    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        """A notebook saves this text beside the HTML, so it must stay short too."""
-        printer.text(repr(evolve(self, rows=self.rows[:_PRINTED_ROWS])))
-        if len(self) > _PRINTED_ROWS:
-            printer.text(f" and {len(self) - _PRINTED_ROWS} more rows")
 
 
 @frozen

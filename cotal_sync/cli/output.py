@@ -12,7 +12,8 @@ from typing import TextIO
 from cotal_sync._facade.markup import CONTROLS
 from cotal_sync._wire.credentials import redact
 
-_LINK_LOGIN = re.compile(r"(?<=://)\S*@")
+# A link that was taken for a path has lost one of its slashes.
+_LINK_LOGIN = re.compile(r"(://?)\S*@")
 # Wide enough for an id, which is no use if it is cut short.
 _WIDEST_CELL = 100
 
@@ -27,7 +28,7 @@ def one_line(text: object) -> str:
 
 
 def without_secrets(text: str) -> str:
-    return redact(_LINK_LOGIN.sub("<secret>@", text))
+    return redact(_LINK_LOGIN.sub(r"\1<secret>@", text))
 
 
 def explain(problem: object) -> str:

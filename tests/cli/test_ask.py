@@ -1,0 +1,54 @@
+import os
+import signal
+
+from cotal_sync import ArtifactPart
+from tests.support import on_both_meshes
+
+
+@on_both_meshes
+def test_it_prints_the_answer_of_a_peer_or_a_role(cli, mesh):
+    bob = mesh.peer("bob", lambda question: question.data or question.text.upper(), role="critic")
+    login = ["--creds", mesh.mint()] if mesh.auth else []
+
+    assert cli("ask", mesh.link, "bob", "by name", *login) == (0, "BY NAME\n", "")
+    assert cli("ask", *login, mesh.link, bob.id, "by id") == (0, "BY ID\n", "")
+    assert cli("ask", mesh.link, "--role", "critic", "by role", *login) == (0, "BY ROLE\n", "")
+    answer = cli("ask", mesh.link, "bob", "--json", "x", "--data", '{"n": [1]}', *login).json
+    assert answer["from"] == {"id": bob.id, "name": "bob", "role": "critic"}
+    assert (answer["text"], answer["data"]) == ("", {"n": [1]})
+    assert [question.kind for question in bob.received] == ["dm", "dm", "anycast", "dm"]
+    assert [peer.card.name for peer in bob.endpoint.roster()] == ["bob"]
+
+
+def test_every_part_of_an_answer_is_shown_without_its_control_characters(cli, mesh):
+    artifact = ArtifactPart.of(b"", "a\x07.txt", "text/plain")
+    mesh.connect("bob").on_dm(
+        lambda dm: dm.reply("one\n\ttwo\x1b[2J\r\u202e", data={"k": "\x9b"}, parts=[artifact])
+    )
+    shown = cli("ask", mesh.link, "bob", "hi").out
+    assert shown == 'one\n\ttwo[2J\n{"k": ""}\n[artifact a.txt]\n'
+
+
+def test_without_an_answer_it_fails_and_says_why(cli, mesh):
+    mesh.peer("mute")
+    silence = cli("ask", mesh.link, "mute", "hi", "--timeout", "3", "--json")
+    assert (silence.status, silence.json["error"]["code"]) == (1, "no-reply")
+
+    status, out, err = cli("ask", mesh.link, "nobody", "hi")
+    assert (status, out) == (1, "")
+    assert "nobody" in err
+
+
+def test_a_real_process_reads_stdin_and_survives_an_ascii_terminal(mesh, spawn, finish):
+    mesh.peer("bob", lambda question: f"{question.text} \N{SNOWMAN}")
+    variables = {"COTAL_LINK": mesh.link, "PYTHONIOENCODING": "ascii"}
+    asking = spawn("ask", "bob", "-", env=os.environ | variables)
+    assert finish(asking, "two\nlines") == (0, "two\nlines ?\n", "")
+
+
+def test_ctrl_c_ends_the_wait_quietly(mesh, spawn, finish):
+    mute = mesh.peer("mute")
+    asking = spawn("ask", mesh.link, "mute", "hi", "--timeout", "600")
+    mute.wait(timeout=60)
+    asking.send_signal(signal.SIGINT)
+    assert finish(asking) == (130, "", "")

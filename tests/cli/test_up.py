@@ -1,0 +1,52 @@
+import json
+import os
+import signal
+
+import psutil
+
+import cotal_sync
+
+
+def broker_of(process):
+    children = psutil.Process(process.pid).children(recursive=True)
+    return next(child for child in children if child.name() == "nats-server")
+
+
+def test_it_prints_just_the_link_and_runs_until_ctrl_c(spawn, finish, cli):
+    up = spawn("up", "--space", "lab")
+    link = up.stdout.readline().strip()
+    broker = broker_of(up)
+    with cotal_sync.connect(link, name="alice") as alice:
+        assert alice.space == "lab"
+        assert "alice" in cli("roster", link).out
+    up.send_signal(signal.SIGINT)
+    status, out, err = finish(up)
+    assert (status, out) == (0, "")
+    assert "Traceback" not in err and not broker.is_running()
+
+
+def test_with_auth_it_mints_creds_that_work_and_that_go_with_it(spawn, finish, cli):
+    up = spawn("up", "--auth", "--role", "critic", "--json")
+    mesh = json.loads(up.stdout.readline())
+    link, creds = mesh["link"], mesh["creds"]
+    with cotal_sync.connect(link, name="bob", creds=creds["role critic"]) as bob:
+        bob.on_task(lambda task: task.reply("fine"))
+        assert cli("ask", link, "--role", "critic", "?", "--creds", creds["agent"]).out == "fine\n"
+        assert "bob" in cli("roster", link, "--creds", creds["observer"]).out
+    up.terminate()
+    assert finish(up) == (0, "", "")
+    assert not any(map(os.path.exists, creds.values()))
+
+
+def test_it_fails_when_its_broker_dies(spawn, finish):
+    up = spawn("up")
+    up.stdout.readline()
+    broker_of(up).kill()
+    status, _, err = finish(up)
+    assert status == 1 and "the broker has ended" in err
+
+
+def test_a_port_in_use_is_named(cli, mesh):
+    status, out, err = cli("up", "--port", str(mesh.port))
+    assert (status, out) == (1, "")
+    assert "address already in use" in err

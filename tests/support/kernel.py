@@ -1,0 +1,88 @@
+"""A real ipykernel, and as much of a notebook's front end as the tests need."""
+
+import os
+import queue
+import sys
+import time
+
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpec
+
+from tests.support import PATIENCE
+
+
+class _Manager(KernelManager):
+    # This interpreter, whatever kernels the machine has installed.
+    kernel_spec = KernelSpec(
+        argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    )
+
+
+class Cell:
+    """``shown`` holds the data of each display and result, as the front end would show it now."""
+
+    def __init__(self):
+        self.stdout = self.stderr = ""
+        self.error = None
+        self.shown = []
+        self.updates = 0
+        self.done = False
+
+    @property
+    def html(self):
+        (data,) = self.shown
+        return data["text/html"]
+
+
+class Kernel:
+    def __init__(self, folder):
+        self._manager = _Manager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
+        self._manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(folder)}, cwd=folder)
+        self._client = self._manager.client()
+        self._client.start_channels(hb=False)
+        self._client.wait_for_ready(PATIENCE * 2)
+        self._cells, self._displays = {}, {}
+
+    def start(self, code):
+        cell = self._cells[self._client.execute(code)] = Cell()
+        return cell
+
+    def run(self, code):
+        cell = self.start(code)
+        self.until(lambda: cell.done)
+        assert (cell.error, cell.stderr) == (None, "")
+        return cell
+
+    def interrupt(self):
+        self._manager.interrupt_kernel()
+
+    def until(self, check):
+        deadline = time.monotonic() + PATIENCE * 2
+        while not check():
+            assert time.monotonic() < deadline, "the notebook never showed it"
+            try:
+                self._apply(self._client.get_iopub_msg(timeout=0.1))
+            except queue.Empty:
+                continue
+
+    def close(self):
+        self._client.stop_channels()
+        self._manager.shutdown_kernel(now=True)
+
+    def _apply(self, message):
+        kind, content = message["msg_type"], message["content"]
+        cell = self._cells.get(message["parent_header"].get("msg_id"), Cell())
+        display_id = content.get("transient", {}).get("display_id")
+        if kind == "stream":
+            setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
+        elif kind == "error":
+            cell.error = f"{content['ename']}: {content['evalue']}"
+        elif kind in ("display_data", "execute_result"):
+            cell.shown.append(content["data"])
+            self._displays.setdefault(display_id, []).append((cell, content["data"]))
+        elif kind == "update_display_data":
+            for owner, data in self._displays[display_id]:
+                data.update(content["data"])
+                owner.updates += 1
+        elif kind == "status" and content["execution_state"] == "idle":
+            cell.done = True
