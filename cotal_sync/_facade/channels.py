@@ -125,7 +125,7 @@ class ChannelCalls(Life):
     def _tapped(self, subject: str | None, channel: str | None) -> str:
         space = self._config.settings.space
         if subject is None and channel is None:
-            return f"{space.root}.chat.>" if self._config.source else f"{space.root}.>"
+            return space.channel_filter(">") if self._config.source else f"{space.root}.>"
         if subject is None:
             return space.channel_filter(names.check_pattern(channel))
         if channel is not None:

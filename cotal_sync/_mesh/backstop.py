@@ -28,12 +28,14 @@ class Backstop:
 
     async def bind(self, conn: Connection) -> None:
         """An endpoint may rightly have no backstop. Its channels are then live only."""
+        self.bound = await self._bind(conn)
+
+    async def _bind(self, conn: Connection) -> bool:
         ctx, excluded = self._ctx, self._ctx.exclusions()
-        self.bound = False
         if not ctx.authed or describe_grants(ctx.credential, ctx.identity, ctx.space).read == ():
-            return
+            return False
         if excluded(f"$JS.API.CONSUMER.INFO.{self._consumer}"):
-            return
+            return False
         if excluded(pull := f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}"):
             raise denied("publish", pull)
         try:
@@ -41,8 +43,8 @@ class Backstop:
         except BrokerError as error:
             if not jetstream.has_code(error, jetstream.CONSUMER_NOT_FOUND):
                 raise
-        else:
-            self.bound = True
+            return False
+        return True
 
     async def find(self, conn: Connection) -> Json:
         return await jetstream.api(conn, f"CONSUMER.INFO.{self._consumer}")
@@ -52,13 +54,13 @@ class Backstop:
 
     def on_copy(self, copy: Copy, subject: str, headers: bytes, body: bytes) -> None:
         fields = parse_headers(headers)
+        self._check_full(fields, copy.stamp.pending)
         try:
             post = open_frame(fields, body)
         except BadMessageError as error:
             self.feed.leases.term(copy)
             self._ctx.reject(error)
             return
-        self._check_full(fields, copy.stamp.pending)
         if post["from"]["id"] == self._ctx.identity.id:
             self.feed.leases.ack(copy)
         else:

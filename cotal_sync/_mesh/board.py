@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import monotonic
 
 from cotal_sync._mesh.backstop import Backstop
@@ -20,6 +20,13 @@ from cotal_sync._wire.names import covers
 MAX_POSTS = 10_000
 MAX_BYTES = 64 * 1024 * 1024
 _BACKSTOP_WINDOW = 256
+_POSTS_PER_MILESTONE = 1000
+
+
+class _Encore(Item):
+    """A post that was shown as a replay, and is still owed to the handlers that skip replays."""
+
+    __slots__ = ()
 
 
 class Board:
@@ -30,7 +37,10 @@ class Board:
         self._stations: list[Station] = []
         self._matches: dict[str, list[Station]] = {}
         self._open: dict[Hashable, Item] = {}
-        self._handled = Recent()
+        self._handled, self._replayed = Recent(MAX_POSTS), Recent(MAX_POSTS)
+        self._handled_count = 0
+        #: Called many times over before a handled post is forgotten.
+        self.on_milestone: Callable[[], None] = lambda: None
         #: Posts that no handler has claimed, oldest first.
         self.parked: dict[Item, None] = {}
         self._parked_bytes = 0
@@ -51,15 +61,23 @@ class Board:
         self, envelope: Json, size: int, copy: Copy | None = None, *, historical: bool = False
     ) -> None:
         key = dedupe_key(envelope)
-        if key in self._open:
-            self._on_repeat(self._open[key], copy, historical=historical)
-        elif key in self._handled:
-            if copy:
-                self._leases.ack(copy)
-        else:
+        if key not in self._open and key not in self._handled:
             item = self._open[key] = Item("channel", envelope, key, size, copy)
             item.historical = historical
             self._route(item)
+            return
+        if not historical and self._was_replayed(key):
+            encore = _Encore("channel", envelope, (key,), size, copy)
+            if encore.key in self._open or encore.key in self._handled:
+                key = encore.key
+            elif self._stations_for(encore):
+                self._open[encore.key] = encore
+                self._route(encore)
+                return
+        if key in self._open:
+            self._on_repeat(self._open[key], copy, historical=historical)
+        elif copy:
+            self._leases.ack(copy)
 
     def knows(self, envelope: Json) -> bool:
         key = dedupe_key(envelope)
@@ -152,6 +170,11 @@ class Board:
             if item.copy:
                 (self._leases.forget if running else self._leases.nak)(item.copy)
 
+    def _was_replayed(self, key: Hashable) -> bool:
+        if item := self._open.get(key):
+            return item.historical and item not in self.parked
+        return key in self._replayed
+
     def _on_repeat(self, item: Item, copy: Copy | None, *, historical: bool) -> None:
         if copy:
             if item.copy and item.copy.stamp.seq != copy.stamp.seq:
@@ -179,7 +202,9 @@ class Board:
                 for n, station in enumerate(matching)
                 if all(station.handler.function != s.handler.function for s in matching[:n])
             ]
-        return [s for s in stations if s.handler.replay] if item.historical else stations
+        if item.historical or type(item) is _Encore:
+            return [s for s in stations if s.handler.replay == item.historical]
+        return stations
 
     def _route(self, item: Item) -> None:
         stations = self._stations_for(item)
@@ -256,8 +281,16 @@ class Board:
         if item.copy:
             (self._leases.ack if item.complete else self._leases.nak)(item.copy)
         if item.complete:
-            self._handled.add(item.key)
+            self._remember(item)
         self._release(item)
+
+    def _remember(self, item: Item) -> None:
+        self._handled.add(item.key)
+        if item.historical:
+            self._replayed.add(item.key)
+        self._handled_count += 1
+        if not self._handled_count % _POSTS_PER_MILESTONE:
+            self.on_milestone()
 
     def _release(self, item: Item) -> None:
         """Forget a post. Unless it was handled, a later copy of it counts as new."""
@@ -271,4 +304,8 @@ class Board:
     def _backstop_demand(self) -> int:
         if self._receivers.polling:
             return _BACKSTOP_WINDOW
-        return max((_BACKSTOP_WINDOW - len(s.offers) for s in self._stations), default=0)
+        if not self._stations:
+            return 0
+        # Copies are read even behind a backlog of live posts, before dedupe forgets their ids.
+        loads = (len(station.offers) for station in self._stations)
+        return _BACKSTOP_WINDOW - min(len(self._leases.held), *loads)

@@ -9,20 +9,21 @@ from time import monotonic
 
 from attrs import frozen
 
+from cotal_sync._mesh import provision
 from cotal_sync._mesh.board import Board
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.daemon import Daemon
 from cotal_sync._mesh.history import History
 from cotal_sync._mesh.memberships import Memberships
 from cotal_sync._mesh.registry import Registry
-from cotal_sync._mesh.tails import Tail
+from cotal_sync._mesh.tails import Mark, Tail
 from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.jetstream import is_passing
 from cotal_sync._transport.scope import Pulse
 from cotal_sync._wire.registry import Policy
 from cotal_sync.errors import CotalError, PermissionDeniedError
 
-_BOOT_JOIN_TIMEOUT = 2.0
+_BOOT_PATIENCE = 2.0
 _GAP_READ_TRIES = 5
 
 
@@ -47,30 +48,28 @@ class Channels:
         self._busy: set[str] = set()
         self._freed = Pulse()
         self._catching_up: dict[str, asyncio.Task[None]] = {}
+        board.on_milestone = self._on_milestone
 
     @property
     def joined(self) -> tuple[str, ...]:
         return tuple(sorted(self._tails))
 
     async def join(self, channel: str, deadline: float) -> JoinResult:
-        link = self._ctx.link
         async with self._exclusively(channel):
-            if channel in self._tails:
-                return JoinResult(False, 0, self._memberships.holds(channel), "already joined")
-            tail = self._new_tail(channel)
-            policy = await link.retrying(lambda conn: self._subscribe(conn, tail))
-            failure, count = None, 0
-            try:
-                count = await link.retrying(lambda conn: self._catch_up(conn, tail, policy))
-            except CotalError as error:
-                failure = error
-            reason = self._memberships.why_live_only(channel, policy)
-            if reason is None:
-                conn = await link.connection()
-                reason = await self._memberships.join(conn, channel, (deadline - monotonic()) / 2)
-            if failure:
-                raise failure
-            return JoinResult(True, count, reason is None, reason)
+            new = channel not in self._tails
+            count = await self._join(channel) if new else 0
+            # Half of the time that is left, so that a silent daemon gives a result and no timeout.
+            reason = await self._memberships.why_live_only(channel, (deadline - monotonic()) / 2)
+            return JoinResult(new, count, reason is None, reason)
+
+    async def _join(self, channel: str) -> int:
+        link, tail = self._ctx.link, self._new_tail(channel)
+        policy = await link.retrying(lambda conn: self._subscribe(conn, tail))
+        try:
+            return await link.retrying(lambda conn: self._catch_up(conn, tail, policy))
+        finally:
+            if self._tails.get(channel) is tail:
+                self._memberships.keep_joining(link.conn, channel, policy)
 
     async def leave(self, channel: str) -> bool:
         """Also ends a membership that an earlier run left behind."""
@@ -80,15 +79,13 @@ class Channels:
 
     async def join_at_start(self, conn: Connection, channels: Iterable[str]) -> None:
         for channel in channels:
-            if channel in self._tails:
-                continue
-            tail = self._new_tail(channel)
-            policy = await self._subscribe(conn, tail)
-            await tail.catch_up(conn, policy, self._ctx.settings.backfill_floor)
-            if self._memberships.why_live_only(channel, policy):
-                continue
-            if reason := await self._memberships.join(conn, channel, _BOOT_JOIN_TIMEOUT):
-                self._memberships.keep_joining(channel, reason)
+            # A bind that failed may have left the tail half done.
+            tail = self._tails.get(channel) or self._new_tail(channel)
+            if tail.mark is None:
+                policy = await self._subscribe(conn, tail)
+                await tail.catch_up(conn, policy, self._ctx.settings.backfill_floor)
+                self._memberships.keep_joining(conn, channel, policy)
+                await self._memberships.why_live_only(channel, _BOOT_PATIENCE)
 
     async def listen(self, conn: Connection) -> None:
         """Subscribe again on a new connection. Its posts are held until ``resume``."""
@@ -106,7 +103,8 @@ class Channels:
         covered = [tail for tail in self._tails.values() if tail.flowing is old]
         await old.flush()
         for tail in covered:
-            tail.flow(new)
+            if tail.flowing is old:
+                tail.flow(new)
 
     def resume(self, conn: Connection) -> None:
         for channel, tail in self._tails.items():
@@ -154,11 +152,30 @@ class Channels:
                 await self._catch_up(conn, tail, await self._registry.policy(conn, tail.channel))
                 return
             except CotalError as error:
+                if isinstance(error, PermissionDeniedError) and not tail.is_listening(conn):
+                    self._refused(tail.channel, error)
+                    return
                 if not (tries_left and is_passing(error)):
                     tail.warn_of_gap(error)
                     tail.flow(conn)
                     return
             await asyncio.sleep(0.5)
+
+    def _on_milestone(self) -> None:
+        if conn := self._ctx.link.conn:
+            conn.scope.spawn(self._advance_marks(conn))
+
+    async def _advance_marks(self, conn: Connection) -> None:
+        """Live posts carry no sequence, so ask the stream how far it has got.
+
+        A gap is read from the mark, and dedupe must reach back that far. All channels share its
+        memory, so a busy one has to move the marks of the quiet ones too.
+        """
+        tails = [tail for tail in self._tails.values() if tail.flowing is conn]
+        with contextlib.suppress(CotalError):
+            mark = Mark.of(await provision.stream_info(conn, self._ctx.space.stream("CHAT")))
+            for tail in tails:
+                tail.advance(mark)
 
     def _refused(self, channel: str, error: PermissionDeniedError) -> None:
         if self._drop(channel):

@@ -19,7 +19,7 @@ from cotal_sync.errors import (
     PermissionDeniedError,
 )
 
-JOIN_TIMEOUT = 30.0
+_JOIN_TIMEOUT = 30.0
 
 
 class Daemon:
@@ -50,12 +50,9 @@ class Daemon:
             await self.lease(self._ctx.link.connected())
         return sender in self._holders
 
-    async def join(self, conn: Connection, channel: str, timeout: float) -> Membership:
-        data = await self._control(conn, "durableJoin", {"channel": channel}, timeout)
-        data = data if type(data) is dict else {}
-        if data.get("durable") is not True:
-            raise DaemonError(f"the delivery daemon declined: {str(data.get('reason'))[:500]!r}")
-        return Membership(channel, data.get("generation", 0), self._ctx.identity.lifecycle_uid)
+    async def join(self, conn: Connection, channel: str) -> Membership:
+        data = await self._control(conn, "durableJoin", {"channel": channel}, _JOIN_TIMEOUT)
+        return Membership(channel, daemon.read_generation(data), self._ctx.identity.lifecycle_uid)
 
     async def leave(self, conn: Connection, channel: str, held: Membership | None) -> None:
         """End every membership of the channel, those of our earlier lifecycles too."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import os
 import random
 from collections import deque
@@ -17,9 +18,10 @@ from typing import NamedTuple
 
 from cotal_sync._mesh.context import Context
 from cotal_sync._transport import batches, jetstream
-from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.connection import Connection, denied
 from cotal_sync._transport.frames import Stamp
 from cotal_sync._wire.checks import is_well_formed, open_envelope
+from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
 from cotal_sync.errors import BadMessageError, BrokerError
@@ -37,20 +39,22 @@ class Row(NamedTuple):
 
 
 class Page:
-    """Keeps the newest ``limit`` good rows that were stored at ``since`` or later."""
+    """Keeps the newest good rows, of those that were stored at ``since`` or later."""
 
-    def __init__(self, limit: int, *, since: float = 0, strict: bool = False) -> None:
-        self.rows: deque[Row] = deque(maxlen=limit)
+    def __init__(
+        self, limit: int, *, max_bytes: float = math.inf, since: float = 0, strict: bool = False
+    ) -> None:
+        self.rows: deque[Row] = deque()
+        self._limit, self._room = limit, max_bytes
         self._since_ns, self._strict = since * 1e9, strict
-        self._bad = 0
+        self._bad = self._bad_before = 0
         #: Rows that were too old, or that newer ones pushed out.
         self.older = 0
 
     @property
     def skipped(self) -> int:
         """The bad rows within the span of this page."""
-        full = len(self.rows) == self.rows.maxlen and self.older
-        return self._bad - (self.rows[0].bad_before if full else 0)
+        return self._bad - self._bad_before
 
     def add(self, stamp: Stamp, subject: str, headers: bytes, body: bytes) -> None:
         if stamp.stored_ns < self._since_ns:
@@ -63,8 +67,12 @@ class Page:
         if envelope is None or (self._strict and not is_well_formed(envelope)):
             self._bad += 1
             return
-        self.older += len(self.rows) == self.rows.maxlen
         self.rows.append(Row(envelope, len(body), self._bad))
+        self._room -= len(body)
+        while len(self.rows) > self._limit or (self._room < 0 and len(self.rows) > 1):
+            self._room += self.rows.popleft().size
+            self._bad_before = self.rows[0].bad_before
+            self.older += 1
 
 
 def from_seq(seq: int) -> Json:
@@ -76,6 +84,11 @@ def from_time(seconds: float) -> Json:
     return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
 
 
+def is_observing_bearer(credential: Credential) -> bool:
+    """A bearer lists no rights, so its view is all that tells which reads it may make."""
+    return credential.section("act").get("view") in ("observer", "admin")
+
+
 class History:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -84,18 +97,13 @@ class History:
         self._slots = itertools.cycle(range(_READER_SLOTS))
 
     async def read(
-        self,
-        conn: Connection,
-        channel: str,
-        start: Json,
-        new_page: Callable[[], Page],
-        until: int | None = None,
+        self, conn: Connection, channel: str, start: Json, new_page: Callable[[], Page]
     ) -> Page:
-        """Read from ``start`` up to the sequence ``until``, or else up to the present."""
+        """Read from ``start`` up to the present."""
         async with self._turn:
             while True:
                 page = new_page()
-                if await self._try_read(conn, channel, start, page, until):
+                if await self._try_read(conn, channel, start, page):
                     return page
                 await asyncio.sleep(random.uniform(0.01, 0.05))
 
@@ -109,14 +117,12 @@ class History:
             observer = credential.pub.excludes(f"$JS.API.CONSUMER.DELETE.{self._stream}.{own}")
         else:
             reader = f"{conn.info.get('server_id')}_{conn.info.get('client_id')}"
-            observer = credential.section("act").get("view") in ("observer", "admin")
+            observer = is_observing_bearer(credential)
         return (
             f"hist_{reader}_{next(self._slots)}" if observer or not identity.lifecycle_uid else own
         )
 
-    async def _try_read(
-        self, conn: Connection, channel: str, start: Json, page: Page, until: int | None
-    ) -> bool:
+    async def _try_read(self, conn: Connection, channel: str, start: Json, page: Page) -> bool:
         name, ticket = self._consumer_name(conn), os.urandom(12).hex()
         config = start | {
             "name": name,
@@ -127,21 +133,23 @@ class History:
             "mem_storage": True,
             "inactive_threshold": nanos(_TURN_EXPIRES),
         }
+        operation, request = jetstream.create_request(self._stream, config)
+        # The broker takes a '>' in a published subject for a word, which a granted '*' matches.
+        if self._ctx.exclusions()(f"$JS.API.{operation}"):
+            raise denied("publish", f"$JS.API.{operation}")
         try:
-            info = await jetstream.api(conn, *jetstream.create_request(self._stream, config))
+            info = await jetstream.api(conn, operation, request)
         except BrokerError as error:
             if jetstream.has_code(error, *_NAME_IN_USE):
                 return False
             raise
         try:
-            whole = await self._fill(conn, name, info["num_pending"], page, until)
+            whole = await self._fill(conn, name, info["num_pending"], page)
         finally:
             ending = self._ctx.scope.task(self._end_turn(conn, name, ticket))
         return await asyncio.shield(ending) and whole
 
-    async def _fill(
-        self, conn: Connection, name: str, pending: int, page: Page, until: int | None
-    ) -> bool:
+    async def _fill(self, conn: Connection, name: str, pending: int, page: Page) -> bool:
         """Returns False if somebody else took any of the rows."""
         count = 0
         while count < pending:
@@ -153,8 +161,6 @@ class History:
                 count += 1
                 if row[0].delivery != count:
                     return False
-                if until is not None and row[0].seq > until:
-                    return True
                 page.add(*row)
             if not rows or not rows[-1][0].pending:
                 info = await jetstream.find(conn, f"CONSUMER.INFO.{self._stream}.{name}")

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import Awaitable, Callable
 
 from cotal_sync._mesh.backstop import Backstop
 from cotal_sync._mesh.context import Context
-from cotal_sync._mesh.daemon import JOIN_TIMEOUT, Daemon
+from cotal_sync._mesh.daemon import Daemon
 from cotal_sync._rules.backoff import daemon_delay
 from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.scope import Pulse
 from cotal_sync._wire.daemon import Membership
 from cotal_sync._wire.names import is_concrete, is_family
 from cotal_sync._wire.registry import Policy
@@ -22,13 +21,47 @@ class Memberships:
     def __init__(self, ctx: Context, daemon: Daemon, backstop: Backstop) -> None:
         self._ctx, self._daemon, self._backstop = ctx, daemon, backstop
         self._held: dict[str, Membership] = {}
-        self._retrying: dict[str, asyncio.Task[None]] = {}
+        #: Why each channel is live only, or None once it is durable.
+        self._reasons: dict[str, str | None] = {}
+        self._answered = Pulse()
+        self._working: dict[str, asyncio.Task[None]] = {}
 
-    def holds(self, channel: str) -> bool:
-        return channel in self._held
+    def keep_joining(self, conn: Connection | None, channel: str, policy: Policy) -> None:
+        """Ask for a membership until it is granted, if the channel can have one."""
+        self._stop_working(channel)
+        self._reasons.pop(channel, None)
+        if reason := self._why_not(channel, policy):
+            self._reasons[channel] = reason
+        else:
+            self._working[channel] = self._ctx.scope.spawn(self._join(conn, channel))
 
-    def why_live_only(self, channel: str, policy: Policy) -> str | None:
-        """The reason not even to try, if there is one."""
+    async def why_live_only(self, channel: str, patience: float) -> str | None:
+        await self._answered.until(lambda: channel in self._reasons, patience)
+        return self._reasons.get(channel, "the delivery daemon has not answered yet")
+
+    async def leave(self, conn: Connection, channel: str) -> None:
+        if self._may_exist(channel):
+            was_working = self._stop_working(channel)
+            try:
+                await self._daemon.leave(conn, channel, self._held.get(channel))
+            except BaseException:
+                if was_working and channel in self._reasons:  # It stays joined.
+                    self._working[channel] = self._ctx.scope.spawn(self._join(None, channel))
+                raise
+        self._held.pop(channel, None)
+        self._reasons.pop(channel, None)
+
+    def keep_leaving(self, channel: str) -> None:
+        """End the membership of a channel that the broker has taken away."""
+        self._stop_working(channel)
+        self._reasons.pop(channel, None)
+        if self._may_exist(channel):
+            self._working[channel] = self._ctx.scope.spawn(self._leave(channel))
+
+    def _may_exist(self, channel: str) -> bool:
+        return self._ctx.authed and (is_concrete(channel) or is_family(channel))
+
+    def _why_not(self, channel: str, policy: Policy) -> str | None:
         if not self._ctx.authed:
             return "an open mesh has no delivery daemon"
         if not (is_concrete(channel) or is_family(channel)):
@@ -39,47 +72,35 @@ class Memberships:
             return "no inbox for durable copies is provisioned for this credential"
         return None
 
-    async def join(self, conn: Connection, channel: str, timeout: float) -> str | None:
-        """Try once. Returns why it did not work, or None."""
-        self._stop_retrying(channel)
-        try:
-            self._held[channel] = await self._daemon.join(conn, channel, min(timeout, JOIN_TIMEOUT))
-        except CotalError as error:
-            return str(error)
-        return None
+    async def _join(self, conn: Connection | None, channel: str) -> None:
+        for failures in itertools.count(1):
+            try:
+                conn = conn or await self._ctx.link.connection()
+                self._held[channel] = await self._daemon.join(conn, channel)
+            except CotalError as error:
+                if channel not in self._reasons:
+                    message = f"{channel!r} is live only until a durable join works: {error}"
+                    self._ctx.warn("live-only", message, channel=channel)
+                self._answer(channel, str(error))
+            else:
+                self._answer(channel, None)
+                return
+            conn = None
+            await asyncio.sleep(daemon_delay(failures))
 
-    def keep_joining(self, channel: str, reason: str) -> None:
-        async def join(conn: Connection) -> None:
-            self._held[channel] = await self._daemon.join(conn, channel, JOIN_TIMEOUT)
+    def _answer(self, channel: str, reason: str | None) -> None:
+        self._reasons[channel] = reason
+        self._answered.fire()
 
-        message = f"{channel!r} is live only until a durable join works: {reason}"
-        self._ctx.warn("live-only", message, channel=channel)
-        self._retry(channel, join)
-
-    async def leave(self, conn: Connection, channel: str) -> None:
-        if self._ctx.authed and (is_concrete(channel) or is_family(channel)):
-            self._stop_retrying(channel)
-            await self._daemon.leave(conn, channel, self._held.get(channel))
-            self._held.pop(channel, None)
-
-    def keep_leaving(self, channel: str) -> None:
-        async def leave(conn: Connection) -> None:
-            await self._daemon.leave(conn, channel, held)
-
-        self._stop_retrying(channel)
-        if held := self._held.pop(channel, None):
-            self._retry(channel, leave)
-
-    def _retry(self, channel: str, step: Callable[[Connection], Awaitable[None]]) -> None:
-        async def until_it_works() -> None:
-            for failures in itertools.count(1):
+    async def _leave(self, channel: str) -> None:
+        held = self._held.pop(channel, None)
+        for failures in itertools.count(1):
+            try:
+                await self._daemon.leave(await self._ctx.link.connection(), channel, held)
+                return
+            except CotalError:
                 await asyncio.sleep(daemon_delay(failures))
-                with contextlib.suppress(CotalError):
-                    await step(await self._ctx.link.connection())
-                    break
 
-        self._retrying[channel] = self._ctx.scope.spawn(until_it_works())
-
-    def _stop_retrying(self, channel: str) -> None:
-        if task := self._retrying.pop(channel, None):
-            task.cancel()
+    def _stop_working(self, channel: str) -> bool:
+        task = self._working.pop(channel, None)
+        return task is not None and task.cancel()

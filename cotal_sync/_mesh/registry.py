@@ -7,6 +7,7 @@ from collections import Counter
 
 from cotal_sync._mesh import provision
 from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.history import is_observing_bearer
 from cotal_sync._mesh.presence_read import read_bucket
 from cotal_sync._mesh.watches import Watches
 from cotal_sync._transport import jetstream
@@ -22,6 +23,8 @@ from cotal_sync._wire.registry import (
 )
 from cotal_sync._wire.space import parse_subject
 from cotal_sync.errors import BadMessageError
+
+_READS_AT_ONCE = 256
 
 
 class Registry:
@@ -77,14 +80,22 @@ class Registry:
     async def _all_entries(self, conn: Connection) -> dict[str, ChannelConfig | None]:
         stream = self._ctx.space.bucket_stream("channels")
         if self.watching:
+            info = await provision.open_bucket(self._ctx, conn, "channels")
+            if info["created"] != self._watches.created:
+                self._entries = {}  # A bucket that was made anew has no tombstones for them.
             await self._watches.catch_up(conn)
             return self._entries
-        if not self._ctx.exclusions()(f"$JS.API.DIRECT.GET.{stream}"):
+        credential = self._ctx.credential
+        observing = credential is not None and is_observing_bearer(credential)
+        if not (observing or self._ctx.exclusions()(f"$JS.API.DIRECT.GET.{stream}")):
             values = await read_bucket(self._ctx, conn, "channels")
             return {key: self._decode(key, value) for key, value in values.items()}
         # An observer has no Direct Get, but it may list the keys and read each one.
         keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]
-        entries = await asyncio.gather(*(self._read(conn, key) for key in keys))
+        entries: list[ChannelConfig | None] = []
+        for start in range(0, len(keys), _READS_AT_ONCE):
+            reads = (self._read(conn, key) for key in keys[start : start + _READS_AT_ONCE])
+            entries += await asyncio.gather(*reads)
         return dict(zip(keys, entries, strict=True))
 
     async def _count_posts(self, conn: Connection) -> Counter[str]:

@@ -9,16 +9,28 @@ from cotal_sync._mesh import provision
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.daemon import Daemon
 from cotal_sync._mesh.desk import DurableDesk
+from cotal_sync._mesh.leases import Copy
 from cotal_sync._mesh.offers import Item, Receivers
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._transport import jetstream
 from cotal_sync._transport.connection import Connection
+from cotal_sync._transport.scope import Alarm
 from cotal_sync._wire import daemon, streams
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BadMessageError, BrokerError, CotalError, DaemonError
+from cotal_sync.errors import (
+    BadMessageError,
+    BrokerError,
+    CotalError,
+    DaemonError,
+    PermissionDeniedError,
+)
 
 _MAX_TAKE_ID = 256
 _LONGEST_RETRY = 2.0
+_FINAL_REFUSALS = ("cancelled", "taken", "gone", "mismatch")
+#: How long a failed take counts as the present state. Two timeouts and a retry fit into it.
+_BLOCKED_FOR = 15.0
+_REST = 5.0
 
 
 class RoleQueue(DurableDesk):
@@ -33,6 +45,9 @@ class RoleQueue(DurableDesk):
         self._taking: dict[Item, asyncio.Task[None]] = {}
         #: Why tasks cannot be taken at present.
         self.blocked: str | None = None
+        self._unblocking = Alarm(ctx.scope, self._unblock)
+        self._resting = False
+        self._waking = Alarm(ctx.scope, self._wake)
 
     async def find(self, conn: Connection) -> Json:
         stream, ctx = self.feed.stream, self._ctx
@@ -59,7 +74,7 @@ class RoleQueue(DurableDesk):
 
     def demand(self) -> int:
         # Only for free threads, since a task that waits here is withheld from other holders.
-        return self._free() - len(self._taking)
+        return 0 if self._resting else self._free() - len(self._taking)
 
     def _free(self) -> int:
         if self.station:
@@ -107,41 +122,47 @@ class RoleQueue(DurableDesk):
         if copy.lost or self._free() <= 0:
             self._hand_back(item)
             return True
-        if conn is None:
-            return False
+        return conn is not None and await self._ask(conn, item, copy)
+
+    async def _ask(self, conn: Connection, item: Item, copy: Copy) -> bool:
         self._leases.renew([copy])
+        epoch = self._epoch
         try:
-            reply = await self._daemon.take(conn, copy.stamp, item.envelope["id"], self._epoch)
-            if not reply["ok"] and reply.get("code") not in (
-                "cancelled",
-                "taken",
-                "gone",
-                "mismatch",
-            ):
+            reply = await self._daemon.take(conn, copy.stamp, item.envelope["id"], epoch)
+            if not reply["ok"] and reply.get("code") not in _FINAL_REFUSALS:
                 raise DaemonError(f"the delivery daemon is busy: {daemon.refusal_text(reply)}")
+        except PermissionDeniedError as error:
+            self._report_blocked(error)
+            self._stand_aside(item)
+            return True
         except CotalError as error:
             if not conn.closed:
                 self._report_blocked(error)
             return False
-        self.blocked = None
+        self._unblock()
+        if not reply["ok"] and reply["code"] == "mismatch":
+            with contextlib.suppress(CotalError):
+                self._epoch = await self._read_epoch(conn)
         if item.copy is not copy or (reply["ok"] and (copy.lost or conn.closed)):
             return False
         if reply["ok"]:
             self._surface(item)
-        else:
-            await self._drop(conn, item, stale=reply["code"] == "mismatch")
+            return True
+        # It may be somebody else's now, so it gets no verdict, unless only our epoch was stale.
+        if reply["code"] != "mismatch" or self._epoch == epoch:
+            self._leases.forget(copy)
+        self._hand_back(item)
         return True
 
-    async def _drop(self, conn: Connection, item: Item, *, stale: bool) -> None:
-        """A refused task gets neither ack nor term, since it may be somebody else's now."""
-        assert item.copy
-        epoch = self._epoch
-        if stale:
-            with contextlib.suppress(CotalError):
-                self._epoch = await self._read_epoch(conn)
-        if self._epoch == epoch:
-            self._leases.forget(item.copy)
-        self._hand_back(item)
+    def _stand_aside(self, item: Item) -> None:
+        """Our credential is at fault, so another holder may well be able to take the task."""
+        self._resting = True
+        self._waking.after(_REST)
+        self._unclaimed(item)
+
+    def _wake(self) -> None:
+        self._resting = False
+        self.feed.refresh()
 
     def _report_blocked(self, error: CotalError) -> None:
         if self.blocked is None:
@@ -149,3 +170,8 @@ class RoleQueue(DurableDesk):
                 "cannot-take", f"tasks for role {self._role!r} are waiting, untaken: {error}"
             )
         self.blocked = str(error)
+        self._unblocking.cancel()
+        self._unblocking.after(_BLOCKED_FOR)
+
+    def _unblock(self) -> None:
+        self.blocked = None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from cotal_sync._mesh import history, provision
 from cotal_sync._mesh.board import MAX_BYTES, MAX_POSTS, Board
@@ -14,12 +16,21 @@ from cotal_sync._transport.connection import Connection
 from cotal_sync._wire.checks import open_envelope
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.registry import Policy
-from cotal_sync.errors import BadMessageError, CotalError, PermissionDeniedError
+from cotal_sync.errors import BadMessageError, PermissionDeniedError
 
-# Live posts carry no sequence, so every so often we ask the stream how far it has got. A
-# gap is read from an earlier such mark, and dedupe must reach back far enough to cover it.
-_POSTS_PER_MARK = 1000
 _SLICE = 500
+_READS = 4
+
+
+class Mark(NamedTuple):
+    """A sequence in the stream that was created at this time."""
+
+    seq: int
+    created: str
+
+    @classmethod
+    def of(cls, info: Json) -> Mark:
+        return cls(info["state"]["last_seq"], info["created"])
 
 
 class Tail:
@@ -41,10 +52,9 @@ class Tail:
         self.flowing: Connection | None = None
         self._held: list[tuple[Json, int]] = []
         self._held_bytes = 0
-        #: Every post up to this sequence, in the stream created at this time, has been seen.
-        self._mark: tuple[int, str] | None = None
-        self._next_mark: tuple[int, str] | None = None
-        self._posts = 0
+        #: Every post up to here has been seen. It is None until the join's replay is done.
+        self.mark: Mark | None = None
+        self._next_mark: Mark | None = None
 
     async def listen(self, conn: Connection) -> None:
         def on_post(subject: str, _reply: str, headers: bytes, body: bytes) -> None:
@@ -55,18 +65,18 @@ class Tail:
                 return
             if envelope["from"]["id"] == self._own_id:
                 return
-            if conn is not self.flowing:
+            if conn is self.flowing:
+                self._board.accept(envelope, len(body))
+            else:
                 self._hold(envelope, len(body))
-                return
-            self._board.accept(envelope, len(body))
-            self._posts += 1
-            if not self._posts % _POSTS_PER_MARK:
-                conn.scope.spawn(self._advance_mark(conn))
 
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
             subject = self._ctx.space.channel_filter(self.channel)
             self._sids[conn] = await conn.subscribe_confirmed(subject, on_post, self._on_refusal)
+
+    def is_listening(self, conn: Connection) -> bool:
+        return conn in self._sids
 
     def close(self, keeping: Connection | None = None) -> None:
         for conn in self._sids.keys() - {keeping}:
@@ -83,21 +93,24 @@ class Tail:
         """Deliver a new join's replay, or the gap since the last connection. Returns its size."""
         # Read after subscribing, or a post made in between would reach neither path.
         info = await provision.stream_info(conn, self._stream)
-        watermark, joining = (info["state"]["last_seq"], info["created"]), self._mark is None
-        start = self._start(policy, floor, watermark)
-        count = 0
-        if start and policy.replay:
-            page = await self._history.read(
-                conn, self.channel, start, lambda: Page(MAX_POSTS), watermark[0]
-            )
+        watermark, joining = Mark.of(info), self.mark is None
+        if self.mark:
+            floor = self.mark.seq if self.mark.created == watermark.created else 0
+        behind, count = watermark.seq > (floor or 0), 0
+        if policy.replay and (behind or self._held):
+            page = await self._read(conn, _start(policy, floor))
             if not joining:
                 self._check_retention(page, info["config"]["max_msgs_per_subject"])
             count = await self._deliver(page, historical=joining)
-        elif start and not joining:
+        elif behind and not joining:
             self.warn_of_gap("its replay is off")
-        self._mark, self._next_mark = watermark, None
+        self.mark, self._next_mark = watermark, None
         self.flow(conn)
         return count
+
+    def advance(self, mark: Mark) -> None:
+        # One step behind, because in a cluster the stream's answer can overtake what it counts.
+        self.mark, self._next_mark = self._next_mark or self.mark, mark
 
     def warn_of_gap(self, why: object) -> None:
         self._ctx.warn(
@@ -106,19 +119,27 @@ class Tail:
             channel=self.channel,
         )
 
-    def _start(self, policy: Policy, floor: int | None, watermark: tuple[int, str]) -> Json | None:
-        """Where to read from, or None if the stream holds nothing that we could lack."""
-        if self._mark:
-            floor = self._mark[0] if self._mark[1] == watermark[1] else 0
-        if watermark[0] <= (floor or 0):
-            return None
-        if floor is None and policy.replay_window is not None:
-            return history.from_time(time.time() - policy.replay_window)
-        return history.from_seq((floor or 0) + 1)
+    async def _read(self, conn: Connection, start: Json) -> Page:
+        """The broker passes a post on before storing it, so read until history meets the live."""
+        for _ in range(_READS):
+            live = self._held_keys()
+            page = await self._history.read(
+                conn, self.channel, start, lambda: Page(MAX_POSTS, max_bytes=MAX_BYTES)
+            )
+            if not live or any(dedupe_key(row.envelope) in live for row in reversed(page.rows)):
+                break
+            await asyncio.sleep(0.05)
+        return page
+
+    def _held_keys(self) -> set[Hashable]:
+        return {dedupe_key(envelope) for envelope, _ in self._held if envelope["id"]}
+
+    def _of_others(self, page: Page) -> list[history.Row]:
+        return [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
 
     def _check_retention(self, page: Page, per_sender: int) -> None:
         posts: dict[tuple[str, str], int] = {}
-        for row in page.rows:
+        for row in self._of_others(page):
             key = row.envelope["from"]["id"], row.envelope["channel"]
             if key not in posts and self._board.knows(row.envelope):
                 posts[key] = -MAX_POSTS  # The rows reach back to one that we saw.
@@ -127,10 +148,10 @@ class Tail:
             self.warn_of_gap("more were made than the broker keeps")
 
     async def _deliver(self, page: Page, *, historical: bool) -> int:
-        rows = [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
+        rows = self._of_others(page)
         for start in range(0, len(rows), _SLICE):
             # What has also arrived live was posted after we joined, so it is no replay.
-            live = {dedupe_key(envelope) for envelope, _ in self._held}
+            live = self._held_keys()
             for envelope, size, _ in rows[start : start + _SLICE]:
                 replayed = historical and dedupe_key(envelope) not in live
                 self._board.accept(envelope, size, historical=replayed)
@@ -144,11 +165,8 @@ class Tail:
             self._held.append((envelope, size))
             self._held_bytes += size
 
-    async def _advance_mark(self, conn: Connection) -> None:
-        try:
-            info = await provision.stream_info(conn, self._stream)
-        except CotalError:
-            return
-        # One step behind, because in a cluster this answer can overtake the posts that it counts.
-        self._mark = self._next_mark or self._mark
-        self._next_mark = info["state"]["last_seq"], info["created"]
+
+def _start(policy: Policy, floor: int | None) -> Json:
+    if floor is None and policy.replay_window is not None:
+        return history.from_time(time.time() - policy.replay_window)
+    return history.from_seq((floor or 0) + 1)

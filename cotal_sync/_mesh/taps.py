@@ -19,6 +19,9 @@ class Taps:
         self._taps: dict[WorkQueue[Frame], tuple[str, Connection, str]] = {}
 
     async def add(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> None:
+        self._taps[queue] = subject, conn, await self._subscribe(conn, subject, queue)
+
+    async def _subscribe(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> str:
         largest = 0
 
         def on_frame(delivered_on: str, _reply: str, headers: bytes, body: bytes) -> None:
@@ -30,8 +33,7 @@ class Taps:
                 self._ctx.counts["tap_frames"] += 1
                 self._ctx.warn_sparingly("tap-overflow", "a tap is too slow, and is missing frames")
 
-        sid = await conn.subscribe_confirmed(subject, on_frame, self._ctx.error)
-        self._taps[queue] = subject, conn, sid
+        return await conn.subscribe_confirmed(subject, on_frame, self._ctx.error)
 
     def remove(self, queue: WorkQueue[Frame]) -> None:
         if tap := self._taps.pop(queue, None):
@@ -42,10 +44,15 @@ class Taps:
     async def bind(self, conn: Connection) -> None:
         for queue, (subject, _, _) in list(self._taps.items()):
             try:
-                await self.add(conn, subject, queue)
+                sid = await self._subscribe(conn, subject, queue)
             except PermissionDeniedError as error:
                 self.remove(queue)
                 self._ctx.error(error)
+                continue
+            if queue in self._taps:
+                self._taps[queue] = subject, conn, sid
+            else:  # It was closed meanwhile.
+                conn.unsubscribe(sid)
 
     def stop(self) -> None:
         for queue in list(self._taps):

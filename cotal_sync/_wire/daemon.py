@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from attrs import frozen
@@ -72,11 +73,20 @@ def read_status(data: Any) -> AnycastStatus:
         raise DaemonError(f"the delivery daemon gave {quoted(data)} as a status") from None
 
 
+def read_generation(data: Any) -> int:
+    """From the answer to a durable join, which can be ``ok`` and still decline."""
+    answer = data if type(data) is dict else {}
+    if answer.get("durable") is not True:
+        raise DaemonError(f"the delivery daemon declined: {quoted(answer.get('reason'))}")
+    generation = answer.get("generation")
+    return int(answer["generation"]) if jsontext.is_count(generation) else 0
+
+
 def read_memberships(data: Any) -> list[Membership]:
-    try:
-        return [_read_membership(row) for row in data["memberships"]]
-    except (TypeError, KeyError):
-        raise DaemonError(f"the delivery daemon gave {quoted(data)} as memberships") from None
+    with contextlib.suppress(TypeError, KeyError):
+        if type(rows := data["memberships"]) is list:
+            return [_read_membership(row) for row in rows]
+    raise DaemonError(f"the delivery daemon gave {quoted(data)} as memberships")
 
 
 def notice_in(envelope: Json) -> tuple[str, Any] | None:
