@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from cotal_sync._facade.arguments import check_seconds
 from cotal_sync._mesh.dm_reader import Shift
@@ -28,6 +28,7 @@ class Delivery:
 
     def __init__(self, offer: Offer, session: Session) -> None:
         self._offer, self._envelope, self._session = offer, offer.item.envelope, session
+        offer.item.seen = True
 
     @property
     def id(self) -> str:
@@ -89,6 +90,12 @@ class Delivery:
         return (copy.stamp.deliveries if copy else 1) + self._offer.failures
 
     @property
+    def ack_wait(self) -> float | None:
+        """Seconds that the broker waits for a verdict or ``working()``; None for a live post."""
+        copy = self._offer.item.copy
+        return copy.ack_wait if copy else None
+
+    @property
     def lease_lost(self) -> bool:
         """Whether the broker may have given this message to somebody else by now.
 
@@ -140,6 +147,12 @@ class Delivery:
             self.ack()
         else:
             self.nak()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a delivery cannot be pickled or copied, since it belongs to this process's "
+            "connection; pass on delivery.message, .text or .data instead"
+        )
 
     def __repr__(self) -> str:
         where = f" on {self.channel}" if self.channel else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from time import monotonic
@@ -98,6 +99,10 @@ class Receiving(ChannelCalls):
             }
             if session:
                 self._share_handlers(session)
+        if session:
+            # Once the loop has caught up, it has taken back what was queued for the handler.
+            with contextlib.suppress(EndpointStoppedError):
+                session.read(lambda: None)
 
     def receive(self, timeout: float | None = None) -> Delivery:
         """The next message that no handler claims, or a TimeoutError.

@@ -59,7 +59,7 @@ class DurableDesk(abc.ABC):
             self._ctx.reject(error)
             return
         key = dedupe_key(envelope)
-        if key in self._open:
+        if key in self._open and not self._gives_up_on(self._open[key]):
             self._on_repeat(self._open[key], copy)
         elif key in self._handled:
             self._ack_copy(copy)
@@ -68,6 +68,14 @@ class DurableDesk(abc.ABC):
         else:
             item = self._open[key] = Item(self.kind, envelope, key, len(body), copy)
             self._route(item)
+
+    def _gives_up_on(self, item: Item) -> bool:
+        """Past ``max_hold``, a new copy is a new attempt: the old one may never end."""
+        if item.seen and _copy_of(item).overheld:
+            self._leases.forget(_copy_of(item))
+            del self._open[item.key]
+            return True
+        return False
 
     def _on_repeat(self, item: Item, copy: Copy) -> None:
         held = _copy_of(item)
@@ -165,7 +173,8 @@ class DurableDesk(abc.ABC):
             self._failures.pop(copy.stamp.seq, None)
 
     def _hand_back(self, item: Item, delay: float = 0) -> None:
-        self._open.pop(item.key, None)
+        if self._open.get(item.key) is item:
+            del self._open[item.key]
         self._leases.nak(_copy_of(item), delay)
 
 

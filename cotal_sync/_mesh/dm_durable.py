@@ -11,12 +11,15 @@ from cotal_sync._wire import streams
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, DmBindRefusedError, DmDurableMissingError
 
+_MAX_RECLAIMED = 4096
+
 
 class DmDurable:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self.stream, self.name = ctx.space.stream("DM"), ctx.identity.consumer("dm")
         self.frontier = Frontier(1)
+        self._conn: Connection | None = None
         self._created: str | None = None
         self._stream_created: str | None = None
         self._operation = f"CONSUMER.INFO.{self.stream}.{self.name}"
@@ -29,9 +32,21 @@ class DmDurable:
         if info["created"] != self._created:
             self._created = info["created"]
             self.frontier = Frontier(info["config"].get("opt_start_seq", 1))
+        elif conn is not self._conn and self._ctx.identity.private and info["num_ack_pending"]:
+            self._reclaim(conn, info["delivered"])
+        self._conn = conn
         floor, delivered = info["ack_floor"]["stream_seq"], info["delivered"]["consumer_seq"]
         self.frontier.reported(floor, delivered, info["num_ack_pending"])
         return info
+
+    def _reclaim(self, conn: Connection, delivered: Json) -> None:
+        """Nak what went down with the last connection, which would otherwise take an ack wait.
+
+        The broker ignores a sequence that is not ours. In a shared inbox one could be a sibling's.
+        """
+        delivery = delivered["consumer_seq"]
+        for seq in self.frontier.missed(delivered["stream_seq"], delivery)[-_MAX_RECLAIMED:]:
+            conn.publish(f"$JS.ACK.{self.stream}.{self.name}.1.{seq}.{delivery}.0.0", b"-NAK")
 
     async def _find_provisioned(self, conn: Connection) -> Json:
         try:

@@ -58,13 +58,13 @@ class Feed:
         conn.on_close(self._detach)
         await self.check(conn)
 
-    async def check(self, conn: Connection) -> None:
+    async def check(self, conn: Connection) -> Json:
         """Read the consumer's state again."""
         try:
             info = await self._consumer.find(conn)
         except CotalError as error:
             if not is_passing(error):
-                self.failure = error
+                self.failure, self._found = error, False
             raise
         conn.check_open()
         if self._created not in (None, info["created"]):
@@ -74,6 +74,7 @@ class Feed:
         self.leases.ack_wait = info["config"]["ack_wait"] / 1e9
         self.leases.attach(conn, info["num_ack_pending"])
         self.refresh()
+        return info
 
     def start(self) -> None:
         self._pulling = self._conn is not None

@@ -233,9 +233,13 @@ class FullNode(Node):
         self._receivers.fail_all(stopped_error())
         self.channels.stop()
         self.taps.stop()
-        for desk in self._desks:
-            desk.stop()
-        await self._drain(deadline - min(FAREWELL / 2, timeout / 4), exiting=exiting)
+        self._roles.stop()
+        self._board.stop()
+        handled_by = deadline - min(FAREWELL / 2, timeout / 4)
+        if not exiting:
+            await best_effort(self.inbox.work_off(), handled_by)
+        self.inbox.stop()
+        await self._drain(handled_by, exiting=exiting)
         await self.link.halt()
         self.give_up(stopped_error())
         self._outbox.detach()
@@ -259,16 +263,16 @@ class FullNode(Node):
             min(deadline, monotonic() + FAREWELL),
         )
 
-    def _recall_queued(self) -> int:
-        recalled = [offer for station in self._stations.all for offer in station.recall()]
-        for offer in recalled:
-            offer.desk.take_back(offer)
-        return sum(offer.item.kind == "dm" for offer in recalled)
+    def _recall_queued(self) -> None:
+        for station in self._stations.all:
+            for offer in station.recall():
+                offer.desk.take_back(offer)
 
     def _give_back(self, *, exiting: bool) -> None:
-        counts, unhandled = self.ctx.counts, self._recall_queued() + len(self.inbox.parked)
+        counts = self.ctx.counts
+        self._recall_queued()
         if self.ctx.identity.private:
-            counts["abandoned"] += unhandled + self.inbox.backlog
+            counts["abandoned"] += self.inbox.unhandled
         if counts["abandoned"] or self._stations.load:
             self.ctx.warn(
                 "abandoned",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 
+from cotal_sync._mesh import provision
 from cotal_sync._mesh.asks import Ask, Asks
 from cotal_sync._mesh.context import Context, now_ms
 from cotal_sync._mesh.daemon import Daemon
@@ -15,7 +17,7 @@ from cotal_sync._mesh.offers import Item, Offer, Receivers
 from cotal_sync._rules.asking import Match
 from cotal_sync._rules.backoff import hand_back_delay, sibling_delay
 from cotal_sync._transport.connection import Connection
-from cotal_sync._transport.scope import Alarm
+from cotal_sync._transport.scope import Alarm, within
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import read_parts, text_of
@@ -25,8 +27,12 @@ from cotal_sync.errors import CotalError
 _MAX_HELD = 1000
 _SPARE_FOR_ASKS = 16
 _LINGER = 0.05
+_FOLLOW_UP_WAIT = 0.25
 _LATE_REPLY_WAIT = 60.0
 _LONGEST_CHECK = 30.0
+_CHECK_SOON = 0.2
+_STOP_PATIENCE = 2.0
+_WORK_OFF_STEP = 0.05
 
 
 class Inbox(DurableDesk):
@@ -41,6 +47,9 @@ class Inbox(DurableDesk):
         self.feed.on_failure = self._fail_waiters
         #: DMs that wait here for a handler or for ``receive``, oldest first.
         self.parked: dict[Item, None] = {}
+        #: Late answers among them, which wait only briefly.
+        self._follow_ups: list[Item] = []
+        self._follow_up_wait = Alarm(ctx.scope, self._return_follow_ups)
         self._unacknowledged, self._limit, self._warned = 0, _MAX_HELD, False
         self._check_every = _LONGEST_CHECK
         self._checkup = Alarm(ctx.scope, self._check)
@@ -48,9 +57,12 @@ class Inbox(DurableDesk):
         self._behind = 0
 
     @property
-    def backlog(self) -> int:
-        """The DMs known to be waiting in the broker for the handler."""
-        return self._behind if self.station else 0
+    def unhandled(self) -> int:
+        """The DMs known to be waiting, here or in the broker. Those in a handler are not."""
+        if self.station is None:
+            return len(self.parked)
+        running = sum(not offer.settled for offer in self.station.offers)
+        return self._behind + max(0, self.durable.frontier.unsettled - running)
 
     async def find(self, conn: Connection) -> Json:
         info = await self.durable.find(conn)
@@ -86,7 +98,26 @@ class Inbox(DurableDesk):
             self._surface(item)
             if item in self.parked:  # The receiver gave up just now, so restore the order.
                 self.parked = {item: None} | self.parked
+        if len(self._leases.held) >= self._limit // 2 and not self._warned:
+            self._checkup.after(_CHECK_SOON)
         self.feed.refresh()
+
+    async def work_off(self) -> None:
+        """Before a stop, feed the handler the DMs stored so far, if no successor would get them."""
+        conn = self._ctx.link.conn
+        if self._has_successor() or not (self.station and conn):
+            return
+        info = await within(_STOP_PATIENCE, self.feed.check(conn), "reading the inbox")
+        if info["num_pending"]:
+            last = (await provision.stream_info(conn, self.feed.stream))["state"]["last_seq"]
+            while info["num_pending"] and info["delivered"]["stream_seq"] < last:
+                await asyncio.sleep(_WORK_OFF_STEP)
+                info = await self.feed.check(conn)
+        await conn.flush()  # The last copies may still be on their way.
+
+    def stop(self) -> None:
+        super().stop()
+        self._return_follow_ups()
 
     def _settled(self, copy: Copy) -> None:
         self.durable.frontier.settled(copy.stamp.seq)
@@ -132,9 +163,18 @@ class Inbox(DurableDesk):
             self._ctx.counts["late_replies"] += 1
             self._ctx.host.emit("late-reply", _settled_offer(item, self))
         else:
-            # It came on a pull that outlived its ask. A receive() may be about to want it.
-            self.feed.cancel()
-            self._hand_back(item)
+            # It came on a pull that outlived its ask. A receive() may be about to want it, and
+            # once it is handed back, whatever follows it can overtake it.
+            self.parked[item] = None
+            self._follow_ups.append(item)
+            self._follow_up_wait.after(_FOLLOW_UP_WAIT)
+
+    def _return_follow_ups(self) -> None:
+        items, self._follow_ups = self._follow_ups, []
+        for item in items:
+            if item in self.parked:
+                del self.parked[item]
+                self._hand_back(item)
 
     async def _route_notice(self, item: Item) -> None:
         try:
@@ -156,7 +196,7 @@ class Inbox(DurableDesk):
         return self._ctx.identity.private or self._receivers.polling
 
     def _unclaimed(self, item: Item) -> None:
-        self._checkup.after(0.2)
+        self._checkup.after(_CHECK_SOON)
         if self._may_park():
             self.parked[item] = None
         elif self.demand() > 0:

@@ -24,10 +24,10 @@ def nak_body(delay: float) -> bytes:
 class Copy:
     """One delivery of a stored message, which is ours until ``expires_at`` unless renewed."""
 
-    __slots__ = ("stamp", "reply", "received_at", "expires_at", "max_hold")
+    __slots__ = ("stamp", "reply", "ack_wait", "received_at", "expires_at", "max_hold")
 
     def __init__(self, stamp: Stamp, reply: str, ack_wait: float) -> None:
-        self.stamp, self.reply = stamp, reply
+        self.stamp, self.reply, self.ack_wait = stamp, reply, ack_wait
         self.received_at = now = monotonic()
         self.expires_at = now + ack_wait
         self.max_hold = DEFAULT_MAX_HOLD
@@ -36,6 +36,10 @@ class Copy:
     def lost(self) -> bool:
         """Whether the broker may have given the message to somebody else."""
         return monotonic() >= self.expires_at
+
+    @property
+    def overheld(self) -> bool:
+        return monotonic() - self.received_at >= self.max_hold
 
 
 class Leases:
@@ -124,10 +128,10 @@ class Leases:
     def _renew_all(self) -> None:
         now = monotonic()
         due = [copy for copy in self.held if not copy.lost]
-        overheld = [copy for copy in due if now - copy.received_at >= copy.max_hold]
-        self.renew([copy for copy in due if now - copy.received_at < copy.max_hold])
+        overheld = [copy for copy in due if copy.overheld]
         for copy in overheld:
             copy.expires_at = now
+        self.renew(due)
         if overheld:
             self._ctx.warn(
                 "max-hold",

@@ -28,7 +28,10 @@ def dedupe_key(envelope: Json) -> Hashable:
 class Item:
     """One message, however many copies of it have arrived."""
 
-    __slots__ = ("kind", "envelope", "key", "size", "copy", "historical", "offers", "complete")
+    __slots__ = (
+        *("kind", "envelope", "key", "size", "copy"),
+        *("historical", "offers", "complete", "seen"),
+    )
 
     def __init__(
         self, kind: Kind, envelope: Json, key: Hashable, size: int, copy: Copy | None
@@ -39,6 +42,8 @@ class Item:
         self.offers = 0
         #: False once somebody who should have had it has missed it.
         self.complete = True
+        #: Whether the application has had it in its hands.
+        self.seen = False
 
 
 class Desk(Protocol):

@@ -22,6 +22,15 @@ class Frontier:
         own = min(self._unsettled, default=self._next) if self._pinned is None else self._pinned
         return max(self._confirmed, own)
 
+    @property
+    def unsettled(self) -> int:
+        """How many of the messages that reached us the broker is still to deliver again."""
+        return len(self._unsettled)
+
+    def missed(self, last_seq: int, last_delivery: int) -> range:
+        """The sequences that the broker's latest deliveries may have had, if we never saw them."""
+        return range(self._next, last_seq + 1) if last_delivery > self._last_delivery else range(0)
+
     def delivered(self, seq: int, delivery: int) -> None:
         if delivery != self._last_delivery + 1 and self._pinned is None:
             self._pinned = self.start

@@ -1,0 +1,46 @@
+"""A connection whose broker is the test, for frames that a real one sends only rarely."""
+
+import asyncio
+import functools
+
+from cotal_sync._transport.client import Server
+from cotal_sync._transport.connection import Connection
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run
+
+
+class ScriptedSocket:
+    server = Server("nats://scripted")
+
+    def __init__(self):
+        self.info, self.aborted = {}, False
+        self.writes, self.passed_on, self.reported = [], [], []
+        self.write, self.pass_on = self.writes.append, self.passed_on.append
+        self.conn = Connection(self, "_INBOX", self.reported.append)
+
+    def attach(self, on_bytes, on_lost):
+        self.feed, self.lose = on_bytes, on_lost
+
+    def abort(self):
+        self.aborted = True
+
+    async def lines(self):
+        """The lines written since the last call, each as its words."""
+        await asyncio.sleep(0)
+        text = b"".join(self.writes).decode()
+        self.writes.clear()
+        return [line.split(" ") for line in text.splitlines()]
+
+    def send(self, subject, sid, body="", reply="", headers=""):
+        route = " ".join(filter(None, (subject, sid, reply)))
+        sizes = f"{len(headers)} {len(headers) + len(body)}"
+        self.feed(f"HMSG {route} {sizes}\r\n{headers}{body}\r\n".encode())
+
+    def refuse(self, what, subject):
+        self.feed(f"-ERR 'Permissions Violation for {what} to \"{subject}\"'\r\n".encode())
