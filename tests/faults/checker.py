@@ -25,6 +25,7 @@ SLACK = 0.5
 _STARVATION_WEIGHT = 4
 _TASK_CALLS = ("anycast", "ask_role")
 _OUTAGES = ("kill_broker", "freeze_broker")
+_WIPES = ("wipe_presence", "purge_presence")
 #: The most that a process may hold: pools and caches are bounded, and a heap rarely shrinks.
 ALLOWED = {
     "idle": {"threads": 48, "sockets": 6, "objects": 150_000, "megabytes": 96},
@@ -102,6 +103,8 @@ class Checker:
 
     def live_peers_stay_online(self):
         for verdict in self._history[CalledOffline]:
+            if self._may_have_found_nobody(verdict):
+                continue
             # The news may be as old as the fault that held it up.
             recent = verdict.at - 2 * plan.PRESENCE_TTL
             faults = [f for f in self._history[Injected] if f.began < verdict.at and f.at > recent]
@@ -153,6 +156,13 @@ class Checker:
             for call in self._task_calls
             if call.number in self._first_handled
             for kill in kills
+        )
+
+    def _may_have_found_nobody(self, verdict):
+        """Cotal has an endpoint with no row of its own take an empty bucket at its word."""
+        return verdict.actor in plan.ASKERS and any(
+            fault.kind in _WIPES and fault.began < verdict.at < fault.at + plan.PRESENCE_TTL / 2
+            for fault in self._history[Injected]
         )
 
     def _was_live(self, peer, since, until):

@@ -36,6 +36,7 @@ SOUND = [
 ]
 ROWS = [Row(1, 0, True), Row(2, 2, True), Row(3, "an answer", False)]
 STALL = Injected("stall_link", "sender0", 16.0, 19.0)
+WIPE = Injected("wipe_presence", "broker", 19.0, 19.2)
 OFFLINE = CalledOffline("sender0", PEER, 19.5)
 
 
@@ -91,6 +92,7 @@ PLANTED = {
         {"add": [STALL._replace(kind="freeze_broker"), OFFLINE], "remove": BEATS[33:38]},
         "live_peers_stay_online",
     ),
+    "a live peer blamed for a wipe": ({"add": [WIPE, OFFLINE]}, "live_peers_stay_online"),
     "a leaked thread": (changed(STOPPED, threads=1), "resources_return"),
     "a leaked socket": (changed(STOPPED, sockets=1), "resources_return"),
     "leaked objects": (changed(STOPPED, objects=50_000), "resources_return"),
@@ -107,6 +109,7 @@ EXCUSED = {
     "a late send in a starved process": changed(UNSENT, Starved("sender0", 9.0, 9.9), at=10.0),
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},
+    "a caller that finds the bucket empty": {"add": [WIPE, OFFLINE._replace(actor="asker0")]},
     "a done task that a restarted broker stores again": {
         "add": [Injected("kill_broker", "broker", 1.6, 1.9)],
         "tasks_stored": 2,
