@@ -14,7 +14,7 @@ from cotal_sync._mesh import health
 from cotal_sync._mesh.health import Health
 from cotal_sync._threads import process
 from cotal_sync._threads.signals import on_first_signal
-from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError
+from cotal_sync.errors import CotalTimeoutError, CustodyError, EndpointStoppedError
 
 Self = TypeVar("Self", bound="Life")
 
@@ -65,14 +65,22 @@ class Life(Opening):
         process.notice_fork()
         with self._lock:
             self._stopped, session = True, self._session
-        if session is None:
+        if session is None or session.stop_reported:
             return
         session.begin_stop(timeout)
-        if not session.runs_this_thread():
-            session.await_stop(monotonic() + timeout)
-            error, session.stop_error = session.stop_error, None
-            if error:
-                raise error
+        if session.runs_this_thread():
+            return
+        session.await_stop(monotonic() + timeout)
+        # Every call that waited hears how the stop went, and no later one does.
+        if session.closed.is_set:
+            session.stop_reported = True
+            if session.stop_error:
+                raise session.stop_error
+        elif self._config.dm_only:
+            raise CustodyError(
+                "the stop did not finish in time, so this reader keeps custody of the inbox; "
+                "do not start a successor"
+            )
 
     def reconnect(self, timeout: float | None = None) -> None:
         """Replace the connection now, asking the credential source again. Nothing is lost."""

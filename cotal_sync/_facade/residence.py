@@ -21,7 +21,7 @@ class Residence:
     def __init__(self, node: Node, crew: Crew) -> None:
         self.node, self.crew = node, crew
         self.closed = Latch()
-        self.stop_requested = self.inherited = self._ends_loop = False
+        self.stop_requested = self.stop_reported = self.inherited = self._ends_loop = False
         self.stop_error: BaseException | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._stop_deadline = 0.0

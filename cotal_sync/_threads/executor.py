@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Generic, TypeVar
 
 from cotal_sync._threads import process
-from cotal_sync._threads.native import Gate, Home, new_gate, new_lock
+from cotal_sync._threads.native import Gate, Home, new_lock
 from cotal_sync._threads.waiting import Waiter
 from cotal_sync.errors import CotalTimeoutError
 
@@ -149,7 +149,7 @@ class Executor(Generic[T]):
                     if self._idle:  # Pass on a wake-up that was meant for an item.
                         self._idle.pop().release()
                     return None
-                self._idle.append(gate := new_gate())
+                self._idle.append(gate := self._home.new_gate())
             gate.acquire(True, -1)
 
     def _advance(self, key: Hashable) -> None:

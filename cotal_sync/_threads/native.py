@@ -53,8 +53,10 @@ class _GreenGate:
 
 
 def new_gate() -> Gate:
-    if is_green():
-        return _GreenGate()
+    return _GreenGate() if is_green() else _real_gate()
+
+
+def _real_gate() -> Gate:
     gate = new_lock()
     gate.acquire()
     return gate
@@ -90,6 +92,10 @@ class Home:
         if self._pid == os.getpid():  # Unlike threads, a hub and its queue survive a fork.
             function(*args)
 
+    def new_gate(self) -> Gate:
+        """For a thread from ``start_thread``, which may wait at it without a timeout."""
+        return _GreenGate() if self._gevent else _real_gate()
+
     def start_thread(self, name: str, target: Callable[[], None]) -> threading.Thread | None:
         """Call this through ``run``. If gevent has patched since, we have no hub to use."""
         return _start_daemon(name, target) if self._gevent else start_real_thread(name, target)
@@ -102,9 +108,18 @@ def start_real_thread(name: str, target: Callable[[], None]) -> threading.Thread
     if not getattr(uwsgi, "has_threads", True):
         raise UsageError("uWSGI is running without threads; start it with enable-threads = true")
     if is_green():
-        unpatched("_thread", "start_new_thread")(target, ())
+        unpatched("_thread", "start_new_thread")(_run_beside_gevent, (target,))
         return None
     return _start_daemon(name, target)
+
+
+def _run_beside_gevent(target: Callable[[], None]) -> None:
+    # A patched socket makes a hub for its thread, whose descriptors would outlive the thread.
+    hub = import_module("gevent").get_hub()
+    try:
+        target()
+    finally:
+        hub.destroy()
 
 
 def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:

@@ -145,11 +145,23 @@ def test_an_outage_shows_as_stale_and_the_feed_catches_up(kernel, mesh, proxy):
     proxy.cut(refuse=True)
     kernel.until(lambda: "stale" in roster.html and "stale" in feed.html)
     assert "notebook" in roster.html and "before" in feed.html
+    assert "live" not in roster.html + feed.html
 
     alice.multicast("general", "during")
     proxy.resume()
     kernel.until(lambda: "during" in feed.html and "stale" not in roster.html + feed.html)
     assert feed.html.count("before") == 1
+    kernel.run("mesh.stop()")
+
+
+def test_a_stalled_link_shows_as_stale_before_the_connection_is_given_up(kernel, proxy):
+    kernel.run(f"mesh.stop(); mesh = connect(servers={proxy.url!r}, presence_ttl=1)")
+    feed = kernel.run("mesh.live_channel('general')")
+    proxy.stall("down")
+    kernel.until(lambda: "stale" in feed.html)
+    assert proxy.connections == 1
+    proxy.resume()
+    kernel.until(lambda: "live" in feed.html)
     kernel.run("mesh.stop()")
 
 

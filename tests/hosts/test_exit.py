@@ -1,0 +1,161 @@
+"""Scripts that end without stop(), and signals sent to serve_forever()."""
+
+import atexit
+import signal
+import threading
+import time
+
+import pytest
+
+import cotal_sync
+from tests.support import PATIENCE, Seen, eventually
+
+green_or_not = pytest.mark.parametrize("green", [False, True], ids=["threads", "gevent"])
+
+#: The goodbye's limit of 3 s, and as much again for a busy machine. A full stop would take 30 s.
+PROMPT = 6
+
+
+@green_or_not
+def test_exit_flushes_sends_and_acks_and_says_goodbye(run, mesh, wire, green):
+    def script(link):
+        mesh = cotal_sync.connect(link, name="brief", actor="brief", lifecycle_uid="b" * 26)
+        deliveries = [mesh.receive() for _ in range(3)]
+        for number in range(500):
+            mesh.futures.multicast("results", data=number)
+        for delivery in deliveries:
+            delivery.ack()
+
+    program, sender = run(script, green=green), mesh.connect("sender")
+    brief = sender.wait_for_peer("brief", timeout=PATIENCE).card
+    for number in range(3):
+        sender.unicast("brief", data=number)
+    assert program.finish() == []
+    assert wire.state("CHAT")["messages"] == 500
+    eventually(lambda: wire.is_drained(brief))
+    assert wire.get("presence", brief.id)["status"] == "offline"
+
+
+def test_exit_connects_for_a_send_that_was_accepted_first(run, wire):
+    def script(link):
+        link = link.replace("127.0.0.1", "localhost")
+        cotal_sync.CotalEndpoint(link, name="brief").futures.multicast("results", "last words")
+
+    run(script).finish()
+    assert [message["parts"][0]["text"] for *_, message in wire.stored("CHAT")] == ["last words"]
+
+
+@green_or_not
+def test_exit_with_a_stuck_handler_is_prompt_and_hands_the_task_on(run, mesh, green):
+    def script(link):
+        mesh, stuck = cotal_sync.connect(link, name="stuck", role="builder"), threading.Event()
+        mesh.on_task(lambda task: (stuck.set(), time.sleep(600)))
+        stuck.wait()
+        print("leaving")
+
+    program, successor = run(script, green=green), mesh.endpoint("next", role="builder")
+    mesh.endpoint("boss").anycast("builder", "build it")
+    assert program.line() == "leaving"
+    assert program.finish(PROMPT) == []
+    successor.on_task(tasks := Seen())
+    successor.start()
+    assert tasks.wait()[0].text == "build it"  # Well before the ack wait of a minute.
+
+
+def test_exit_with_a_frozen_broker_is_prompt_however_many_endpoints_there_are(run, mesh):
+    def script(link):
+        endpoints = [cotal_sync.connect(link, name=f"peer{number}") for number in range(4)]
+        print("ready")
+        input()
+        for mesh in endpoints:
+            for _ in range(20):
+                mesh.futures.multicast("bulk", "x" * 200_000)
+        print("leaving")
+
+    program = run(script)
+    program.line()
+    mesh.freeze()
+    program.go_on()
+    program.line()
+    assert program.finish(PROMPT) == []
+
+
+def test_an_exit_hook_that_runs_after_the_goodbye_can_still_send(run, wire):
+    def script(link):
+        mesh = cotal_sync.connect(link, name="brief")
+        atexit._run_exitfuncs()
+        mesh.multicast("results", "after the goodbye")
+
+    run(script).finish()
+    assert wire.state("CHAT")["messages"] == 1
+
+
+def slow_worker(link):
+    mesh = cotal_sync.CotalEndpoint(link, name="worker", role="builder")
+
+    @mesh.on_task
+    def build(task):
+        print("started")
+        while mesh.health()["state"] != "stopping":
+            # Mostly busy, so that under gevent the signal finds this greenlet running.
+            until = time.monotonic() + 0.02
+            while time.monotonic() < until:
+                pass
+        print("draining")
+        time.sleep(task.data)
+        task.reply("built")
+
+    handlers = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
+    mesh.serve_forever()
+    assert handlers == (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT))
+    print(mesh.health()["state"])
+
+
+@green_or_not
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+def test_a_signal_drains_serve_forever(run, mesh, wire, number, green):
+    program, boss = run(slow_worker, green=green), mesh.connect("boss")
+    worker = boss.wait_for_peer("worker", timeout=PATIENCE).card
+    answer = boss.futures.ask_role("builder", data=0.3)
+    boss.anycast("builder", "for the next worker")
+    assert program.line() == "started"
+    program.signal(number)
+    assert program.finish() == ["draining", "stopped"]
+    assert answer.result().text == "built"
+    eventually(lambda: wire.state("TASK")["messages"] == 1)
+    assert wire.get("presence", worker.id)["status"] == "offline"
+
+
+def test_a_second_ctrl_c_cuts_the_drain_short_and_still_says_goodbye(run, mesh, wire):
+    program, boss = run(slow_worker), mesh.connect("boss")
+    worker = boss.wait_for_peer("worker", timeout=PATIENCE).card
+    boss.anycast("builder", data=600)
+    for line in ("started", "draining"):
+        assert program.line() == line
+        program.signal(signal.SIGINT)
+    assert program.wait(PROMPT) == -signal.SIGINT
+    assert wire.get("presence", worker.id)["status"] == "offline"
+
+
+def test_a_signal_ends_serve_forever_while_it_is_still_connecting(run, proxy):
+    def script(link, server):
+        cotal_sync.CotalEndpoint(link, name="worker", servers=server, timeout=600).serve_forever()
+
+    proxy.stall()
+    program = run(script, proxy.url)
+    eventually(lambda: proxy.connections)
+    program.signal(signal.SIGTERM)
+    assert program.finish(PROMPT) == []
+
+
+@pytest.mark.parametrize("connected", [True, False], ids=["serving", "connecting"])
+def test_stop_ends_serve_forever_on_a_thread_which_leaves_signals_alone(mesh, proxy, connected):
+    endpoint, ended = mesh.endpoint("worker", servers=proxy.url, timeout=600), Seen()
+    before = signal.getsignal(signal.SIGTERM)
+    if not connected:
+        proxy.stall()
+    threading.Thread(target=lambda: ended(endpoint.serve_forever()), daemon=True).start()
+    eventually(lambda: endpoint.health()["state"] == ("connected" if connected else "connecting"))
+    assert signal.getsignal(signal.SIGTERM) is before
+    endpoint.stop()
+    assert ended.wait() == [None]

@@ -1,0 +1,154 @@
+import gc
+import threading
+import weakref
+from time import monotonic, sleep
+
+import pytest
+
+from cotal_sync import CotalTimeoutError
+from cotal_sync._threads.executor import Executor, call_on_thread
+from cotal_sync._threads.native import Home
+from tests.support import PATIENCE, Seen, eventually
+
+
+@pytest.fixture
+def make(cleanup):
+    def make(run=lambda job: job(), threads=1):
+        executor = Executor("under-test", run, threads, Home())
+        cleanup.callback(executor.join, monotonic() + PATIENCE)
+        cleanup.callback(executor.close)
+        return executor
+
+    return make
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name == "under-test"]
+
+
+def occupy(executor, key=None):
+    """Block one thread, until the event that this returns is set."""
+    running, release = threading.Event(), threading.Event()
+    executor.submit(lambda: (running.set(), release.wait(PATIENCE)), key)
+    assert running.wait(PATIENCE)
+    return release
+
+
+def test_one_thread_runs_items_in_order_and_ends_with_the_close(make):
+    executor = make(seen := Seen())
+    assert workers() == []
+    for number in range(1000):
+        executor.submit(number)
+    assert len(workers()) == 1 and not executor.finished
+    executor.close()
+    executor.join(monotonic() + PATIENCE)
+    assert list(seen) == list(range(1000))
+    assert workers() == [] and executor.finished and executor.depth == 0
+
+
+def test_items_of_one_key_keep_their_order_and_never_overlap(make):
+    steps = Seen()
+
+    def run(item):
+        steps((*item, "begins"))
+        sleep(0)
+        steps((*item, "ends"))
+
+    executor = make(run, threads=4)
+    for number in range(100):
+        for key in "abc":
+            executor.submit((key, number), key)
+    steps.wait(600)
+    for key in "abc":
+        expected = [(key, number, step) for number in range(100) for step in ("begins", "ends")]
+        assert [step for step in steps if step[0] == key] == expected
+
+
+def test_a_busy_key_holds_up_no_other_and_threads_are_limited(make):
+    executor, seen = make(threads=2), Seen()
+    first = occupy(executor, "a")
+    executor.submit(lambda: seen("behind a"), "a")
+    second = occupy(executor, "b")
+    executor.submit(lambda: seen("c"), "c")
+    assert (len(workers()), executor.depth, list(seen)) == (2, 2, [])
+    second.set()
+    assert seen.wait() == ["c"]
+    first.set()
+    assert seen.wait(2) == ["c", "behind a"]
+
+
+def test_recall_takes_back_what_has_not_started_and_keys_work_afterwards(make):
+    executor, seen = make(), Seen()
+    release = occupy(executor, "a")
+    queued = [("a1", "a"), ("b1", "b"), ("b2", "b"), ("plain", None)]
+    for item, key in queued:
+        executor.submit(item, key)
+    assert sorted(executor.recall()) == [item for item, _ in queued]
+    assert executor.depth == 0
+    for key in "ab":
+        executor.submit(lambda key=key: seen(key), key)
+    release.set()
+    assert sorted(seen.wait(2)) == ["a", "b"]
+
+
+def test_a_lowered_limit_sends_the_surplus_away_without_stranding_an_item(make):
+    executor, seen = make(threads=3), Seen()
+    for release in [occupy(executor) for _ in range(3)]:
+        release.set()
+    eventually(lambda: len(executor._idle) == 3)
+    executor.threads = 1
+    executor.submit(lambda: seen("ran"))
+    seen.wait()
+    eventually(lambda: len(workers()) == 1)
+
+
+def test_an_item_submitted_after_the_close_still_runs(make):
+    executor = make(seen := Seen())
+    executor.close()
+    executor.submit("late")
+    assert seen.wait() == ["late"]
+    eventually(lambda: executor.finished)
+
+
+def test_a_worker_knows_itself_and_may_join_its_own_executor(make):
+    executor, other, seen = make(), make(), Seen()
+
+    def job():
+        executor.join(monotonic() + 10 * PATIENCE)
+        seen((executor.owns_this_thread(), other.owns_this_thread()))
+
+    executor.submit(job)
+    assert seen.wait() == [(True, False)]
+    assert not executor.owns_this_thread()
+
+
+def test_an_idle_thread_lets_go_of_its_last_item(make):
+    item = threading.Event()
+    gone = weakref.ref(item)
+    make(lambda item: item.set()).submit(item)
+    item.wait()
+    del item
+    gc.collect()
+    eventually(lambda: gone() is None)
+
+
+def test_an_item_that_found_no_thread_runs_with_the_next(make, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    executor = make(seen := Seen())
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        executor.submit(1)
+    executor.submit(2)
+    assert seen.wait(2) == [1, 2]
+
+
+def test_call_on_thread_gives_the_value_the_error_or_a_timeout():
+    soon, release = monotonic() + PATIENCE, threading.Event()
+    assert call_on_thread(threading.get_ident, soon, "it") != threading.get_ident()
+    with pytest.raises(ZeroDivisionError):
+        call_on_thread(lambda: 1 / 0, soon, "it")
+    with pytest.raises(CotalTimeoutError, match="the source did not answer"):
+        call_on_thread(release.wait, monotonic(), "the source")
+    release.set()
