@@ -42,7 +42,8 @@ class _RosterSource:
     def refresh(self) -> None:
         self._roster = self._endpoint.roster(_READ_TIMEOUT)
 
-    def html(self, notes: list[str], alert: str) -> str:
+    def html(self, alert: str) -> str:
+        notes = ["live"] * (self._roster.view.fresh and not alert)
         return markup.roster(self._roster, self._roster.view, now_ms(), notes, alert)
 
     def close(self) -> None:
@@ -58,7 +59,8 @@ class _ChannelSource:
         self._tapped: deque[Message] = deque(maxlen=limit)
         self._posts: list[Message] = []
         self._reconnects: int | None = None
-        self._connected = True
+        self._silent = False
+        self._watches_presence = not endpoint._config.settings.read_once
         # The tap comes first, so that no post can fall between it and the history.
         self._tap = endpoint.tap(self._on_frame, channel=pattern, timeout=timeout)
         try:
@@ -73,9 +75,11 @@ class _ChannelSource:
 
     def refresh(self, timeout: float | None = _READ_TIMEOUT) -> None:
         health = self._endpoint.health()
-        self._connected = health["state"] == "connected"
+        # Heartbeats stop long before a stalled connection is given up, if we watch them at all.
+        stalled = health["presence_view"] == "stale" and self._watches_presence
+        self._silent = stalled or health["state"] != "connected"
         reconnects = health["retries"]["reconnects"]
-        if self._connected and reconnects != self._reconnects:
+        if health["state"] == "connected" and reconnects != self._reconnects:
             # The tap has missed whatever was posted during the outage.
             self._tapped.clear()
             self._posts = list(
@@ -87,10 +91,10 @@ class _ChannelSource:
         older = [post for post in self._posts if _key(post) not in repeated]
         self._posts = [*older, *{_key(post): post for post in fresh}.values()][-self._limit :]
 
-    def html(self, notes: list[str], alert: str) -> str:
-        if not (alert or self._connected):
-            alert = "stale: the broker is out of reach"
-        return markup.posts(self._pattern, self._posts, notes, alert)
+    def html(self, alert: str) -> str:
+        if not alert and self._silent:
+            alert = "stale: nothing is arriving from the broker"
+        return markup.posts(self._pattern, self._posts, ["live"] * (not alert), alert)
 
     def close(self) -> None:
         self._tap.close()
@@ -109,7 +113,7 @@ class LiveView:
         self._publisher = shell.display_pub
         self._id = uuid.uuid4().hex
         self._closing, self._ended = False, Latch()
-        self._html = source.html(["live"], "")
+        self._html = source.html("")
         self._shown_in: int | None = None
         self._ipython_display_()
         thread = session.new_queue("cotal-live", LiveView._run, 1)
@@ -152,7 +156,7 @@ class LiveView:
                 if (began := monotonic()) >= due and not self._session.stop_requested:
                     self._redraw()
                     due = monotonic() + min(10, max(_INTERVAL, _REST * (monotonic() - began)))
-            self._draw([], "no longer live: " + ("closed" if self._closing else "endpoint stopped"))
+            self._draw("no longer live: " + ("closed" if self._closing else "endpoint stopped"))
         except Exception as error:
             self._session.emit("error", error)
         finally:
@@ -163,12 +167,12 @@ class LiveView:
         try:
             self._source.refresh()
         except CotalError as error:
-            self._draw([], f"stale: {error}")
+            self._draw(f"stale: {error}")
         else:
-            self._draw(["live"], "")
+            self._draw("")
 
-    def _draw(self, notes: list[str], alert: str) -> None:
-        html = self._source.html(notes, alert)
+    def _draw(self, alert: str) -> None:
+        html = self._source.html(alert)
         if html != self._html:
             self._html = html
             self._publish(update=True)

@@ -142,7 +142,7 @@ def channels(records: Sequence[Mapping[str, Any]]) -> str:
         for info in records[:MAX_ROWS]
     )
     heads = (key.replace("_", " ") for key in keys)
-    return _table("Channels", [_count(len(records), "channel")], heads, rows)
+    return _table("Channel list", [_count(len(records), "channel")], heads, rows)
 
 
 def facts(title: str, pairs: Mapping[str, object]) -> str:
