@@ -36,11 +36,14 @@ from cotal_sync.errors import (
 
 class PresenceCalls(Life):
     def roster(self, timeout: float | None = None) -> Roster:
-        """Who is present. During an outage it is the last known roster, whose view is not fresh."""
+        """Who is present. During an outage it is the last known roster, whose view is not fresh.
+
+        With ``watch_presence=False`` this is ``read_presence()``.
+        """
         deadline = self._deadline(timeout)
         session = self._connected(deadline)
         node = session.full
-        if not node.book.watching:
+        if not node.ctx.duties.watch_presence:
             return self._read(session, deadline)
 
         async def listing() -> Listing:
@@ -116,7 +119,7 @@ class PresenceCalls(Life):
         session = self._connected(deadline)
         # To a caller, the row with its own id is a sibling process that may well be meant.
         wait = partial(session.full.directory.wait_for_peer, folded, role, skip_self=self._peer)
-        wanted = " with role ".join(repr(part) for part in (name or "a peer", role) if part)
+        wanted = "a live peer" + f" called {name!r}" * bool(name) + f" as {role!r}" * bool(role)
         return presence.read_presence(session.call(f"waiting for {wanted}", wait, deadline))
 
     def set_status(
@@ -169,9 +172,11 @@ class PresenceCalls(Life):
         """Record real work, at epoch milliseconds or now. The next heartbeat carries it."""
         if at is not None and (isinstance(at, bool) or not isinstance(at, int | float)):
             raise TypeError(f"at must be epoch milliseconds, not {type(at).__name__}")
+        # A subclass, such as numpy's float, is no JSON number.
+        stamp = now_ms() if at is None else float(at) if isinstance(at, float) else int(at)
         self._running()
         with self._lock:
-            self._own = self._own.with_active_at(now_ms() if at is None else at)
+            self._own = self._own.with_active_at(stamp)
 
     def presence_write_failure(self) -> PresenceWriteFailure | None:
         """The present run of failed presence writes, or None if the last one worked."""
@@ -227,6 +232,8 @@ def _write_condition(condition: object, message: str | None) -> Json:
     if isinstance(condition, Condition):
         condition = attrs.asdict(condition)
     members = dict(condition) if isinstance(condition, Mapping) else {"code": condition}
+    for key in members:
+        names.check_choice(key, "a condition's key", attrs.fields_dict(Condition))
     members["message"] = members.get("message") if message is None else message
     code = names.check_choice(members.get("code"), "condition.code", presence.CONDITION_CODES)
     written: Json = {"code": code}

@@ -49,7 +49,7 @@ class Directory:
 
     def _unknown(self, mentions: Iterable[str]) -> list[str]:
         own_name = names.fold(self._ctx.settings.name)
-        return [name for name in mentions if name != own_name and not self._roster.named(name)]
+        return [name for name in mentions if name != own_name and not self._roster.has_name(name)]
 
     def resolve(self, name: str, doubt: CotalError | None) -> str:
         """``doubt`` is why the roster could not be refreshed, and then the reason for any miss."""
@@ -109,7 +109,11 @@ class Directory:
                 return True
             await self._watch.catch_up(conn)
         else:
+            # A read that was already under way may have passed the row of a peer just started.
+            joined = self._reader.is_reading(conn)
             await self._reader.read(conn)
+            if joined and not all_live():
+                await self._reader.read(conn)
         if all_live():
             return True
         return self._book.view().fresh and not await self._was_just_wiped(conn)
@@ -135,7 +139,9 @@ class Directory:
             else:
                 await self._ctx.link.connection()
             if self._book.view().fresh:
-                for row in self._roster.named(name) if name else self._roster.rows.values():
+                roster = self._roster
+                rows = roster.named(name, self._own_id, live=True) if name else roster.rows.values()
+                for row in rows:
                     card = row["card"]
                     own = skip_self and card["id"] == self._own_id
                     if is_live(row) and not own and role in (None, card.get("role")):

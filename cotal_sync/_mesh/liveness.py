@@ -20,6 +20,8 @@ _MAX_QUEUED_PROBES = 256
 async def probe(ctx: Context, plane: str, timeout: float) -> Liveness:
     conn = ctx.link.connected()
     subject = ctx.space.liveness_subject(plane, ctx.identity.id)
+    if ctx.exclusions()(subject):
+        return Liveness(plane, "unknown")
     try:
         reply = await conn.request(subject, timeout=timeout, reply_beneath=True)
     except CotalError:
@@ -29,21 +31,35 @@ async def probe(ctx: Context, plane: str, timeout: float) -> Liveness:
     return read_answer(plane, reply.body)
 
 
+class _State:
+    """A user's ``read_state``, whose calls never overlap, even across connections."""
+
+    def __init__(self, ctx: Context, read_state: Callable[[], object]) -> None:
+        self._ctx, self._read_state = ctx, read_state
+        self._call: asyncio.Future[object] | None = None
+
+    async def read(self) -> object:
+        if self._call and not self._call.done():
+            await asyncio.wait([self._call])
+        call = self._call = asyncio.ensure_future(self._ctx.host.offload(self._read_state))
+        await asyncio.wait([call])
+        return "unknown" if call.exception() else call.result()
+
+
 class Responders:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._states: dict[str, Callable[[], object]] = {}
+        self._states: dict[str, _State] = {}
         self._serving: dict[str, tuple[Connection, str, asyncio.Task[None]]] = {}
 
     async def serve(self, plane: str, read_state: Callable[[], object]) -> None:
-        await self._listen(self._ctx.link.connected(), plane, read_state)
-        self._states[plane] = read_state
+        await self._listen(self._ctx.link.connected(), plane, _State(self._ctx, read_state))
 
     async def bind(self, conn: Connection) -> None:
-        for plane, read_state in list(self._states.items()):
-            await self._listen(conn, plane, read_state)
+        for plane, state in list(self._states.items()):
+            await self._listen(conn, plane, state)
 
-    async def _listen(self, conn: Connection, plane: str, read_state: Callable[[], object]) -> None:
+    async def _listen(self, conn: Connection, plane: str, state: _State) -> None:
         probes: asyncio.Queue[str] = asyncio.Queue(_MAX_QUEUED_PROBES)
 
         def on_probe(subject: str, reply: str, _headers: bytes, _body: bytes) -> None:
@@ -63,22 +79,14 @@ class Responders:
         if previous := self._serving.get(plane):
             previous[0].unsubscribe(previous[1])
             previous[2].cancel()
-        answering = conn.scope.spawn(self._answer(conn, plane, read_state, probes))
-        self._serving[plane] = conn, sid, answering
+        answering = conn.scope.spawn(_answer(conn, plane, state, probes))
+        self._states[plane], self._serving[plane] = state, (conn, sid, answering)
+        # Until the broker has dropped the earlier subscription, it may still pick that one.
         await conn.flush()
 
-    async def _answer(
-        self,
-        conn: Connection,
-        plane: str,
-        read_state: Callable[[], object],
-        probes: asyncio.Queue[str],
-    ) -> None:
-        instance = str(uuid.uuid4())
-        while True:
-            reply = await probes.get()
-            try:
-                state = await self._ctx.host.offload(read_state)
-            except Exception:
-                state = "unknown"
-            conn.publish(reply, write_answer(plane, state, instance))
+
+async def _answer(conn: Connection, plane: str, state: _State, probes: asyncio.Queue[str]) -> None:
+    instance = str(uuid.uuid4())
+    while True:
+        reply = await probes.get()
+        conn.publish(reply, write_answer(plane, await state.read(), instance))

@@ -30,9 +30,12 @@ class PresenceReader:
         self._ctx, self._book = ctx, book
         self._reading: tuple[Connection, asyncio.Task[None]] | None = None
 
+    def is_reading(self, conn: Connection) -> bool:
+        return bool(self._reading and self._reading[0] is conn and not self._reading[1].done())
+
     async def read(self, conn: Connection) -> None:
         """Refresh the roster. Calls that overlap share one read."""
-        if self._reading is None or self._reading[0] is not conn or self._reading[1].done():
+        if self._reading is None or not self.is_reading(conn):
             self._reading = conn, self._ctx.scope.task(self._read(conn))
         await asyncio.shield(self._reading[1])
 
@@ -40,7 +43,7 @@ class PresenceReader:
         """The single read that stands in for the watch under ``read_once``."""
         now, rows = await self._fetch(conn)
         changes = [self._book.roster.put(key, row, now) for key, row in rows.items()]
-        self._book.announce(filter(None, changes))
+        self._book.announce([*filter(None, changes), *self._book.roster.keep_only(rows)])
         self._mark_read(rows)
 
     async def _read(self, conn: Connection) -> None:

@@ -35,8 +35,7 @@ class PresenceWatch:
         interval = max(0.5, self._ctx.settings.presence_ttl / 3)
         self._sweeps = conn.scope.every(interval, lambda: self._sweep(conn))
         watch = await self._watches.replace(conn)
-        self._book.first_bucket = self._book.first_bucket or self._watches.created
-        if watch.expected == 0 and not registering:
+        if watch.found_nothing and not registering:
             self._freshness.hold_empty()
         self._check_snapshot(watch)
 
@@ -49,7 +48,7 @@ class PresenceWatch:
 
     async def catch_up(self, conn: Connection) -> None:
         """Return once the roster holds everything that the bucket held at the call."""
-        await self._watches.catch_up(conn)
+        self._check_snapshot(await self._watches.catch_up(conn))
 
     def _disconnected(self) -> None:
         now = now_ms()
@@ -57,21 +56,22 @@ class PresenceWatch:
         self._book.announce_view(now)
 
     def _on_entry(self, key: str, value: bytes | None) -> None:
-        book, now = self._book, now_ms()
+        book, watch, now = self._book, self._watches.current, now_ms()
         if key != MAINTENANCE_KEY:
-            self._freshness.heard(now)
+            as_of = self._freshness.heard(now, self._watches.stored)
             if value is None:
                 change = book.roster.remove(key)
             else:
                 row = book.decode(key, value)
-                change = book.roster.put(key, row, now) if row else None
+                change = book.roster.put(key, row, as_of) if row else None
             if change:
                 book.announce((change,))
-        if not self._freshness.populated and (watch := self._watches.current):
+        if not self._freshness.populated and watch:
             self._freshness.populated = watch.complete
         book.announce_view(now)
 
     def _check_snapshot(self, watch: BucketWatch) -> None:
+        self._book.first_bucket = self._book.first_bucket or self._watches.created
         if watch.delivered and watch.complete:
             self._freshness.populated = True
         self._book.announce_view(now_ms())
@@ -89,10 +89,13 @@ class PresenceWatch:
             self._repair = conn.scope.spawn(repair)
 
     async def _rebind(self, conn: Connection, silence: float) -> None:
+        # With no watch, the bucket was missing when we connected, and peers have yet to find it.
+        was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
-        if watch.expected == 0 and not watch.delivered and not self._rewrite():
-            self._book.announce(self._book.roster.age_out(math.inf))
+        if watch.found_nothing and not self._rewrite():
             self._freshness.hold_empty()
+            if was_watching:
+                self._take_all_offline()
         self._check_snapshot(watch)
         self._ctx.warn(
             "presence-rebound",
@@ -104,3 +107,8 @@ class PresenceWatch:
         # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
         with contextlib.suppress(CotalError):
             await self._watches.catch_up(conn)
+            if self._freshness.holding:
+                self._take_all_offline()
+
+    def _take_all_offline(self) -> None:
+        self._book.announce(self._book.roster.age_out(math.inf))

@@ -57,13 +57,13 @@ class PresenceWriter:
             self._conn.scope.spawn(self.write(self._conn))
         return self._conn is not None
 
-    async def write(self, conn: Connection) -> None:
+    async def write(self, conn: Connection, timeout: float = REQUEST_TIMEOUT) -> None:
         health = self._health
         if health is None:
             return
         number = health.start()
         try:
-            await self._put(conn, offline=False)
+            await self._put(conn, timeout, offline=False)
         except CotalError as error:
             if health is self._health and health.failed(number, str(error), now_ms()):
                 self._report_stuck()
@@ -74,9 +74,9 @@ class PresenceWriter:
         self.pause()
         if self.registered:
             with contextlib.suppress(CotalError):
-                await self._put(conn, offline=True)
+                await self._put(conn, REQUEST_TIMEOUT, offline=True)
 
-    async def _put(self, conn: Connection, *, offline: bool) -> None:
+    async def _put(self, conn: Connection, timeout: float, *, offline: bool) -> None:
         body = jsontext.dump(self._row(now_ms(), offline))
         if len(body) > conn.max_payload:
             raise MessageTooLargeError(
@@ -84,8 +84,7 @@ class PresenceWriter:
                 size=len(body),
                 limit=conn.max_payload,
             )
-        # A write that takes longer than the TTL would arrive already expired.
-        reply = await conn.request(self._subject, body, min(REQUEST_TIMEOUT, self._ttl))
+        reply = await conn.request(self._subject, body, timeout)
         jetstream.read_answer(self._subject, reply)
 
     def _beat(self, conn: Connection) -> None:
@@ -93,13 +92,15 @@ class PresenceWriter:
 
     async def _write_beat(self, conn: Connection) -> None:
         try:
-            await self.write(conn)
+            # A beat that takes longer than the TTL would arrive already expired.
+            await self.write(conn, min(REQUEST_TIMEOUT, self._ttl))
         except CotalError as error:
             if conn is self._conn:
                 self._ctx.warn("heartbeat-failed", f"a presence heartbeat failed: {error}")
             if jetstream.has_code(error, jetstream.NO_RESPONDERS) and not self._ctx.authed:
                 with contextlib.suppress(CotalError):
                     await provision.open_bucket(self._ctx, conn, "presence")
+                    await self.write(conn)
 
     def _report_stuck(self) -> None:
         if failure := self.failure():

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import Iterable
 
 from cotal_sync._mesh.context import Context, now_ms
 from cotal_sync._rules.freshness import CURRENT, UNPOPULATED, Freshness, PresenceView
 from cotal_sync._rules.roster import Change, RosterState
-from cotal_sync._transport.scope import Pulse
+from cotal_sync._transport.scope import Alarm, Pulse
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
@@ -17,6 +16,10 @@ from cotal_sync._wire.presence import bad_field
 from cotal_sync.errors import BadMessageError
 
 Listing = tuple[list[Json], PresenceView]
+
+# A roster event lists every peer, so a large roster gathers its changes for longer. Otherwise
+# the events would come faster than they can be converted, and hold up every other kind.
+_GATHER_PER_ROW = 50e-6
 
 
 class RosterBook:
@@ -32,7 +35,7 @@ class RosterBook:
         self.first_bucket: str | None = None
         self.ever_populated = False
         self._view_state = UNPOPULATED.state
-        self._roster_event_due = False
+        self._roster_event = Alarm(ctx.scope, lambda: ctx.host.emit("roster", self.listing()))
 
     def view(self) -> PresenceView:
         return self.freshness.view(now_ms()) if self._ctx.duties.watch_presence else CURRENT
@@ -67,19 +70,13 @@ class RosterBook:
             if change.type:
                 self._ctx.host.emit("presence", change)
             self.changed.fire()
-            # One roster event serves a whole burst, since each one lists every peer.
-            if not self._roster_event_due and self._ctx.host.listens("roster"):
-                self._roster_event_due = True
-                asyncio.get_running_loop().call_soon(self._announce_roster)
-
-    def _announce_roster(self) -> None:
-        self._roster_event_due = False
-        self._ctx.host.emit("roster", self.listing())
+            if self._ctx.host.listens("roster"):
+                self._roster_event.after(len(self.roster.rows) * _GATHER_PER_ROW)
 
     def announce_view(self, now: int) -> None:
         view = self.freshness.view(now)
         if view.state != self._view_state:
             self._view_state = view.state
-            self.ever_populated = self.ever_populated or view.fresh
+            self.ever_populated = self.ever_populated or self.freshness.populated
             self._ctx.host.emit("presence-view", view)
             self.changed.fire()

@@ -20,6 +20,8 @@ class Watches:
         self.current: BucketWatch | None = None
         #: When the bucket under the current watch was created.
         self.created: str | None = None
+        #: When the broker stored the latest entry, in epoch ms, unless that was a replayed one.
+        self.stored: float | None = None
         self._live: set[BucketWatch] = set()
         self._retiring: set[asyncio.Task[None]] = set()
         self._conn: Connection | None = None
@@ -32,17 +34,20 @@ class Watches:
             self._conn, self.current, self._live = conn, None, set()
         async with self._one_at_a_time:
             info = await provision.open_bucket(self._ctx, conn, self._kind)
-            watch = await self._start(conn)
-            if self.current:
-                self._retire(conn, self.current)
-            self.current, self.created = watch, info["created"]
-            return watch
+            return await self._install(conn, info["created"])
+
+    async def _install(self, conn: Connection, created: str) -> BucketWatch:
+        watch = await self._start(conn)
+        if self.current:
+            self._retire(conn, self.current)
+        self.current, self.created = watch, created
+        return watch
 
     async def _start(self, conn: Connection) -> BucketWatch:
         self._check_in_use(conn)
         ctx, space = self._ctx, self._ctx.space
         stream, prefix = space.bucket_stream(self._kind), space.key_subject(self._kind, "")
-        watch = BucketWatch(conn, stream, prefix, self._on_entry, ctx.exclusions(), ctx.warning)
+        watch = BucketWatch(conn, stream, prefix, self._deliver, ctx.exclusions(), ctx.warning)
         self._live.add(watch)
         try:
             await watch.start()
@@ -52,17 +57,26 @@ class Watches:
             raise
         return watch
 
+    def _deliver(self, key: str, value: bytes | None, stored: float | None) -> None:
+        self.stored = stored
+        self._on_entry(key, value)
+
     def _check_in_use(self, conn: Connection) -> None:
         if conn is self._retired or conn is not self._conn:
             raise NotConnectedError("the connection is being closed")
 
-    async def catch_up(self, conn: Connection) -> None:
-        """Return once everything that is in the bucket now has been delivered."""
-        info = await provision.open_bucket(self._ctx, conn, self._kind)
-        watch = self.current
-        if watch is None or info["created"] != self.created:
-            watch = await self.replace(conn)
-        await watch.catch_up(info["state"])
+    async def catch_up(self, conn: Connection) -> BucketWatch:
+        """Return the watch, once it has delivered everything that is in the bucket now."""
+        while True:
+            info = await provision.open_bucket(self._ctx, conn, self._kind)
+            async with self._one_at_a_time:
+                self._check_in_use(conn)
+                watch = self.current
+                if watch is None or info["created"] != self.created:
+                    watch = await self._install(conn, info["created"])
+            await watch.catch_up(info["state"])
+            if watch is self.current:
+                return watch
 
     async def retire(self) -> None:
         """End every watch, before the connection is closed on purpose."""

@@ -2,6 +2,7 @@
 
 Silence from one peer counts against it only while others are being heard. Silence from all
 of them says that our own link is at fault: the view turns stale and nobody goes offline.
+On a link that only lags, peers are judged as of the moment that the watch has reached.
 Times are epoch ms.
 """
 
@@ -27,6 +28,9 @@ class PresenceView:
 CURRENT = PresenceView("current")
 UNPOPULATED = PresenceView("unpopulated")
 
+# How fast a steady lag is put down to the broker's clock, which may drift or be set.
+_DRIFT = 0.01
+
 
 class Freshness:
     def __init__(self, ttl: float) -> None:
@@ -34,7 +38,9 @@ class Freshness:
         self.populated = False
         #: The bucket was empty, so silence is all that can be expected.
         self.holding = False
-        self._last = 0.0
+        self._connected_at = self._last = self._lag = 0.0
+        #: The least difference seen between our clock on receipt and the broker's on storing.
+        self._offset = math.inf
         self._lost_at: float | None = None
         self._spare_until = 0.0
         self._rebind_began = -math.inf
@@ -44,18 +50,28 @@ class Freshness:
             # Peers may have lost the same broker, and need time to come back.
             self._spare_until = now + self._ttl
         self.populated = self.holding = False
-        self._lost_at, self._last, self._rebind_began = None, 0.0, now
+        self._connected_at = self._rebind_began = now
+        self._lost_at, self._last, self._lag, self._offset = None, 0.0, 0.0, math.inf
 
     def disconnected(self, now: float) -> None:
         if self._lost_at is None:
             self._lost_at = min(now, self._last + self._ttl) if self._last else now
 
-    def heard(self, now: float) -> None:
-        silence = now - self._last
-        if self._last and silence > self._ttl / 2:
-            # What was held up is still arriving, so nobody is judged by the first of it.
-            self._spare_until = now + (self._ttl if silence > self._ttl else self._ttl / 4)
-        self._last, self.holding = now, False
+    def heard(self, now: float, stored: float | None = None) -> float:
+        """Returns the moment by which to judge the entry, which is ``now`` less the link's lag.
+
+        ``stored`` is when the broker stored it, by its own clock. A replayed entry has none.
+        """
+        silence = now - (self._last or self._connected_at)
+        if silence > self._ttl / 2:
+            # The broker may have been the one held up, so nobody is judged by the first to speak.
+            grace = self._ttl if silence > self._ttl else self._ttl / 4
+            self._spare_until = max(self._spare_until, now + grace)
+        self._last, self._lag, self.holding = now, 0.0, False
+        if stored:
+            self._offset = min(now - stored, self._offset + abs(silence) * _DRIFT)
+            self._lag = now - stored - self._offset
+        return now - self._lag
 
     def hold_empty(self) -> None:
         self.populated = self.holding = True
@@ -68,7 +84,7 @@ class Freshness:
             return PresenceView("stale", self._lost_at)
         if self.holding or now < self._last + self._ttl:
             return CURRENT
-        return PresenceView("stale", self._last + self._ttl)
+        return PresenceView("stale", self._last + self._ttl if self._last else self._connected_at)
 
     def doubtful_view(self, now: float) -> PresenceView:
         return PresenceView("stale", self._last or now) if self.populated else UNPOPULATED
@@ -87,6 +103,6 @@ class Freshness:
 
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
-        if now < self._spare_until or not self.view(now).fresh:
+        if self.holding or now < self._spare_until or not self.view(now).fresh:
             return None
-        return now if self.holding else min(now, self._last)
+        return min(now, self._last - self._lag)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cotal_sync._wire import names
@@ -50,7 +51,9 @@ class RosterState:
     def __init__(self, ttl: float) -> None:
         self._ttl = ttl
         self.rows: dict[str, Json] = {}
-        self._ids_by_name: dict[str, list[str]] = {}
+        # By folded name and liveness, since every restart can leave an offline namesake behind.
+        self._ids: dict[tuple[str, bool], dict[str, None]] = {}
+        self._ids_by_folded_id: dict[str, list[str]] = {}
 
     def put(self, key: str, row: Json, now: float) -> Change | None:
         known = self.rows.get(key)
@@ -75,43 +78,61 @@ class RosterState:
     def age_out(self, heard_until: float) -> list[Change]:
         """Take offline the peers that had been silent for a TTL at ``heard_until``."""
         cutoff = heard_until - self._ttl
-        overdue = [key for key, row in self.rows.items() if row["ts"] < cutoff]
+        overdue = [key for key, row in self.rows.items() if row["ts"] < cutoff and is_live(row)]
         return [change for key in overdue if (change := self.remove(key))]
+
+    def keep_only(self, found: dict[str, Json]) -> list[Change]:
+        """Take offline the peers that a complete read did not find."""
+        missing = [key for key in self.rows if key not in found]
+        return [change for key in missing if (change := self.remove(key))]
 
     def merge(self, found: dict[str, Json], now: float) -> None:
         """Apply a complete read. A peer that it lacks stays listed, as offline."""
-        for key in self.rows.keys() - found.keys():
-            self.remove(key)
+        self.keep_only(found)
         for key, row in found.items():
             alive = is_live(row) and now - row["ts"] <= self._ttl
             self._store(key, row if alive else as_offline(row))
 
-    def named(self, folded_name: str) -> list[Json]:
-        return [self.rows[key] for key in self._ids_by_name.get(folded_name, ())]
+    def has_name(self, folded_name: str) -> bool:
+        return (folded_name, True) in self._ids or (folded_name, False) in self._ids
+
+    def named(self, folded_name: str, own_id: str, *, live: bool) -> list[Json]:
+        """The live or the offline peers that a bare name stands for, ourselves included.
+
+        For a signed-in user it stands for that user's own actor, or else for a peer of theirs
+        with that display name. It never crosses owners.
+        """
+        owner = own_id.partition(".")[0]
+        keys: Iterable[str] = self._ids.get((folded_name, live), ())
+        if owner != "local":
+            actors = self._ids_by_folded_id.get(f"{owner}.{folded_name}", keys)
+            keys = [key for key in actors if key.startswith(f"{owner}.")]
+        rows = [self.rows[key] for key in keys if names.is_principal(key)]
+        return [row for row in rows if is_live(row) == live]
 
     def candidates(self, folded_name: str, own_id: str) -> list[Json]:
         """Whom a name may mean: its live holders, or else its offline ones, never ourselves."""
-        owner = own_id.partition(".")[0]
-        # Between signed-in users, a bare name never crosses owners.
-        prefix = "" if owner == "local" else f"{owner}."
-        rows = [
-            self.rows[key]
-            for key in self._ids_by_name.get(folded_name, ())
-            if key != own_id and key.startswith(prefix) and names.is_principal(key)
-        ]
-        return [row for row in rows if is_live(row)] or rows
+        for live in (True, False):
+            rows = self.named(folded_name, own_id, live=live)
+            if others := [row for row in rows if row["card"]["id"] != own_id]:
+                return others
+        return []
 
     def _store(self, key: str, row: Json) -> Json:
         before = self.rows.get(key)
         self.rows[key] = row
-        name = row["card"]["name"]
-        if before is None or before["card"]["name"] != name:
-            if before is not None:
-                self._unindex(key, names.fold(before["card"]["name"]))
-            self._ids_by_name.setdefault(names.fold(name), []).append(key)
+        if before is None:
+            self._ids_by_folded_id.setdefault(key.lower(), []).append(key)
+        elif before["status"] == row["status"] and before["card"]["name"] == row["card"]["name"]:
+            return row
+        else:
+            place = _place(before)
+            del self._ids[place][key]
+            if not self._ids[place]:
+                del self._ids[place]
+        self._ids.setdefault(_place(row), {})[key] = None
         return row
 
-    def _unindex(self, key: str, folded_name: str) -> None:
-        self._ids_by_name[folded_name].remove(key)
-        if not self._ids_by_name[folded_name]:
-            del self._ids_by_name[folded_name]
+
+def _place(row: Json) -> tuple[str, bool]:
+    return names.fold(row["card"]["name"]), is_live(row)

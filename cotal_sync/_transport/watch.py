@@ -25,8 +25,9 @@ _CATCH_UP = 1.0
 
 
 class BucketWatch:
-    """Calls ``on_entry`` with each key and its value, which is None for a tombstone.
+    """Calls ``on_entry`` with each key, its value, and when the broker stored it, in epoch ms.
 
+    A tombstone's value is None, and so is the time of an entry that is part of a replay.
     ``is_excluded`` tells whether the credential is known to refuse a subject.
     """
 
@@ -35,7 +36,7 @@ class BucketWatch:
         conn: Connection,
         stream: str,
         prefix: str,
-        on_entry: Callable[[str, bytes | None], None],
+        on_entry: Callable[[str, bytes | None, float | None], None],
         is_excluded: Callable[[str], bool],
         warn: Callable[[CotalError], None],
     ) -> None:
@@ -58,6 +59,11 @@ class BucketWatch:
     def complete(self) -> bool:
         """Whether the snapshot is in. Entries can expire unsent, so the count may not be met."""
         return self._drained or (self.expected is not None and self.delivered >= self.expected)
+
+    @property
+    def found_nothing(self) -> bool:
+        """Whether the bucket was empty at the start, and nothing has come since."""
+        return self.expected == 0 and not self._seq
 
     async def start(self) -> None:
         self._serial += 1
@@ -90,10 +96,13 @@ class BucketWatch:
         }
 
     async def catch_up(self, state: Json) -> None:
-        """Return once everything in a stream whose ``state`` was just read has been delivered."""
+        """Return once everything in a stream whose ``state`` was just read has been delivered.
+
+        It also returns if this watch is retired meanwhile.
+        """
 
         def caught_up() -> bool:
-            return not state["messages"] or self._seq >= state["last_seq"]
+            return self._retired or not state["messages"] or self._seq >= state["last_seq"]
 
         seq = -1
         while seq != self._seq:
@@ -110,6 +119,7 @@ class BucketWatch:
         self._retired = True
         self._heartbeat.cancel()
         self._conn.unsubscribe(self._sid)
+        self._progress.fire()
 
     async def retire(self) -> None:
         """Stop local delivery, then delete the consumer if we may. Never raises."""
@@ -142,10 +152,11 @@ class BucketWatch:
         elif stamp.delivery != self.delivered + 1:
             self._heal()
         else:
+            stored = stamp.stored_ns / 1e6 if self.complete else None
             self.delivered, self._seq = stamp.delivery, stamp.seq
             self._drained = self._drained or not stamp.pending
             gone = headers and jetstream.is_tombstone(parse_headers(headers))
-            self._on_entry(subject[len(self._prefix) :], None if gone else body)
+            self._on_entry(subject[len(self._prefix) :], None if gone else body, stored)
             self._progress.fire()
 
     def _on_control(self, reply: str, headers: bytes) -> None:
