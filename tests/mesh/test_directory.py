@@ -1,0 +1,177 @@
+"""From names to peers: sends, mentions and wait_for_peer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cotal_sync import (
+    AmbiguousPeerError,
+    CotalTimeoutError,
+    SendTimeoutError,
+    UnknownPeerError,
+)
+from tests.support import eventually, listen, on_both_meshes
+from tests.support.presence import (
+    CREATE,
+    DIRECT_GET,
+    NO_BEATS,
+    STREAM,
+    delete_consumers,
+    is_entry,
+    later,
+    make_bucket,
+    put_row,
+)
+from tests.support.wire import now_ms
+
+pytestmark = pytest.mark.mesh(presence_ttl=600, daemon=False)
+
+in_both_modes = pytest.mark.parametrize("watching", [True, False], ids=["watch", "read"])
+
+
+def to(sender, name, **options):
+    return sender.unicast(name, "hello", **options).message.to
+
+
+@on_both_meshes
+@in_both_modes
+def test_a_name_means_one_live_peer_or_else_one_offline_peer(mesh, wire, watching):
+    me = mesh.connect("me", watch_presence=watching)
+    put_row(wire, "local.old", "Bob", status="offline")
+    assert to(me, "bob") == "local.old"
+    put_row(wire, "local.new", "bob")
+    assert to(me, "BOB") == "local.new"
+
+    put_row(wire, "local.twin", "bob", status="working")
+    eventually(lambda: "local.twin" in [row.card.id for row in me.roster()])
+    with pytest.raises(AmbiguousPeerError, match=r"local\.new, local\.twin") as ambiguous:
+        to(me, "bob")
+    assert [row.status for row in ambiguous.value.candidates] == ["idle", "working"]
+    assert to(me, "local.twin") == "local.twin"
+    for name in ("bo", "me"):
+        with pytest.raises(UnknownPeerError) as unknown:
+            to(me, name)
+        assert unknown.value.name == name
+    assert wire.state("DM")["messages"] == 3
+
+
+@in_both_modes
+def test_a_post_is_refused_whole_if_a_mention_is_nobodys_name(mesh, wire, watching):
+    me = mesh.endpoint("me", watch_presence=watching)
+    mesh.connect("ann")
+    put_row(wire, "local.left", status="offline")
+    with pytest.raises(UnknownPeerError, match="'ghost'"):
+        me.multicast("general", "unsent", mentions=["ann", "ghost"])
+    me.multicast("general", "sent", mentions=["Ann", "left", "me"])
+    assert [post["mentions"] for _, _, post in wire.stored("CHAT")] == [["ann", "left", "me"]]
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.violates_permissions  # A bearer's rights are unknown, so the watch deletes are tried.
+def test_a_signed_in_users_names_never_cross_owners(mesh, wire):
+    me = mesh.connect("me", bearer=mesh.bearer("agent"))
+    own, foreign = me.id.partition(".")[0], "u_" + "b" * 26
+    put_row(wire, f"{foreign}.bob")
+    with pytest.raises(UnknownPeerError):
+        to(me, "bob")
+    with pytest.raises(CotalTimeoutError):
+        me.wait_for_peer("bob", timeout=0.05)
+    assert to(me, f"{foreign}.bob") == f"{foreign}.bob"
+    put_row(wire, f"{own}.bob", "Robert")
+    assert to(me, "bob") == to(me, "robert") == me.wait_for_peer("bob").card.id == f"{own}.bob"
+
+
+def test_a_miss_first_makes_sure_that_the_watch_is_up_to_date(mesh, wire):
+    me = mesh.connect("me", **NO_BEATS)
+    me.roster()
+    delete_consumers(wire)
+    put_row(wire, "local.bob")
+    assert to(me, "bob") == "local.bob"
+
+
+def test_a_miss_is_not_judged_by_a_read_that_began_before_the_send(mesh, proxy, wire):
+    me = mesh.connect("me", servers=proxy.url, watch_presence=False, **NO_BEATS)
+    proxy.stall("down")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(me.read_presence)
+        eventually(lambda: any(b"Nats-Subject" in frame.body for frame in proxy.received))
+        put_row(wire, "local.bob")
+        sending = me.futures.unicast("bob", "hello")
+        eventually(lambda: me.health()["pending_sends"])
+        proxy.resume()
+        assert sending.result().message.to == "local.bob"
+    assert len(proxy.published(DIRECT_GET)) == 2
+
+
+def test_a_view_that_is_not_current_never_calls_a_peer_unknown(mesh, proxy, wire):
+    proxy.to_client = lambda frame: not is_entry(frame)
+    me = mesh.connect("me", servers=proxy.url)
+    with pytest.raises(SendTimeoutError, match="too stale"):
+        to(me, "ghost", timeout=1.3)
+    assert wire.state("DM")["messages"] == 0
+
+
+@in_both_modes
+def test_after_a_restart_a_miss_waits_for_the_peer_to_write_again(mesh, make_wire, watching):
+    mesh.connect("first").stop()
+    mesh.restart()
+    me = mesh.connect("me", watch_presence=watching)
+    with pytest.raises(SendTimeoutError, match="newly rebuilt"):
+        to(me, "bob", timeout=0.3)
+    sending = me.futures.unicast("bob", "hello", timeout=30)
+    put_row(make_wire(mesh), "local.bob")
+    assert sending.result().message.to == "local.bob"
+
+
+def test_a_ttl_after_the_wipe_a_miss_is_unknown_again(mesh, wire):
+    me = mesh.connect("me", presence_ttl=0.5)
+    listen(me, "warning")
+    wiped = now_ms()
+    wire.api(f"STREAM.DELETE.{STREAM}")
+    with pytest.raises(UnknownPeerError):
+        to(me, "ghost", timeout=30)
+    assert now_ms() - wiped >= 500
+
+
+def test_misses_that_find_a_new_bucket_share_one_new_watch(mesh, proxy, wire):
+    me = mesh.connect("me", servers=proxy.url, **NO_BEATS)
+    me.roster()
+    wire.api(f"STREAM.DELETE.{STREAM}")
+    make_bucket(wire)
+    keys = [f"local.p{number}" for number in range(8)]
+    for key in keys:
+        put_row(wire, key, ts=later())
+    proxy.stall()
+    sending = [me.futures.unicast(key[6:], "hello") for key in keys]
+    eventually(lambda: me.health()["pending_sends"] == 8)
+    proxy.resume()
+    assert [future.result().message.to for future in sending] == keys
+    assert len(proxy.published(CREATE)) == 2
+
+
+@in_both_modes
+def test_wait_for_peer_returns_once_a_live_peer_fits(mesh, wire, watching):
+    me = mesh.connect("me", role="cook", watch_presence=watching)
+    put_row(wire, "local.ann", status="offline")
+    mesh.connect("ben", role="waiter")
+    for wanted in ({"name": "ann"}, {"role": "cook"}, {"name": "ben", "role": "cook"}):
+        with pytest.raises(CotalTimeoutError, match="waiting for a live peer"):
+            me.wait_for_peer(**wanted, timeout=0.05)
+    with ThreadPoolExecutor(2) as pool:
+        by_name = pool.submit(me.wait_for_peer, "ANN", timeout=30)
+        by_role = pool.submit(me.wait_for_peer, role="cook", timeout=30)
+        ann = mesh.connect("ann", role="cook")
+        assert by_name.result().card == by_role.result().card == ann.card
+
+
+def test_wait_for_peer_does_not_believe_a_stale_roster(mesh, proxy):
+    mesh.connect("ann")
+    me = mesh.connect("me", servers=proxy.url)
+    listen(me, "warning")
+    me.wait_for_peer("ann")
+    proxy.cut(refuse=True)
+    eventually(lambda: not me.presence_view().fresh)
+    with pytest.raises(CotalTimeoutError, match="not connected"):
+        me.wait_for_peer("ann", timeout=0.05)
+    proxy.resume()
+    assert me.wait_for_peer("ann", timeout=30).status == "idle"

@@ -1,0 +1,92 @@
+"""Scripted presence rows, and ways to see and disturb an endpoint's presence traffic."""
+
+import json
+import uuid
+
+from tests.support import Seen, eventually
+from tests.support.wire import now_ms, presence_row
+
+STREAM = "KV_cotal_presence_main"
+ROWS = "$KV.cotal_presence_main."
+CREATE = f"$JS.API.CONSUMER.CREATE.{STREAM}."
+DIRECT_GET = f"$JS.API.DIRECT.GET.{STREAM}"
+
+#: Options for an endpoint that only looks, and for one that writes only when it is told to.
+ONLOOKER = {"register_presence": False, "consume": False}
+NO_BEATS = {"heartbeat_interval": 3600}
+
+
+def make_bucket(wire, operation="CREATE", **changes):
+    """A presence bucket whose rows never expire, whatever TTL the endpoints judge them by."""
+    config = {"name": STREAM, "subjects": [ROWS + ">"], "storage": "memory", "allow_direct": True}
+    config |= {"max_msgs_per_subject": 1, "allow_rollup_hdrs": True}
+    assert "error" not in wire.api(f"STREAM.{operation}.{STREAM}", config | changes)
+
+
+def put_row(wire, key, name=None, **members):
+    return wire.put("presence", key, presence_row(key, name, **members))
+
+
+def later():
+    """A stamp that stays young however long a test takes."""
+    return now_ms() + 3_600_000
+
+
+def statuses(roster):
+    return {row.card.name: row.status for row in roster}
+
+
+def row_of(endpoint, name):
+    return next((row for row in endpoint.roster() if row.card.name == name), None)
+
+
+def transitions(events):
+    return [(event.type, event.presence.card.name) for event in events]
+
+
+def drain_events(wire, events):
+    """The ``presence`` events of everything written so far, proved complete by a sentinel."""
+    name = f"end_{uuid.uuid4().hex}"
+    put_row(wire, f"local.{name}", ts=later())
+    eventually(lambda: ("join", name) in transitions(events))
+    return [pair for pair in transitions(events) if not pair[1].startswith("end_")]
+
+
+def written_rows(proxy):
+    return [json.loads(frame.body) for frame in proxy.published(ROWS)]
+
+
+def delete_consumers(wire):
+    for consumer in wire.consumers("KV_cotal_presence"):
+        wire.api(f"CONSUMER.DELETE.{STREAM}.{consumer['name']}")
+
+
+def is_entry(frame):
+    return frame.subject.startswith(ROWS)
+
+
+class HeldReplies:
+    """Keeps back the replies to the next ``count`` requests whose subjects start with a prefix."""
+
+    def __init__(self, proxy, wire, prefix, count=1):
+        self._wire, self._prefix, self._count = wire, prefix, count
+        self._inboxes = []
+        self.replies = Seen()
+        proxy.to_broker, proxy.to_client = self._note_request, self._hold_reply
+
+    def _note_request(self, frame):
+        if self._count and frame.op == "PUB" and frame.subject.startswith(self._prefix):
+            self._count -= 1
+            self._inboxes.append(frame.line.decode().split()[2])
+        return True
+
+    def _hold_reply(self, frame):
+        if held := frame.subject in self._inboxes:
+            self.replies(frame)
+        return not held
+
+    def release(self, body=None):
+        """Send the first reply on after all, or ``body`` in its place."""
+        reply = self.replies.wait()[0]
+        self._inboxes.remove(reply.subject)
+        self._wire.publish(reply.subject, reply.body if body is None else body)
