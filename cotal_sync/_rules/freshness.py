@@ -103,6 +103,8 @@ class Freshness:
 
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
-        if self.holding or now < self._spare_until or not self.view(now).fresh:
+        # A grace counts only as far as we have listened to it, since our link may stall in it.
+        reached = min(now, self._last - self._lag)
+        if self.holding or reached < self._spare_until or not self.view(now).fresh:
             return None
-        return min(now, self._last - self._lag)
+        return reached

@@ -77,8 +77,19 @@ def test_peers_get_a_whole_ttl_to_come_back_after_an_outage(following):
     following.populated = True
     following.heard(back)
     following.heard(back + TTL // 2 + 1)
+    following.heard(back + TTL - 1)
     assert following.heard_until(back + TTL - 1) is None
-    assert following.heard_until(back + TTL) is not None
+    following.heard(back + TTL)
+    assert following.heard_until(back + TTL) == back + TTL
+
+
+def test_a_stall_of_our_link_does_not_use_that_ttl_up(following):
+    following.disconnected(T0)
+    following.connected(T0 + TTL)
+    following.populated = True
+    following.heard(T0 + TTL + 500)
+    assert following.view(T0 + 2 * TTL + 100).fresh
+    assert following.heard_until(T0 + 2 * TTL + 100) is None
 
 
 def test_that_ttl_starts_at_the_first_delivery_when_the_bucket_returns_late():
@@ -87,7 +98,8 @@ def test_that_ttl_starts_at_the_first_delivery_when_the_bucket_returns_late():
     for now in range(late, late + TTL, 500):
         freshness.heard(now)
         assert freshness.heard_until(now) is None
-    assert freshness.heard_until(late + TTL) == late + TTL - 500
+    freshness.heard(late + TTL)
+    assert freshness.heard_until(late + TTL) == late + TTL
 
 
 def test_silence_is_reported_once_it_is_over_a_ttl(following):
