@@ -7,8 +7,9 @@ from collections.abc import Callable
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.feed import Feed
 from cotal_sync._mesh.leases import Copy
+from cotal_sync._mesh.read_rights import check_publish
 from cotal_sync._transport import jetstream
-from cotal_sync._transport.connection import Connection, denied
+from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.frames import parse_headers
 from cotal_sync._wire.checks import copy_limit, open_frame
 from cotal_sync._wire.identity import describe_grants
@@ -36,8 +37,7 @@ class Backstop:
             return False
         if excluded(f"$JS.API.CONSUMER.INFO.{self._consumer}"):
             return False
-        if excluded(pull := f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}"):
-            raise denied("publish", pull)
+        check_publish(ctx, f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}")
         try:
             await self.feed.bind(conn)
         except BrokerError as error:

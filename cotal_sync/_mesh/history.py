@@ -17,11 +17,11 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from cotal_sync._mesh.context import Context
+from cotal_sync._mesh.read_rights import check_publish, is_observing_bearer
 from cotal_sync._transport import batches, jetstream
-from cotal_sync._transport.connection import Connection, denied
+from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.frames import Stamp
 from cotal_sync._wire.checks import is_well_formed, open_envelope
-from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
 from cotal_sync.errors import BadMessageError, BrokerError
@@ -84,11 +84,6 @@ def from_time(seconds: float) -> Json:
     return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
 
 
-def is_observing_bearer(credential: Credential) -> bool:
-    """A bearer lists no rights, so its view is all that tells which reads it may make."""
-    return credential.section("act").get("view") in ("observer", "admin")
-
-
 class History:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -134,9 +129,7 @@ class History:
             "inactive_threshold": nanos(_TURN_EXPIRES),
         }
         operation, request = jetstream.create_request(self._stream, config)
-        # The broker takes a '>' in a published subject for a word, which a granted '*' matches.
-        if self._ctx.exclusions()(f"$JS.API.{operation}"):
-            raise denied("publish", f"$JS.API.{operation}")
+        check_publish(self._ctx, f"$JS.API.{operation}")
         try:
             info = await jetstream.api(conn, operation, request)
         except BrokerError as error:

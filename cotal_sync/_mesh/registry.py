@@ -7,8 +7,8 @@ from collections import Counter
 
 from cotal_sync._mesh import provision
 from cotal_sync._mesh.context import Context
-from cotal_sync._mesh.history import is_observing_bearer
 from cotal_sync._mesh.presence_read import read_bucket
+from cotal_sync._mesh.read_rights import is_observing_bearer
 from cotal_sync._mesh.watches import Watches
 from cotal_sync._transport import jetstream
 from cotal_sync._transport.connection import Connection

@@ -12,6 +12,7 @@ from cotal_sync._mesh.board import MAX_BYTES, MAX_POSTS, Board
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.history import History, Page
 from cotal_sync._mesh.offers import dedupe_key
+from cotal_sync._mesh.read_rights import check_subscribe
 from cotal_sync._transport.connection import Connection
 from cotal_sync._wire.checks import open_envelope
 from cotal_sync._wire.jsontext import Json
@@ -73,6 +74,7 @@ class Tail:
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
             subject = self._ctx.space.channel_filter(self.channel)
+            check_subscribe(self._ctx, subject)
             self._sids[conn] = await conn.subscribe_confirmed(subject, on_post, self._on_refusal)
 
     def is_listening(self, conn: Connection) -> bool:

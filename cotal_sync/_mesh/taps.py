@@ -5,6 +5,7 @@ from __future__ import annotations
 from cotal_sync._mesh.board import MAX_BYTES, MAX_POSTS
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.ports import WorkQueue
+from cotal_sync._mesh.read_rights import check_subscribe
 from cotal_sync._transport.connection import Connection
 from cotal_sync.errors import PermissionDeniedError
 
@@ -22,6 +23,7 @@ class Taps:
         self._taps[queue] = subject, conn, await self._subscribe(conn, subject, queue)
 
     async def _subscribe(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> str:
+        check_subscribe(self._ctx, subject)
         largest = 0
 
         def on_frame(delivered_on: str, _reply: str, headers: bytes, body: bytes) -> None:

@@ -36,9 +36,18 @@ class Provisioner:
             durables["TASK"] = streams.role_durable(space, holder.role, ack_wait)
         for kind, config in durables.items():
             await jetstream.ensure_consumer(conn, space.stream(kind), config)
-        await self.put(conn, "acl", f"{holder.id}.{uid}", {"allowSubscribe": holder.read})
+        if holder.profile == "agent":
+            await self._record_acl(conn, holder)
 
-    async def put(self, conn: Connection, bucket: str, key: str, value: Json) -> None:
+    async def _record_acl(self, conn: Connection, holder: Holder) -> None:
+        """The daemon serves a principal that has one ACL, so a new lifecycle retires the old."""
+        key = f"{holder.id}.{holder.lifecycle_uid}"
+        seq = await self.put(conn, "acl", key, {"allowSubscribe": holder.read})
+        earlier = {"filter": self._space.key_subject("acl", f"{holder.id}.*"), "seq": seq}
+        await jetstream.api(conn, f"STREAM.PURGE.{self._space.bucket_stream('acl')}", earlier)
+
+    async def put(self, conn: Connection, bucket: str, key: str, value: Json) -> int:
         await jetstream.ensure_stream(conn, streams.bucket(self._space, bucket))
         subject = self._space.key_subject(bucket, key)
-        jetstream.read_answer(subject, await conn.request(subject, jsontext.dump(value)))
+        stored = jetstream.read_answer(subject, await conn.request(subject, jsontext.dump(value)))
+        return int(stored["seq"])
