@@ -1,0 +1,186 @@
+"""Reading a channel's history."""
+
+import itertools
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from cotal_sync.errors import CotalTimeoutError, PermissionDeniedError
+from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support.channels import flood, numbers
+from tests.support.wire import envelope
+
+SIBLING = """
+import sys, cotal_sync
+link, creds, channel = sys.argv[1:]
+me = cotal_sync.CotalEndpoint(link, name="web", creds=creds, timeout=60)
+print(len(me.channel_history(channel)), flush=True)
+input()
+pages = {" ".join(post.text for post in me.channel_history(channel, 300)) for _ in range(25)}
+print(*pages, sep="\\n")
+"""
+
+
+def texts(page):
+    return [post.text for post in page]
+
+
+def readers(mesh):
+    if not mesh.auth:
+        return [mesh.connect("peer"), mesh.endpoint("caller")]
+    return [
+        mesh.connect("agent", creds=mesh.mint(read=["team.>"])),
+        mesh.endpoint("caller", creds=mesh.mint(read=["team.>"])),
+        mesh.endpoint("observer", creds=mesh.mint("observer")),
+        mesh.endpoint("agent", bearer=mesh.bearer(read=["team.>"])),
+        mesh.endpoint("observer", bearer=mesh.bearer("observer")),
+    ]
+
+
+@on_both_meshes
+def test_a_page_is_the_newest_posts_oldest_first(mesh, wire):
+    everybody = readers(mesh)
+    mesh.set_channel("team.a", replay=False)
+    flood(wire, "team.a", numbers(40))
+    flood(wire, "team.a", numbers(60, 40), sender="local.other")
+    wire.post("team.b", "next door")
+    for me in everybody:
+        page = me.channel_history("team.a")
+        assert (texts(page), page.complete, page.skipped) == (numbers(60, 10), False, 0)
+        assert not me.channel_history("team.a", 59).complete
+        assert me.channel_history("team.a", 60).complete
+        assert texts(me.channel_history("team.*", 2)) == ["59", "next door"]
+        empty = me.channel_history("team.empty")
+        assert (len(empty), empty.complete) == (0, True)
+    assert [c["name"] for c in wire.consumers("CHAT") if "hist" in c["name"]] == []
+
+
+def test_since_is_a_datetime_a_timedelta_or_text(mesh):
+    me = mesh.connect("me")
+    me.multicast("general", "older")
+    time.sleep(0.01)
+    between = datetime.now(timezone.utc)
+    me.multicast("general", "newer")
+    local = between.astimezone().replace(tzinfo=None)
+    for since in (between, between.astimezone(timezone(timedelta(hours=9))), local):
+        page = me.channel_history("general", since=since)
+        assert (texts(page), page.complete) == (["newer"], False)
+    for since in ("2h", " 7d ", timedelta(minutes=30), timedelta.max, "9" * 30 + "d"):
+        page = me.channel_history("general", since=since)
+        assert (texts(page), page.complete) == (["older", "newer"], True)
+    for since in ("0s", timedelta(0), between + timedelta(days=1)):
+        page = me.channel_history("general", since=since)
+        assert (texts(page), page.complete) == ([], False)
+
+
+def test_bad_rows_are_skipped_and_counted_and_do_not_shorten_the_page(mesh, wire):
+    me, subject = mesh.connect("me"), "cotal.main.chat.local.raw.general"
+    wire.store(subject, b"before the page")
+    wire.post("general", "0")
+    wire.post("general", "1")
+    wire.store(subject, b"\xff")
+    wire.store(subject, envelope("forged", "local.boss"))
+    wire.store(subject, envelope("null field", replyTo=None))
+    wire.store(subject, envelope("no parts", parts="text"))
+    wire.post("general", "2")
+    page = me.channel_history("general", 2)
+    assert (texts(page), page.skipped, page.complete) == (["1", "2"], 4, False)
+    page = me.channel_history("general")
+    assert (texts(page), page.skipped, page.complete) == (numbers(3), 5, True)
+
+
+def test_a_history_that_needs_several_pulls_is_whole(mesh, wire):
+    me = mesh.connect("me")
+    for n in range(5):
+        flood(wire, "many", numbers(900 * (n + 1), 900 * n), sender=f"local.s{n}")
+    assert texts(me.channel_history("many", 10_000)) == numbers(4500)
+    large = [str(n) * 1_000_000 for n in range(10)]
+    flood(wire, "large", large)
+    assert texts(me.channel_history("large")) == large
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.violates_permissions
+def test_a_refusal_never_reads_as_empty(mesh, wire):
+    wire.post("team.a")
+    wire.post("team.a.private")
+    no_pull = mesh.mint(read=["team.a"], without=["$JS.API.CONSUMER.MSG.NEXT.CHAT"])
+    for login, channel in [
+        ({"creds": mesh.mint(read=["team.*"])}, "secret"),
+        ({"creds": mesh.mint(read=["team.*"])}, "team.>"),
+        ({"creds": mesh.mint()}, "team.a"),
+        ({"creds": no_pull}, "team.a"),
+        ({"bearer": mesh.bearer(read=["team.*"])}, "secret"),
+    ]:
+        with pytest.raises(PermissionDeniedError, match="CHAT_main"):
+            mesh.endpoint("me", **login).channel_history(channel)
+
+
+def test_a_read_that_gets_no_rows_times_out_and_the_next_one_works(mesh, wire, proxy):
+    me = mesh.connect("me", servers=proxy.url)
+    wire.post("general", "kept")
+    proxy.to_broker = lambda frame: "MSG.NEXT.CHAT" not in frame.subject
+    with pytest.raises(CotalTimeoutError):
+        me.channel_history("general", timeout=0.3)
+    proxy.to_broker = lambda frame: True
+    assert texts(me.channel_history("general")) == ["kept"]
+
+
+@pytest.mark.parametrize("mishap", ["a row is taken", "the consumer is replaced"])
+def test_a_read_that_is_disturbed_starts_again(mesh, wire, proxy, mishap):
+    me, pulls = mesh.connect("me", servers=proxy.url), itertools.count()
+    flood(wire, "mine", numbers(3))
+    flood(wire, "theirs", ["wrong"] * 3)
+
+    taken = wire.subscribe("thief")
+
+    def disturb(frame):
+        if "MSG.NEXT.CHAT" in frame.subject and not next(pulls):
+            if mishap == "a row is taken":
+                wire.publish(frame.subject, {"batch": 1}, reply="thief")
+                taken.wait()
+                return True
+            name = frame.subject.rpartition(".")[2]
+            config = {"name": name, "filter_subject": "cotal.main.chat.*.*.theirs"}
+            config |= {"ack_policy": "none", "inactive_threshold": 10**8}
+            wire.api(f"CONSUMER.DELETE.CHAT_main.{name}")
+            wire.api(
+                f"CONSUMER.CREATE.CHAT_main.{name}", {"stream_name": "CHAT_main", "config": config}
+            )
+        return True
+
+    proxy.to_broker = disturb
+    assert texts(me.channel_history("mine", timeout=PATIENCE)) == numbers(3)
+    assert next(pulls) >= 2
+
+
+def test_threads_take_turns(mesh, wire):
+    me = mesh.connect("me")
+    for channel in numbers(8):
+        flood(wire, channel, [channel] * 3)
+    with ThreadPoolExecutor(8) as pool:
+        pages = list(pool.map(me.channel_history, numbers(8)))
+    assert [texts(page) for page in pages] == [[channel] * 3 for channel in numbers(8)]
+
+
+@pytest.mark.mesh(auth=True)
+def test_two_processes_on_one_credential_each_get_their_own_rows(mesh, wire, cleanup):
+    creds, siblings = mesh.mint(read=["a", "b"]), {}
+    for channel in "ab":
+        flood(wire, channel, [channel + n for n in numbers(200)])
+        command = [sys.executable, "-c", SIBLING, mesh.link, creds, channel]
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+        siblings[channel] = cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+    assert [process.stdout.readline() for process in siblings.values()] == ["50\n"] * 2
+    for process in siblings.values():
+        print(file=process.stdin, flush=True)
+    for channel, process in siblings.items():
+        assert process.stdout.read().splitlines() == [" ".join(channel + n for n in numbers(200))]
+    eventually(lambda: [c["name"] for c in wire.consumers("CHAT")] == ["fanout"])
