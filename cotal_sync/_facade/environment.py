@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import getpass
 import json
 import os
@@ -12,8 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from cotal_sync._facade.agent_file import read_agent_file
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError
 
@@ -38,9 +38,12 @@ _MAX_BEARER = 64 * 1024
 def options_from(
     environ: Mapping[str, str], overrides: Mapping[str, Any]
 ) -> tuple[str | None, dict[str, Any]]:
-    """The join link and the options. Overrides win over every variable."""
+    """The join link and the options. An override that is not None wins over every variable."""
     env = {key: value.strip() for key, value in environ.items() if value.strip()}
-    options = _agent_file(env["COTAL_AGENT_FILE"]) if "COTAL_AGENT_FILE" in env else {}
+    options = read_agent_file(env["COTAL_AGENT_FILE"]) if "COTAL_AGENT_FILE" in env else {}
+    readable = options.pop("allowSubscribe", [])
+    if "subscribe" in options:
+        options["channels"] = options.pop("subscribe")
     options |= {option: env[key] for key, option in _PLAIN.items() if key in env}
     if "COTAL_ROLE" in env:
         options["role"] = environ["COTAL_ROLE"]
@@ -48,19 +51,34 @@ def options_from(
         options["channels"] = links.split_list(environ["COTAL_SUBSCRIBE"])
     options |= _launch_material(env) if "COTAL_LAUNCH_MATERIAL" in env else _connection(env)
     options |= _tuning(env)
-    _check_read_list(env, options.get("channels", ()))
+    if "COTAL_ALLOW_SUBSCRIBE" in environ:
+        readable = links.split_list(environ["COTAL_ALLOW_SUBSCRIBE"])
+    _check_readable(options.get("channels", []), readable or [">"])
     link = env.get("COTAL_LINK")
     if link is None:
         options.setdefault("space", "demo")
-    if overrides.keys() & _LOGIN:
-        dropped = (*_LOGIN, "sentinel_creds") if "bearer" not in overrides else _LOGIN
-        options = {key: value for key, value in options.items() if key not in dropped}
-    options |= overrides
+    options = _override(options, overrides)
     if "name" not in options:
-        if link is None:
-            raise ValueError("set COTAL_NAME, or pass name= to from_env()")
-        options["name"] = getpass.getuser()
+        options["name"] = _default_name(link)
     return link, options
+
+
+def _override(options: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if given.keys() & _LOGIN:
+        # Another way to log in replaces the whole of the old one.
+        had_bearer = "bearer" in options and "bearer" not in given
+        dropped = _LOGIN + ("sentinel_creds", "owner", "actor") * had_bearer
+        options = {key: value for key, value in options.items() if key not in dropped}
+    return options | given
+
+
+def _default_name(link: str | None) -> str:
+    if link:
+        # A container's user often has no name.
+        with contextlib.suppress(KeyError, OSError):
+            return getpass.getuser()
+    raise ValueError("set COTAL_NAME, or pass name= to from_env()")
 
 
 def _tuning(env: Mapping[str, str]) -> dict[str, Any]:
@@ -74,11 +92,13 @@ def _tuning(env: Mapping[str, str]) -> dict[str, Any]:
     return options
 
 
-def _check_read_list(env: Mapping[str, str], channels: list[str]) -> None:
-    allowed = links.split_list(env.get("COTAL_ALLOW_SUBSCRIBE", ">"))
+def _check_readable(channels: list[str], readable: list[str]) -> None:
     for channel in channels:
-        if not any(names.covers(entry, channel) for entry in allowed):
-            raise ValueError(f"COTAL_ALLOW_SUBSCRIBE does not cover {names.quoted(channel)}")
+        if not any(names.covers(entry, channel) for entry in readable):
+            raise ValueError(
+                f"COTAL_ALLOW_SUBSCRIBE, or else the agent file's allowSubscribe, does not cover "
+                f"{names.quoted(channel)}"
+            )
 
 
 def _connection(env: Mapping[str, str]) -> dict[str, Any]:
@@ -154,18 +174,3 @@ def _runner(command: list[str]) -> Callable[[], str]:
         return done.stdout.decode(errors="replace")
 
     return run
-
-
-def _agent_file(path: str) -> dict[str, Any]:
-    """The defaults in the front matter of a persona's Markdown file."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        front = re.match(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", text, re.DOTALL | re.MULTILINE)
-        persona = yaml.safe_load(front[1]) if front else {}
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot read COTAL_AGENT_FILE {path!r}: {error}") from None
-    persona = persona if isinstance(persona, dict) else {}
-    options = {key: persona[key] for key in ("name", "role", "kind") if persona.get(key)}
-    if (channels := persona.get("subscribe")) is not None:
-        options["channels"] = links.split_list(channels) if isinstance(channels, str) else channels
-    return options

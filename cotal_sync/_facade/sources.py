@@ -31,14 +31,14 @@ def load_creds(value: object, what: str = "creds") -> Credential:
     if is_creds_text(value):
         return parse_creds(str(value))
     # A bare JWT or seed given by mistake must not come back in the message.
-    shown = repr(redact(os.fspath(value))[:300])
+    shown = repr(redact(os.fsdecode(value))[:300])
     try:
         with open(os.path.expanduser(value), encoding="utf-8-sig") as file:
             text = file.read(MAX_CREDENTIAL + 1)
     except OSError as error:
         raise CredentialError(f"cannot read the {what} file {shown}: {error.strerror}") from None
-    except ValueError:
-        raise CredentialError(f"the {what} file {shown} is not UTF-8 text") from None
+    except UnicodeDecodeError:
+        raise CredentialError(f"the {what} file {shown} is not UTF-8; save it as that") from None
     try:
         return parse_creds(text)
     except CredentialError as error:
@@ -49,7 +49,6 @@ def creds_source(value: object) -> Source:
     if callable(value):
         return _guarded(check_function(value, "creds"), load_creds)
     if isinstance(value, str | os.PathLike) and not is_creds_text(value):
-        load_creds(value)
         # Renewal must still find the file after the program has changed directory.
         value = os.path.abspath(os.path.expanduser(value))
     return lambda: load_creds(value)
@@ -69,10 +68,12 @@ def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> So
         try:
             return parse(fetch())
         except Exception as error:
-            complaint = redact(str(error))[:500]
+            complaint = repr(redact(str(error))[:500])
+            if not isinstance(error, CredentialError):
+                complaint = f"{type(error).__name__}({complaint})"
             retry_after = getattr(error, "retry_after", None)
             raise CredentialError(
-                f"the credential source failed: {type(error).__name__}({complaint!r})",
+                f"the credential source failed: {complaint}",
                 retry_after=retry_after if is_number(retry_after) else None,
             ) from None
 

@@ -36,6 +36,8 @@ class DmReader:
         self.station = Station(handler, ctx.host.handler_queue(1))
         self.changed = Pulse()
         self.stopped = False
+        #: Why the durable cannot be read over a connection that is otherwise well.
+        self.failure: CotalError | None = None
         self._shift: Shift | None = None
 
     async def find_ack_wait(self, conn: Connection) -> float:
@@ -54,7 +56,7 @@ class DmReader:
                 "so reading cannot resume yet"
             )
         conn.on_close(self.changed.fire)
-        self._shift = Shift(self, conn, ack_wait)
+        self._shift, self.failure = Shift(self, conn, ack_wait), None
 
     def activate(self, conn: Connection) -> None:
         self.pull()
@@ -166,15 +168,16 @@ class Shift:
         self.conn.scope.spawn(self._bind_again())
 
     async def _bind_again(self) -> None:
-        warned = False
+        reader = self._reader
         while self._pulling:
-            await asyncio.sleep(1 if warned else 0.1)
+            await asyncio.sleep(1 if reader.failure else 0.1)
             try:
-                self._ack_wait = await self._reader.find_ack_wait(self.conn)
+                self._ack_wait = await reader.find_ack_wait(self.conn)
             except CotalError as error:
-                if not warned:
-                    self._reader.ctx.warning(error)
-                warned = True
+                if not reader.failure:
+                    reader.ctx.warning(error)
+                reader.failure = error
             else:
-                self._reader.pull()
+                reader.failure = None
+                reader.pull()
                 return

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from cotal_sync._mesh.context import Context
 from cotal_sync._rules import backoff
 from cotal_sync._transport.client import Login
-from cotal_sync._transport.scope import within
+from cotal_sync._transport.scope import Pulse, within
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import check_successor
 from cotal_sync.errors import CotalError, CredentialError, CredentialExpiredError
@@ -19,6 +19,8 @@ from cotal_sync.errors import CotalError, CredentialError, CredentialExpiredErro
 Source = Callable[[], Credential]
 
 _SOURCE_TIMEOUT = 35.0
+# The first credential has only just come from the source, so asking again at once is no use.
+_FIRST_REST = 0.25
 
 
 def expired_error(credential: Credential, detail: str = "") -> CredentialExpiredError:
@@ -34,8 +36,9 @@ class Keyring:
         self._fetching: asyncio.Task[None] | None = None
         self._failure: CotalError | None = None
         self._suspect = False
-        self._not_before = self._rate_limited_until = 0.0
+        self._not_before, self._rate_limited_until = time.time() + _FIRST_REST, 0.0
         self._due = self._due_time()
+        self._rescheduled = Pulse()
 
     def start_renewing(self) -> None:
         if self._source:
@@ -54,11 +57,15 @@ class Keyring:
             # A slow source must not hold up a reconnect that the present credential can make.
             patience = None if refetch or self._suspect or current.expired(now) else 0.5
             await asyncio.wait([fetching], timeout=patience)
-        if self._next is None and current.expired(time.time()):
-            raise expired_error(
-                current, f" (renewal failed: {self._failure})" * bool(self._failure)
-            )
-        return self._next or current
+        return self._next or self.unexpired()
+
+    def unexpired(self) -> Credential | None:
+        """The credential in use, which is never presented past its expiry."""
+        current = self._ctx.credential
+        if current and current.expired(time.time()):
+            why = f" (renewal failed: {self._failure})" if self._failure else ""
+            raise expired_error(current, why)
+        return current
 
     def login(self, credential: Credential | None) -> Login:
         access, name = self._ctx.settings.access, f"cotal:{self._ctx.settings.name}"
@@ -75,7 +82,7 @@ class Keyring:
         self._suspect = False
         if credential is not None and credential is not self._ctx.credential:
             self._ctx.credential, self._next, self._failure = credential, None, None
-            self._due = self._due_time()
+            self._schedule(self._due_time())
             self._ctx.host.emit("creds-adopted", dict(credential.claims))
 
     def refused(self, credential: Credential | None, error: CotalError) -> None:
@@ -85,21 +92,25 @@ class Keyring:
         else:
             self._suspect = True
 
+    def _schedule(self, due: float) -> None:
+        self._due, self._not_before = due, self._rate_limited_until
+        self._rescheduled.fire()
+
     def _due_time(self) -> float:
         credential = self._ctx.credential
         if credential is None or credential.expires_at is None:
             return math.inf
-        issued = credential.issued_at or time.time()
-        bearer = credential.key is None
+        now, bearer = time.time(), credential.key is None
+        issued = min(credential.issued_at or now, now)
         return backoff.renewal_time(
-            issued, credential.expires_at, bearer=bearer, chance=random.random()
+            issued, credential.expires_at, now, bearer=bearer, chance=random.random()
         )
 
     async def _renew_forever(self) -> None:
         while True:
             wait = max(self._due, self._not_before) - time.time()
             # Short sleeps, because the monotonic clock stands still while a laptop sleeps.
-            await asyncio.sleep(min(5.0, max(0.05, wait)))
+            await self._rescheduled.wait(min(5.0, max(0.05, wait)))
             if time.time() >= max(self._due, self._not_before) and self._ctx.link.conn:
                 await self._renew()
 
@@ -110,7 +121,8 @@ class Keyring:
             try:
                 await self._ctx.link.replace(renewing=True)
             except CotalError as error:
-                self._failed(error)
+                if self._next:  # Otherwise the broker has ruled on it, one way or the other.
+                    self._failed(error)
 
     def _fetch_once(self) -> asyncio.Task[None]:
         if self._fetching is None or self._fetching.done():
@@ -123,13 +135,14 @@ class Keyring:
             fetching = self._ctx.host.offload(self._source)
             fetched = await within(_SOURCE_TIMEOUT, fetching, "the credential source")
             check_successor(self._ctx.identity, fetched, self._ctx.space)
-            if fetched.expired(time.time()):
-                raise expired_error(fetched)
             if fetched.jwt != self._ctx.credential.jwt:
+                if fetched.expired(time.time()):
+                    raise expired_error(fetched)
                 self._next = fetched
             elif time.time() >= self._due:
-                raise CredentialError("the source still gives the credential that is running out")
+                raise CredentialError("the file or function still gives the old credential")
             else:
+                self._failure = None
                 self._hold_off()
         except CotalError as error:
             self._failed(error)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from time import monotonic
+from typing import Any
 
 from cotal_sync._mesh.calls import Calls
 from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.dm_reader import DmReader
-from cotal_sync._mesh.health import Health, describe
+from cotal_sync._mesh.health import Health, add_problems, describe
 from cotal_sync._mesh.keyring import Keyring, Source
 from cotal_sync._mesh.ports import Handler, Outcome
 from cotal_sync._mesh.supervisor import Binder, Supervisor
@@ -79,16 +80,28 @@ class ReaderNode(Node):
         self._reader = DmReader(ctx, handler, settle_timeout)
         super().__init__(ctx, source, self._reader)
 
-    async def stop(self, timeout: float, *, exiting: bool) -> None:
+    def health(self) -> Health:
+        health = super().health()
+        for offer in self._reader.station.offers:
+            health["queue_depth"], health["oldest_age"] = 1, round(monotonic() - offer.since, 3)
+        add_problems(health, self._reader.failure)
+        return health
+
+    def stop(self, timeout: float, *, exiting: bool) -> Coroutine[Any, Any, None]:
+        # Now and not in the task, or a handler that stops and returns would cause one more pull.
         self.stopping = True
         self._reader.stop()
+        return self._let_go(timeout, exiting=exiting)
+
+    async def _let_go(self, timeout: float, *, exiting: bool) -> None:
         await self.link.halt()
         timeout = 0 if exiting else min(timeout, self._reader.settle_timeout)
         settled = await self._reader.wait_for_handler(timeout)
         deadline = monotonic() + (FAREWELL / 2 if settled or exiting else 0.25)
         for conn in list(self.link.open):
             await best_effort(conn.flush(), deadline)
-        if not await self._close(deadline):
+        # Closing is quick, but a busy machine must not make it look like a failure.
+        if not await self._close(monotonic() + FAREWELL):
             raise CustodyError(
                 "the connection could not be proved closed, so this reader keeps custody of "
                 "the inbox; do not start a successor"

@@ -16,12 +16,12 @@ from cotal_sync._mesh.context import Context
 from cotal_sync._mesh.dialer import Dialer
 from cotal_sync._mesh.keyring import Keyring
 from cotal_sync._rules.backoff import redial_delay
+from cotal_sync._transport.client import silent
 from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.jetstream import is_passing
 from cotal_sync._transport.scope import Pulse, quiet
 from cotal_sync.errors import (
     AuthenticationError,
-    BrokerUnreachableError,
     CotalError,
     CotalTimeoutError,
     CredentialExpiredError,
@@ -120,10 +120,7 @@ class Supervisor:
         if self.conn or self.ever_connected or self.open:
             why = "" if self.conn else f": {self.not_connected()}"
             return CotalTimeoutError(f"{what} timed out{why}")
-        servers = ", ".join(self._ctx.settings.access.servers)
-        return BrokerUnreachableError(
-            f"no broker answered at {servers} in time; check the address, and that it is running"
-        )
+        return silent(", ".join(self._ctx.settings.access.servers))
 
     async def retrying(self, operation: Callable[[Connection], Awaitable[T]]) -> T:
         """Repeat a harmless operation through outages. The caller's deadline ends this."""
@@ -169,7 +166,6 @@ class Supervisor:
             await self._pause(failed=error is not None)
 
     async def _attempt(self, requests: list[_Request]) -> CotalError | None:
-        new = None
         try:
             budget = _REDIAL_BUDGET if self.ever_connected else self._ctx.settings.timeout
             new = await self._dialer.dial(budget, refetch=any(r.refetch for r in requests))
@@ -179,9 +175,7 @@ class Supervisor:
                 self._mark_down(old)
                 await self._binder.hand_over(old, new, renewing=all(r.renewing for r in requests))
                 old.close("it was replaced")
-            self._announce("transport", new, connected=True)
-            await self._binder.bind(new)
-            new.check_open()
+            await self._bind(new)
         except Exception as error:
             for conn in [conn for conn in self.open if conn is not self.conn]:
                 conn.close("the bind failed")
@@ -192,6 +186,15 @@ class Supervisor:
             )
         self._mark_up(new)
         return None
+
+    async def _bind(self, conn: Connection) -> None:
+        self._announce("transport", conn, connected=True)
+        try:
+            await self._binder.bind(conn)
+            conn.check_open()
+        except BaseException:
+            self._announce_down(conn)
+            raise
 
     def _mark_up(self, conn: Connection) -> None:
         if self.ever_connected:
@@ -206,9 +209,12 @@ class Supervisor:
 
     def _mark_down(self, conn: Connection) -> None:
         self.conn, self._down_since = None, monotonic()
+        self._announce_down(conn)
+        self._changed.fire()
+
+    def _announce_down(self, conn: Connection) -> None:
         self._announce("transport", conn, connected=False)
         self._announce("connection", conn, connected=False)
-        self._changed.fire()
 
     def _closed(self, conn: Connection) -> None:
         self.open.remove(conn)

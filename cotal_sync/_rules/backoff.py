@@ -30,12 +30,16 @@ def hand_back_delay(age: float) -> float:
     return min(2.0, max(0.1, age / 50))
 
 
-def renewal_time(issued: float, expires: float, *, bearer: bool, chance: float) -> float:
+def renewal_time(
+    issued: float, expires: float, now: float, *, bearer: bool, chance: float
+) -> float:
     """When a credential is due. Bearers spread out, to spare the service that issues them."""
     share = 0.5 + 0.3 * chance if bearer else 0.75
-    return issued + (expires - issued) * share
+    # With our clock ahead of the issuer's, every credential would be due as it arrives.
+    return max(issued + (expires - issued) * share, (now + expires) / 2)
 
 
 def renewal_retry_delay(remaining: float, chance: float) -> float:
-    """Several more tries must fit into the credential's remaining life."""
-    return min(60.0, max(0.25, remaining / 4)) * (1 + chance) / 2
+    """Several more tries must fit into the credential's remaining life. Past it, they thin out."""
+    longest = 60.0 if remaining > 0 else 5.0
+    return min(longest, max(0.25, abs(remaining) / 4)) * (1 + chance) / 2

@@ -60,6 +60,7 @@ class Socket:
         self._websocket = server.url.startswith("ws")
         self._errors: list[BaseException] = []
         self._on_lost: Callable[[str], None] = lambda _: None
+        self._connecting: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self.write: Callable[[bytes], None] = self._write_websocket
         self.pass_on: Callable[[bytes], None] = self._pass_on_websocket
@@ -80,13 +81,16 @@ class Socket:
 
     async def open(self, login: Login, timeout: float) -> None:
         if self._websocket and importlib.util.find_spec("aiohttp") is None:
-            raise ConnectError(f"{self.server.url} needs aiohttp: install the 'websocket' extra")
+            raise ConnectError(
+                f"{self.server.url} needs aiohttp; install cotal-sync with its 'websocket' extra"
+            )
+        self._connecting = asyncio.create_task(self._connect(login))
         try:
-            await within(timeout, self._connect(login), "the handshake")
+            await within(timeout, self._connecting, "the handshake")
         except BaseException as error:
             self.abort()
             if isinstance(error, Exception):
-                raise self._explain(error, timeout) from None
+                raise self._explain(error) from None
             raise
 
     async def _connect(self, login: Login) -> None:
@@ -110,33 +114,41 @@ class Socket:
         )
         if not self._client.is_connected:
             raise ConnectionResetError("the connection closed during the login")
+        if jwt and "nonce" not in self._client._server_info:
+            raise AuthenticationError(
+                f"the broker at {self.server.url} does not use credentials; check the address, "
+                "or leave them out for an open mesh"
+            )
 
     async def _note_error(self, error: Exception) -> None:
         self._errors.append(error)
 
-    def _explain(self, error: BaseException, timeout: float) -> ConnectError:
+    def _explain(self, error: BaseException) -> ConnectError:
         url = self.server.url
         if isinstance(error, nats.errors.NoServersError) and self._errors:
             error = self._errors[-1]
-        text = str(error).lower()
-        if "expired" in text and "authentication" in text:
-            return CredentialExpiredError(f"the broker at {url} says the credential has expired")
-        if "authorization violation" in text:
-            return AuthenticationError(
-                f"the broker at {url} refused the login; check the token, password or credentials"
-            )
+        if isinstance(error, ConnectError):
+            return error
+        if isinstance(error, CotalTimeoutError):
+            return silent(url)
         if isinstance(error, nats.errors.SecureConnWantedError):
             return TlsError(f"TLS is required, but the broker at {url} does not offer it")
         if isinstance(error, ssl.SSLError):
             return TlsError(
                 f"TLS with {url} failed ({error}); for a private CA, pass an SSLContext as tls="
             )
-        cause = repr(str(error)[:200] or type(error).__name__)
-        if isinstance(error, CotalTimeoutError):
-            cause = f"no answer in {timeout:.3g} s"
+        cause = (self._unread_refusal() or str(error) or type(error).__name__)[:200]
+        if self._client._server_info:
+            return _failed_login(url, cause)
         return BrokerUnreachableError(
-            f"no broker at {url} ({cause}); check the address, or start one with `cotal-sync up`"
+            f"no broker at {url} ({cause!r}); check the address, or start one with `cotal-sync up`"
         )
+
+    def _unread_refusal(self) -> str:
+        """A broker hangs up as it refuses, and asyncio may report the reset ahead of the words."""
+        reader = getattr(self._client._transport, "_io_reader", None)
+        unread = bytes(reader._buffer) if reader else b""
+        return unread.partition(b"-ERR")[2].decode("latin-1").strip()
 
     def attach(self, on_bytes: Callable[[bytes], None], on_lost: Callable[[str], None]) -> None:
         """Divert what arrives to ``on_bytes``. nats-py then reads only what we ``pass_on``."""
@@ -179,20 +191,24 @@ class Socket:
     def abort(self) -> None:
         """Close at once. nats-py's own close would hang on bytes that a frozen peer won't take."""
         if self._closing is None:
-            self._client._pending_data_size = 0
-            if raw := self._raw_transport():
-                raw.abort()
+            self._cut()
             self._closing = quiet(asyncio.create_task(self._close_client()))
 
-    def _raw_transport(self) -> asyncio.Transport | None:
+    def _cut(self) -> None:
+        self._client._pending_data_size = 0
         transport = self._client._transport
         if self._websocket:
             holder = transport and transport._ws and transport._ws._response.connection
         else:
             holder = transport is not None and transport._bare_io_writer
-        return holder.transport if holder else None
+        if holder and holder.transport:
+            holder.transport.abort()
 
     async def _close_client(self) -> None:
+        # Before Python 3.12, wait_for can swallow a cancellation, and the login would go on.
+        while self._connecting and self._connecting.cancel():
+            await asyncio.wait([self._connecting], timeout=0.01)
+            self._cut()
         with contextlib.suppress(Exception):
             await within(1, self._client.close(), "closing")
         if self._websocket and (session := getattr(self._client._transport, "_client", None)):
@@ -200,6 +216,26 @@ class Socket:
 
     async def wait_closed(self, deadline: float) -> bool:
         return await poll(lambda: self._closing is not None and self._closing.done(), deadline)
+
+
+def silent(servers: str) -> BrokerUnreachableError:
+    return BrokerUnreachableError(
+        f"no broker answered at {servers} in time; check the address, and that the broker is "
+        "running and not behind a firewall"
+    )
+
+
+def _failed_login(url: str, cause: str) -> ConnectError:
+    if "authentication expired" in cause.lower():
+        return CredentialExpiredError(f"the broker at {url} says the credential has expired")
+    if "authorization violation" in cause.lower():
+        return AuthenticationError(
+            f"the broker at {url} refused the login; check the token, password or credentials"
+        )
+    return BrokerUnreachableError(
+        f"the broker at {url} hung up during the login ({cause!r}); see its log, and check its "
+        "max_connections and that its max_control_line is 65536"
+    )
 
 
 def _is_address(host: str | None) -> bool:

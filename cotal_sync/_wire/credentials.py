@@ -18,7 +18,7 @@ from cotal_sync.errors import BadMessageError, CredentialError
 MAX_CREDENTIAL = 256 * 1024
 
 _JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
-_SECRET = re.compile(r"eyJ[\w.-]{8,}|S[UAO][A-Z2-7]{20,}")
+_SECRET = re.compile(r"eyJ[\w.-]{8,}|(?<![A-Z2-7])S[UAO][A-Z2-7]{20,}")
 
 
 def redact(text: str) -> str:

@@ -14,6 +14,7 @@ DEFAULT_PORT = 4222
 DEFAULT_SERVER = f"nats://127.0.0.1:{DEFAULT_PORT}"
 BROKER_FLOOR = (2, 12)
 MAX_LINK = 65536
+_MAX_HOST = 255
 
 _FORM = "cotal[s]://[token@|user:password@]host[:port]/space[?channel=a,b]"
 _HOST = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f:.]*:[0-9a-f:.]*(?:%\w+)?")
@@ -36,12 +37,12 @@ def parse_link(link: object) -> JoinLink:
         raise ValueError(f"a join link looks like {_FORM}; give a nats:// URL as servers=")
     if "@" in url.path + url.query + url.fragment:
         raise ValueError("the join link has a stray '@'; percent-encode its token or password")
-    space = unquote(url.path.lstrip("/").partition("/")[0])
+    space = _decode(url.path.lstrip("/").partition("/")[0])
     if not names.trim(space):
         raise ValueError(f"the join link names no space; it looks like {_FORM}")
     query = parse_qs(url.query, keep_blank_values=True)
     listed = query.get("channels", query.get("channel", [""]))[0]
-    user, password = unquote(url.username or ""), unquote(url.password or "")
+    user, password = _decode(url.username or ""), _decode(url.password or "")
     return JoinLink(
         server=f"nats://{_address(url, DEFAULT_PORT)}",
         space=names.check_space(space),
@@ -62,6 +63,8 @@ def parse_server(text: str) -> str:
     if "@" in text:
         raise ValueError("a server URL may not hold a login; use token=, or user= and password=")
     path = url.path if url.scheme.startswith("ws") else ""
+    if url.query or url.fragment or url.path not in (path, "/"):
+        raise ValueError("a server URL names only the broker; give the space as space=")
     return f"{url.scheme}://{_address(url, ports[url.scheme])}{path}"
 
 
@@ -74,12 +77,20 @@ def _split(text: str, what: str) -> SplitResult:
         raise ValueError(f"{what} is over the limit of {MAX_LINK} characters")
     try:
         url = urlsplit(names.trim(text))
-        valid = url.port != 0 and _HOST.fullmatch(url.hostname or "")
+        host = url.hostname or ""
+        valid = url.port != 0 and len(host) <= _MAX_HOST and _HOST.fullmatch(host)
     except ValueError:
         valid = False
     if not valid:
         raise ValueError(f"{what} has no valid host and port; a join link looks like {_FORM}")
     return url
+
+
+def _decode(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise ValueError("the join link has a %-escape that is not UTF-8; write % as %25") from None
 
 
 def _address(url: SplitResult, default_port: int) -> str:

@@ -1,0 +1,47 @@
+"""Reads the front matter of an agent file: the Markdown that defines one of Cotal's personas."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_TEXTS = ("name", "role", "kind", "description")
+_LISTS = ("tags", "subscribe", "allowSubscribe")
+_RENAMED = {"channels": "subscribe", "publish": "allowPublish"}
+_NOTHING = ("", "~", "null")
+
+
+def read_agent_file(path: str) -> dict[str, Any]:
+    """The keys that concern an endpoint, under the file's own names."""
+    try:
+        return _pick(_front_matter(Path(path).read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"cannot use the agent file {path!r}: {error}") from None
+
+
+def _front_matter(text: str) -> dict[str, Any]:
+    found = _FRONT_MATTER.match(text)
+    if found is None:
+        raise ValueError("it must start with front matter between two lines of ---")
+    # Every scalar stays text, since PyYAML's other loaders read a channel called "on" as True.
+    front = yaml.load(found[1], yaml.BaseLoader) or {}
+    if not isinstance(front, dict):
+        raise ValueError("its front matter must be key: value pairs")
+    return {key: value for key, value in front.items() if value not in _NOTHING}
+
+
+def _pick(front: dict[str, Any]) -> dict[str, Any]:
+    for old, new in _RENAMED.items():
+        if old in front:
+            raise ValueError(f"the key {old} is now called {new}")
+    picked = {key: front[key] for key in _TEXTS + _LISTS if key in front}
+    for key, value in picked.items():
+        if key in _TEXTS and not isinstance(value, str):
+            raise ValueError(f"{key} must be text")
+        if key in _LISTS and not (type(value) is list and all(type(v) is str for v in value)):
+            raise ValueError(f"{key} must be a list of names, such as [a, b]")
+    return picked
