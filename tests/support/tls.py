@@ -1,0 +1,45 @@
+"""A private certificate authority and one server certificate."""
+
+import datetime
+import ipaddress
+import ssl
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+_PEM = serialization.Encoding.PEM
+
+
+class Certificates:
+    """``config`` is a broker's ``tls`` block, and ``context`` trusts it."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+        signs_certificates = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+        ca = _certify("ca", ca_key, ca_key, x509.BasicConstraints(True, None), signs_certificates)
+        address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])
+        (folder / "cert.pem").write_bytes(_certify("broker", key, ca_key, address))
+        (folder / "key.pem").write_bytes(
+            key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        )
+        self.config = {"cert_file": str(folder / "cert.pem"), "key_file": str(folder / "key.pem")}
+        self.config["timeout"] = 30
+        self.context = ssl.create_default_context(cadata=ca.decode())
+
+
+def _certify(name, key, ca_key, *extensions):
+    subject, issuer = (x509.Name.from_rfc4514_string(f"CN={cn}") for cn in (name, "ca"))
+    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    builder = x509.CertificateBuilder(
+        issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
+    )
+    # Python 3.13 verifies strictly, which needs both identifiers.
+    for identifier in (
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()),
+    ):
+        builder = builder.add_extension(identifier, critical=False)
+    for extension in extensions:
+        builder = builder.add_extension(extension, critical=name == "ca")
+    return builder.sign(ca_key, hashes.SHA256()).public_bytes(_PEM)
