@@ -90,7 +90,7 @@ def test_no_reply_carries_the_receipt_and_the_late_answer_is_an_event(mesh, wire
     alice = mesh.connect("alice")
     late = listen(alice, "late-reply")
     with pytest.raises(TimeoutError, match="no answer from role 'idle'") as failure:
-        alice.ask_role("idle", "?", timeout=1)
+        alice.ask_role("idle", "?", timeout=2)
     assert failure.value.code == "no-reply"
     assert failure.value.receipt.id == wire.stored("TASK")[0][2]["id"]
     wire.store(*answer_to(failure.value.receipt.message, alice))
