@@ -103,7 +103,19 @@ def test_a_miss_is_not_judged_by_a_read_that_began_before_the_send(mesh, proxy, 
     assert len(proxy.published(DIRECT_GET)) == 2
 
 
-def test_a_view_that_is_not_current_never_calls_a_peer_unknown(mesh, proxy, wire):
+def test_a_stale_view_never_calls_a_peer_unknown(mesh, wire):
+    make_bucket(wire)
+    wire.put("presence", "_cotal_ttl_reconcile", {})
+    me = mesh.connect("me", register_presence=False)
+    assert me.roster().view.state == "stale"
+    with pytest.raises(SendTimeoutError, match="too stale"):
+        to(me, "ghost", timeout=0.3)
+    put_row(wire, "local.ann")
+    with pytest.raises(UnknownPeerError):
+        to(me, "ghost")
+
+
+def test_an_unpopulated_view_never_calls_a_peer_unknown(mesh, proxy, wire):
     proxy.to_client = lambda frame: not is_entry(frame)
     me = mesh.connect("me", servers=proxy.url)
     with pytest.raises(SendTimeoutError, match="too stale"):

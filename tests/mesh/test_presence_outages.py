@@ -1,5 +1,8 @@
 """The watched roster when the watch, the link or the broker fails."""
 
+import json
+import time
+
 import pytest
 
 from cotal_sync import BrokerError
@@ -101,16 +104,17 @@ def test_no_rebind_begins_while_one_is_in_flight(mesh, watcher, proxy, wire):
 
 
 def test_an_onlooker_takes_an_empty_bucket_at_its_word(mesh, watcher, proxy, wire):
-    warnings, events = listen(watcher, "warning"), listen(watcher, "presence")
+    order = Seen()
+    watcher.on("warning", lambda warning: order(warning.code))
+    watcher.on("presence", lambda event: order(event.type))
     watcher.start().roster()
     wire.api(f"STREAM.PURGE.{STREAM}")
-    eventually(lambda: offline(events) == ["ann"])
+    eventually(lambda: order[-2:] == ["offline", "presence-rebound"])
     views, asked = listen(watcher, "presence-view"), len(proxy.published("$JS.API.STREAM.INFO"))
     eventually(lambda: len(proxy.published("$JS.API.STREAM.INFO")) >= asked + 2)
     roster = watcher.roster()
     assert (statuses(roster), roster.view.state) == ({"ann": "offline"}, "current")
     assert "stale" not in [view.state for view in views]
-    assert rebinds(warnings)
 
 
 def test_a_consumer_lost_while_the_bucket_is_empty_is_noticed(mesh, wire):
@@ -177,6 +181,27 @@ def test_a_stall_of_our_own_link_takes_no_live_peer_offline(mesh, proxy, wire):
     proxy.resume()
     assert eventually(lambda: offline(events)) == ["dying"]
     assert statuses(me.roster()) == {"dying": "offline", "live": "idle"}
+
+
+@pytest.mark.mesh(presence_ttl=1.2)
+def test_a_link_that_lags_by_more_than_a_ttl_takes_no_live_peer_offline(mesh, proxy):
+    me = mesh.connect("me", servers=proxy.url, **ONLOOKER)
+    events, lags = listen(me, "presence"), Seen()
+    peer = mesh.connect("live", heartbeat_interval=0.02, watch_presence=False)
+    me.wait_for_peer("live")
+
+    def trickle(frame):
+        if is_entry(frame):
+            time.sleep(0.1)
+            lags(now_ms() - json.loads(frame.body)["ts"])
+        return True
+
+    proxy.to_client = trickle
+    eventually(lambda: lags and lags[-1] > 2000)
+    proxy.to_client = lambda frame: True
+    peer.set_status("working")
+    eventually(lambda: events[-1].presence.status == "working")
+    assert offline(events) == []
 
 
 @pytest.mark.mesh(auth=True, daemon=False, presence_ttl=2.5)

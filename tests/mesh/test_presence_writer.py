@@ -71,6 +71,13 @@ def test_stop_clears_the_failure(failing):
     assert failing.presence_write_failure() is None
 
 
+def test_the_failure_ends_with_its_connection(failing, proxy):
+    listen(failing, "warning")
+    proxy.cut(refuse=True)
+    eventually(lambda: failing.health()["state"] == "reconnecting")
+    assert failing.presence_write_failure() is None
+
+
 def test_a_new_connection_clears_the_failure(failing, proxy):
     proxy.to_broker = lambda frame: not is_entry(frame)
     failing.reconnect()
