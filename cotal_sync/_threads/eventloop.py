@@ -7,6 +7,7 @@ import contextlib
 import encodings.idna  # noqa: F401 (a fork during a lookup's own import would hang the child's)
 import os
 import selectors
+import ssl
 import weakref
 from typing import Any
 
@@ -43,6 +44,15 @@ class EventLoop(asyncio.SelectorEventLoop):
         # Between connecting and reading, the selector does not know of a socket.
         self._dialled[sock] = os.fstat(sock.fileno()).st_ino
         await super().sock_connect(sock, address)
+
+    async def start_tls(
+        self, transport: Any, protocol: Any, sslcontext: Any, **options: Any
+    ) -> Any:
+        # Once gevent has replaced the class, asyncio refuses a context that was made before.
+        if not isinstance(sslcontext, ssl.SSLContext):
+            earlier, sslcontext = sslcontext, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            sslcontext.wrap_bio = earlier.wrap_bio
+        return await super().start_tls(transport, protocol, sslcontext, **options)
 
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
         # asyncio's own executor would hold up exit, and under gevent its threads never run.

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cotal_sync
+from cotal_sync._threads import process
 from tests.support import PATIENCE, Seen, eventually
 
 
@@ -107,17 +108,24 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
     def script(link, server):
         quiet = {"watch_presence": False, "watch_channels": False, "servers": server}
         mesh = cotal_sync.CotalEndpoint(link, name="web", **quiet)
-        # Many endpoints make the reset long enough for the threads to meet in it.
-        crowd = [cotal_sync.CotalEndpoint(link, name=f"idle{n}") for n in range(300)]
+
+        class SlowToReset:
+            resets = 0
+
+            def _after_fork(self):
+                time.sleep(0.2)  # So that the other threads arrive in the middle of it.
+                self.resets += 1
+
+        process.reset_on_fork(slow := SlowToReset())
         mesh.multicast("news", "before")
         parent_id = mesh.id
         time.sleep(1)  # A raw fork copies the GIL as it is, so no thread may be waiting for it.
         if ctypes.PyDLL(None).fork() == 0:
-            sys.setswitchinterval(1e-6)
             together = threading.Barrier(8)
 
             def ask(number):
                 together.wait()
+                assert mesh.health()["ok"] and slow.resets == 1
                 return mesh.ask("echo", data=number).data, mesh.id
 
             with ThreadPoolExecutor(8) as pool:
@@ -126,7 +134,6 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
             os._exit(0)
         assert os.wait()[1] == 0
         assert mesh.ask("echo", "after").text == "after"
-        return crowd
 
     run(script, proxy.url).finish()
     assert proxy.connections == 2
@@ -164,25 +171,25 @@ def test_a_handler_that_forks_does_not_run_the_parents_queue_in_the_child(run, m
     def script(link):
         mesh = cotal_sync.CotalEndpoint(link, name="forker")
 
-        @mesh.on_dm
-        def handle(dm):
-            print(dm.text)
-            if dm.text == "fork":
+        @mesh.on_channel("jobs")
+        def handle(post):
+            print(post.text)
+            if post.text == "fork":
                 while mesh.health()["queue_depth"] < 2:
                     time.sleep(0.01)
                 if os.fork() == 0:
                     return  # Its one thread ends when it finds no work, and the process with it.
                 os.wait()
-            elif dm.text == "stop":
+            elif post.text == "stop":
                 mesh.stop()
 
         mesh.serve_forever()
 
     program, sender = run(script), mesh.connect("sender")
     sender.wait_for_peer("forker", timeout=PATIENCE)
-    texts = [*map(str, range(20)), "fork", "queued", "stop"]
+    texts = ["fork", "queued", "stop"]
     for text in texts:
-        sender.unicast("forker", text)
+        sender.multicast("jobs", text)
     assert program.finish() == texts
 
 

@@ -3,14 +3,19 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
+import ssl
+import sys
 import threading
 import time
+import warnings
 
-import gevent
+import gevent.monkey
 import psutil
 
 import cotal_sync
 from tests.support import Seen
+from tests.support.tls import Certificates
 
 
 def test_a_waiting_ask_yields_to_other_greenlets(run, mesh):
@@ -83,6 +88,35 @@ def test_a_host_name_resolves_and_a_credential_source_may_yield(run, make_mesh):
     creds = mesh.mint("agent", post=["news"])
     program = run(script, str(creds.path), green=True, link=mesh.link)
     assert program.finish() == [f"nats://localhost:{mesh.port}"]
+
+
+def test_tls_works_in_a_child_that_gevent_patches_and_goes_on_working_in_its_parent(
+    run, make_mesh, tmp_path
+):
+    def script(link, authority):
+        os.environ["SSL_CERT_FILE"] = authority
+        endpoints = [
+            cotal_sync.CotalEndpoint(link, name="web", tls=tls)
+            for tls in (True, ssl.create_default_context())
+        ]
+
+        def post():
+            print(*(mesh.multicast("news", "hi").seq for mesh in endpoints))
+
+        post()
+        if os.fork() == 0:
+            warnings.simplefilter("ignore", gevent.monkey.MonkeyPatchWarning)
+            gevent.monkey.patch_all()
+            post()
+            sys.exit()
+        os.wait()
+        post()
+        assert not any(mesh.health()["retries"]["reconnects"] for mesh in endpoints)
+
+    certificates, authority = Certificates(tmp_path), tmp_path / "ca.pem"
+    authority.write_text(ssl.DER_cert_to_PEM_cert(certificates.context.get_ca_certs(True)[0]))
+    mesh = make_mesh(config={"tls": certificates.config})
+    assert run(script, str(authority), link=mesh.link).finish() == ["1 2", "3 4", "5 6"]
 
 
 def test_starting_and_stopping_leaves_no_thread_or_descriptor(run):
