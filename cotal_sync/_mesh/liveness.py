@@ -22,6 +22,8 @@ async def probe(ctx: Context, plane: str, timeout: float) -> Liveness:
     subject = ctx.space.liveness_subject(plane, ctx.identity.id)
     if ctx.exclusions()(subject):
         return Liveness(plane, "unknown")
+    # A refused reply subscription ends the probe, and the refusal of the request may come later.
+    conn.refusal_owners[subject] = lambda _: None
     try:
         reply = await conn.request(subject, timeout=timeout, reply_beneath=True)
     except CotalError:

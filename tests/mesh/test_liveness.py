@@ -104,10 +104,13 @@ def test_a_probe_that_the_credential_excludes_is_unknown_and_is_not_sent(mesh, p
 
 @pytest.mark.mesh(auth=True)
 @pytest.mark.violates_permissions
-def test_the_brokers_refusal_makes_a_probe_unknown_and_serving_an_error(mesh):
-    me = mesh.connect("me", bearer=mesh.bearer("agent", without=[LIVE]))
-    errors = listen(me, "error")
+def test_the_brokers_refusal_makes_a_probe_unknown_and_serving_an_error(mesh, proxy):
+    me = mesh.connect("me", servers=proxy.url, bearer=mesh.bearer("agent", without=[LIVE]))
+    errors, probed = listen(me, "error"), threading.Event()
+    # The subscription and the request are both refused. The second comes once the probe is over.
+    proxy.to_client = lambda frame: b"for Publish" not in frame.line or probed.wait(PATIENCE)
     assert me.probe_liveness("manager", timeout=3600) == UNKNOWN
+    probed.set()
     with pytest.raises(PermissionDeniedError, match=r"live\.manager\.\*\.\*"):
         me.serve_liveness("manager", lambda: "bound")
     me.stop()
