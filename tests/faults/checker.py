@@ -96,7 +96,8 @@ class Checker:
 
     def deadlines_hold(self):
         for call in itertools.chain(self._calls, self._history[Called]):
-            if (late := call.at - call.deadline) > SLACK:
+            open_at = call.at if isinstance(call, Called) else call.open_at
+            if (late := open_at - call.deadline) > SLACK:
                 starved = _overlap(self._starved[call.actor], call.deadline - SLACK, call.at)
                 if late > SLACK + _STARVATION_WEIGHT * starved:
                     yield f"{late:.2f} s late, and starved for {starved:.2f} s: {call}"

@@ -27,8 +27,9 @@ class Settled(NamedTuple):
     stored: str
     #: The receipt's stream sequence, or 0.
     seq: int
-    began: float
     deadline: float
+    #: The call ended between these two times.
+    open_at: float
     at: float
 
 

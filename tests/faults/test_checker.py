@@ -23,7 +23,7 @@ from tests.faults.report import summarise
 from tests.faults.store import Row, Store
 
 PEER = "local.worker0"
-DM = Settled("sender0", 0, "unicast", "ok", "yes", 1, began=1.0, deadline=9.0, at=2.0)
+DM = Settled("sender0", 0, "unicast", "ok", "yes", 1, deadline=9.0, open_at=1.9, at=2.0)
 TASK = DM._replace(number=1, call="anycast")
 ASK = DM._replace(number=2, call="ask", seq=0)
 UNSENT = DM._replace(number=3, outcome="send-timeout", stored="no", seq=0, at=9.1)
@@ -81,10 +81,10 @@ PLANTED = {
     ),
     "a future that never settles": ({"remove": [UNSURE]}, "every_call_settles"),
     "a future that settles twice": ({"add": [UNSURE]}, "every_call_settles"),
-    "a late send": (changed(UNSENT, at=10.0), "deadlines_hold"),
+    "a late send": (changed(UNSENT, open_at=10.0, at=10.0), "deadlines_hold"),
     "a late stop": ({"add": [Called("sender0", "stop", "ok", 5.0, 6.0)]}, "deadlines_hold"),
     "a late send while another process starves": (
-        changed(UNSENT, Starved("sender1", 9.0, 10.0), at=10.0),
+        changed(UNSENT, Starved("sender1", 9.0, 10.0), open_at=10.0, at=10.0),
         "deadlines_hold",
     ),
     "a live peer blamed for our stall": ({"add": [STALL, OFFLINE]}, "live_peers_stay_online"),
@@ -106,7 +106,10 @@ EXCUSED = {
         "add": [Handled(4, 3.0)],
         "dms": [*ROWS, Row(4, 4, True)],
     },
-    "a late send in a starved process": changed(UNSENT, Starved("sender0", 9.0, 9.9), at=10.0),
+    "a late send in a starved process": changed(
+        UNSENT, Starved("sender0", 9.0, 9.9), open_at=10.0, at=10.0
+    ),
+    "a settled future that is noticed late": changed(UNSENT, at=12.0),
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},
     "a caller that finds the bucket empty": {"add": [WIPE, OFFLINE._replace(actor="asker0")]},

@@ -4,16 +4,15 @@ import itertools
 import random
 import threading
 import time
-from collections import deque
-from concurrent.futures import wait
-from functools import partial
 
 from cotal_sync import CotalError, NoReplyError, NotSentError, OutcomeUnknownError
 from tests.faults import plan
 from tests.faults.history import Answered, Handled, Issued, Settled
 
 _NUMBERS_EACH = 10**8
-_WINDOW = 2000
+#: How many seconds of sending may be unsettled at once.
+_WINDOW = 1.5
+_POLL = 0.02
 _TASK_SHARE = 0.05
 _ASK_PAUSE = 0.1
 _TIMEOUT = 8.0
@@ -67,7 +66,7 @@ class Caller(threading.Thread):
         to = worker if rng.random() < 0.1 else plan.address(worker)
         return next(self._numbers), dm_call, to, timeout
 
-    def _settle(self, number, call, began, timeout, result):
+    def _settle(self, number, call, deadline, open_at, result):
         """``result`` is a receipt, an answer or an error. Returns whether it proves a store."""
         outcome, stored, seq = "ok", "yes", getattr(result, "seq", 0)
         if isinstance(result, NoReplyError):
@@ -76,7 +75,7 @@ class Caller(threading.Thread):
             outcome, stored = result.code, "maybe" if _may_be_stored(call, result) else "no"
         elif isinstance(result, BaseException):
             raise result
-        times = began, began + timeout, time.monotonic()
+        times = deadline, open_at, time.monotonic()
         self._journal.note(Settled(self._actor, number, call, outcome, stored, seq, *times))
         return stored == "yes"
 
@@ -94,32 +93,39 @@ class Sender(Caller):
     def __init__(self, *args, rate, quota):
         super().__init__(*args)
         self._rate, self._quota = rate, quota
-        self._open = deque()
+        #: Each unsettled future's number, method and deadline.
+        self._open = {}
         self._receipts = 0
+        self._looked_at = 0.0
 
     def _make_calls(self):
         started = time.monotonic()
         while not (self._ending.is_set() and self._receipts >= self._quota):
             due = int((time.monotonic() - started) * self._rate) + 1 - self._receipts
-            while len(self._open) < min(due, _WINDOW) and self._send():
+            while len(self._open) < min(due, self._rate * _WINDOW) and self._send():
                 pass
-            time.sleep(0.02)
-            while self._open and self._open[0].done():
-                self._receipts += self._open.popleft().exception() is None
-        wait(self._open, _TIMEOUT + _PATIENCE)
-        self._open.clear()
+            self._collect()
+        deadline = time.monotonic() + _TIMEOUT + _PATIENCE
+        while self._open and time.monotonic() < deadline:
+            self._collect()
 
     def _send(self):
         number, call, to, timeout = self._draw("unicast", "anycast", _TASK_SHARE)
-        settle = partial(self._settle, number, call, time.monotonic(), timeout)
         send = getattr(self._endpoint.futures, call)
+        sent = number, call, time.monotonic() + timeout
         try:
-            future = send(to, data={"number": number, "ask": False}, timeout=timeout)
+            self._open[send(to, data={"number": number, "ask": False}, timeout=timeout)] = sent
         except CotalError as error:
-            return settle(error)
-        future.add_done_callback(lambda done: settle(done.exception() or done.result()))
-        self._open.append(future)
+            return self._settle(*sent, time.monotonic(), error)
         return True
+
+    def _collect(self):
+        # Polled, since a done-callback that runs late would not show that its future was late.
+        time.sleep(_POLL)
+        open_at, self._looked_at = self._looked_at, time.monotonic()
+        for future in [future for future in self._open if future.done()]:
+            result = future.exception() or future.result()
+            self._receipts += self._settle(*self._open.pop(future), open_at, result)
 
 
 class Asker(Caller):
@@ -134,7 +140,7 @@ class Asker(Caller):
         # A lost answer costs a whole timeout, in which this thread tests nothing.
         timeout = min(timeout, 2 * plan.ACK_WAIT)
         options = {"data": {"number": number, "ask": True}, "timeout": timeout}
-        began = time.monotonic()
+        deadline = time.monotonic() + timeout
         try:
             if number % 2:
                 result = getattr(self._endpoint, call)(to, **options)
@@ -146,4 +152,4 @@ class Asker(Caller):
         else:
             asked = to.removeprefix("local.")
             self._journal.note(Answered(number, result.data["answers"], asked, result.sender.name))
-        self._settle(number, call, began, timeout, result)
+        self._settle(number, call, deadline, time.monotonic(), result)
