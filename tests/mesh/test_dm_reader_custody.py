@@ -64,13 +64,18 @@ def binds(proxy):
     return sum(b"consumer_info_response" in frame.body for frame in proxy.received)
 
 
-def test_stop_waits_for_the_handler_with_the_connection_open(wire, start_reader, background, held):
+def test_stop_waits_for_the_handler_with_the_connection_open(
+    wire, proxy, start_reader, background, held
+):
     reader = start_reader(held)
     for text in ("running", "for the successor"):
         wire.dm(reader.id, text)
     [dm] = held.seen.wait()
     stopping = background(reader.stop)
     eventually(lambda: reader.health()["state"] == "stopping")
+    for count in range(1, 4):
+        dm.working()
+        eventually(lambda count=count: len(proxy.published("$JS.ACK.")) == count)
     assert (stopping.done(), reader.health()["queue_depth"]) == (False, 1)
     held.go.set()
     stopping.result(PATIENCE)
