@@ -17,8 +17,7 @@ T = TypeVar("T")
 
 MAX_PENDING = 10_000
 MAX_PENDING_BYTES = 64 * 1024 * 1024
-# Enough that a few blocked callbacks hold up no others. With more, a burst fights over the GIL.
-_CALLBACK_THREADS = 8
+_CALLBACK_THREADS = 32
 
 _log = logging.getLogger("cotal_sync")
 
