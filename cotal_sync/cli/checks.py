@@ -83,7 +83,7 @@ def _credential(probe: Probe) -> Finding:
 def _grants(probe: Probe) -> Finding:
     grants, space, me = probe.grants, probe.space, probe.identity.id
     if probe.credential is None:
-        return Finding("ok", "everything, as on any open mesh")
+        return Finding("skip", "only creds and bearers have them")
     if probe.is_bearer:
         return Finding("ok", f"{grants.profile}; only the broker knows a bearer's channels")
     rights = {"roles": grants.roles, "read": grants.read, "post": grants.post}

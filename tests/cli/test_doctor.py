@@ -39,7 +39,7 @@ def test_an_open_mesh_is_examined_without_being_changed(doctor, cli, mesh, wire)
     manager = mesh.connect("manager")
     manager.serve_liveness("manager", lambda: "bound")
     used = doctor(mesh.link)
-    assert having("ok", used) == [name for name in CHECKS if name != "tasks"]
+    assert having("ok", used) == [name for name in CHECKS if name not in ("grants", "tasks")]
     assert (
         used["broker"]["detail"] == f"nats-server {wire.nc._server_info['version']} at {mesh.url}"
     )

@@ -42,9 +42,16 @@ class Kernel:
         self._client.start_channels(hb=False)
         self._client.wait_for_ready(PATIENCE * 2)
         self._cells, self._displays = {}, {}
+        self._unanswered = None
 
     def start(self, code):
-        cell = self._cells[self._client.execute(code)] = Cell()
+        # ipykernel 7 hangs if a request lands just as it sends a reply (ipython/ipykernel#1554).
+        while self._unanswered:
+            reply = self._client.get_shell_msg(timeout=PATIENCE * 2)
+            if reply["parent_header"]["msg_id"] == self._unanswered:
+                break
+        self._unanswered = self._client.execute(code)
+        cell = self._cells[self._unanswered] = Cell()
         return cell
 
     def run(self, code):
