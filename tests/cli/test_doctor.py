@@ -171,4 +171,4 @@ def test_a_broker_that_is_old_or_absent_or_has_no_jetstream_gets_its_own_remedy(
     mesh.kill()
     absent = doctor(mesh.link)
     assert "cotal-sync up" in absent["broker"]["remedy"]
-    assert having("skip", absent) == CHECKS[3:]
+    assert having("skip", absent) == ["grants", *CHECKS[3:]]
