@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 from cotal_sync._transport import batches, jetstream
 from cotal_sync._transport.connection import Connection
-from cotal_sync._transport.frames import Stamp
+from cotal_sync._transport.frames import Stamp, parse_headers
 from cotal_sync._transport.jetstream import Json
 from cotal_sync._transport.pull import Puller
 from cotal_sync._transport.scope import Pulse
@@ -20,11 +21,15 @@ T = TypeVar("T")
 
 _DURABLE = "fanout"
 _BATCH = 256
+_OWNER = re.compile("local|u_[a-z2-7]{26}")
+# These mark a stored message that somebody has had the broker send to this subject.
+_STORED_ORIGIN = {"nats-stream", "nats-subject", "nats-sequence", "nats-time-stamp"}
 
 
 class _Post(NamedTuple):
     seq: int
     subject: str
+    headers: bytes
     body: bytes
 
 
@@ -54,8 +59,8 @@ class FanOut:
         posts: list[_Post] = []
         arrived = Pulse()
 
-        def on_post(stamp: Stamp, subject: str, _reply: str, _headers: bytes, body: bytes) -> None:
-            posts.append(_Post(stamp.seq, subject, body))
+        def on_post(stamp: Stamp, subject: str, _reply: str, headers: bytes, body: bytes) -> None:
+            posts.append(_Post(stamp.seq, subject, headers, body))
             arrived.fire()
 
         puller = Puller(conn, self._stream, _DURABLE, on_post, lambda _: conn.close(), 10)
@@ -88,7 +93,11 @@ class _Round:
         if not (channel and (readers or b'"mentions"' in post.body)):
             return
         message = decode(post.body)
-        if as_object(message.get("from")).get("id") != sender:
+        if (
+            as_object(message.get("from")).get("id") != sender
+            or not _OWNER.fullmatch(tokens[3])
+            or _STORED_ORIGIN & {name.strip().lower() for name in parse_headers(post.headers)}
+        ):
             return
         mentioned = await self._mentioned(message.get("mentions"), sender)
         if not await self._is_durable(channel):

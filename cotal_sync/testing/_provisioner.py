@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cotal_sync._transport import jetstream
+from cotal_sync._transport import batches, jetstream
 from cotal_sync._transport.connection import Connection
 from cotal_sync._wire import jsontext, streams
 from cotal_sync._wire.jsontext import Json
@@ -41,13 +41,15 @@ class Provisioner:
 
     async def _record_acl(self, conn: Connection, holder: Holder) -> None:
         """The daemon serves a principal that has one ACL, so a new lifecycle retires the old."""
+        stream = self._space.bucket_stream("acl")
+        prefix = self._space.key_subject("acl", f"{holder.id}.")
+        for uid in await batches.read_bucket(conn, stream, prefix):
+            if uid != holder.lifecycle_uid:
+                await jetstream.api(conn, f"STREAM.PURGE.{stream}", {"filter": prefix + uid})
         key = f"{holder.id}.{holder.lifecycle_uid}"
-        seq = await self.put(conn, "acl", key, {"allowSubscribe": holder.read})
-        earlier = {"filter": self._space.key_subject("acl", f"{holder.id}.*"), "seq": seq}
-        await jetstream.api(conn, f"STREAM.PURGE.{self._space.bucket_stream('acl')}", earlier)
+        await self.put(conn, "acl", key, {"allowSubscribe": holder.read})
 
-    async def put(self, conn: Connection, bucket: str, key: str, value: Json) -> int:
+    async def put(self, conn: Connection, bucket: str, key: str, value: Json) -> None:
         await jetstream.ensure_stream(conn, streams.bucket(self._space, bucket))
         subject = self._space.key_subject(bucket, key)
-        stored = jetstream.read_answer(subject, await conn.request(subject, jsontext.dump(value)))
-        return int(stored["seq"])
+        jetstream.read_answer(subject, await conn.request(subject, jsontext.dump(value)))

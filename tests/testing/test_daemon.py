@@ -115,6 +115,8 @@ def test_a_member_gets_a_frame_for_each_post_of_others_within_its_membership(mes
     wire.post("team.a", "own", sender=member.id)
     wire.store("cotal.main.chat.local.raw.team.a", envelope("forged", "local.boss"))
     wire.store("cotal.main.chat.local.raw.team.a", b"junk")
+    wire.post("team.a", "no owner", sender="UAQGWOEV.team")
+    wire.store("cotal.main.chat.local.raw.team.a", envelope("redirected"), {"Nats-Sequence": "1"})
     wire.post("team.live", "live class")
     wire.post("team.b", "odd id", id="a\r\nb")
     assert not leave("team.>", 2)["ok"]
