@@ -17,7 +17,7 @@ def test_it_prints_the_answer_of_a_peer_or_a_role(cli, mesh):
     assert answer["from"] == {"id": bob.id, "name": "bob", "role": "critic"}
     assert (answer["text"], answer["data"]) == ("", {"n": [1]})
     assert [question.kind for question in bob.received] == ["dm", "dm", "anycast", "dm"]
-    assert [peer.card.name for peer in bob.endpoint.roster()] == ["bob"]
+    assert [peer.card.name for peer in mesh.endpoint("onlooker").roster()] == ["bob"]
 
 
 def test_every_part_of_an_answer_is_shown_without_its_control_characters(cli, mesh):

@@ -30,7 +30,7 @@ def provoke(link):
 def test_fresh(cotal_mesh, turn):
     alice = cotal_sync.CotalEndpoint.from_env(name="alice").start()
     assert "COTAL_CREDS" not in os.environ
-    assert [peer.card.name for peer in alice.roster()] == ["alice"]
+    assert [peer.card.name for peer in cotal_mesh.endpoint("b").roster()] == ["alice"]
     assert alice.multicast("general", "hi").seq == 1
     pathlib.Path(f"{cotal_mesh.space}.space").touch()
 
