@@ -10,7 +10,7 @@ from cotal_sync._mesh.dm_reader import Shift
 from cotal_sync._mesh.offers import Offer
 from cotal_sync._wire import compose, names
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
-from cotal_sync._wire.parts import data_of, read_parts, text_of
+from cotal_sync._wire.parts import data_of, read_parts, read_text
 from cotal_sync._wire.space import Kind
 from cotal_sync.errors import NotConnectedError, UsageError
 
@@ -38,7 +38,7 @@ class Delivery:
     @property
     def text(self) -> str:
         """The text parts, one to a line."""
-        return text_of(read_parts(self._envelope.get("parts")))
+        return read_text(self._envelope.get("parts"))
 
     @property
     def data(self) -> Any:

@@ -174,6 +174,9 @@ class FullNode(Node):
         # Last, so that a peer that appears in the roster is ready, and a bad one never appears.
         if registering:
             await self.writer.bind(conn, first=first)
+        if registering and first and self.book.watching:
+            # The write's ack can beat the watch's echo, and roster() should list us at once.
+            await self.book.changed.until(lambda: ctx.identity.id in self.book.roster.rows, 1)
         self._bound_as_peer = peer
 
     async def _bind_consumers(self, conn: Connection, *, peer: bool, first: bool) -> None:

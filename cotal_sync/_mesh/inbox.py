@@ -20,7 +20,7 @@ from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.scope import Alarm, within
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.parts import read_parts, text_of
+from cotal_sync._wire.parts import read_text
 from cotal_sync.errors import CotalError
 
 #: The broker's default limit on unacknowledged DMs, past which it delivers none.
@@ -184,7 +184,7 @@ class Inbox(DurableDesk):
             return
         if genuine and (notice := notice_in(item.envelope)):
             self._done(item)
-            text = text_of(read_parts(item.envelope["parts"]))
+            text = read_text(item.envelope["parts"])
             self._ctx.host.emit("notice", Notice(notice[0], text, notice[1]))
         elif self._stopping:
             self._hand_back(item)

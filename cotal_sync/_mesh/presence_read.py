@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 
 from cotal_sync._mesh import provision
 from cotal_sync._mesh.context import Context, now_ms
@@ -10,14 +12,17 @@ from cotal_sync._mesh.roster_book import RosterBook
 from cotal_sync._transport import batches, jetstream
 from cotal_sync._transport.connection import Connection
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.presence import MAINTENANCE_KEY
 from cotal_sync.errors import BrokerError
 
+T = TypeVar("T")
 
-async def read_bucket(ctx: Context, conn: Connection, kind: str) -> dict[str, bytes]:
+
+async def read_bucket(
+    ctx: Context, conn: Connection, kind: str, decode: Callable[[str, bytes], T | None]
+) -> dict[str, T]:
     stream, prefix = ctx.space.bucket_stream(kind), ctx.space.key_subject(kind, "")
     try:
-        return await batches.read_bucket(conn, stream, prefix)
+        return await batches.read_bucket(conn, stream, prefix, decode)
     except BrokerError as error:
         unserved = jetstream.has_code(error, jetstream.NO_RESPONDERS)
         if unserved and await provision.is_absent(ctx, conn, kind):
@@ -54,11 +59,9 @@ class PresenceReader:
     async def _fetch(self, conn: Connection) -> tuple[int, dict[str, Json]]:
         # Rows are judged as of the start, so that a slow read takes nobody offline.
         began = now_ms()
-        values = await read_bucket(self._ctx, conn, "presence")
+        rows = await read_bucket(self._ctx, conn, "presence", self._book.decode)
         conn.check_open()
-        values.pop(MAINTENANCE_KEY, None)
-        decode = self._book.decode
-        return began, {key: row for key, value in values.items() if (row := decode(key, value))}
+        return began, rows
 
     def _mark_read(self, rows: dict[str, Json]) -> None:
         now, freshness = now_ms(), self._book.freshness

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
+from collections.abc import Mapping
 
 from cotal_sync._mesh import provision
 from cotal_sync._mesh.context import Context
@@ -77,7 +78,7 @@ class Registry:
         stream, subject = space.bucket_stream("channels"), space.key_subject("channels", key)
         return self._decode(key, await jetstream.read_key(conn, stream, subject))
 
-    async def _all_entries(self, conn: Connection) -> dict[str, ChannelConfig | None]:
+    async def _all_entries(self, conn: Connection) -> Mapping[str, ChannelConfig | None]:
         stream = self._ctx.space.bucket_stream("channels")
         if self.watching:
             info = await provision.open_bucket(self._ctx, conn, "channels")
@@ -88,8 +89,7 @@ class Registry:
         credential = self._ctx.credential
         observing = credential is not None and is_observing_bearer(credential)
         if not (observing or self._ctx.exclusions()(f"$JS.API.DIRECT.GET.{stream}")):
-            values = await read_bucket(self._ctx, conn, "channels")
-            return {key: self._decode(key, value) for key, value in values.items()}
+            return await read_bucket(self._ctx, conn, "channels", self._decode)
         # An observer has no Direct Get, but it may list the keys and read each one.
         keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]
         entries: list[ChannelConfig | None] = []

@@ -12,7 +12,7 @@ from cotal_sync._transport.scope import Alarm, Pulse
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
-from cotal_sync._wire.presence import bad_field
+from cotal_sync._wire.presence import MAINTENANCE_KEY, bad_field
 from cotal_sync.errors import BadMessageError
 
 Listing = tuple[list[Json], PresenceView]
@@ -54,6 +54,8 @@ class RosterBook:
         )
 
     def decode(self, key: str, value: bytes) -> Json | None:
+        if key == MAINTENANCE_KEY:
+            return None
         try:
             row: Json = jsontext.load(value)
         except BadMessageError:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from cotal_sync._transport.connection import REQUEST_TIMEOUT, Connection
 from cotal_sync._transport.frames import Stamp, parse_headers, read_stamp, status_of, status_text
 from cotal_sync._transport.jetstream import Json, is_tombstone, nothing_listens
 from cotal_sync._transport.scope import Alarm
 from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError
+
+T = TypeVar("T")
 
 _DIRECT_PAGE = 1024
 _PULL_BYTES = 8 * 1024 * 1024
@@ -79,45 +82,56 @@ async def fetch(
     return rows
 
 
-async def read_bucket(conn: Connection, stream: str, prefix: str) -> dict[str, bytes]:
-    """Every key of a bucket, with no consumer. ``multi_last`` would stop at 1,024 keys."""
-    scan = _Scan(f"$JS.API.DIRECT.GET.{stream}", prefix)
+async def read_bucket(
+    conn: Connection, stream: str, prefix: str, decode: Callable[[str, bytes], T | None]
+) -> dict[str, T]:
+    """Every key of a bucket, with no consumer. ``multi_last`` would stop at 1,024 keys.
+
+    Values are decoded while the broker is still sending. One that gives None is left out.
+    """
+    scan = _Scan(f"$JS.API.DIRECT.GET.{stream}", prefix, decode)
     while not scan.complete:
-        start = scan.next_seq
-        request = {"seq": start, "batch": _DIRECT_PAGE, "next_by_subj": f"{prefix}>"}
+        request = {"seq": scan.next_seq, "batch": _DIRECT_PAGE, "next_by_subj": f"{prefix}>"}
         await _gather(conn, scan.subject, request, scan.on_frame)
-        if scan.next_seq == start and not scan.complete:
-            raise BrokerError(f"the read of {stream} ended before it was complete")
     return scan.values
 
 
-class _Scan:
-    def __init__(self, subject: str, prefix: str) -> None:
-        self.subject = subject
-        self._skip = len(prefix)
-        self.values: dict[str, bytes] = {}
+class _Scan(Generic[T]):
+    def __init__(self, subject: str, prefix: str, decode: Callable[[str, bytes], T | None]) -> None:
+        self.subject, self._decode = subject, decode
+        self._before_key = f"\r\nNats-Subject: {prefix}".encode()
+        self.values: dict[str, T] = {}
         self.next_seq = 1
         self.complete = False
+        self._last_headers = b""
 
     def on_frame(self, _subject: str, _reply: str, headers: bytes, body: bytes) -> bool:
-        fields = parse_headers(headers)
-        if "Nats-Sequence" not in fields:
-            return self._on_status(headers)
+        # The last such header is the broker's. Any before it came with the stored value.
+        _, found, rest = headers.rpartition(self._before_key)
+        if not found:
+            self._end_page(headers)
+            return True
+        key, self._last_headers = rest[: rest.find(b"\r\n")].decode("latin-1"), headers
+        value = None if is_tombstone(headers) else self._decode(key, body)
         # Entries come in order of sequence, so a later one rightly replaces an earlier.
-        key = fields["Nats-Subject"][self._skip :]
-        if is_tombstone(fields):
+        if value is None:
             self.values.pop(key, None)
         else:
-            self.values[key] = body
-        self.next_seq = int(fields["Nats-Sequence"]) + 1
-        self.complete = fields.get("Nats-Num-Pending") == "0"
+            self.values[key] = value
         return False
 
-    def _on_status(self, headers: bytes) -> bool:
-        status = status_of(headers)
+    def _end_page(self, headers: bytes) -> None:
+        status, last, self._last_headers = (
+            status_of(headers),
+            parse_headers(self._last_headers),
+            b"",
+        )
         if status == 503:
             raise nothing_listens(self.subject)
         if status not in (204, 404):
             raise BrokerError(f"the broker answered {self.subject} with {status_text(headers)!r}")
-        self.complete = self.complete or status == 404
-        return True
+        self.complete = status == 404 or last.get("Nats-Num-Pending") == "0"
+        if last:
+            self.next_seq = int(last["Nats-Sequence"]) + 1
+        elif not self.complete:
+            raise BrokerError(f"the read on {self.subject} ended before it was complete")

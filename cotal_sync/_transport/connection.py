@@ -24,6 +24,8 @@ from cotal_sync.errors import (
 REQUEST_TIMEOUT = 5.0
 _PING_INTERVAL = 5.0
 _MAX_SILENT_PINGS = 2
+# Few enough that the broker works on one batch while we build the next.
+_FRAMES_A_WRITE = 64
 _REFUSAL = re.compile(r'Permissions Violation for (Publish|Subscription) to "([^"]*)"', re.I)
 
 
@@ -216,6 +218,8 @@ class Connection:
             self._write_out()
             self._corked = True
             self._call_soon(self._uncork)
+        elif len(self._unwritten) >= _FRAMES_A_WRITE:
+            self._write_out()
 
     def _uncork(self) -> None:
         self._corked = False

@@ -23,6 +23,8 @@ STREAM_EXISTS = 10058
 STREAM_NOT_FOUND = 10059
 CONSUMER_EXISTS = 10148
 
+_parse = json.JSONDecoder().raw_decode
+
 
 def has_code(error: BaseException, *codes: int) -> bool:
     return isinstance(error, BrokerError) and error.err_code in codes
@@ -39,7 +41,7 @@ def read_answer(subject: str, reply: Reply) -> Json:
     if reply.headers and status_of(reply.headers) == 503:
         raise nothing_listens(subject)
     try:
-        answer = json.loads(reply.body.decode())
+        answer = _parse(reply.body.decode())[0]
     except (ValueError, RecursionError):
         answer = None
     if type(answer) is not dict:
@@ -107,10 +109,13 @@ async def ensure_consumer(conn: Connection, stream: str, config: Json) -> Json:
         raise
 
 
-def is_tombstone(headers: dict[str, str]) -> bool:
+def is_tombstone(headers: bytes) -> bool:
+    if b"KV-Operation" not in headers and b"Nats-Marker-Reason" not in headers:
+        return False
+    fields = parse_headers(headers)
     return (
-        headers.get("KV-Operation") in ("DEL", "PURGE")
-        or headers.get("Nats-Marker-Reason") == "MaxAge"
+        fields.get("KV-Operation") in ("DEL", "PURGE")
+        or fields.get("Nats-Marker-Reason") == "MaxAge"
     )
 
 
@@ -119,7 +124,7 @@ async def read_key(conn: Connection, stream: str, subject: str) -> bytes | None:
     found = await find(conn, f"STREAM.MSG.GET.{stream}", {"last_by_subj": subject})
     if found is None:
         return None
-    headers = parse_headers(base64.b64decode(found["message"].get("hdrs", "")))
+    headers = base64.b64decode(found["message"].get("hdrs", ""))
     return None if is_tombstone(headers) else base64.b64decode(found["message"].get("data", ""))
 
 

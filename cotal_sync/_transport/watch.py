@@ -155,7 +155,7 @@ class BucketWatch:
             stored = stamp.stored_ns / 1e6 if self.complete else None
             self.delivered, self._seq = stamp.delivery, stamp.seq
             self._drained = self._drained or not stamp.pending
-            gone = headers and jetstream.is_tombstone(parse_headers(headers))
+            gone = jetstream.is_tombstone(headers)
             self._on_entry(subject[len(self._prefix) :], None if gone else body, stored)
             self._progress.fire()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
@@ -17,7 +17,7 @@ _Hook = Callable[[Any, Any], Any]
 _converter = cattrs.Converter(detailed_validation=False)
 
 
-def _strict(accepts: Callable[[Any], bool], convert: _Hook = lambda value, _: value) -> _Hook:
+def _strict(accepts: Callable[[Any], bool], convert: _Hook) -> _Hook:
     def hook(value: Any, cls: Any) -> Any:
         if not accepts(value):
             raise TypeError(f"a {type(value).__name__} where {cls} belongs")
@@ -38,10 +38,22 @@ def _entries(value: Json, cls: Any) -> Json:
     return {key: _converter.structure(item, cls.__args__[1]) for key, item in value.items()}
 
 
-_converter.register_structure_hook(str, _strict(lambda value: type(value) is str))
-_converter.register_structure_hook(float, _strict(is_number))
+def _exactly(value: Any, cls: Any) -> Any:
+    if type(value) is not cls:
+        raise TypeError(f"a {type(value).__name__} where {cls} belongs")
+    return value
+
+
+def _number(value: Any, cls: Any) -> Any:
+    if not is_number(value):
+        raise TypeError(f"a {type(value).__name__} where a finite number belongs")
+    return value
+
+
+_converter.register_structure_hook(str, _exactly)
+_converter.register_structure_hook(bool, _exactly)
+_converter.register_structure_hook(float, _number)
 _converter.register_structure_hook(int, _strict(is_count, lambda value, _: int(value)))
-_converter.register_structure_hook(bool, _strict(lambda value: type(value) is bool))
 _converter.register_structure_hook_func(
     _is_generic(tuple), _strict(lambda value: type(value) is list, _items)
 )
@@ -57,6 +69,8 @@ def _optional(field: attrs.Attribute[Any]) -> _Hook:
         return lambda value, _: value if type(value) is str else default
     if cls in (float, float | None):
         return lambda value, _: value if is_number(value) else default
+    if type(None) in get_args(cls):
+        cls = get_args(cls)[0]
     strict = _converter.get_structure_hook(cls)
 
     def hook(value: Any, _: Any) -> Any:

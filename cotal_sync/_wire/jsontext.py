@@ -23,7 +23,7 @@ def _refuse_constant(literal: str) -> None:
     raise ValueError(f"{literal} is not JSON")
 
 
-_parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_parse = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode
 to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -41,9 +41,13 @@ def load(body: bytes) -> Any:
     if body.count(b"{") + body.count(b"[") > MAX_DEPTH and _too_deep(body):
         raise BadMessageError(f"the body nests over {MAX_DEPTH} levels", reason="malformed-json")
     try:
-        return _parse(body.decode())
+        text = body.strip(b" \t\r\n").decode()
+        value, end = _parse(text)
+        if end == len(text):
+            return value
     except ValueError:
-        raise BadMessageError("the body is not UTF-8 JSON", reason="malformed-json") from None
+        pass
+    raise BadMessageError("the body is not UTF-8 JSON", reason="malformed-json")
 
 
 def load_object(body: bytes) -> Json:
@@ -62,7 +66,7 @@ def _too_deep(body: bytes) -> bool:
 
 def is_number(value: object) -> bool:
     """A finite number. ``bool`` is none, and neither is an integer too large for a double."""
-    return type(value) in (int, float) and -1.79e308 < value < 1.79e308  # type: ignore[operator]
+    return (type(value) is int or type(value) is float) and -1.79e308 < value < 1.79e308
 
 
 def is_count(value: object) -> bool:

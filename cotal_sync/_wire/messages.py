@@ -54,7 +54,7 @@ class Message:
 read_message = reader(Message)
 
 
-@frozen
+@frozen(slots=False)
 class Receipt:
     """Proof that the broker stored a message, at ``seq`` in its stream.
 

@@ -144,5 +144,14 @@ def text_of(parts: tuple[Part, ...]) -> str:
     return "\n".join([part.text for part in parts if isinstance(part, TextPart)])
 
 
+def read_text(parts: Any) -> str:
+    """The text of a peer's parts, without the cost of making values of them."""
+    texts = []
+    for part in parts if type(parts) is list else ():
+        if type(part) is dict and part.get("kind") == "text" and type(part.get("text")) is str:
+            texts.append(part["text"])
+    return "\n".join(texts)
+
+
 def data_of(parts: tuple[Part, ...]) -> Any:
     return next((part.data for part in parts if isinstance(part, DataPart)), None)

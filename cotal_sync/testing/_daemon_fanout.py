@@ -146,8 +146,9 @@ class _Round:
             self._space.key_subject("presence", ""),
         )
         peers: dict[str, list[str]] = {}
-        for key, row in (await batches.read_bucket(conn, stream, prefix)).items():
-            name = as_object(decode(row).get("card")).get("name")
+        rows = await batches.read_bucket(conn, stream, prefix, lambda _, row: decode(row))
+        for key, row in rows.items():
+            name = as_object(row.get("card")).get("name")
             peers.setdefault(str(name).lower(), []).append(key)
         return peers
 

@@ -58,11 +58,9 @@ class Members:
     async def read_lists(self, conn: Connection, principal: str) -> dict[Reader, list[str]]:
         """What each lifecycle of a principal may read now."""
         prefix = self._space.key_subject("acl", f"{principal}.")
-        rows = await batches.read_bucket(conn, self._space.bucket_stream("acl"), prefix)
-        return {
-            Reader(principal, uid): decode(row).get("allowSubscribe", [])
-            for uid, row in rows.items()
-        }
+        stream = self._space.bucket_stream("acl")
+        rows = await batches.read_bucket(conn, stream, prefix, lambda _, row: decode(row))
+        return {Reader(principal, uid): row.get("allowSubscribe", []) for uid, row in rows.items()}
 
     async def join(self, conn: Connection, caller: str, args: Json) -> Json:
         channel, lists = _channel_in(args), await self.read_lists(conn, caller)

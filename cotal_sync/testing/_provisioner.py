@@ -43,7 +43,7 @@ class Provisioner:
         """The daemon serves a principal that has one ACL, so a new lifecycle retires the old."""
         stream = self._space.bucket_stream("acl")
         prefix = self._space.key_subject("acl", f"{holder.id}.")
-        for uid in await batches.read_bucket(conn, stream, prefix):
+        for uid in await batches.read_bucket(conn, stream, prefix, lambda _, row: row):
             if uid != holder.lifecycle_uid:
                 await jetstream.api(conn, f"STREAM.PURGE.{stream}", {"filter": prefix + uid})
         key = f"{holder.id}.{holder.lifecycle_uid}"
