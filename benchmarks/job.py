@@ -93,12 +93,14 @@ def rate_in_flight(spec, submit):
     return rate(spec["count"], lambda: keep_in_flight(spec["count"], submit))
 
 
-def latencies(count, call, warm_up=WARM_UP):
+def latencies(count, call, warm_up=WARM_UP, pause=0):
     seconds = []
     for _ in range(warm_up + count):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
+        if pause:
+            time.sleep(pause)
     return percentiles(seconds[warm_up:])
 
 
@@ -119,7 +121,8 @@ def latencies_beside_busy_thread(spec, send):
 
     threading.Thread(target=spin).start()
     try:
-        return latencies(spec["count"], send, warm_up=2)
+        # With a pause after each, as in a real program, so that the busy thread has the GIL.
+        return latencies(spec["count"], send, warm_up=2, pause=0.01)
     finally:
         done.set()
 

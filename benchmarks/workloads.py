@@ -93,7 +93,7 @@ SCALE = [
             f"read_presence, {peers:,} peers",
             partial(scenes.solo, job="read_roster", count=1, peers=peers),
             {"median": "ms"},
-            _ASYNCIO_ONLY,
+            (*_ASYNCIO_ONLY, RAW),
             {ASYNCIO: 2},
             most_rounds=3,
         )
@@ -144,7 +144,7 @@ COST = [
     ),
     Workload(
         "unicast beside a CPU-bound thread",
-        partial(scenes.solo, job="send_beside_busy_thread", count=25),
+        partial(scenes.solo, job="send_beside_busy_thread", count=40),
         {"median": "ms"},
         (OURS, RAW, WRAPPER, WRAPPER_TUNED),
         most_rounds=3,

@@ -1,5 +1,6 @@
 """The floor: one blocking socket, with no threads, deadlines or recovery."""
 
+import json
 import uuid
 
 from benchmarks import job
@@ -98,3 +99,18 @@ def ask(spec):
         assert reply["contextId"] == context
 
     return job.latencies(spec["count"], round_trip)
+
+
+def read_roster(spec):
+    """One Direct Get, with the rival watch's json and cattrs and no checks at all."""
+    from benchmarks.contenders.rows import to_presence
+
+    nats, bucket = RawSocket(spec), f"cotal_presence_{spec['space']}"
+    request = json.dumps({"seq": 1, "batch": spec["peers"], "next_by_subj": f"$KV.{bucket}.>"})
+
+    def read():
+        nats.write(frame(f"$JS.API.DIRECT.GET.KV_{bucket}", request.encode(), nats.inbox))
+        rows = [to_presence(json.loads(body)) for body in iter(lambda: nats.read()[2], b"")]
+        assert len(rows) == spec["peers"]
+
+    return job.latencies(spec["count"], read, warm_up=1)

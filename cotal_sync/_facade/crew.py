@@ -16,7 +16,8 @@ from cotal_sync.errors import CotalError
 
 T = TypeVar("T")
 
-_HELPER_THREADS = 4
+# A call that hangs keeps its thread, and the next try needs another.
+_HELPER_THREADS = 32
 
 
 class Crew:
@@ -58,6 +59,8 @@ class Crew:
                 setter(value)
 
         def run() -> None:
+            if done.cancelled():
+                return
             try:
                 self._post(settle, done.set_result, function())
             except CotalError as error:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from cotal_sync._facade.agent_file import read_agent_file
+from cotal_sync._facade.sources import is_creds_text
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError
 
@@ -64,11 +65,13 @@ def options_from(
 
 
 def _override(options: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in overrides.items() if value is not None}
+    # None means "not given", except that it turns the environment label off.
+    given = {k: v for k, v in overrides.items() if v is not None or k == "environment"}
     if given.keys() & _LOGIN:
         # Another way to log in replaces the whole of the old one.
         had_bearer = "bearer" in options and "bearer" not in given
         dropped = _LOGIN + ("sentinel_creds", "owner", "actor") * had_bearer
+        dropped += ("connection_id", "lifecycle_uid") * bool(given.keys() & {"creds", "bearer"})
         options = {key: value for key, value in options.items() if key not in dropped}
     return options | given
 
@@ -117,8 +120,9 @@ def _connection(env: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _login(servers: Any, creds: Any, token: Any) -> dict[str, Any]:
-    path = creds and Path(names.check_text(creds, "the creds path"))
-    options = {"servers": servers, "creds": path, "token": token}
+    if creds and not is_creds_text(creds):
+        creds = Path(names.check_text(creds, "the creds path"))
+    options = {"servers": servers, "creds": creds, "token": token}
     return {key: value for key, value in options.items() if value}
 
 

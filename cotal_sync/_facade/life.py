@@ -50,6 +50,7 @@ class Life(Opening):
             session.call("start()", session.node.start, deadline)
         except BaseException as error:
             if first and not session.stop_requested:
+                self._failure = str(error) if isinstance(error, Exception) else None
                 session.begin_stop(0.2 if isinstance(error, KeyboardInterrupt) else 0.5)
                 session.await_stop(monotonic())
             raise
@@ -124,7 +125,9 @@ class Life(Opening):
         if session and not session.closed.is_set:
             return health.unresponsive(session.node.ctx, self._peer)
         counts = self._session.node.ctx.counts if self._session else None
-        return health.blank("stopped" if self._stopped else "idle", counts)
+        report = health.blank("stopped" if self._stopped else "idle", counts)
+        health.add_problems(report, self._failure)
+        return report
 
     def _stop_timeout(self) -> float:
         dm_only = self._config.dm_only

@@ -13,14 +13,14 @@ from cotal_sync._facade.session import Session
 from cotal_sync._mesh.calls import stopped_error
 from cotal_sync._mesh.context import Context, now_ms
 from cotal_sync._mesh.full_node import FullNode
+from cotal_sync._mesh.keyring import SOURCE_TIMEOUT, Source
 from cotal_sync._mesh.node import Node, ReaderNode
 from cotal_sync._mesh.ports import Handler, Host
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._threads import process
 from cotal_sync._threads.events import Listener
-from cotal_sync._threads.executor import call_on_thread
 from cotal_sync._threads.native import new_rlock
-from cotal_sync._threads.waiting import Latch
+from cotal_sync._threads.waiting import Errand, Latch
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import Identity, describe_grants, identify
@@ -48,6 +48,9 @@ class Opening:
         self._lock = new_rlock()
         self._session = None
         self._opening: Latch | None = None
+        self._fetching: Errand[Credential] | None = None
+        #: Why the last try to open or start failed, until one works.
+        self._failure: str | None = None
         self._known: tuple[Identity, Credential | None] | None = None
         self._stopped = self._peer = self._warned_idle_handlers = False
 
@@ -119,7 +122,12 @@ class Opening:
     def _open_alone(self, deadline: float, *, as_peer: bool) -> None:
         if self._config.dm_only and not as_peer:
             raise UsageError("a DM-only reader does nothing but read DMs, once it is started")
-        known = self._identify(deadline) if self._config.source else self._identity()
+        try:
+            known = self._identify(deadline) if self._config.source else self._identity()
+        except Exception as error:
+            self._failure = str(error)
+            raise
+        self._failure = None
         with self._lock:
             if not (self._stopped or self._running()):
                 self._peer = self._warned_idle_handlers = False
@@ -134,7 +142,7 @@ class Opening:
     def _identify(self, deadline: float) -> tuple[Identity, Credential | None]:
         config, credential = self._config, None
         if config.source and config.calls_out:
-            credential = call_on_thread(config.source, deadline, "the credential source")
+            credential = self._fetch(config.source, deadline)
         elif config.source:
             credential = config.source()
         identity = identify(config.wishes, credential, config.settings.space)
@@ -144,6 +152,16 @@ class Opening:
             if credential or self._known is None:
                 self._known = identity, credential
             return self._known
+
+    def _fetch(self, source: Source, deadline: float) -> Credential:
+        """A fetch outlives the call that began it, so a slow source serves a later call."""
+        fetch = self._fetching
+        if fetch is None or monotonic() - fetch.began > SOURCE_TIMEOUT:
+            fetch = self._fetching = Errand(source)
+        if not fetch.done.wait(deadline):
+            raise CotalTimeoutError("the credential source did not answer in time")
+        self._fetching = None
+        return fetch.result()
 
     def _node(self, host: Host, identity: Identity, credential: Credential | None) -> Node:
         config = self._config

@@ -110,25 +110,27 @@ class Receiving(ChannelCalls):
         By default it waits without end. Acknowledge with ``ack()``, or use it in a ``with`` block.
         """
         deadline = monotonic() + arguments.check_wait(timeout, "timeout")
-        return self._connected(self._deadline(None)).receive(deadline)
+        return self._connected(min(deadline, self._deadline(None))).receive(deadline)
 
     def deliveries(self, idle_timeout: float | None = None) -> Iterator[Delivery]:
         """Loop over ``receive()``, until ``stop()`` or ``idle_timeout`` seconds with no message.
 
         Each is acknowledged as the loop moves on. Leaving the loop hands the current one back.
         """
-        arguments.check_wait(idle_timeout, "idle_timeout")
+        idle_timeout = arguments.check_wait(idle_timeout, "idle_timeout")
         self._check_not_stopped()
         return self._deliveries(idle_timeout)
 
-    def _deliveries(self, idle_timeout: float | None) -> Iterator[Delivery]:
-        while True:
-            try:
-                delivery = self.receive(idle_timeout)
-            except (CotalTimeoutError, EndpointStoppedError):
-                return
-            with delivery:
-                yield delivery
+    def _deliveries(self, idle_timeout: float) -> Iterator[Delivery]:
+        with contextlib.suppress(EndpointStoppedError):
+            while True:
+                session = self._connected(self._deadline(None))
+                try:
+                    delivery = session.receive(monotonic() + idle_timeout)
+                except CotalTimeoutError:
+                    return
+                with delivery:
+                    yield delivery
 
     def _register(self, function: Any, kind: Kind, pattern: str, options: dict[str, Any]) -> Any:
         if function is None:

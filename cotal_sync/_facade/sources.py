@@ -34,15 +34,15 @@ def load_creds(value: object, what: str = "creds") -> Credential:
     shown = repr(redact(os.fsdecode(value))[:300])
     try:
         with open(os.path.expanduser(value), encoding="utf-8-sig") as file:
-            text = file.read(MAX_CREDENTIAL + 1)
+            return parse_creds(file.read(MAX_CREDENTIAL + 1))
     except OSError as error:
-        raise CredentialError(f"cannot read the {what} file {shown}: {error.strerror}") from None
+        problem = f"cannot read the {what} file {shown}: {error.strerror}"
     except UnicodeDecodeError:
-        raise CredentialError(f"the {what} file {shown} is not UTF-8; save it as that") from None
-    try:
-        return parse_creds(text)
+        problem = f"the {what} file {shown} is not UTF-8; save it as that"
     except CredentialError as error:
-        raise CredentialError(f"{shown}: {error}") from None
+        problem = f"{shown}: {error}"
+    # Raised out here, since an error tracker would find the secret in a chained exception.
+    raise CredentialError(problem)
 
 
 def creds_source(value: object) -> Source:
@@ -72,9 +72,9 @@ def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> So
             if not isinstance(error, CredentialError):
                 complaint = f"{type(error).__name__}({complaint})"
             retry_after = getattr(error, "retry_after", None)
-            raise CredentialError(
-                f"the credential source failed: {complaint}",
-                retry_after=retry_after if is_number(retry_after) else None,
-            ) from None
+        raise CredentialError(
+            f"the credential source failed: {complaint}",
+            retry_after=retry_after if is_number(retry_after) else None,
+        )
 
     return source

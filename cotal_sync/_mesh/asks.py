@@ -54,7 +54,10 @@ class Asks:
         self, ctx: Context, on_change: Callable[[], None], hindrance: Callable[[], str]
     ) -> None:
         self._on_change, self._hindrance = on_change, hindrance
-        self.questions: Questions[Ask] = Questions(ctx.identity.id, os.urandom(6).hex())
+        # A minted identity outlives stop(), and the asks made before that are still its own.
+        identity = ctx.identity
+        asker = identity.connection_id[:12] if identity.private else os.urandom(6).hex()
+        self.questions: Questions[Ask] = Questions(identity.id, asker)
         self.deadlines = Alarm(ctx.scope, self._expire)
 
     def begin(self, message: Outgoing, context_id: str) -> None:

@@ -181,7 +181,8 @@ class Board:
                 self._leases.ack(item.copy)  # Stored twice. Holding the newer copy is enough.
             elif item.copy:
                 self._leases.forget(item.copy)
-            item.copy = copy
+            holds = [station.handler.max_hold for station in self._stations_for(item)]
+            item.copy, copy.max_hold = copy, max(holds, default=copy.max_hold)
         if item.historical and not historical and item in self.parked:
             # Nobody saw the replay, so this copy must still reach the handlers that skip replays.
             item.historical = False
@@ -231,7 +232,8 @@ class Board:
             return False
         item.offers = 1
         self._lent[item] = None
-        if len(self._lent) > MAX_POSTS:  # The application is not acknowledging what it receives.
+        # An application that never acknowledges what it receives must not fill the memory.
+        if len(self._lent) > min(MAX_POSTS, 1 + MAX_BYTES // item.size):
             self._release(next(iter(self._lent)))
         return True
 

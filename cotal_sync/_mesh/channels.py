@@ -112,7 +112,8 @@ class Channels:
                 self._read_gap_soon(conn, tail)
 
     def stop(self) -> None:
-        for channel in self.joined:
+        for channel, tail in list(self._tails.items()):
+            tail.release_held()
             self._drop(channel)
 
     def _new_tail(self, channel: str) -> Tail:

@@ -89,7 +89,7 @@ class FullNode(Node):
             self.link.need()
             self.inbox.unpark()
             self._board.unpark()
-            self._roles.feed.refresh()
+            self._roles.unpark()
 
     def abandon(self, outcome: Outcome, unseen: Any) -> None:
         super().abandon(outcome, unseen)
@@ -111,7 +111,7 @@ class FullNode(Node):
             for offer in station.recall():
                 offer.desk.take_back(offer)
         self.inbox.unpark()
-        self._roles.feed.refresh()
+        self._roles.unpark()
 
     def presence_view(self) -> PresenceView:
         return self.book.view()
@@ -130,6 +130,7 @@ class FullNode(Node):
             failure and failure.stuck and f"presence writes are failing: {failure.error}",
             self._roles.blocked and f"cannot take tasks: {self._roles.blocked}",
             *(feed.failure for feed in (self.inbox.feed, self._roles.feed) if self.peer),
+            self._board.backstop.bound and self._board.backstop.feed.failure,
         )
         return health
 
@@ -146,6 +147,7 @@ class FullNode(Node):
     def _receivers_changed(self) -> None:
         if not self._receivers.polling:
             self.inbox.unpark()
+            self._roles.unpark()
         for feed in self._feeds:
             feed.refresh()
 
@@ -202,13 +204,14 @@ class FullNode(Node):
                 self.ctx.warning(error)
 
     def activate(self, conn: Connection) -> None:
+        # First, so that a question whose answer could never arrive is not sent.
+        if failure := self.inbox.feed.failure:
+            self.inbox.feed.on_failure(failure)
         self._outbox.attach(conn)
         if not self.stopping:
             for feed in self._feeds:
                 feed.start()
             self.channels.resume(conn)
-        if failure := self.inbox.feed.failure:
-            self.inbox.feed.on_failure(failure)
 
     async def hand_over(self, old: Connection, new: Connection, *, renewing: bool) -> None:
         deadline = monotonic() + FAREWELL

@@ -15,7 +15,7 @@ from cotal_sync._mesh.dm_durable import DmDurable
 from cotal_sync._mesh.leases import Copy
 from cotal_sync._mesh.offers import Item, Offer, Receivers
 from cotal_sync._rules.asking import Match
-from cotal_sync._rules.backoff import hand_back_delay, sibling_delay
+from cotal_sync._rules.backoff import hand_back_delay, sibling_delay, sibling_is_gone
 from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.scope import Alarm, within
 from cotal_sync._wire.daemon import Notice, notice_in
@@ -145,6 +145,8 @@ class Inbox(DurableDesk):
             self._surface(item)
         elif self._ctx.identity.private:
             self._done(item)  # The asker has the same actor, but an inbox and a copy of its own.
+        elif sibling_is_gone(*_age_and_count(item)):
+            self._late(item)
         else:
             self._hand_back(item, sibling_delay(*_age_and_count(item)))
 

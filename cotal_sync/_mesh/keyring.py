@@ -18,7 +18,7 @@ from cotal_sync.errors import CotalError, CredentialError, CredentialExpiredErro
 
 Source = Callable[[], Credential]
 
-_SOURCE_TIMEOUT = 35.0
+SOURCE_TIMEOUT = 35.0
 # The first credential has only just come from the source, so asking again at once is no use.
 _FIRST_REST = 0.25
 
@@ -34,7 +34,7 @@ class Keyring:
         #: A successor that has been fetched, and not yet accepted by a broker.
         self._next: Credential | None = None
         self._fetching: asyncio.Task[None] | None = None
-        self._failure: CotalError | None = None
+        self.failure: CotalError | None = None
         self._suspect = False
         self._not_before, self._rate_limited_until = time.time() + _FIRST_REST, 0.0
         self._due = self._due_time()
@@ -63,7 +63,7 @@ class Keyring:
         """The credential in use, which is never presented past its expiry."""
         current = self._ctx.credential
         if current and current.expired(time.time()):
-            why = f" (renewal failed: {self._failure})" if self._failure else ""
+            why = f" (renewal failed: {self.failure})" if self.failure else ""
             raise expired_error(current, why)
         return current
 
@@ -81,7 +81,7 @@ class Keyring:
     def accepted(self, credential: Credential | None) -> None:
         self._suspect = False
         if credential is not None and credential is not self._ctx.credential:
-            self._ctx.credential, self._next, self._failure = credential, None, None
+            self._ctx.credential, self._next, self.failure = credential, None, None
             self._schedule(self._due_time())
             self._ctx.host.emit("creds-adopted", dict(credential.claims))
 
@@ -133,7 +133,7 @@ class Keyring:
         assert self._source and self._ctx.credential
         try:
             fetching = self._ctx.host.offload(self._source)
-            fetched = await within(_SOURCE_TIMEOUT, fetching, "the credential source")
+            fetched = await within(SOURCE_TIMEOUT, fetching, "the credential source")
             check_successor(self._ctx.identity, fetched, self._ctx.space)
             if fetched.jwt != self._ctx.credential.jwt:
                 if fetched.expired(time.time()):
@@ -142,15 +142,15 @@ class Keyring:
             elif time.time() >= self._due:
                 raise CredentialError("the file or function still gives the old credential")
             else:
-                self._failure = None
+                self.failure = None
                 self._hold_off()
         except CotalError as error:
             self._failed(error)
 
     def _failed(self, error: CotalError) -> None:
-        if self._failure is None:
+        if self.failure is None:
             self._ctx.warn("renewal-failed", f"could not renew the credential: {error}")
-        self._failure = error
+        self.failure = error
         self._rate_limited_until = time.time() + (getattr(error, "retry_after", None) or 0)
         self._hold_off()
 

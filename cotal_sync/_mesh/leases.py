@@ -49,7 +49,8 @@ class Leases:
         self._ctx = ctx
         self.ack_wait = ctx.settings.ack_wait
         self.held: set[Copy] = set()
-        self.unsent: list[tuple[str, bytes]] = []
+        #: Verdicts that wait for a connection, each with the time until which it may be sent.
+        self.unsent: list[tuple[str, bytes, float]] = []
         self._sent_acks: deque[str] = deque(maxlen=_REMEMBERED_ACKS)
         self._conn: Connection | None = None
         self._renewal = Alarm(ctx.scope, self._renew_all)
@@ -60,9 +61,10 @@ class Leases:
         self._conn = conn
         if unacknowledged > len(self.held) + len(self.unsent):
             # The last acks may have gone down with the old connection. Repeating one is harmless.
-            self.unsent += [(reply, b"+ACK") for reply in self._sent_acks]
-        for reply, verdict in self.unsent:
-            conn.publish(reply, verdict)
+            self.unsent += [(reply, b"+ACK", math.inf) for reply in self._sent_acks]
+        for reply, verdict, until in self.unsent:
+            if monotonic() < until:
+                conn.publish(reply, verdict)
         self.unsent.clear()
         self._renew_all()
 
@@ -95,7 +97,7 @@ class Leases:
     def nak(self, copy: Copy, delay: float = 0) -> None:
         # A nak addresses the message, so a late one would take it from its new holder.
         if not copy.lost:
-            self._settle(copy, nak_body(delay))
+            self._settle(copy, nak_body(delay), until=copy.expires_at)
         self.forget(copy)
 
     def renew(self, copies: list[Copy]) -> None:
@@ -115,14 +117,14 @@ class Leases:
 
         self._conn.flush().add_done_callback(confirm)
 
-    def _settle(self, copy: Copy, verdict: bytes) -> bool:
+    def _settle(self, copy: Copy, verdict: bytes, until: float = math.inf) -> bool:
         if copy not in self.held:
             return False
         self.held.remove(copy)
         if self._conn:
             self._conn.publish(copy.reply, verdict)
         else:
-            self.unsent.append((copy.reply, verdict))
+            self.unsent.append((copy.reply, verdict, until))
         return True
 
     def _renew_all(self) -> None:

@@ -34,17 +34,18 @@ class Node(abc.ABC):
     def __init__(self, ctx: Context, source: Source | None, binder: Binder) -> None:
         self.ctx = ctx
         self.calls = Calls(ctx)
-        self.link = ctx.link = Supervisor(ctx, Keyring(ctx, source), binder)
+        self._keyring = Keyring(ctx, source)
+        self.link = ctx.link = Supervisor(ctx, self._keyring, binder)
+        self._starting: asyncio.Task[None] | None = None
         self.peer = False
         self.stopping = False
 
     async def start(self) -> None:
         """Become a peer. A caller's connection is replaced, since a peer binds more."""
-        if self.peer:
-            await self.link.first_connection()
-        else:
+        if self._starting is None:
             self.peer = True
-            await self.link.replace()
+            self._starting = self.ctx.scope.task(self.link.replace())
+        await asyncio.shield(self._starting)
 
     @abc.abstractmethod
     async def stop(self, timeout: float, *, exiting: bool) -> None: ...
@@ -57,7 +58,10 @@ class Node(abc.ABC):
         return CURRENT
 
     def health(self) -> Health:
-        return describe(self.ctx, "stopping" if self.stopping else self.link.state, self.peer)
+        health = describe(self.ctx, "stopping" if self.stopping else self.link.state, self.peer)
+        failure = self._keyring.failure
+        add_problems(health, failure and f"cannot renew the credential: {failure}")
+        return health
 
     async def _close(self, deadline: float) -> bool:
         """End everything. Returns whether every connection is known to be closed."""

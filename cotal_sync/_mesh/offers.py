@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import Any, Protocol
@@ -12,17 +13,23 @@ from cotal_sync._mesh.leases import Copy
 from cotal_sync._mesh.ports import Handler, Outcome, WorkQueue
 from cotal_sync._rules.pace import Pace
 from cotal_sync._transport.scope import Alarm
+from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.space import Kind
 from cotal_sync.errors import CotalError, CotalTimeoutError
 
 # For this long after a receive() call, the application counts as one that polls.
 _POLLING = 1.0
+_LONGEST_KEY = 256
 
 
 def dedupe_key(envelope: Json) -> Hashable:
     """It holds the sender, so that no peer can shadow another. An empty id is no key."""
-    return f"{envelope['from']['id']} {envelope['id']}" if envelope["id"] else object()
+    if not envelope["id"]:
+        return object()
+    key = f"{envelope['from']['id']} {envelope['id']}"
+    # Thousands of keys are remembered, and a peer chooses how long its ids are.
+    return key if len(key) <= _LONGEST_KEY else hashlib.sha256(jsontext.dump(key)).digest()
 
 
 class Item:

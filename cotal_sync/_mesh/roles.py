@@ -43,6 +43,10 @@ class RoleQueue(DurableDesk):
         #: When the TASK stream was created, exactly as the broker spells it.
         self._epoch = ""
         self._taking: dict[Item, asyncio.Task[None]] = {}
+        #: A task that came just after a ``receive`` gave up.
+        self._parked: Item | None = None
+        #: The latest take, which holds good for as long as its copy and its connection do.
+        self._taken: tuple[Copy, Connection] | None = None
         #: Why tasks cannot be taken at present.
         self.blocked: str | None = None
         self._unblocking = Alarm(ctx.scope, self._unblock)
@@ -74,7 +78,7 @@ class RoleQueue(DurableDesk):
 
     def demand(self) -> int:
         # Only for free threads, since a task that waits here is withheld from other holders.
-        return 0 if self._resting else self._free() - len(self._taking)
+        return 0 if self._resting else self._free() - len(self._taking) - bool(self._parked)
 
     def _free(self) -> int:
         if self.station:
@@ -86,11 +90,21 @@ class RoleQueue(DurableDesk):
         for item, taking in list(self._taking.items()):
             taking.cancel()
             self._hand_back(item)
+        self.unpark()
+
+    def unpark(self) -> None:
+        """Offer the parked task to whoever has turned up, or hand it back if nobody will."""
+        item, self._parked = self._parked, None
+        if item and (self._stopping or not item.copy or item.copy.lost):
+            self._hand_back(item)
+        elif item:
+            self._route(item)
+        self.feed.refresh()
 
     def _route(self, item: Item) -> None:
         if self.demand() <= 0:
             self._unclaimed(item)
-        elif not self._ctx.authed:
+        elif not self._ctx.authed or self._taken == (item.copy, self._ctx.link.conn):
             self._surface(item)
         elif len(item.envelope["id"].encode("utf-16-le", "surrogatepass")) > 2 * _MAX_TAKE_ID:
             assert item.copy
@@ -103,7 +117,11 @@ class RoleQueue(DurableDesk):
 
     def _unclaimed(self, item: Item) -> None:
         self.feed.cancel()
-        self._hand_back(item)
+        # Polls shorter than a round trip would otherwise pull and return the task for ever.
+        if self._receivers.polling and not (self.station or self._parked or self._resting):
+            self._parked = item
+        else:
+            self._hand_back(item)
 
     async def _take(self, item: Item) -> None:
         try:
@@ -119,10 +137,13 @@ class RoleQueue(DurableDesk):
         """Returns whether the task has been dealt with, one way or another."""
         copy, conn = item.copy, self._ctx.link.conn
         assert copy
-        if copy.lost or self._free() <= 0:
+        if copy.lost:
             self._hand_back(item)
-            return True
-        return conn is not None and await self._ask(conn, item, copy)
+        elif self._free() <= 0:
+            self._unclaimed(item)
+        else:
+            return conn is not None and await self._ask(conn, item, copy)
+        return True
 
     async def _ask(self, conn: Connection, item: Item, copy: Copy) -> bool:
         self._leases.renew([copy])
@@ -146,6 +167,7 @@ class RoleQueue(DurableDesk):
         if item.copy is not copy or (reply["ok"] and (copy.lost or conn.closed)):
             return False
         if reply["ok"]:
+            self._taken = copy, conn
             self._surface(item)
             return True
         # It may be somebody else's now, so it gets no verdict, unless only our epoch was stale.

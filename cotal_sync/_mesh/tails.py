@@ -87,7 +87,11 @@ class Tail:
 
     def flow(self, conn: Connection) -> None:
         self.close(keeping=conn)
-        held, self._held, self._held_bytes, self.flowing = self._held, [], 0, conn
+        self.flowing = conn
+        self.release_held()
+
+    def release_held(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
         for envelope, size in held:
             self._board.accept(envelope, size)
 

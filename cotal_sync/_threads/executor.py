@@ -12,30 +12,12 @@ from typing import Generic, TypeVar
 
 from cotal_sync._threads import process
 from cotal_sync._threads.native import Gate, Home, new_lock
-from cotal_sync._threads.waiting import Waiter
-from cotal_sync.errors import CotalTimeoutError
 
 T = TypeVar("T")
 
 _log = logging.getLogger("cotal_sync")
 # Unlike a thread's id, this stays right when gevent patches after the thread has started.
 _employer: ContextVar[object] = ContextVar("cotal_executor", default=None)
-
-
-def call_on_thread(function: Callable[[], T], deadline: float, what: str) -> T:
-    """Run code that knows nothing of deadlines, so that the caller can still keep one."""
-    waiter: Waiter[T] = Waiter()
-
-    def run() -> None:
-        try:
-            waiter.succeed(function())
-        except BaseException as error:
-            waiter.fail(error)
-
-    threading.Thread(target=run, name="cotal-helper", daemon=True).start()
-    if not waiter.wait(deadline):
-        raise CotalTimeoutError(f"{what} did not answer in time")
-    return waiter.result()
 
 
 class Executor(Generic[T]):

@@ -49,7 +49,7 @@ def identify(wishes: Wishes, credential: Credential | None, space: Space) -> Ide
     if credential is None:
         return _open_identity(wishes)
     if credential.key is None:
-        return _bearer_identity(wishes, credential)
+        return _bearer_identity(wishes, credential, space)
     return _static_identity(wishes, credential, credential.key.public, space)
 
 
@@ -66,7 +66,12 @@ def _open_identity(wishes: Wishes) -> Identity:
     )
 
 
-def _bearer_identity(wishes: Wishes, bearer: Credential) -> Identity:
+def _bearer_identity(wishes: Wishes, bearer: Credential, space: Space) -> Identity:
+    audience = bearer.claims.get("aud")
+    if type(audience) is str and names.space_token(audience) != space.token:
+        raise CredentialError(
+            f"the bearer is for space {quoted(audience)}, not {quoted(space.name)}"
+        )
     act = bearer.section("act")
     owner = _agree("owner", wishes.owner, bearer.claims["sub"], names.check_owner)
     actor = _agree("actor", wishes.actor, act["actor"], names.check_actor)

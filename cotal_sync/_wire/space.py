@@ -36,7 +36,9 @@ def parse_subject(subject: str) -> Address | None:
     route = rest.partition(".")[2]
     for kind, shape in _SHAPES.items():
         if root == "cotal" and (found := shape.fullmatch(route)):
-            return Address(kind, found["by"], found["to"])
+            # A message that we could not address a reply to would be retried for ever.
+            usable = names.is_principal(found["by"]) and len(found["to"]) <= names.MAX_CHANNEL
+            return Address(kind, found["by"], found["to"]) if usable else None
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,6 +19,9 @@ _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse repeats what it did not understand, which may be a link with its token.
+        if message.startswith("unrecognized arguments:"):
+            options = re.findall(r" (--?[A-Za-z][\w-]*)", message)
+            message = f"unrecognized arguments: {' '.join(options) or 'too many words'}"
         super().error(output.without_secrets(output.clean(message)))
 
 

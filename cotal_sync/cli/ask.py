@@ -12,7 +12,7 @@ from cotal_sync._facade.markup import spell_out
 from cotal_sync.cli import output, target
 
 _FORMS = ("[LINK] PEER TEXT", "[LINK] --role ROLE TEXT")
-_LINK = re.compile(r"\s*\w+://")
+_LINK = re.compile(r"\s*cotals?://")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     words = list(args.words)
-    link = words.pop(0) if _LINK.match(words[0]) else None
-    if len(words) != (2 if args.role is None else 1):
+    needed = 2 if args.role is None else 1
+    # A question may well start with a URL, so only a join link is sure to be the link.
+    has_link = _LINK.match(words[0]) or (len(words) > needed and "://" in words[0])
+    link = words.pop(0) if has_link else None
+    if len(words) != needed:
         raise ValueError(f"ask takes {' or '.join(_FORMS)}; put quotes around the text")
     link, options = target.resolve(link, args)
     data = _read_data(args.data)

@@ -12,8 +12,8 @@ from typing import TextIO
 from cotal_sync._facade.markup import CONTROLS
 from cotal_sync._wire.credentials import redact
 
-# A link that was taken for a path has lost one of its slashes.
-_LINK_LOGIN = re.compile(r"(://?)\S*@")
+# A link that was taken for a path has lost one of its slashes, and one may have no scheme at all.
+_LINK_LOGIN = re.compile(r"(://?)(?!/?\[token@)\S*@|[^\s'\"/]+@(?=[\w.-]+[:/])")
 # Wide enough for an id, which is no use if it is cut short.
 _WIDEST_CELL = 100
 

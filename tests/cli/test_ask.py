@@ -52,3 +52,11 @@ def test_ctrl_c_ends_the_wait_quietly(mesh, spawn, finish):
     mute.wait(timeout=60)
     asking.send_signal(signal.SIGINT)
     assert finish(asking) == (130, "", "")
+
+
+def test_a_question_that_starts_with_a_url_is_not_taken_for_the_link(cli, mesh, monkeypatch):
+    monkeypatch.setenv("COTAL_LINK", mesh.link)
+    mesh.peer("bob", lambda question: question.text, role="critic")
+    assert (
+        cli("ask", "--role", "critic", "https://localhost/1 ok?").out == "https://localhost/1 ok?\n"
+    )

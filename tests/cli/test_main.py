@@ -120,3 +120,17 @@ def test_no_character_that_drives_a_terminal_survives(capsys):
     *shown, as_json = capsys.readouterr().out.splitlines()
     assert "\n".join(shown) == "\t\n" + "".join(map(chr, range(0x20, 0x7F)))
     assert as_json.isascii() and as_json.isprintable() and json.loads(as_json) == hostile
+
+
+def test_a_secret_out_of_place_is_not_echoed(cli, mesh, monkeypatch):
+    monkeypatch.setenv("COTAL_LINK", mesh.link)
+    for words in (
+        ["roster", mesh.link, "--token", "SEKRET"],
+        ["ask", "SEKRET@127.0.0.1:1/main", "hi"],
+    ):
+        status, out, err = cli(*words)
+        assert (status, "SEKRET" in out + err) == (2, False)
+
+
+def test_the_form_of_a_link_is_shown_whole(cli):
+    assert "cotal[s]://[token@|user:password@]host" in cli("roster", "cotal://").err

@@ -10,6 +10,7 @@ from cotal_sync import CotalEndpoint
 from cotal_sync._facade.environment import options_from
 from cotal_sync.errors import CredentialError
 from tests.support import echo
+from tests.support.logins import Creds
 
 BEARER = {"OWNER": "local", "ACTOR": "a", "SENTINEL_CREDS": "s.creds", "BEARER_CMD": '["x"]'}
 PERSONA = """---
@@ -217,3 +218,19 @@ def test_a_launched_script_connects_with_creds_or_a_bearer_command(mesh, from_en
     for holder, variables in launches:
         with from_env(NAME="a", SPACE="main", LIFECYCLE_UID=holder.lifecycle_uid, **variables) as a:
             assert (a.id, a.ask(peer.id, "hi").text) == (holder.id, "hi")
+
+
+def test_other_creds_replace_the_identity_that_the_variables_give():
+    options = read({"creds": "other.creds"}, CREDS="a.creds", ID="UA", LIFECYCLE_UID="a" * 26)
+    assert options == {"name": "a", "space": "demo", "creds": "other.creds"}
+
+
+def test_the_environment_label_can_be_turned_off():
+    assert read({"environment": None, "role": None}).items() - read().items() == {
+        ("environment", None)
+    }
+
+
+def test_the_text_of_a_creds_file_is_not_taken_for_a_path():
+    text = Creds().text.strip()
+    assert read(CREDS=text)["creds"] == text

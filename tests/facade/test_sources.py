@@ -1,13 +1,14 @@
 """Each kind of credential on a real broker: what it logs in with, may do, and keeps secret."""
 
 import logging
+import threading
 import traceback
 
 import pytest
 
 import cotal_sync
 from cotal_sync.errors import AuthenticationError, CredentialError, PermissionDeniedError
-from tests.support import PATIENCE, Seen, echo, listen
+from tests.support import PATIENCE, Seen, echo, eventually, listen
 from tests.support.logins import logins, make_bearer, reconnects, shows_part_of, violations
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -135,3 +136,57 @@ def test_no_secret_shows_in_a_repr_a_log_line_or_a_traceback(mesh, make_mesh, ca
     signatures = [jwt.split(".")[2] for jwt in (creds.text.splitlines()[1], token)]
     for hidden in (secret, creds.key.seed, bearer.sentinel_creds.splitlines()[5], *signatures):
         assert not shows_part_of(hidden, text)
+
+
+def test_a_slow_source_is_asked_once_and_serves_a_later_call(mesh):
+    creds, release, calls = mesh.mint(), threading.Event(), Seen()
+
+    def slow():
+        calls(None)
+        release.wait(PATIENCE)
+        return creds
+
+    caller = mesh.endpoint("caller", creds=slow, timeout=0.01)
+    for call in (lambda: caller.receive(0), lambda: next(caller.deliveries()), caller.roster):
+        with pytest.raises(TimeoutError, match="credential source"):
+            call()
+    assert "credential source" in caller.health()["problems"][0]
+    release.set()
+    assert caller.unicast("local.bob", "hi", timeout=PATIENCE).seq == len(calls) == 1
+
+
+def test_renewal_outlives_calls_of_the_source_that_hang(mesh, monkeypatch, cleanup):
+    creds, release, hung = mesh.mint(), threading.Event(), Seen()
+    cleanup.callback(release.set)
+    hanging = False
+
+    def source():
+        if hanging:
+            hung(None)
+            release.wait(PATIENCE * 2)
+        return creds.renew()
+
+    alice = mesh.connect("alice", creds=source)
+    adopted, hanging = listen(alice, "creds-adopted"), True
+    with monkeypatch.context() as patch:
+        patch.setattr("cotal_sync._mesh.keyring.SOURCE_TIMEOUT", 0.01)
+        eventually(lambda: alice.reconnect(PATIENCE) or len(hung) >= 8)
+    assert "cannot renew" in alice.health()["problems"][0]
+    hanging = False
+    alice.reconnect(PATIENCE)
+    assert adopted.wait() and alice.health()["ok"]
+    release.set()
+
+
+def test_no_chained_exception_carries_the_secret(mesh, tmp_path):
+    creds = mesh.mint()
+    (tmp_path / "utf-16.creds").write_text(creds.text, encoding="utf-16")
+    for given in (tmp_path / "utf-16.creds", creds.key.seed, lambda: int(creds.key.seed)):
+        with pytest.raises(CredentialError) as caught:
+            mesh.connect("alice", creds=given)
+        assert caught.value.__context__ is caught.value.__cause__ is None
+
+
+def test_a_bearer_for_another_space_is_refused_before_dialling(mesh):
+    with pytest.raises(CredentialError, match="the bearer is for space 'main', not 'other'"):
+        mesh.connect("alice", bearer=mesh.bearer(), space="other")

@@ -92,3 +92,11 @@ def test_it_answers_with_a_frozen_broker_and_even_with_a_blocked_loop(mesh):
         release.set()
         mesh.thaw()
     eventually(lambda: report(endpoint)["ok"])
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_start_that_failed_is_a_problem(mesh):
+    endpoint = mesh.endpoint("web", creds=mesh.mint(provision=False))
+    with pytest.raises(cotal_sync.DmDurableMissingError) as caught:
+        endpoint.start()
+    eventually(lambda: report(endpoint)["problems"] == [str(caught.value)])

@@ -1,9 +1,11 @@
+import hashlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cotal_sync
+from cotal_sync._mesh import inbox
 from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
 from tests.support.messaging import lasting, numbers, send_all
 from tests.support.wire import envelope, validate
@@ -178,3 +180,34 @@ def test_a_gone_siblings_answer_is_handed_back_until_its_deadline(mesh, proxy, w
     assert handled.wait()[0].text == "orphan"
     assert handled[0].delivery_count > 1
     assert any(frame.body.startswith(b"-NAK {") for frame in proxy.published("$JS.ACK.DM"))
+
+
+def test_a_forged_deadline_cannot_keep_a_dm_circling_for_ever(mesh, wire, monkeypatch):
+    monkeypatch.setattr(inbox, "sibling_is_gone", lambda age, deliveries: deliveries > 5)
+    alice, seen = mesh.connect("alice", **lasting(mesh)), Seen()
+    alice.on_dm(seen)
+    principal = hashlib.sha256(alice.id.encode()).hexdigest()[:12]
+    wire.dm(
+        alice.id, "forged", contextId=f"ask.{principal}.{'0' * 12}.{'9' * 15}.x1234567.{'0' * 32}"
+    )
+    assert [(dm.text, dm.delivery_count) for dm in seen.wait()] == [("forged", 6)]
+
+
+def test_an_answer_to_an_ask_from_before_a_restart_reaches_the_handler(mesh):
+    alice, bob, seen = mesh.connect("alice"), mesh.connect("bob"), Seen()
+    alice.on_dm(seen)
+    alice.futures.ask(bob.id, "q", timeout=600)
+    question = bob.receive(PATIENCE)
+    alice.stop()
+    alice.start()
+    question.reply("answer")
+    assert seen.wait()[0].text == "answer"
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_caller_with_no_inbox_does_not_send_a_question_that_it_fails(mesh, wire):
+    alice = mesh.endpoint("alice", creds=mesh.mint(provision=False))
+    with pytest.raises(cotal_sync.DmDurableMissingError):
+        alice.ask("local.bob", "do it")
+    alice.unicast("local.bob", "sentinel")
+    assert [message["parts"][0]["text"] for _, _, message in wire.stored("DM")] == ["sentinel"]

@@ -188,3 +188,14 @@ def test_a_mention_on_a_live_channel_reaches_a_peer_that_has_not_joined(mesh):
     alice.multicast("general", "look", mentions=["bob"])
     with bob.receive(PATIENCE) as post:
         assert (post.text, post.mentions_me, post.durable) == ("look", True, True)
+
+
+@pytest.mark.mesh(ack_wait=1)
+def test_max_hold_covers_a_durable_copy_that_follows_the_live_one(mesh, wire, cleanup):
+    member, release = mesh.connect("member"), threading.Event()
+    cleanup.callback(release.set)
+    warnings = listen(member, "warning")
+    member.on_channel("general", lambda post: release.wait(PATIENCE * 2), max_hold=0.1)
+    wire.post("general")
+    assert "0.1 s" in str(warnings.wait_for_code("max-hold"))
+    release.set()

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support.channels import disconnect
 from tests.support.messaging import Gate, numbers, send_all, verdicts
 
 ACK_WAIT = 1.6
@@ -65,3 +66,16 @@ def test_acks_that_went_down_with_a_connection_are_sent_again(mesh, proxy, wire)
     proxy.cut()
     eventually(lambda: wire.is_drained(bob))
     assert wire.inbox(bob)["delivered"]["consumer_seq"] == 3
+
+
+@pytest.mark.mesh(ack_wait=ACK_WAIT)
+def test_a_nak_that_waited_out_its_lease_does_not_take_the_task_from_its_new_holder(mesh, proxy):
+    first = mesh.connect("first", role="r", servers=proxy.url)
+    first.anycast("r", "task")
+    task = first.receive(PATIENCE)
+    disconnect(first, proxy)
+    task.nak()
+    taken_over = mesh.connect("second", role="r").receive(PATIENCE)
+    proxy.resume()
+    first.unicast(first.id, "sentinel", timeout=PATIENCE)
+    assert (taken_over.delivery_count, verdicts(proxy, "TASK")) == (2, [])

@@ -1,5 +1,6 @@
 """Holding a role: sharing tasks, and taking each before it is shown."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -291,3 +292,15 @@ def test_two_workers_share_1000_tasks_and_killing_one_loses_none(mesh, wire, sen
     assert by_victim | by_survivor == set(numbers(1000))
     assert interrupted in by_survivor
     assert len(by_victim) >= 190
+
+
+@on_both_meshes
+def test_polls_that_are_shorter_than_a_round_trip_still_get_a_task(mesh):
+    worker = mesh.connect("worker", role="reviewer")
+    worker.anycast("reviewer", "task")
+
+    def poll():
+        with contextlib.suppress(CotalTimeoutError):
+            return worker.receive(0)
+
+    assert eventually(poll).text == "task"

@@ -5,8 +5,7 @@ from time import monotonic, sleep
 
 import pytest
 
-from cotal_sync import CotalTimeoutError
-from cotal_sync._threads.executor import Executor, call_on_thread
+from cotal_sync._threads.executor import Executor
 from cotal_sync._threads.native import Home
 from tests.support import PATIENCE, Seen, eventually
 
@@ -142,13 +141,3 @@ def test_an_item_that_found_no_thread_runs_with_the_next(make, monkeypatch):
         executor.submit(1)
     executor.submit(2)
     assert seen.wait(2) == [1, 2]
-
-
-def test_call_on_thread_gives_the_value_the_error_or_a_timeout():
-    soon, release = monotonic() + PATIENCE, threading.Event()
-    assert call_on_thread(threading.get_ident, soon, "it") != threading.get_ident()
-    with pytest.raises(ZeroDivisionError):
-        call_on_thread(lambda: 1 / 0, soon, "it")
-    with pytest.raises(CotalTimeoutError, match="the source did not answer"):
-        call_on_thread(release.wait, monotonic(), "the source")
-    release.set()

@@ -38,6 +38,8 @@ def test_delivery_subjects_are_read_and_written_as_the_spec_has_them(subject, ad
         f"other.main.chat.{ALICE}.general",
         f"cotal.main.chat.{ALICE}.caf\xff",
         f"cotal.main.chat.{ALICE}.*",
+        pytest.param(f"cotal.main.inst.{BOB}.local.{'a' * 400}", id="a sender too long to answer"),
+        pytest.param(f"cotal.main.chat.{ALICE}.{'a' * 3000}", id="a channel too long to post on"),
         f"cotal.main.chat.{ALICE}.general\n",
     ],
 )
