@@ -37,10 +37,17 @@ def check_flag(value: object, what: str) -> bool:
     return value
 
 
-def check_function(value: Any, what: str) -> Any:
+def check_function(value: Any, what: str, takes: int = 1) -> Any:
     if not callable(value):
         raise TypeError(f"{what} must be callable, not {type(value).__name__}")
     deferred = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(test(value) for test in deferred):
         raise TypeError(f"{what} must be a plain function; an async def or generator would not run")
+    # Otherwise every call would fail, and a message would be retried for ever.
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(*[None] * takes)
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    except TypeError as error:
+        raise TypeError(f"{what} must take {takes} argument(s): {error}") from None
     return value

@@ -108,7 +108,7 @@ class ChannelCalls(Life):
         It taps a ``subject`` in this space, or a ``channel`` pattern, or else every channel
         (on an open mesh, the whole space). ``message`` is None if the frame is no message.
         """
-        check_function(handler, "the tap's handler")
+        check_function(handler, "the tap's handler", takes=2)
         tapped, deadline = self._tapped(subject, channel), self._deadline(timeout)
         session = self._connected(deadline)
         node = session.full

@@ -178,6 +178,11 @@ def _durations(given: Mapping[str, Any]) -> dict[str, float]:
     }
     if "heartbeat_interval" not in given:
         durations["heartbeat_interval"] = min(2.0, durations["presence_ttl"] / 3)
+    if durations["heartbeat_interval"] >= durations["presence_ttl"]:
+        raise ValueError(
+            "heartbeat_interval must be under presence_ttl, or peers would see this endpoint "
+            "go offline between its heartbeats"
+        )
     return durations
 
 

@@ -18,9 +18,10 @@ from cotal_sync._mesh.node import Node, ReaderNode
 from cotal_sync._mesh.ports import Handler, Host
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._threads import process
+from cotal_sync._threads.errand import Errand
 from cotal_sync._threads.events import Listener
 from cotal_sync._threads.native import new_rlock
-from cotal_sync._threads.waiting import Errand, Latch
+from cotal_sync._threads.waiting import Latch
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import Identity, describe_grants, identify

@@ -198,7 +198,7 @@ class PresenceCalls(Life):
     ) -> None:
         """Answer a plane's probes with what ``read_state`` returns, in place of any earlier one."""
         names.check_choice(plane, "plane", PLANES)
-        check_function(read_state, "read_state")
+        check_function(read_state, "read_state", takes=0)
         deadline, session = self._deadline(timeout), self._already_connected()
         serve = partial(session.full.responders.serve, plane, read_state)
         session.call("serve_liveness()", serve, deadline)

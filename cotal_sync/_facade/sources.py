@@ -47,7 +47,7 @@ def load_creds(value: object, what: str = "creds") -> Credential:
 
 def creds_source(value: object) -> Source:
     if callable(value):
-        return _guarded(check_function(value, "creds"), load_creds)
+        return _guarded(check_function(value, "creds", takes=0), load_creds)
     if isinstance(value, str | os.PathLike) and not is_creds_text(value):
         # Renewal must still find the file after the program has changed directory.
         value = os.path.abspath(os.path.expanduser(value))
@@ -59,7 +59,7 @@ def bearer_source(value: object) -> Source:
         return parse_bearer(check_text(text, "bearer"))
 
     if callable(value):
-        return _guarded(check_function(value, "bearer"), parse)
+        return _guarded(check_function(value, "bearer", takes=0), parse)
     return lambda: parse(value)
 
 

@@ -73,7 +73,8 @@ class Directory:
         if doubt:
             return copy.copy(doubt)
         return UnknownPeerError(
-            f"no other peer is called {quoted(name)}; see roster(), or wait_for_peer()", name=name
+            f"no other peer is called {quoted(name)}; check the roster, or wait for it",
+            name=name,
         )
 
     async def refresh(self, name: str, mentions: set[str]) -> CotalError | None:

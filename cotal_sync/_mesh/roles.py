@@ -17,6 +17,7 @@ from cotal_sync._transport.connection import Connection
 from cotal_sync._transport.scope import Alarm
 from cotal_sync._wire import daemon, streams
 from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.names import js_length
 from cotal_sync.errors import (
     BadMessageError,
     BrokerError,
@@ -106,7 +107,7 @@ class RoleQueue(DurableDesk):
             self._unclaimed(item)
         elif not self._ctx.authed or self._taken == (item.copy, self._ctx.link.conn):
             self._surface(item)
-        elif len(item.envelope["id"].encode("utf-16-le", "surrogatepass")) > 2 * _MAX_TAKE_ID:
+        elif js_length(item.envelope["id"]) > _MAX_TAKE_ID:
             assert item.copy
             self._leases.term(item.copy)
             self._done(item)

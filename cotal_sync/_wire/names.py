@@ -37,6 +37,11 @@ def trim(text: str) -> str:
     return text.strip(_BLANKS)
 
 
+def js_length(text: str) -> int:
+    """Upstream's limits count UTF-16 units."""
+    return len(text.encode("utf-16-le", "surrogatepass")) // 2
+
+
 def fold(name: str) -> str:
     """The form in which display names and mentions are compared."""
     return trim(name).lower()
@@ -102,7 +107,7 @@ def check_name(value: object, what: str = "name") -> str:
             f"{what} {quoted(name)} is not valid: use one line with no outer whitespace, "
             "slash, backslash or control character"
         )
-    if not 1 <= len(name.encode("utf-16-le")) // 2 <= MAX_NAME:
+    if not 1 <= js_length(name) <= MAX_NAME:
         raise ValueError(f"{what} must have 1 to {MAX_NAME} characters")
     return name
 

@@ -34,7 +34,7 @@ class Skill:
     description: str | None = None
 
 
-read_skill = reader(Skill)
+reader(Skill)
 
 
 # A frozen class is a third quicker to build without slots, and a roster builds thousands.

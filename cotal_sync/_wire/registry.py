@@ -55,9 +55,7 @@ def parse_duration(text: str) -> float | None:
 
 
 def _text_up_to(limit: int) -> Callable[[Any], bool]:
-    return lambda value: (
-        type(value) is str and len(value.encode("utf-16-le", "surrogatepass")) <= 2 * limit
-    )
+    return lambda value: type(value) is str and names.js_length(value) <= limit
 
 
 _RULES: dict[str, Callable[[Any], bool]] = {

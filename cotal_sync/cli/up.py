@@ -34,6 +34,9 @@ def run(args: argparse.Namespace) -> int:
         check_count(args.port, "--port", most=65535)
     with _until_interrupted(), LocalMesh(args.space, auth=args.auth, port=args.port) as mesh:
         creds = _mint(mesh, args.role) if args.auth else {}
+        if not args.auth:
+            # An open mesh is set up by its first endpoint, and until then looks like a typo.
+            mesh.connect("set-up", register_presence=False, consume=False).stop()
         if args.json:
             output.show_json({"link": mesh.link, "url": mesh.url, "creds": creds})
         else:

@@ -1,5 +1,6 @@
 """What all the commands share: finding the mesh, reporting mistakes and keeping secrets."""
 
+import importlib.metadata
 import json
 import os
 import socket
@@ -134,3 +135,7 @@ def test_a_secret_out_of_place_is_not_echoed(cli, mesh, monkeypatch):
 
 def test_the_form_of_a_link_is_shown_whole(cli):
     assert "cotal[s]://[token@|user:password@]host" in cli("roster", "cotal://").err
+
+
+def test_it_tells_its_version(cli):
+    assert cli("--version") == (0, importlib.metadata.version("cotal-sync") + "\n", "")

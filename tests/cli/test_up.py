@@ -16,6 +16,7 @@ def test_it_prints_just_the_link_and_runs_until_ctrl_c(spawn, finish, cli):
     up = spawn("up", "--space", "lab")
     link = up.stdout.readline().strip()
     broker = broker_of(up)
+    assert "space's name" not in cli("doctor", link).out
     with cotal_sync.connect(link, name="alice") as alice:
         assert alice.space == "lab"
         assert "alice" in cli("roster", link).out
@@ -29,6 +30,7 @@ def test_with_auth_it_mints_creds_that_work_and_that_go_with_it(spawn, finish, c
     up = spawn("up", "--auth", "--role", "critic", "--json")
     mesh = json.loads(up.stdout.readline())
     link, creds = mesh["link"], mesh["creds"]
+    assert "space's name" not in cli("doctor", link).out
     with cotal_sync.connect(link, name="bob", creds=creds["role critic"]) as bob:
         bob.on_task(lambda task: task.reply("fine"))
         assert cli("ask", link, "--role", "critic", "?", "--creds", creds["agent"]).out == "fine\n"

@@ -157,3 +157,8 @@ def test_a_reader_needs_a_plain_function_and_a_positive_settle_timeout():
         reader(dm_only=print)
     with pytest.raises(UsageError, match="one handler"):
         reader().on_dm(print)
+
+
+def test_a_heartbeat_too_slow_to_keep_the_row_alive_is_refused():
+    with pytest.raises(ValueError, match="heartbeat_interval must be under presence_ttl"):
+        CotalEndpoint(name="a", heartbeat_interval=6)

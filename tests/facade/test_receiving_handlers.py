@@ -5,8 +5,8 @@ import time
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
-from tests.support.messaging import Gate, lasting, numbers, send_all, verdicts
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support.messaging import Gate, lasting, send_all, verdicts
 
 
 @on_both_meshes
@@ -160,6 +160,9 @@ def test_bad_handlers_and_options_are_refused():
     inert = cotal_sync.CotalEndpoint("cotal://127.0.0.1:1/main", name="inert")
     for call, error, words in [
         (lambda: inert.on_dm("text"), TypeError, "callable"),
+        (lambda: inert.on_dm(lambda: None), TypeError, "must take 1 argument"),
+        (lambda: inert.on("error", lambda a, b: None), TypeError, "must take 1 argument"),
+        (lambda: inert.tap(lambda message: None), TypeError, "must take 2 argument"),
         (lambda: inert.on_dm(coroutine), TypeError, "async def"),
         (lambda: inert.on_dm(print, threads=0), ValueError, "threads"),
         (lambda: inert.on_dm(print, max_attempts=True), TypeError, "max_attempts"),

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
-from tests.support.messaging import lasting, numbers, send_all, verdicts
+from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support.messaging import lasting, send_all, verdicts
 
 
 @on_both_meshes

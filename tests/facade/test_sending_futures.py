@@ -5,8 +5,8 @@ from concurrent.futures import Future, as_completed, wait
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, on_both_meshes
-from tests.support.messaging import Gate, numbers
+from tests.support import PATIENCE, Seen, echo, eventually, numbers, on_both_meshes
+from tests.support.messaging import Gate
 
 
 @on_both_meshes

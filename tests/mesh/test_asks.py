@@ -6,8 +6,8 @@ import pytest
 
 import cotal_sync
 from cotal_sync._mesh import inbox
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
-from tests.support.messaging import lasting, numbers, send_all
+from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support.messaging import lasting, send_all
 from tests.support.wire import envelope, validate
 
 

@@ -4,15 +4,8 @@ import threading
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen
-from tests.support.channels import (
-    disconnect,
-    flood,
-    numbers,
-    receive_until,
-    settled,
-    wait_for_copies,
-)
+from tests.support import PATIENCE, Seen, eventually, listen, numbers
+from tests.support.channels import disconnect, flood, receive_until, settled, wait_for_copies
 from tests.support.wire import envelope
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -161,13 +154,13 @@ def test_a_full_store_is_reported_once(mesh, wire, creds):
     mesh.set_channel(None, replay=False)
     mesh.connect("me", creds=creds, channels=["general"]).stop()
     flood(wire, "general", numbers(600))
-    flood(wire, "general", numbers(1010, 600), sender="local.other")
+    flood(wire, "general", numbers(410, 600), sender="local.other")
     wait_for_copies(wire, 1010)
     me, seen = mesh.endpoint("me", creds=creds), Seen()
     full = listen(me, "stored-copies-full")
     me.on_channel("general", seen)
     drain(wire, me.start(), 1010)
-    assert seen.texts == numbers(1010, 10)
+    assert seen.texts == numbers(1000, 10)
     assert full.wait() == [1000]
 
 

@@ -2,8 +2,8 @@
 
 import threading
 
-from tests.support import PATIENCE, Seen, eventually, listen
-from tests.support.channels import flood, numbers, receive_until, settled
+from tests.support import PATIENCE, Seen, eventually, listen, numbers
+from tests.support.channels import flood, receive_until, settled
 from tests.support.wire import envelope
 
 BOUND = 10_000
@@ -101,7 +101,7 @@ def test_removing_a_handler_leaves_its_queue_to_receive(mesh, wire, cleanup):
     flood(wire, "general", numbers(4))
     eventually(lambda: started and me.health()["queue_depth"] == 4)
     me.off(handler)
-    assert [me.receive(PATIENCE).text for _ in range(3)] == numbers(4, 1)
+    assert [me.receive(PATIENCE).text for _ in range(3)] == numbers(3, 1)
 
 
 def test_dedupe_is_by_sender_and_id_and_never_by_an_empty_id(mesh, wire):

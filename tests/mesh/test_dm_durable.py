@@ -2,8 +2,8 @@
 
 import time
 
-from tests.support import PATIENCE, Seen, eventually
-from tests.support.messaging import numbers, pulls, send_all
+from tests.support import PATIENCE, Seen, eventually, numbers
+from tests.support.messaging import pulls, send_all
 
 
 def test_an_idle_inbox_is_kept_alive_without_taking_anything(mesh, proxy, wire):

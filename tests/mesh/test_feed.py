@@ -6,8 +6,8 @@ import time
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
-from tests.support.messaging import Gate, lasting, numbers, pulls, send_all
+from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support.messaging import Gate, lasting, pulls, send_all
 
 
 @on_both_meshes

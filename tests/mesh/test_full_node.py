@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
-from tests.support.messaging import Gate, lasting, numbers, send_all
+from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support.messaging import Gate, lasting, send_all
 
 
 @pytest.fixture

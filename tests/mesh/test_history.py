@@ -10,8 +10,8 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from cotal_sync.errors import CotalTimeoutError, PermissionDeniedError
-from tests.support import PATIENCE, eventually, on_both_meshes
-from tests.support.channels import flood, numbers
+from tests.support import PATIENCE, eventually, numbers, on_both_meshes
+from tests.support.channels import flood
 from tests.support.wire import envelope
 
 SIBLING = """
@@ -46,11 +46,11 @@ def test_a_page_is_the_newest_posts_oldest_first(mesh, wire):
     everybody = readers(mesh)
     mesh.set_channel("team.a", replay=False)
     flood(wire, "team.a", numbers(40))
-    flood(wire, "team.a", numbers(60, 40), sender="local.other")
+    flood(wire, "team.a", numbers(20, 40), sender="local.other")
     wire.post("team.b", "next door")
     for me in everybody:
         page = me.channel_history("team.a")
-        assert (texts(page), page.complete, page.skipped) == (numbers(60, 10), False, 0)
+        assert (texts(page), page.complete, page.skipped) == (numbers(50, 10), False, 0)
         assert not me.channel_history("team.a", 59).complete
         assert me.channel_history("team.a", 60).complete
         assert texts(me.channel_history("team.*", 2)) == ["59", "next door"]
@@ -96,7 +96,7 @@ def test_bad_rows_are_skipped_and_counted_and_do_not_shorten_the_page(mesh, wire
 def test_a_history_that_needs_several_pulls_is_whole(mesh, wire):
     me = mesh.connect("me")
     for n in range(5):
-        flood(wire, "many", numbers(900 * (n + 1), 900 * n), sender=f"local.s{n}")
+        flood(wire, "many", numbers(900, 900 * n), sender=f"local.s{n}")
     assert texts(me.channel_history("many", 10_000)) == numbers(4500)
     large = [str(n) * 1_000_000 for n in range(10)]
     flood(wire, "large", large)

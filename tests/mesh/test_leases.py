@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect
-from tests.support.messaging import Gate, numbers, send_all, verdicts
+from tests.support.messaging import Gate, send_all, verdicts
 
 ACK_WAIT = 1.6
 

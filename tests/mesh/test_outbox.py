@@ -1,8 +1,7 @@
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, on_both_meshes
-from tests.support.messaging import numbers
+from tests.support import PATIENCE, eventually, numbers, on_both_meshes
 
 
 def stored_texts(wire):

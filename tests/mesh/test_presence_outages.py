@@ -9,7 +9,6 @@ from cotal_sync import BrokerError
 from tests.support import Seen, eventually, listen
 from tests.support.presence import (
     CREATE,
-    NO_BEATS,
     ONLOOKER,
     STREAM,
     HeldReplies,
@@ -127,10 +126,14 @@ def test_a_consumer_lost_while_the_bucket_is_empty_is_noticed(mesh, wire):
     eventually(lambda: statuses(me.roster()) == {"ann": "idle"})
 
 
-def test_a_registered_endpoint_answers_an_empty_bucket_by_writing_itself(mesh, proxy, wire):
+def test_a_registered_endpoint_answers_an_empty_bucket_by_writing_itself(
+    mesh, proxy, wire, monkeypatch
+):
+    # Only the rebind may write, and a heartbeat cannot be set slower than the TTL.
+    monkeypatch.setattr("cotal_sync._mesh.presence_writer.PresenceWriter._beat", lambda *_: None)
     make_bucket(wire)
     put_row(wire, "local.ann", ts=later())
-    me = mesh.connect("me", servers=proxy.url, **SHORT, **NO_BEATS)
+    me = mesh.connect("me", servers=proxy.url, **SHORT)
     listen(me, "warning")
     events = listen(me, "presence")
     me.roster()

@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from cotal_sync.errors import CotalTimeoutError
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
-from tests.support.channels import bodies, disconnect, numbers
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support.channels import bodies, disconnect
 
 scripted = pytest.mark.mesh(auth=True, daemon=False)
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
-from tests.support.channels import disconnect, flood, numbers, receive_until, settled
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support.channels import disconnect, flood, receive_until, settled
 from tests.support.wire import envelope
 
 
@@ -224,7 +224,7 @@ def test_a_gap_that_cannot_be_read_is_reported(mesh, wire, proxy):
     proxy.resume()
     seen.wait(1000)
     for channel in ("silent", "flooded", "mine", "whole"):
-        assert settled(seen, wire, channel) == numbers(1005, 5)
+        assert settled(seen, wire, channel) == numbers(1000, 5)
     eventually(lambda: warnings.codes.count("channel-gap") >= 2)
     assert {w.channel for w in warnings if w.code == "channel-gap"} == {"silent", "flooded"}
 

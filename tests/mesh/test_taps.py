@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from cotal_sync.errors import PermissionDeniedError
-from tests.support import Seen, eventually, listen
-from tests.support.channels import disconnect, flood, numbers
+from tests.support import Seen, eventually, listen, numbers
+from tests.support.channels import disconnect, flood
 from tests.support.wire import envelope
 
 

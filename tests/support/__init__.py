@@ -46,6 +46,10 @@ def listen(endpoint, event):
     return endpoint.on(event, Seen())
 
 
+def numbers(count, start=0):
+    return [str(n) for n in range(start, start + count)]
+
+
 def echo(delivery):
     delivery.reply(delivery.text, data=delivery.data)
 

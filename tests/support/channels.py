@@ -7,10 +7,6 @@ from tests.support import PATIENCE, eventually
 from tests.support.wire import envelope
 
 
-def numbers(stop, start=0):
-    return [str(n) for n in range(start, stop)]
-
-
 def flood(wire, channel, texts, sender="local.raw"):
     """Post without waiting for each post to be stored."""
     subject, post = f"cotal.main.chat.{sender}.{channel}", envelope("", sender, channel=channel)

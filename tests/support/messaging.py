@@ -12,10 +12,6 @@ def lasting(mesh, role=None):
     return {"actor": "lasting", "lifecycle_uid": "a" * 26, "role": role}
 
 
-def numbers(count, start=0):
-    return [str(n) for n in range(start, start + count)]
-
-
 def send_all(sender, to, texts):
     futures = [sender.futures.unicast(to, text, timeout=PATIENCE) for text in texts]
     return [future.result() for future in futures]

@@ -13,7 +13,7 @@ DIRECT_GET = f"$JS.API.DIRECT.GET.{STREAM}"
 
 #: Options for an endpoint that only looks, and for one that writes only when it is told to.
 ONLOOKER = {"register_presence": False, "consume": False}
-NO_BEATS = {"heartbeat_interval": 3600}
+NO_BEATS = {"heartbeat_interval": 3600, "presence_ttl": 7200}
 
 
 def make_bucket(wire, operation="CREATE", **changes):

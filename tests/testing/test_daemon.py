@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.support import eventually
-from tests.support.channels import ask_daemon, control, flood, numbers, wait_for_copies
+from tests.support import eventually, numbers
+from tests.support.channels import ask_daemon, control, flood, wait_for_copies
 from tests.support.wire import envelope, validate
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -159,9 +159,9 @@ def test_no_post_is_lost_or_copied_twice_across_restarts(mesh, make_wire):
     control(wire, member.id, "durableJoin", channel="a")
     flood(wire, "a", numbers(100))
     mesh.stop_daemon()
-    flood(wire, "a", numbers(200, 100))
+    flood(wire, "a", numbers(100, 100))
     mesh.start_daemon()
-    flood(wire, "a", numbers(300, 200))
+    flood(wire, "a", numbers(100, 200))
     mesh.restart()
     wire = make_wire(mesh)
     wire.post("a", "300")

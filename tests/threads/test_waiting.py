@@ -6,7 +6,7 @@ from time import monotonic, sleep
 
 import pytest
 
-from cotal_sync._threads.waiting import Errand, Latch, Waiter
+from cotal_sync._threads.waiting import Latch, Waiter
 from tests.support import PATIENCE
 
 
@@ -73,14 +73,3 @@ def test_a_latch_releases_everybody_then_and_later():
         latch.set()
         assert all(wait.result() for wait in waits)
     assert latch.wait(0)
-
-
-def test_an_errand_keeps_its_value_or_error_for_whoever_waits_long_enough():
-    release = threading.Event()
-    slow, failing = Errand(lambda: release.wait() and threading.get_ident()), Errand(lambda: 1 / 0)
-    assert not slow.done.wait(monotonic())
-    release.set()
-    assert slow.done.wait(monotonic() + PATIENCE) and failing.done.wait(monotonic() + PATIENCE)
-    assert slow.result() != threading.get_ident()
-    with pytest.raises(ZeroDivisionError):
-        failing.result()
