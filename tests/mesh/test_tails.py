@@ -31,7 +31,7 @@ class Publisher:
         while not self._stopping.wait(0.001):
             channel = self.channel
             first = self.sent[channel]
-            texts = numbers(min(first + 3, self.MOST), first)
+            texts = numbers(min(3, self.MOST - first), first)
             for future in [self._endpoint.futures.multicast(channel, text) for text in texts]:
                 future.result()
             self.sent[channel] += len(texts)
