@@ -146,8 +146,9 @@ def test_a_slow_source_is_asked_once_and_serves_a_later_call(mesh):
         release.wait(PATIENCE)
         return creds
 
-    caller = mesh.endpoint("caller", creds=slow, timeout=0.01)
-    for call in (lambda: caller.receive(0), lambda: next(caller.deliveries()), caller.roster):
+    caller = mesh.endpoint("caller", creds=slow)
+    hasty = mesh.endpoint("hasty", creds=lambda: release.wait(PATIENCE) and creds, timeout=0.01)
+    for call in (lambda: caller.receive(0), lambda: caller.roster(0), hasty.deliveries().__next__):
         with pytest.raises(TimeoutError, match="credential source"):
             call()
     assert "credential source" in caller.health()["problems"][0]
