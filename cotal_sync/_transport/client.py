@@ -51,12 +51,31 @@ class Login:
     sign: Callable[[str], bytes] | None = field(default=None, repr=False)
 
 
+class _Client(Client):
+    async def _process_connect_init(self) -> None:
+        # After a slow login the broker's first ping can come ahead of the pong that accepts it,
+        # and nats-py would take that for a failure.
+        transport: Any = self._transport
+        readline = transport.readline
+
+        async def past_pings() -> bytes:
+            while (line := await readline()) and not line.replace(b"PING\r\n", b""):
+                pass
+            return bytes(line)
+
+        transport.readline = past_pings
+        try:
+            await super()._process_connect_init()
+        finally:
+            transport.readline = readline
+
+
 class Socket:
     """A logged-in connection, as bytes out and bytes in."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
-        self._client: Any = Client()
+        self._client: Any = _Client()
         self._websocket = server.url.startswith("ws")
         self._errors: list[BaseException] = []
         self._on_lost: Callable[[str], None] = lambda _: None

@@ -24,6 +24,7 @@ from cotal_sync.errors import (
 REQUEST_TIMEOUT = 5.0
 _PING_INTERVAL = 5.0
 _MAX_SILENT_PINGS = 2
+_BACKLOG = 64 * 1024
 # Few enough that the broker works on one batch while we build the next.
 _FRAMES_A_WRITE = 64
 _REFUSAL = re.compile(r'Permissions Violation for (Publish|Subscription) to "([^"]*)"', re.I)
@@ -57,7 +58,7 @@ class Connection:
         self._requests: dict[str, tuple[str, OnReply]] = {}
         self._pongs: deque[asyncio.Future[None]] = deque()
         self._on_close: list[Callable[[], object]] = []
-        self._silent_pings = 0
+        self._silent_pings = self._received = 0
         self._unwritten: list[bytes] = []
         self._corked = False
         self._call_soon = asyncio.get_running_loop().call_soon
@@ -186,8 +187,7 @@ class Connection:
         else:
             sid, reply = "", self.send(subject, body, b"", settle)
         late = f"no answer on {subject} within {timeout:.3g} s"
-        alarm = Alarm(self.scope, lambda: settle(CotalTimeoutError(late)))
-        alarm.after(timeout)
+        alarm = self._give_up_after(timeout, lambda: settle(CotalTimeoutError(late)))
         answer.add_done_callback(clean_up)
         return answer
 
@@ -207,6 +207,20 @@ class Connection:
         for pong in self._pongs:
             if not pong.done():
                 pong.set_exception(self._lost())
+
+    def _give_up_after(self, timeout: float, give_up: Callable[[], None]) -> Alarm:
+        """A reply may be queued behind a large snapshot, so any such backlog is read first."""
+        received = self._received
+
+        def ring() -> None:
+            if self._received - received < _BACKLOG:
+                give_up()
+            else:
+                self.flush().add_done_callback(lambda _: give_up())
+
+        alarm = Alarm(self.scope, ring)
+        alarm.after(timeout)
+        return alarm
 
     def _lost(self) -> NotConnectedError:
         return NotConnectedError(f"lost the broker at {self.socket.server.url}: {self.closed}")
@@ -233,6 +247,7 @@ class Connection:
 
     def _on_bytes(self, data: bytes) -> None:
         self._silent_pings = 0
+        self._received += len(data)
         self._corked = True
         try:
             self._frames.feed(data)

@@ -233,3 +233,9 @@ def test_a_websocket_without_aiohttp_names_the_extra(monkeypatch, proxy):
     with pytest.raises(ConnectError, match=r"needs aiohttp.*'websocket' extra"):
         cotal_sync.connect(name="a", servers=f"ws://127.0.0.1:{proxy.port}")
     assert proxy.connections == 0
+
+
+def test_a_ping_that_overtakes_the_logins_pong_does_not_fail_the_login(mesh, proxy):
+    proxy.to_client = lambda frame: frame.op != "PONG" or b"PING\r\nPING\r\nPONG\r\n"
+    assert mesh.connect("a", servers=proxy.url).unicast("local.b", "hi").seq == 1
+    assert proxy.connections == 1

@@ -92,3 +92,18 @@ async def test_a_silent_broker_is_given_up_after_two_pings(monkeypatch):
     assert await poll(lambda: socket.aborted, monotonic() + PATIENCE)
     assert (await socket.lines()).count(["PING"]) == 2
     assert socket.conn.closed == "it stopped answering pings"
+
+
+@on_a_loop
+async def test_a_reply_that_is_queued_behind_a_backlog_is_not_timed_out():
+    socket = ScriptedSocket()
+    [[_, _, sid]] = await socket.lines()
+    answered, ignored = (socket.conn.request(subject, b"", 0.001) for subject in "ab")
+    socket.send("snapshot", "99", "x" * 100_000)
+    await asyncio.sleep(0.01)
+    lines = await socket.lines()
+    socket.send(next(line[2] for line in lines if line[:2] == ["PUB", "a"]), sid, "answer")
+    socket.feed(b"PONG\r\n" * lines.count(["PING"]))
+    assert (await answered).body == b"answer"
+    with pytest.raises(CotalTimeoutError, match="no answer on b"):
+        await ignored
