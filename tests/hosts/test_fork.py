@@ -119,7 +119,10 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
         process.reset_on_fork(slow := SlowToReset())
         mesh.multicast("news", "before")
         parent_id = mesh.id
-        time.sleep(1)  # A raw fork copies the GIL as it is, so no thread may be waiting for it.
+        # A raw fork copies the GIL as it is, so no thread may be waiting for it.
+        forked = threading.Event()
+        mesh._session.post(forked.wait)
+        time.sleep(1)
         if ctypes.PyDLL(None).fork() == 0:
             together = threading.Barrier(8)
 
@@ -132,6 +135,7 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
                 assert list(pool.map(ask, range(8))) == [(n, mesh.id) for n in range(8)]
             assert mesh.id != parent_id
             os._exit(0)
+        forked.set()
         assert os.wait()[1] == 0
         assert mesh.ask("echo", "after").text == "after"
 

@@ -100,7 +100,7 @@ def test_gevent_may_patch_in_the_master_which_then_uses_the_endpoint(
         pytest.param([], {}, 0, id="prefork"),
         pytest.param(["--py-call-uwsgi-fork-hooks"], {"USE_ON_IMPORT": 1}, 1, id="used"),
         pytest.param(
-            ["--threads=3"], {"USE_ON_IMPORT": 1, "PAUSE_ON_IMPORT": 2}, 1, id="used, no hooks"
+            ["--threads=3"], {"USE_ON_IMPORT": 1, "STILL_THE_LOOP": 1}, 1, id="used, no hooks"
         ),
         pytest.param(["--lazy-apps"], {"USE_ON_IMPORT": 1}, 0, id="lazy-apps"),
     ],

@@ -1,6 +1,7 @@
 """Flask under /flask and Django under /django, sharing one module-level endpoint."""
 
 import os
+import threading
 import time
 from importlib import import_module
 
@@ -33,5 +34,7 @@ if not os.environ.get("DJANGO_LATE"):
     import_module("django_site")
 if os.environ.get("USE_ON_IMPORT"):
     mesh.ask("echo", "on import")
-    # uWSGI forks without taking the GIL, so the loop thread must have gone quiet by then.
-    time.sleep(float(os.environ.get("PAUSE_ON_IMPORT", 0)))
+if os.environ.get("STILL_THE_LOOP"):
+    # A fork without Python's hooks copies the GIL as it is, so no thread may be waiting for it.
+    mesh._session.post(threading.Event().wait)
+    time.sleep(1)
