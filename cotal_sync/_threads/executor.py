@@ -106,6 +106,7 @@ class Executor(Generic[T]):
                 self._hired -= 1
         else:
             if worker:
+                self._workers -= {known for known in self._workers.copy() if not known.is_alive()}
                 self._workers.add(worker)
 
     def _work(self) -> None:
@@ -126,7 +127,7 @@ class Executor(Generic[T]):
                 if self._ready and not surplus:
                     self.depth -= 1
                     return self._ready.popleft()
-                if self._closed or surplus:
+                if self._closed or surplus or not self._home.threads_may_idle:
                     self._hired -= 1
                     if self._idle:  # Pass on a wake-up that was meant for an item.
                         self._idle.pop().release()

@@ -70,6 +70,10 @@ class Home:
         self._gevent: Any = import_module("gevent") if is_green() else None
         self._hub: Any = self._gevent.get_hub() if self._gevent else None
         self._anchor: Any = None
+        # uWSGI's master forks without Python's hooks. From Python 3.13, a thread that was then
+        # waiting at a lock leaves an entry behind that corrupts the worker's memory.
+        uwsgi = sys.modules.get("uwsgi")
+        self.threads_may_idle = getattr(uwsgi, "worker_id", lambda: 1)() != 0
 
     def hold(self) -> None:
         """Tell gevent that a real thread may wake it, or a wait would look like a deadlock."""

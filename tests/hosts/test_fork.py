@@ -120,8 +120,8 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
         mesh.multicast("news", "before")
         parent_id = mesh.id
         # A raw fork copies the GIL as it is, so no thread may be waiting for it.
-        forked = threading.Event()
-        mesh._session.post(forked.wait)
+        still, resume = os.pipe()
+        mesh._session.post(os.read, still, 1)
         time.sleep(1)
         if ctypes.PyDLL(None).fork() == 0:
             together = threading.Barrier(8)
@@ -135,7 +135,7 @@ def test_a_fork_that_skips_pythons_hooks_is_noticed_by_many_threads_at_once(run,
                 assert list(pool.map(ask, range(8))) == [(n, mesh.id) for n in range(8)]
             assert mesh.id != parent_id
             os._exit(0)
-        forked.set()
+        os.write(resume, b"!")
         assert os.wait()[1] == 0
         assert mesh.ask("echo", "after").text == "after"
 

@@ -1,5 +1,7 @@
 import gc
+import sys
 import threading
+import types
 import weakref
 from time import monotonic, sleep
 
@@ -141,3 +143,14 @@ def test_an_item_that_found_no_thread_runs_with_the_next(make, monkeypatch):
         executor.submit(1)
     executor.submit(2)
     assert seen.wait(2) == [1, 2]
+
+
+def test_no_thread_idles_in_a_uwsgi_master(monkeypatch):
+    # A stand-in for uWSGI's module, as its master process sees it.
+    monkeypatch.setitem(sys.modules, "uwsgi", types.SimpleNamespace(worker_id=lambda: 0))
+    ran_on = Seen()
+    executor = Executor("work", lambda _: ran_on(threading.current_thread()), 1, Home())
+    for count in (1, 2):
+        executor.submit(count)
+        ran_on.wait(count)
+        eventually(lambda: not ran_on[-1].is_alive())

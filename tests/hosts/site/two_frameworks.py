@@ -1,7 +1,6 @@
 """Flask under /flask and Django under /django, sharing one module-level endpoint."""
 
 import os
-import threading
 import time
 from importlib import import_module
 
@@ -36,5 +35,5 @@ if os.environ.get("USE_ON_IMPORT"):
     mesh.ask("echo", "on import")
 if os.environ.get("STILL_THE_LOOP"):
     # A fork without Python's hooks copies the GIL as it is, so no thread may be waiting for it.
-    mesh._session.post(threading.Event().wait)
+    mesh._session.post(time.sleep, 3600)
     time.sleep(1)
