@@ -1,6 +1,7 @@
 import contextlib
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -79,3 +80,10 @@ def wire(mesh, make_wire):
 @pytest.fixture
 def proxy(mesh, make_proxy):
     return make_proxy(mesh)
+
+
+@pytest.fixture
+def background():
+    """Starts a call on another thread, and gives its future."""
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit

@@ -35,8 +35,9 @@ class Health(TypedDict):
 
 def blank(state: str, counts: Counter[str] | None = None) -> Health:
     counts = counts or Counter()
-    # An endpoint that has not been needed yet is healthy: it connects on first use.
-    problems = [] if state in ("connected", "idle") else [f"the endpoint is {state}"]
+    # A first use and a renewal both connect, and a health route must not fail for that.
+    # When a connection was lost or refused, describe() adds the link's error.
+    problems = [f"the endpoint is {state}"] if state in ("stopping", "stopped") else []
     return Health(
         ok=not problems,
         problems=problems,

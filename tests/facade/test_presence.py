@@ -126,11 +126,11 @@ def test_the_runtime_outlasts_setters_and_reconnects_and_is_shared_in_a_lifecycl
 
 def test_the_environment_comes_from_the_option_or_else_the_variable(mesh, wire, monkeypatch):
     monkeypatch.setenv("COTAL_ENVIRONMENT", " staging ")
-    choices = [{}, {"environment": "prod"}, {"environment": None}, {"environment": " "}]
+    choices = [{}, {"environment": "EU: Prod/2"}, {"environment": None}, {"environment": " "}]
     peers = [mesh.endpoint("ann", **options) for options in choices]
     monkeypatch.setenv("COTAL_ENVIRONMENT", "too late")
     rows = [wire.get("presence", peer.start().id) for peer in peers]
-    assert [row.get("environment", 0) for row in rows] == ["staging", "prod", 0, 0]
+    assert [row.get("environment", 0) for row in rows] == ["staging", "EU: Prod/2", 0, 0]
 
 
 def test_attention_and_channel_modes_hold_nothing_back(mesh):

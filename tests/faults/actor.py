@@ -140,7 +140,9 @@ class Actor:
         with contextlib.suppress(CotalError):
             roster = self._endpoint.roster()
             live = {row.card.name for row in roster if row.status != "offline"}
-            return roster.view.fresh and live == set(plan.PEERS) and self._endpoint.health()["ok"]
+            health = self._endpoint.health()
+            well = health["ok"] and health["state"] == "connected"
+            return well and roster.view.fresh and live == set(plan.PEERS)
         return False
 
 

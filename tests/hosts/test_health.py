@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import cotal_sync
-from tests.support import eventually, listen
+from tests.support import PATIENCE, eventually, listen
+from tests.support.presence import HeldReplies
 
 
 def report(endpoint):
@@ -47,6 +48,26 @@ def test_it_follows_the_endpoints_life_and_never_connects(mesh, proxy):
     endpoint.stop()
     assert summary(endpoint) == ("stopped", False, False)
     assert report(endpoint)["retries"]["reconnects"] == reconnects + 1
+
+
+def test_a_connection_that_is_being_made_is_no_problem_until_something_fails(mesh, proxy):
+    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=PATIENCE)
+    proxy.stall()
+    first_use = endpoint.futures.multicast("news", "hi")
+    eventually(lambda: proxy.connections)
+    assert summary(endpoint) == ("connecting", False, True)
+    proxy.resume()
+    first_use.result()
+
+
+def test_a_planned_change_of_connection_is_no_problem(mesh, proxy, wire, background):
+    endpoint = mesh.connect("web", servers=proxy.url)
+    held = HeldReplies(proxy, wire, "$JS.API.STREAM.INFO.")
+    reconnecting = background(endpoint.reconnect, PATIENCE)
+    held.replies.wait()
+    assert summary(endpoint) == ("reconnecting", True, True)
+    held.release()
+    reconnecting.result(PATIENCE)
 
 
 def test_a_caller_that_could_not_connect_says_why(mesh, proxy):

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,12 +38,6 @@ def held():
     handler = Held()
     yield handler
     handler.go.set()
-
-
-@pytest.fixture
-def background():
-    with ThreadPoolExecutor(1) as pool:
-        yield pool.submit
 
 
 @pytest.fixture
