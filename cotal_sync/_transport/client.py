@@ -69,6 +69,12 @@ class _Client(Client):
         finally:
             transport.readline = readline
 
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # nats-py closes a broken socket from its own tasks, and tries one more write as it does.
+        # Nobody awaits those tasks, so asyncio would log the failure. Socket.abort() tidies up.
+        with contextlib.suppress(OSError):
+            await super()._close(status, do_cbs)
+
 
 class Socket:
     """A logged-in connection, as bytes out and bytes in."""

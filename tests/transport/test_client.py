@@ -1,16 +1,19 @@
 """Dialling, logging in, TLS and WebSocket, and the hooks into nats-py that they rest on."""
 
 import asyncio
+import gc
 import json
 import re
 import socket
 import sys
 import threading
+import time
 
 import psutil
 import pytest
 
 import cotal_sync
+from cotal_sync._transport.client import Login, Server, Socket
 from cotal_sync.errors import (
     AuthenticationError,
     BrokerTooOldError,
@@ -226,6 +229,27 @@ def test_a_websocket_answers_the_brokers_pings(make_mesh):
     mesh = make_mesh(config={"websocket": listener} | quick)
     mesh.connect("a", servers=f"ws://127.0.0.1:{port}")
     eventually(lambda: len(re.findall(r"wid:.*<<- \[PONG\]", mesh.log())) >= 2)
+
+
+def test_a_websocket_that_breaks_under_writes_is_lost_in_silence(make_mesh, caplog):
+    port = free_port()
+    make_mesh(config={"websocket": {"host": "127.0.0.1", "port": port, "no_tls": True}})
+
+    async def write_until_lost():
+        link, lost = Socket(Server(f"ws://127.0.0.1:{port}")), []
+        await link.open(Login("a"), PATIENCE)
+        link.attach(lambda data: None, lost.append)
+        link._cut()
+        while not lost:
+            link.write(b"PING\r\n")
+            await asyncio.sleep(0)
+        link.abort()
+        assert await link.wait_closed(time.monotonic() + PATIENCE)
+
+    asyncio.run(write_until_lost())
+    gc.collect()  # asyncio logs a task's unseen failure when it frees the task.
+    assert not caplog.records
+    assert not sockets_to(port)
 
 
 def test_a_websocket_without_aiohttp_names_the_extra(monkeypatch, proxy):
