@@ -53,21 +53,27 @@ class Login:
 
 class _Client(Client):
     async def _process_connect_init(self) -> None:
-        # After a slow login the broker's first ping can come ahead of the pong that accepts it,
-        # and nats-py would take that for a failure.
         transport: Any = self._transport
-        readline = transport.readline
+        readline, connect_tls = transport.readline, transport.connect_tls
 
         async def past_pings() -> bytes:
+            # After a slow login the broker's first ping can come ahead of the pong that accepts
+            # it, and nats-py would take that for a failure.
             while (line := await readline()) and not line.replace(b"PING\r\n", b""):
                 pass
             return bytes(line)
 
-        transport.readline = past_pings
+        async def upgrade(*args: Any) -> None:
+            await connect_tls(*args)
+            # nats-py never tells its new stream about TLS, so asyncio would warn at each hang-up.
+            if writer := getattr(transport, "_io_writer", None):
+                writer._protocol._over_ssl = True
+
+        transport.readline, transport.connect_tls = past_pings, upgrade
         try:
             await super()._process_connect_init()
         finally:
-            transport.readline = readline
+            transport.readline, transport.connect_tls = readline, connect_tls
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
         # nats-py closes a broken socket from its own tasks, and tries one more write as it does.
@@ -184,8 +190,15 @@ class Socket:
             self._attach_websocket(transport, on_bytes)
             return
         reader = transport._io_reader
-        transport._bare_io_writer.transport.max_size = _READ_SIZE
-        self.write = transport._io_writer.transport.write
+        tcp, outer = transport._bare_io_writer.transport, transport._io_writer.transport
+        tcp.max_size = _READ_SIZE
+
+        def write(data: bytes) -> None:
+            # A loss takes a few turns to reach us. asyncio logs such writes, or under TLS raises.
+            if not (tcp.is_closing() or outer.is_closing()):
+                outer.write(data)
+
+        self.write = write
         self.pass_on, reader.feed_data = reader.feed_data, on_bytes
         early = bytes(self._client._ps.buf + reader._buffer)
         self._client._ps.reset()
@@ -236,8 +249,12 @@ class Socket:
             self._cut()
         with contextlib.suppress(Exception):
             await within(1, self._client.close(), "closing")
-        if self._websocket and (session := getattr(self._client._transport, "_client", None)):
-            await session.close()
+        # A close that failed halfway leaves aiohttp's objects open, and they would say so.
+        transport = self._client._transport
+        if self._websocket and transport:
+            if transport._ws:
+                transport._ws._response.close()
+            await transport._client.close()
 
     async def wait_closed(self, deadline: float) -> bool:
         return await poll(lambda: self._closing is not None and self._closing.done(), deadline)

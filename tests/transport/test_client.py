@@ -231,27 +231,6 @@ def test_a_websocket_answers_the_brokers_pings(make_mesh):
     eventually(lambda: len(re.findall(r"wid:.*<<- \[PONG\]", mesh.log())) >= 2)
 
 
-def test_a_websocket_that_breaks_under_writes_is_lost_in_silence(make_mesh, caplog):
-    port = free_port()
-    make_mesh(config={"websocket": {"host": "127.0.0.1", "port": port, "no_tls": True}})
-
-    async def write_until_lost():
-        link, lost = Socket(Server(f"ws://127.0.0.1:{port}")), []
-        await link.open(Login("a"), PATIENCE)
-        link.attach(lambda data: None, lost.append)
-        link._cut()
-        while not lost:
-            link.write(b"PING\r\n")
-            await asyncio.sleep(0)
-        link.abort()
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
-
-    asyncio.run(write_until_lost())
-    gc.collect()  # asyncio logs a task's unseen failure when it frees the task.
-    assert not caplog.records
-    assert not sockets_to(port)
-
-
 def test_a_websocket_without_aiohttp_names_the_extra(monkeypatch, proxy):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ConnectError, match=r"needs aiohttp.*'websocket' extra"):
@@ -263,3 +242,47 @@ def test_a_ping_that_overtakes_the_logins_pong_does_not_fail_the_login(mesh, pro
     proxy.to_client = lambda frame: frame.op != "PONG" or b"PING\r\nPING\r\nPONG\r\n"
     assert mesh.connect("a", servers=proxy.url).unicast("local.b", "hi").seq == 1
     assert proxy.connections == 1
+
+
+@pytest.fixture(params=["nats", "tls", "ws", "wss"])
+def listener(request, make_mesh, certificates):
+    """A broker, and the server and login that reach it by each kind of link."""
+    scheme, port = request.param, free_port()
+    secure = scheme in ("tls", "wss")
+    config = {"tls": certificates.config} if secure else {}
+    if scheme.startswith("ws"):
+        where = {"host": "127.0.0.1", "port": port, "handshake_timeout": PATIENCE}
+        config = {"websocket": where | (config or {"no_tls": True})}
+    mesh = make_mesh(token="s3cret", config=config)
+    url = f"{scheme}://127.0.0.1:{port if 'websocket' in config else mesh.port}"
+    return mesh, Server(url), Login("a", secure and certificates.context, token="s3cret")
+
+
+@pytest.mark.parametrize("broken_by", ["us", "the broker"])
+def test_a_link_that_breaks_under_writes_is_lost_in_silence(listener, caplog, broken_by):
+    mesh, server, login = listener
+    # aiohttp writes for wss, and on older Pythons sees a break only on the loop's next turn.
+    burst = 1 if server.url.startswith("wss") else 10
+
+    async def write_until_lost():
+        link, lost = Socket(server), []
+        await link.open(login, PATIENCE)
+        link.attach(lambda data: None, lost.append)
+        {"us": link._cut, "the broker": mesh.kill}[broken_by]()
+        while not lost:
+            for _ in range(burst):
+                link.write(b"PING\r\n")
+            await asyncio.sleep(0)
+        link.abort()
+        assert await link.wait_closed(time.monotonic() + PATIENCE)
+
+    asyncio.run(write_until_lost())
+    gc.collect()  # asyncio logs a task's unseen failure when it frees the task.
+    assert not caplog.records
+
+
+def test_a_refused_login_is_an_error_and_nothing_in_the_log(listener, caplog):
+    _, server, login = listener
+    with pytest.raises(AuthenticationError):
+        cotal_sync.connect(name="a", servers=server.url, tls=login.tls, token="wrong")
+    assert not caplog.records
