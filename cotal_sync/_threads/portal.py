@@ -34,8 +34,11 @@ class Portal:
         self._loop.add_reader(self._ear.fileno(), self._answer)
         try:
             self._thread = start_real_thread("cotal-loop", self._run)
-        except BaseException:
+        except Exception:
             self._close_sockets()
+            raise
+        except BaseException:  # After Ctrl-C the thread may be running, and must end itself.
+            self.close()
             raise
 
     def post(self, function: Callable[..., object], *args: Any) -> bool:

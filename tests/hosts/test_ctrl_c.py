@@ -23,9 +23,10 @@ def main_thread_is_waiting():
 
 def interrupt(call, meanwhile=lambda: None):
     """Send SIGINT once ``call`` is waiting. ``meanwhile`` runs just before the exception."""
-    sent, returned = [], threading.Event()
+    sent, calling, returned = [], threading.Event(), threading.Event()
 
     def press_the_keys():
+        calling.wait()  # Starting this thread is a wait too.
         sightings = 0
         while sightings < 3:
             if returned.wait(0.01):
@@ -44,6 +45,7 @@ def interrupt(call, meanwhile=lambda: None):
     keyboard.start()
     try:
         with pytest.raises(KeyboardInterrupt):
+            calling.set()
             call()
         return time.monotonic() - sent[0]
     finally:

@@ -108,3 +108,18 @@ def test_uwsgi_without_threads_is_refused_with_the_option_to_set(mesh, monkeypat
         CotalEndpoint(mesh.link, name="web").multicast("news", "hi")
     uwsgi.has_threads = 1
     assert mesh.endpoint("web").multicast("news", "hi").seq == 1
+
+
+def test_ctrl_c_while_the_loop_thread_starts_is_raised_and_ends_the_thread(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def start_and_be_interrupted(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", start_and_be_interrupted)
+        Portal()
+    started[0].join(PATIENCE)
+    assert not started[0].is_alive()
