@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 from cotal_sync._transport.client import Socket
 from cotal_sync._transport.frames import FrameReader, OnMessage
-from cotal_sync._transport.scope import Alarm, Scope, quiet
+from cotal_sync._transport.scope import Alarm, Scope, quiet, within
 from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
@@ -25,6 +25,7 @@ REQUEST_TIMEOUT = 5.0
 _PING_INTERVAL = 5.0
 _MAX_SILENT_PINGS = 2
 _BACKLOG = 64 * 1024
+_BACKLOG_WAIT = 10.0
 # Few enough that the broker works on one batch while we build the next.
 _FRAMES_A_WRITE = 64
 _REFUSAL = re.compile(r'Permissions Violation for (Publish|Subscription) to "([^"]*)"', re.I)
@@ -216,7 +217,9 @@ class Connection:
             if self._received - received < _BACKLOG:
                 give_up()
             else:
-                self.flush().add_done_callback(lambda _: give_up())
+                # The pong ends the backlog, but never comes if the link works only inwards.
+                drained = self.scope.task(within(_BACKLOG_WAIT, self.flush(), "the backlog"))
+                drained.add_done_callback(lambda _: give_up())
 
         alarm = Alarm(self.scope, ring)
         alarm.after(timeout)

@@ -107,3 +107,14 @@ async def test_a_reply_that_is_queued_behind_a_backlog_is_not_timed_out():
     assert (await answered).body == b"answer"
     with pytest.raises(CotalTimeoutError, match="no answer on b"):
         await ignored
+
+
+@on_a_loop
+async def test_a_request_times_out_on_a_link_that_only_brings_traffic_in(monkeypatch):
+    monkeypatch.setattr(connection, "_BACKLOG_WAIT", 0.001)
+    socket = ScriptedSocket()
+    unanswered = socket.conn.request("a", b"", 0.001)
+    socket.send("posts", "99", "x" * 100_000)
+    assert await poll(unanswered.done, monotonic() + PATIENCE)
+    assert isinstance(unanswered.exception(), CotalTimeoutError)
+    assert socket.conn.closed is None
