@@ -121,6 +121,8 @@ class Life(Opening):
         session = self._running()
         if session and (report := session.glance(session.node.health, _HEALTH_TIMEOUT)):
             report["drops"]["events"] = session.events.dropped
+            if report["ok"] and report["state"] in ("idle", "connecting"):
+                health.add_problems(report, self._earlier_failure)
             return report
         if session and not session.closed.is_set:
             return health.unresponsive(session.node.ctx, self._peer)

@@ -52,6 +52,8 @@ class Opening:
         self._fetching: Errand[Credential] | None = None
         #: Why the last try to open or start failed, until one works.
         self._failure: str | None = None
+        #: Why the session before this one failed, which stands until this one connects.
+        self._earlier_failure: str | None = None
         self._known: tuple[Identity, Credential | None] | None = None
         self._stopped = self._peer = self._warned_idle_handlers = False
 
@@ -128,7 +130,7 @@ class Opening:
         except Exception as error:
             self._failure = str(error)
             raise
-        self._failure = None
+        self._earlier_failure, self._failure = self._failure, None
         with self._lock:
             if not (self._stopped or self._running()):
                 self._peer = self._warned_idle_handlers = False

@@ -81,6 +81,22 @@ def test_a_caller_that_could_not_connect_says_why(mesh, proxy):
     assert report(endpoint)["ok"]
 
 
+def test_a_start_that_failed_is_a_problem_until_a_retry_has_worked(mesh, proxy, background):
+    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=PATIENCE)
+    proxy.cut(refuse=True)
+    with pytest.raises(cotal_sync.BrokerUnreachableError) as caught:
+        endpoint.start()
+    proxy.resume()
+    proxy.stall()
+    retry = background(endpoint.start)
+    eventually(lambda: proxy.connections)
+    assert report(endpoint)["problems"] == [str(caught.value)]
+    proxy.resume()
+    assert summary(retry.result(PATIENCE)) == ("connected", True, True)
+    endpoint.stop()
+    assert report(endpoint)["problems"] == ["the endpoint is stopped"]
+
+
 def test_it_shows_the_queue_the_retries_and_the_drops(mesh, wire):
     endpoint, release = mesh.connect("worker", channels=["news"]), threading.Event()
     listen(endpoint, "error")
