@@ -70,10 +70,18 @@ class Home:
         self._gevent: Any = import_module("gevent") if is_green() else None
         self._hub: Any = self._gevent.get_hub() if self._gevent else None
         self._anchor: Any = None
+        self._uwsgi = sys.modules.get("uwsgi")
+
+    @property
+    def threads_may_idle(self) -> bool:
         # uWSGI's master forks without Python's hooks. From Python 3.13, a thread that was then
         # waiting at a lock leaves an entry behind that corrupts the worker's memory.
-        uwsgi = sys.modules.get("uwsgi")
-        self.threads_may_idle = getattr(uwsgi, "worker_id", lambda: 1)() != 0
+        uwsgi = self._uwsgi
+        if uwsgi is None or not hasattr(uwsgi, "worker_id"):
+            return True
+        return bool(
+            uwsgi.worker_id() or uwsgi.mule_id() or getattr(uwsgi, "i_am_the_spooler", bool)()
+        )
 
     def hold(self) -> None:
         """Tell gevent that a real thread may wake it, or a wait would look like a deadlock."""

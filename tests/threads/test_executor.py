@@ -145,9 +145,22 @@ def test_an_item_that_found_no_thread_runs_with_the_next(make, monkeypatch):
     assert seen.wait(2) == [1, 2]
 
 
+def uwsgi_stand_in():
+    """uWSGI's module, as its master process sees it."""
+    return types.SimpleNamespace(worker_id=lambda: 0, mule_id=lambda: 0)
+
+
+@pytest.mark.parametrize("place", ["worker_id", "mule_id", "i_am_the_spooler"])
+def test_threads_idle_in_a_uwsgi_process_that_forks_no_more(monkeypatch, place):
+    monkeypatch.setitem(sys.modules, "uwsgi", uwsgi := uwsgi_stand_in())
+    home = Home()
+    assert not home.threads_may_idle
+    setattr(uwsgi, place, lambda: 1)
+    assert home.threads_may_idle
+
+
 def test_no_thread_idles_in_a_uwsgi_master(monkeypatch):
-    # A stand-in for uWSGI's module, as its master process sees it.
-    monkeypatch.setitem(sys.modules, "uwsgi", types.SimpleNamespace(worker_id=lambda: 0))
+    monkeypatch.setitem(sys.modules, "uwsgi", uwsgi_stand_in())
     ran_on = Seen()
     executor = Executor("work", lambda _: ran_on(threading.current_thread()), 1, Home())
     for count in (1, 2):
