@@ -13,7 +13,7 @@ from typing import Any
 
 from cotal_sync._threads import process
 from cotal_sync._threads.eventloop import EventLoop
-from cotal_sync._threads.native import new_rlock, start_real_thread
+from cotal_sync._threads.native import new_lock, new_rlock, start_real_thread
 from cotal_sync._threads.waiting import Latch
 
 _log = logging.getLogger("cotal_sync")
@@ -32,13 +32,15 @@ class Portal:
         self._ear.setblocking(False)
         self._bell.setblocking(False)
         self._loop.add_reader(self._ear.fileno(), self._answer)
+        # After Ctrl-C the thread may or may not be coming. Whoever takes this owns the loop.
+        self._claim = new_lock()
         try:
             self._thread = start_real_thread("cotal-loop", self._run)
-        except Exception:
-            self._close_sockets()
-            raise
-        except BaseException:  # After Ctrl-C the thread may be running, and must end itself.
-            self.close()
+        except BaseException:
+            if self._claim.acquire(blocking=False):
+                self._close_sockets()
+            else:
+                self.close()
             raise
 
     def post(self, function: Callable[..., object], *args: Any) -> bool:
@@ -86,6 +88,8 @@ class Portal:
                 _log.exception("a call on the loop thread failed")
 
     def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
         try:
             self._loop.run_forever()
             self.closed = True

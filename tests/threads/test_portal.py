@@ -123,3 +123,17 @@ def test_ctrl_c_while_the_loop_thread_starts_is_raised_and_ends_the_thread(monke
         Portal()
     started[0].join(PATIENCE)
     assert not started[0].is_alive()
+
+
+def test_ctrl_c_before_the_loop_thread_exists_leaves_no_socket(monkeypatch):
+    unstarted = []  # threading keeps such a thread, and with it the portal, for good.
+
+    def be_interrupted(thread):
+        unstarted.append(thread)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", be_interrupted)
+        Portal()
+    portal = unstarted[0]._target.__self__
+    assert (portal._loop.is_closed(), portal._ear.fileno(), portal._bell.fileno()) == (True, -1, -1)
