@@ -51,7 +51,9 @@ class Life(Opening):
         except BaseException as error:
             if first and not session.stop_requested:
                 self._failure = str(error) if isinstance(error, Exception) else None
-                session.begin_stop(0.2 if isinstance(error, KeyboardInterrupt) else 0.5)
+                # Tidying up comes out of the same deadline, and a stalled link uses all it gets.
+                left = 0 if isinstance(error, KeyboardInterrupt) else deadline - monotonic()
+                session.begin_stop(min(0.5, max(0.1, left)))
                 session.await_stop(monotonic())
             raise
         return self

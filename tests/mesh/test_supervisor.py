@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cotal_sync._mesh.full_node import FullNode
 from cotal_sync.errors import (
     AuthenticationError,
     BrokerUnreachableError,
@@ -145,3 +146,17 @@ def test_announced_nodes_are_used_and_forgotten_once_they_leave(mesh, make_proxy
     staying.cut()
     eventually(lambda: reconnects(peer) == 2)
     assert (peer.health()["server"], leaving.connections) == (staying.url, 0)
+
+
+def test_a_start_that_has_timed_out_spends_almost_nothing_on_its_goodbye(mesh, proxy, monkeypatch):
+    budgets, stop = [], FullNode.stop
+
+    def noting_stop(node, timeout, *, exiting):
+        budgets.append(timeout)
+        return stop(node, timeout, exiting=exiting)
+
+    monkeypatch.setattr(FullNode, "stop", noting_stop)
+    proxy.stall()
+    with pytest.raises(BrokerUnreachableError):
+        mesh.endpoint("alice", servers=proxy.url, timeout=PATIENCE).start(0.05)
+    assert eventually(lambda: budgets) == [0.1]
