@@ -162,7 +162,8 @@ class Checker:
     def _may_have_found_nobody(self, verdict):
         """Cotal has an endpoint with no row of its own take an empty bucket at its word."""
         return verdict.actor in plan.ASKERS and any(
-            fault.kind in _WIPES and fault.began < verdict.at < fault.at + plan.PRESENCE_TTL / 2
+            _empties_the_bucket(fault)
+            and fault.began < verdict.at < fault.at + plan.PRESENCE_TTL / 2
             for fault in self._history[Injected]
         )
 
@@ -178,6 +179,12 @@ class Checker:
             end - start - _overlap(outages, start, end) < 0.75 * plan.PRESENCE_TTL
             for start, end in itertools.pairwise(moments)
         )
+
+
+def _empties_the_bucket(fault):
+    """Rows expire in a frozen broker too, and may be a heartbeat old when the freeze begins."""
+    outlasts_rows = fault.at - fault.began > plan.PRESENCE_TTL * 2 / 3
+    return fault.kind in _WIPES or (fault.kind == "freeze_broker" and outlasts_rows)
 
 
 def _overlap(spells, start, end):

@@ -38,6 +38,7 @@ ROWS = [Row(1, 0, True), Row(2, 2, True), Row(3, "an answer", False)]
 STALL = Injected("stall_link", "sender0", 16.0, 19.0)
 WIPE = Injected("wipe_presence", "broker", 19.0, 19.2)
 OFFLINE = CalledOffline("sender0", PEER, 19.5)
+CALLER_OFFLINE = OFFLINE._replace(actor="asker0")
 
 
 def broken(add=(), remove=(), **stored):
@@ -92,6 +93,14 @@ PLANTED = {
         {"add": [STALL._replace(kind="freeze_broker"), OFFLINE], "remove": BEATS[33:38]},
         "live_peers_stay_online",
     ),
+    "a live peer blamed by a caller for a brief freeze": (
+        {"add": [WIPE._replace(kind="freeze_broker"), CALLER_OFFLINE]},
+        "live_peers_stay_online",
+    ),
+    "a live peer blamed for a caller's stall": (
+        {"add": [STALL._replace(target="asker0"), CALLER_OFFLINE]},
+        "live_peers_stay_online",
+    ),
     "a live peer blamed for a wipe": ({"add": [WIPE, OFFLINE]}, "live_peers_stay_online"),
     "a leaked thread": (changed(STOPPED, threads=1), "resources_return"),
     "a leaked socket": (changed(STOPPED, sockets=1), "resources_return"),
@@ -112,7 +121,10 @@ EXCUSED = {
     "a settled future that is noticed late": changed(UNSENT, at=12.0),
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},
-    "a caller that finds the bucket empty": {"add": [WIPE, OFFLINE._replace(actor="asker0")]},
+    "a caller that finds the bucket empty": {"add": [WIPE, CALLER_OFFLINE]},
+    "a caller that finds every row expired": {
+        "add": [STALL._replace(kind="freeze_broker"), CALLER_OFFLINE]
+    },
     "a done task that a restarted broker stores again": {
         "add": [Injected("kill_broker", "broker", 1.6, 1.9)],
         "tasks_stored": 2,
