@@ -9,7 +9,6 @@ from typing import NoReturn, TypeVar
 
 from cotal_sync._facade.arguments import check_seconds
 from cotal_sync._facade.opening import Opening
-from cotal_sync._facade.session import Session
 from cotal_sync._mesh import health
 from cotal_sync._mesh.health import Health
 from cotal_sync._threads import process
@@ -23,7 +22,7 @@ _HEALTH_TIMEOUT = 1.0
 
 
 class _Signalled(KeyboardInterrupt):
-    """The first signal came while ``serve_forever()`` was starting."""
+    """The first signal came to ``serve_forever()`` before there was a peer to stop."""
 
 
 class Life(Opening):
@@ -96,17 +95,18 @@ class Life(Opening):
 
         A second signal does what it would have done without this call.
         """
-        serving: Session | None = None
         signalled = False
 
         def react() -> None:
             nonlocal signalled
             signalled = True
-            # Raising is only for cutting the start short: under gevent it could hit a handler.
-            if serving is None:
+            # Handlers begin before start() returns. Raising then would abandon them along with
+            # the start, and under gevent it could land in one of them.
+            peer = self._running_peer()
+            if peer is None:
                 raise _Signalled
             self._stopped = True
-            serving.begin_stop(self._stop_timeout())
+            peer.begin_stop(self._stop_timeout())
 
         with contextlib.suppress(_Signalled, EndpointStoppedError), on_first_signal(react):
             self.start()

@@ -126,6 +126,37 @@ def test_a_signal_drains_serve_forever(run, mesh, wire, number, green):
     assert wire.get("presence", worker.id)["status"] == "offline"
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+def test_a_signal_drains_a_handler_that_began_before_the_start_returned(run, mesh, proxy, number):
+    def script(link, server, number):
+        mesh = cotal_sync.CotalEndpoint(link, name="worker", role="builder", servers=server)
+        began = threading.Event()
+
+        @mesh.on_task
+        def build(task):
+            began.set()
+            time.sleep(0.5)
+            task.reply("built")
+
+        def hold_the_start(*_):
+            print("held")
+            began.wait()
+            signal.raise_signal(number)
+
+        signal.signal(signal.SIGUSR1, hold_the_start)
+        mesh.serve_forever()
+
+    answer = mesh.connect("boss").futures.ask_role("builder", "build it")
+    proxy.stall()
+    program = run(script, proxy.url, int(number))
+    eventually(lambda: proxy.connections)
+    program.signal(signal.SIGUSR1)
+    assert program.line() == "held"
+    proxy.resume()
+    program.finish()
+    assert answer.result().text == "built"
+
+
 def test_a_second_ctrl_c_cuts_the_drain_short_and_still_says_goodbye(run, mesh, wire):
     program, boss = run(slow_worker), mesh.connect("boss")
     worker = boss.wait_for_peer("worker", timeout=PATIENCE).card
