@@ -7,7 +7,24 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from cotal_sync._threads import process
+
 _NUMBERS = (signal.SIGTERM, signal.SIGINT)
+
+
+class _EarlierHandlers:
+    def __init__(self) -> None:
+        self._handlers = {number: signal.getsignal(number) for number in _NUMBERS}
+        process.reset_on_fork(self)
+
+    def restore(self) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handlers = {}
+
+    def _after_fork(self) -> None:
+        # A child has nothing of ours to stop, and would swallow its parent's terminate().
+        self.restore()
 
 
 @contextlib.contextmanager
@@ -20,14 +37,10 @@ def on_first_signal(react: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {number: signal.getsignal(number) for number in _NUMBERS}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    earlier = _EarlierHandlers()
 
     def handle(*_: object) -> None:
-        restore()
+        earlier.restore()
         react()
 
     try:
@@ -35,4 +48,4 @@ def on_first_signal(react: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handle)
         yield
     finally:
-        restore()
+        earlier.restore()

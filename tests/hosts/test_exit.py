@@ -1,6 +1,7 @@
 """Scripts that end without stop(), and signals sent to serve_forever()."""
 
 import atexit
+import multiprocessing
 import signal
 import threading
 import time
@@ -166,6 +167,29 @@ def test_a_second_ctrl_c_cuts_the_drain_short_and_still_says_goodbye(run, mesh, 
         program.signal(signal.SIGINT)
     assert program.wait(PROMPT) == -signal.SIGINT
     assert wire.get("presence", worker.id)["status"] == "offline"
+
+
+def test_a_child_that_a_handler_forks_gets_its_signals_back(run, mesh):
+    def script(link):
+        mesh = cotal_sync.CotalEndpoint(link, name="worker", role="builder")
+        context = multiprocessing.get_context("fork")
+
+        @mesh.on_task
+        def build(task):
+            ready = context.Event()
+            child = context.Process(target=lambda: (ready.set(), time.sleep(5)))
+            child.start()
+            ready.wait()
+            child.terminate()
+            child.join()
+            task.reply(data=child.exitcode)
+
+        mesh.serve_forever()
+
+    program = run(script)
+    assert mesh.connect("boss").ask_role("builder", "build it").data == -signal.SIGTERM
+    program.signal(signal.SIGTERM)
+    program.finish()
 
 
 def test_a_signal_ends_serve_forever_while_it_is_still_connecting(run, proxy):
