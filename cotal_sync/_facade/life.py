@@ -13,16 +13,12 @@ from cotal_sync._mesh import health
 from cotal_sync._mesh.health import Health
 from cotal_sync._threads import process
 from cotal_sync._threads.signals import on_first_signal
-from cotal_sync.errors import CotalTimeoutError, CustodyError, EndpointStoppedError
+from cotal_sync.errors import CotalError, CotalTimeoutError, CustodyError, EndpointStoppedError
 
 Self = TypeVar("Self", bound="Life")
 
 _STOP_TIMEOUT = 30.0
 _HEALTH_TIMEOUT = 1.0
-
-
-class _Signalled(KeyboardInterrupt):
-    """The first signal came to ``serve_forever()`` before there was a peer to stop."""
 
 
 class Life(Opening):
@@ -32,6 +28,12 @@ class Life(Opening):
         It returns once all of that is so. On a peer it does nothing.
         """
         deadline = self._deadline(timeout)
+        self._put_stop_behind(deadline)
+        self._become_peer(deadline)
+        return self
+
+    def _put_stop_behind(self, deadline: float) -> None:
+        """Wait out any earlier stop. From here on, ``_stopped`` means a new one."""
         if (old := self._running()) and old.stop_requested:
             if not (old.runs_this_thread() or old.closed.wait(deadline)):
                 raise CotalTimeoutError("the endpoint is still stopping")
@@ -39,7 +41,10 @@ class Life(Opening):
                 if self._session is old:
                     self._session = None
         self._stopped = False
+
+    def _become_peer(self, deadline: float) -> None:
         session = self._open(deadline, as_peer=True)
+        self._check_not_stopped()  # A signal that came while the session was made has missed it.
         with self._lock:
             first, self._peer = not self._peer, True
             self._share_handlers(session)
@@ -54,8 +59,9 @@ class Life(Opening):
                 left = 0 if isinstance(error, KeyboardInterrupt) else deadline - monotonic()
                 session.begin_stop(min(0.5, max(0.1, left)))
                 session.await_stop(monotonic())
+            elif isinstance(error, CotalError):
+                self._check_not_stopped()  # How a dial ends is no news to one who has stopped it.
             raise
-        return self
 
     def stop(self, timeout: float | None = None) -> None:
         """Let running handlers finish, flush sends and acks, say goodbye and disconnect.
@@ -95,25 +101,19 @@ class Life(Opening):
 
         A second signal does what it would have done without this call.
         """
-        signalled = False
-
-        def react() -> None:
-            nonlocal signalled
-            signalled = True
-            # Handlers begin before start() returns. Raising then would abandon them along with
-            # the start, and under gevent it could land in one of them.
-            peer = self._running_peer()
-            if peer is None:
-                raise _Signalled
-            self._stopped = True
-            peer.begin_stop(self._stop_timeout())
-
-        with contextlib.suppress(_Signalled, EndpointStoppedError), on_first_signal(react):
-            self.start()
-            serving = self._running()
-            if serving and not signalled:
+        deadline = self._deadline(None)
+        self._put_stop_behind(deadline)
+        with contextlib.suppress(EndpointStoppedError), on_first_signal(self._request_stop):
+            self._become_peer(deadline)
+            if serving := self._running():
                 serving.closed.wait(math.inf)
         self.stop()
+
+    def _request_stop(self) -> None:
+        """For a signal handler. Handlers begin before a start returns, so it too ends this way."""
+        self._stopped = True
+        if session := self._running():
+            session.begin_stop(self._stop_timeout())
 
     def health(self) -> Health:
         """The endpoint's state, as a dict that is ready for JSON.

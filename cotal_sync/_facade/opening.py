@@ -28,6 +28,8 @@ from cotal_sync._wire.identity import Identity, describe_grants, identify
 from cotal_sync._wire.presence import Card, read_card
 from cotal_sync.errors import CotalTimeoutError, CotalWarning, UsageError
 
+_STOP_CHECK = 0.25
+
 
 class Opening:
     def __init__(self, config: Config) -> None:
@@ -114,8 +116,8 @@ class Opening:
                     opening = self._opening = self._opening or mine
                 if opening is mine:
                     self._open_alone(deadline, as_peer=as_peer)
-                elif not opening.wait(deadline):
-                    raise CotalTimeoutError("the credential source did not answer in time")
+                else:
+                    self._await_source(opening, deadline)
             finally:
                 if self._opening is mine:
                     self._opening = None
@@ -128,7 +130,7 @@ class Opening:
         try:
             known = self._identify(deadline) if self._config.source else self._identity()
         except Exception as error:
-            self._failure = str(error)
+            self._failure = None if self._stopped else str(error)
             raise
         self._earlier_failure, self._failure = self._failure, None
         with self._lock:
@@ -161,10 +163,16 @@ class Opening:
         fetch = self._fetching
         if fetch is None or monotonic() - fetch.began > SOURCE_TIMEOUT:
             fetch = self._fetching = Errand(source)
-        if not fetch.done.wait(deadline):
-            raise CotalTimeoutError("the credential source did not answer in time")
+        self._await_source(fetch.done, deadline)
         self._fetching = None
         return fetch.result()
+
+    def _await_source(self, answered: Latch, deadline: float) -> None:
+        """There is no session yet to end this wait at a stop, so it looks for one itself."""
+        while not answered.wait(min(deadline, monotonic() + _STOP_CHECK)):
+            self._check_not_stopped()
+            if monotonic() >= deadline:
+                raise CotalTimeoutError("the credential source did not answer in time")
 
     def _node(self, host: Host, identity: Identity, credential: Credential | None) -> Node:
         config = self._config

@@ -3,49 +3,67 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-
-from cotal_sync._threads import process
+from typing import Any
 
 _NUMBERS = (signal.SIGTERM, signal.SIGINT)
 
-
-class _EarlierHandlers:
-    def __init__(self) -> None:
-        self._handlers = {number: signal.getsignal(number) for number in _NUMBERS}
-        process.reset_on_fork(self)
-
-    def restore(self) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._handlers = {}
-
-    def _after_fork(self) -> None:
-        # A child has nothing of ours to stop, and would swallow its parent's terminate().
-        self.restore()
+#: The handlers that ours stand in for, while they do.
+_earlier: dict[signal.Signals, Any] = {}
+_forking = threading.local()
 
 
 @contextlib.contextmanager
 def on_first_signal(react: Callable[[], None]) -> Iterator[None]:
     """Only the first signal is ours, so that a second one can end a stop that drags on.
 
-    ``react`` may interrupt any code, gevent's hub included, so it must not wait.
+    ``react`` may interrupt any code, gevent's hub included, so it must neither wait nor raise.
     On any thread but the main one this does nothing: the signals belong to somebody else.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = _EarlierHandlers()
 
     def handle(*_: object) -> None:
-        earlier.restore()
+        _restore()
         react()
 
+    _earlier.update({number: signal.getsignal(number) for number in _NUMBERS})
     try:
         for number in _NUMBERS:
             signal.signal(number, handle)
         yield
     finally:
-        earlier.restore()
+        _restore()
+        _earlier.clear()
+
+
+def _restore() -> None:
+    for number, handler in _earlier.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _block_for_fork() -> None:
+    """A child would swallow a ``terminate()`` that came before it had its own handlers back."""
+    if _earlier:
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _NUMBERS)
+
+
+def _unblock() -> None:
+    if (mask := vars(_forking).pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _give_back_in_child() -> None:
+    _restore()
+    _earlier.clear()
+    _unblock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_block_for_fork, after_in_parent=_unblock, after_in_child=_give_back_in_child
+    )

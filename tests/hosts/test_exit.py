@@ -1,8 +1,11 @@
 """Scripts that end without stop(), and signals sent to serve_forever()."""
 
 import atexit
+import itertools
+import math
 import multiprocessing
 import signal
+import sys
 import threading
 import time
 
@@ -130,7 +133,9 @@ def test_a_signal_drains_serve_forever(run, mesh, wire, number, green):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
 def test_a_signal_drains_a_handler_that_began_before_the_start_returned(run, mesh, proxy, number):
     def script(link, server, number):
-        mesh = cotal_sync.CotalEndpoint(link, name="worker", role="builder", servers=server)
+        mesh = cotal_sync.CotalEndpoint(
+            link, name="worker", role="builder", servers=server, timeout=600
+        )
         began = threading.Event()
 
         @mesh.on_task
@@ -147,7 +152,7 @@ def test_a_signal_drains_a_handler_that_began_before_the_start_returned(run, mes
         signal.signal(signal.SIGUSR1, hold_the_start)
         mesh.serve_forever()
 
-    answer = mesh.connect("boss").futures.ask_role("builder", "build it")
+    answer = mesh.connect("boss").futures.ask_role("builder", "build it", timeout=PATIENCE)
     proxy.stall()
     program = run(script, proxy.url, int(number))
     eventually(lambda: proxy.connections)
@@ -169,25 +174,24 @@ def test_a_second_ctrl_c_cuts_the_drain_short_and_still_says_goodbye(run, mesh, 
     assert wire.get("presence", worker.id)["status"] == "offline"
 
 
-def test_a_child_that_a_handler_forks_gets_its_signals_back(run, mesh):
+@green_or_not
+def test_a_child_that_a_handler_forks_can_be_terminated_at_once(run, mesh, green):
     def script(link):
         mesh = cotal_sync.CotalEndpoint(link, name="worker", role="builder")
-        context = multiprocessing.get_context("fork")
 
-        @mesh.on_task
-        def build(task):
-            ready = context.Event()
-            child = context.Process(target=lambda: (ready.set(), time.sleep(5)))
+        def fork_and_terminate():
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
             child.start()
-            ready.wait()
             child.terminate()
             child.join()
-            task.reply(data=child.exitcode)
+            return child.exitcode
 
+        mesh.on_task(lambda task: task.reply(data=[fork_and_terminate() for _ in range(10)]))
         mesh.serve_forever()
 
-    program = run(script)
-    assert mesh.connect("boss").ask_role("builder", "build it").data == -signal.SIGTERM
+    program = run(script, green=green)
+    answer = mesh.connect("boss").ask_role("builder", "build it", timeout=PATIENCE)
+    assert answer.data == [-signal.SIGTERM] * 10
     program.signal(signal.SIGTERM)
     program.finish()
 
@@ -201,6 +205,77 @@ def test_a_signal_ends_serve_forever_while_it_is_still_connecting(run, proxy):
     eventually(lambda: proxy.connections)
     program.signal(signal.SIGTERM)
     assert program.finish(PROMPT) == []
+
+
+@green_or_not
+def test_a_signal_ends_serve_forever_while_it_waits_for_credentials(run, green):
+    def script(link):
+        def fetch():
+            print("fetching")
+            time.sleep(600)
+
+        cotal_sync.CotalEndpoint(link, name="worker", creds=fetch, timeout=600).serve_forever()
+
+    program = run(script, green=green)
+    assert program.line() == "fetching"
+    program.signal(signal.SIGTERM)
+    assert program.finish(PROMPT) == []
+
+
+def test_a_dial_that_fails_after_the_signal_fails_only_the_waiting_send(run, proxy):
+    def script(link, server):
+        mesh = cotal_sync.CotalEndpoint(link, name="worker", servers=server, timeout=600)
+        send = mesh.futures.multicast("results", "early")
+
+        def report_states():
+            for state in ("connecting", "stopping"):
+                while (mesh.health()["peer"], mesh.health()["state"]) != (True, state):
+                    time.sleep(0.01)
+                print(state)
+
+        threading.Thread(target=report_states, daemon=True).start()
+        mesh.serve_forever()
+        print(type(send.exception()).__name__)
+
+    proxy.stall()
+    program = run(script, proxy.url)
+    assert program.line() == "connecting"
+    program.signal(signal.SIGTERM)
+    assert program.line() == "stopping"
+    proxy.cut(refuse=True)
+    assert program.finish() == ["BrokerUnreachableError"]
+
+
+@pytest.mark.parametrize("before", ["unused", "caller", "peer"])
+def test_a_signal_at_any_line_of_the_start_stops_serve_forever(run, before):
+    def script(link, before):
+        def signal_at_line(number):
+            """Returns whether the signal came before the wait for it."""
+            mesh, lines = cotal_sync.CotalEndpoint(link, name="worker"), itertools.count()
+            if before != "unused":
+                mesh.start() if before == "peer" else mesh.multicast("results", "early")
+            usual, sent = signal.getsignal(signal.SIGTERM), []
+
+            def trace(frame, event, _):
+                ours = event == "line" and signal.getsignal(signal.SIGTERM) != usual
+                waiting = frame.f_locals.get("deadline") == math.inf
+                if ours and not sent and (waiting or next(lines) == number):
+                    sent.append(not waiting)
+                    signal.raise_signal(signal.SIGTERM)
+                facade = frame.f_code.co_filename.endswith(("life.py", "opening.py", "signals.py"))
+                return trace if facade or waiting else None
+
+            sys.settrace(trace)
+            mesh.serve_forever()
+            sys.settrace(None)
+            assert mesh.health()["state"] == "stopped"
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            return sent[0]
+
+        print(sum(itertools.takewhile(bool, map(signal_at_line, itertools.count()))))
+
+    (lines_tried,) = run(script, before).finish(4 * PATIENCE)
+    assert int(lines_tried) > 20
 
 
 @pytest.mark.parametrize("connected", [True, False], ids=["serving", "connecting"])
