@@ -192,8 +192,9 @@ def test_a_renewal_misses_nothing_even_with_no_replay_and_no_backstop(mesh, wire
 
 
 def test_a_join_rides_out_a_cut_at_any_of_its_steps(mesh, wire, proxy):
-    me, seen = mesh.connect("me", servers=proxy.url, timeout=PATIENCE), Seen()
+    me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
     steps = ["chat.*.*", "MSG.GET.KV", "INFO.CHAT", "NEXT.CHAT"]
+    seen = [Seen() for _ in steps]
     for n, step in enumerate(steps):
         first = itertools.count()
 
@@ -205,8 +206,9 @@ def test_a_join_rides_out_a_cut_at_any_of_its_steps(mesh, wire, proxy):
 
         wire.post(f"c{n}", step)
         proxy.to_broker = cut_once
-        me.on_channel(f"c{n}", seen, replay=True)
-    assert settled(seen, wire, "c0") == steps
+        me.on_channel(f"c{n}", seen[n], replay=True)
+    for n, step in enumerate(steps):
+        assert settled(seen[n], wire, f"c{n}") == [step]
     assert proxy.connections > len(steps)
 
 
