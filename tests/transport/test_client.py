@@ -279,6 +279,7 @@ def test_a_link_that_breaks_under_writes_is_lost_in_silence(listener, caplog, br
     asyncio.run(write_until_lost())
     gc.collect()  # asyncio logs a task's unseen failure when it frees the task.
     assert not caplog.records
+    assert not sockets_to(int(server.url.rpartition(":")[2]))
 
 
 def test_a_refused_login_is_an_error_and_nothing_in_the_log(listener, caplog):
