@@ -37,13 +37,17 @@ def on_first_signal(react: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handle)
         yield
     finally:
-        _restore()
-        _earlier.clear()
+        _give_back()
 
 
 def _restore() -> None:
     for number, handler in _earlier.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _give_back() -> None:
+    _restore()
+    _earlier.clear()
 
 
 def _block_for_fork() -> None:
@@ -58,11 +62,11 @@ def _unblock() -> None:
 
 
 def _give_back_in_child() -> None:
-    _restore()
-    _earlier.clear()
+    _give_back()
     _unblock()
 
 
+# Not process.reset_on_fork(): that may run long after a fork, and on any thread.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_block_for_fork, after_in_parent=_unblock, after_in_child=_give_back_in_child
