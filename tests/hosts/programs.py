@@ -11,10 +11,17 @@ import textwrap
 import threading
 from pathlib import Path
 
+import pytest
+
 from tests.support import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
+
+green_or_not = pytest.mark.parametrize("green", [False, True], ids=["threads", "gevent"])
+
+#: The goodbye's limit of 3 s, and as much again for a busy machine. A full stop would take 30 s.
+PROMPT = 6
 
 # A shell starts background jobs with SIGINT ignored, and children would inherit that.
 _PREAMBLE = """
