@@ -132,9 +132,11 @@ def beat_delay(contender, scale, beats):
             return {"delay": (max(offsets) - min(offsets)) * 1e3}
 
 
-def importing(contender, scale):
+def importing(contender, scale, then="pass"):
     """Both load from bytecode, as installed packages do, and neither finds the optional aiohttp."""
-    statement = "from cotal_sync import connect" if contender is OURS else "import nats"
+    statement = "import nats"
+    if contender is OURS:
+        statement = f"from cotal_sync import CotalEndpoint, connect; {then}"
     code = (
         "import sys, time; sys.modules['aiohttp'] = None; sys.dont_write_bytecode = False; "
         f"t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"

@@ -156,6 +156,12 @@ COST = [
     ),
     Workload("import", scenarios.importing, {"time": "ms"}, (OURS, ASYNCIO), {ASYNCIO: 0.67}),
     Workload(
+        "import, and the first endpoint",
+        partial(scenarios.importing, then="CotalEndpoint(name='bench')"),
+        {"time": "ms"},
+        (OURS, ASYNCIO),
+    ),
+    Workload(
         "idle peer",
         partial(scenarios.heartbeats, peers=0, seconds=10),
         {"cpu": "% of a core"},

@@ -1,29 +1,22 @@
-"""An endpoint's own presence row: its card, its runtime, and the state that setters change."""
+"""An endpoint's own presence row: its card, and the state that setters change."""
 
 from __future__ import annotations
 
-import math
-import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
-import psutil
 
-from cotal_sync._engine import Context, RowSource, now_ms
+from cotal_sync import _engine
+from cotal_sync._engine import now_ms
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.identity import Identity
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.presence import RUNTIME_SOURCE, Skill
+from cotal_sync._wire.presence import Skill
 
 #: Bytes of JSON in a card, and again in what the setters add to it.
 MAX_ROW_PART = 64 * 1024
-
-# By pid as well as lifecycle, so that a forked child never shows its parent's observation.
-_runtimes: dict[tuple[int, str | None], Json] = {}
-_start_times: dict[int, int] = {}
 
 
 def check_size(part: Json, what: str) -> None:
@@ -89,12 +82,14 @@ class OwnRow:
     def __init__(self) -> None:
         self.state = OwnPresence(status_since=now_ms())
 
-    def source(self, card: Callable[[], Json], ctx: Context, environment: str | None) -> RowSource:
+    def source(
+        self, card: Callable[[], Json], ctx: _engine.Context, environment: str | None
+    ) -> _engine.RowSource:
         """A function that gives the whole row as it stands, for one session."""
         identity = ctx.identity
         fixed = {
             "lifecycleUid": identity.lifecycle_uid,
-            "runtime": runtime_of(identity.lifecycle_uid),
+            "runtime": _engine.runtime_of(identity.lifecycle_uid),
             "environment": environment,
         }
 
@@ -103,11 +98,3 @@ class OwnRow:
             return self.state.as_shown(ctx.working_since).row(members, now, offline=offline)
 
         return row
-
-
-def runtime_of(lifecycle_uid: str | None) -> Json:
-    pid = os.getpid()
-    if pid not in _start_times:
-        _start_times.setdefault(pid, math.floor(psutil.Process(pid).create_time() * 1000))
-    runtime = {"id": str(uuid.uuid4()), "startedAt": _start_times[pid], "source": RUNTIME_SOURCE}
-    return _runtimes.setdefault((pid, lifecycle_uid), runtime)

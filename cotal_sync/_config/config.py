@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import attrs
 
+from cotal_sync import _engine
 from cotal_sync._arguments import check_count, check_flag, check_seconds, check_timeout
 from cotal_sync._config import card, sources
 from cotal_sync._config.discovery import MeshFinder
@@ -21,9 +22,9 @@ from cotal_sync._config.options import (
     DmOnly,
     Options,
 )
-from cotal_sync._engine import ConnectOptions, Features, Settings, Source
+from cotal_sync._engine import ConnectOptions, Features, Settings
 from cotal_sync._nats import subjects
-from cotal_sync._nats.connection import denied
+from cotal_sync._nats.subjects import denied
 from cotal_sync._store.location import locate
 from cotal_sync._wire import links, names
 from cotal_sync._wire.credentials import Credential
@@ -92,7 +93,7 @@ class Config:
 
     def _set_source(self, given: Mapping[str, Any]) -> None:
         secret = given.get("creds", given.get("bearer"))
-        self.source: Source | None = None
+        self.source: _engine.Source | None = None
         if secret is not None:
             make = sources.creds_source if "creds" in given else sources.bearer_source
             self.source = make(secret)

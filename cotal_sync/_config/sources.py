@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from cotal_sync import _engine
 from cotal_sync._arguments import check_function
-from cotal_sync._engine import Source
 from cotal_sync._wire.credentials import (
     MAX_CREDENTIAL,
     Credential,
@@ -56,7 +56,7 @@ def space_of(credential: Credential) -> str | None:
     return spaces.pop() if len(spaces) == 1 else None
 
 
-def creds_source(value: object) -> Source:
+def creds_source(value: object) -> _engine.Source:
     if callable(value):
         return _guarded(check_function(value, "creds", takes=0), load_creds)
     if isinstance(value, str | os.PathLike) and not is_creds_text(value):
@@ -65,7 +65,7 @@ def creds_source(value: object) -> Source:
     return lambda: load_creds(value)
 
 
-def bearer_source(value: object) -> Source:
+def bearer_source(value: object) -> _engine.Source:
     def parse(text: object) -> Credential:
         return parse_bearer(check_text(text, "bearer"))
 
@@ -74,7 +74,7 @@ def bearer_source(value: object) -> Source:
     return lambda: parse(value)
 
 
-def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> Source:
+def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> _engine.Source:
     """A source that keeps secrets out of its errors, and rests for as long as it was asked to."""
     complaint = ""
     rest_until = 0.0

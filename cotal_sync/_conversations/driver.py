@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 
+from cotal_sync import _engine
 from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import Engine, Settings, Sighting, now_ms, stopped_error
+from cotal_sync._engine import Settings, now_ms, stopped_error
 from cotal_sync._rules import asking
 from cotal_sync._rules import turns as rules
 from cotal_sync._rules.agents import Explanation, explain_unsent, failure_in, is_agent, is_idle
@@ -60,7 +61,7 @@ class TurnSession(Protocol):
     lifecycle: Lifecycle
 
     @property
-    def engine(self) -> Engine: ...
+    def engine(self) -> _engine.Engine: ...
 
     def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
 
@@ -229,14 +230,14 @@ class TurnDriver:
         if self._session.lifecycle.stop_requested:
             raise stopped_error()
 
-    def _look(self, peer: str | None, role: str | None, deadline: float) -> Sighting:
+    def _look(self, peer: str | None, role: str | None, deadline: float) -> _engine.Sighting:
         work = partial(self._engine.look_at_peers, peer, role)
         return self._session.call("reading the roster", work, deadline)
 
     def _advance(
         self,
         turn: TurnRecord,
-        sighting: Sighting,
+        sighting: _engine.Sighting,
         deadline: float,
         *,
         contended: bool,
@@ -271,7 +272,9 @@ class TurnDriver:
         created = self._engine.dm_stream_created
         return bool(created and turn.stream_created and turn.stream_created < created)
 
-    def _moved_on_ts(self, turn: TurnRecord, sighting: Sighting, deadline: float) -> float | None:
+    def _moved_on_ts(
+        self, turn: TurnRecord, sighting: _engine.Sighting, deadline: float
+    ) -> float | None:
         """For an agent that shows a failure: when it first answered another asker after us.
 
         Only an open mesh lets us read its DMs to others.
@@ -296,7 +299,9 @@ class TurnDriver:
         if task.role and task.peer and not task.to_agent:
             self._session.read(partial(self._engine.note_unlisted_worker, task.role))
 
-    def _advance_untaken(self, task: TurnRecord, sighting: Sighting, deadline: float) -> None:
+    def _advance_untaken(
+        self, task: TurnRecord, sighting: _engine.Sighting, deadline: float
+    ) -> None:
         if not sighting.trusted:
             return
         rows = [view.row for view in sighting.views.values() if view.row]
@@ -377,7 +382,7 @@ class TurnDriver:
                         turns.save(tx, attrs.evolve(each, peer=peer, to_agent=to_agent))
 
     def _plan(
-        self, tx: Transaction, turn: TurnRecord, sighting: Sighting, *, save: bool
+        self, tx: Transaction, turn: TurnRecord, sighting: _engine.Sighting, *, save: bool
     ) -> list[TurnRecord]:
         peers = sighting.views.keys() | {turn.peer or ""}
         if turn.peer in (None, *sighting.views) and _are_all_busy(tx, sighting):
@@ -469,7 +474,7 @@ class TurnDriver:
         return context_id
 
 
-def _are_all_busy(tx: Transaction, sighting: Sighting) -> bool:
+def _are_all_busy(tx: Transaction, sighting: _engine.Sighting) -> bool:
     """Whether the peers are all live agents, each of which has a question."""
     rows = [view.row for view in sighting.views.values()]
     if not (rows and all(row and is_agent(row) and is_live(row) for row in rows)):
@@ -478,7 +483,7 @@ def _are_all_busy(tx: Transaction, sighting: Sighting) -> bool:
 
 
 def _turns_ahead(
-    tx: Transaction, waiting: Sequence[TurnRecord], sighting: Sighting
+    tx: Transaction, waiting: Sequence[TurnRecord], sighting: _engine.Sighting
 ) -> list[TurnRecord]:
     """The turns that have been sent, and that can keep these from going."""
     if not waiting:

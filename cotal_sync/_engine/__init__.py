@@ -1,21 +1,22 @@
 """The loop side. It owns every socket, timer and piece of protocol state, and needs no locks.
 
-Code outside this package uses only the names below: the engines, and the values that they take.
+Code outside this package uses only the names below, and those of ``interface.py``. The latter
+bring in nats-py and every feature, which is nearly half of the time that loading the library
+takes. So they are spelt ``_engine.Engine``, and load when the first endpoint is made.
 """
 
-from cotal_sync._engine.base import BaseEngine, DmOnlyEngine
-from cotal_sync._engine.calls import stopped_error
-from cotal_sync._engine.channels.dispatcher import MAX_POSTS
-from cotal_sync._engine.channels.taps import Frame
-from cotal_sync._engine.connection.credentials import SOURCE_TIMEOUT, Source
-from cotal_sync._engine.context import Context, now_ms
-from cotal_sync._engine.engine import Engine
-from cotal_sync._engine.health import add_problems, blank_health
-from cotal_sync._engine.ports import DEFAULT_MAX_HOLD, Failure, Handler, Host, Outcome
-from cotal_sync._engine.presence.agents import Sighting
-from cotal_sync._engine.presence.cache import Listing
-from cotal_sync._engine.presence.writer import RowSource
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
+from typing import TYPE_CHECKING
+
+from cotal_sync._engine.ports import (
+    DEFAULT_MAX_HOLD,
+    MAX_QUEUED,
+    Failure,
+    Handler,
+    Host,
+    Outcome,
+    now_ms,
+    stopped_error,
+)
 from cotal_sync._engine.receiving.mailbox import (
     CLAIM,
     Adoption,
@@ -25,46 +26,46 @@ from cotal_sync._engine.receiving.mailbox import (
     Sorting,
     UnreadDm,
 )
-from cotal_sync._engine.receiving.stored_retry import RetryFromStore
-from cotal_sync._engine.sending.asks import NeedsTurn
-from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
 
 __all__ = [
     "CLAIM",
     "DEFAULT_MAX_HOLD",
-    "MAX_POSTS",
-    "SOURCE_TIMEOUT",
+    "MAX_QUEUED",
     "Adoption",
-    "BaseEngine",
     "ConnectOptions",
-    "Context",
     "Delivered",
-    "DeliveryAttempt",
-    "DmOnlyEngine",
-    "Engine",
     "Exchange",
     "Failure",
     "Features",
-    "Frame",
     "Handler",
     "Host",
-    "InboundMessage",
     "InboxPosition",
-    "Listing",
     "Mailbox",
-    "NeedsTurn",
     "Outcome",
-    "Outgoing",
-    "RetryFromStore",
-    "RowSource",
     "Settings",
-    "Sighting",
     "Sorting",
-    "Source",
     "UnreadDm",
-    "add_problems",
-    "blank_health",
+    "load",
     "now_ms",
     "stopped_error",
 ]
+
+
+def load() -> None:
+    """Import the rest of the loop side, and make the names of its interface this package's."""
+    import cotal_sync._engine.interface as interface
+
+    globals().update({name: getattr(interface, name) for name in interface.__all__})
+
+
+if TYPE_CHECKING:
+    from cotal_sync._engine.interface import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if not name.startswith("_"):
+            load()
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]

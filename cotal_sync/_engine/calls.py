@@ -7,15 +7,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.ports import Outcome
+from cotal_sync._engine.ports import Outcome, stopped_error
 from cotal_sync._nats.scope import Timer
-from cotal_sync.errors import EndpointStoppedError
 
 Work = Callable[[], Coroutine[Any, Any, Any]]
-
-
-def stopped_error() -> EndpointStoppedError:
-    return EndpointStoppedError("the endpoint has been stopped; call start() to use it again")
 
 
 class Calls:

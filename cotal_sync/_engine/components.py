@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
-from cotal_sync._engine.calls import stopped_error
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.history import HistoryReader
 from cotal_sync._engine.channels.manager import ChannelManager
@@ -18,7 +17,7 @@ from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.monitor import WorkMonitor
-from cotal_sync._engine.ports import Handler
+from cotal_sync._engine.ports import Handler, stopped_error
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.liveness import Responders

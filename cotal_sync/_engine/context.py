@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
@@ -21,10 +20,6 @@ from cotal_sync.types import HealthState
 T = TypeVar("T")
 
 _REPEAT_AFTER = 30.0
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Connections(Protocol):

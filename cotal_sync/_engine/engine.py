@@ -9,7 +9,6 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from cotal_sync._engine.base import BaseEngine
-from cotal_sync._engine.calls import stopped_error
 from cotal_sync._engine.channels.history import Page
 from cotal_sync._engine.channels.taps import Frame
 from cotal_sync._engine.components import Components
@@ -17,7 +16,7 @@ from cotal_sync._engine.connection.credentials import Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
-from cotal_sync._engine.ports import Handler, Outcome, WorkQueue
+from cotal_sync._engine.ports import Handler, Outcome, WorkQueue, stopped_error
 from cotal_sync._engine.presence import liveness
 from cotal_sync._engine.presence.agents import Sighting
 from cotal_sync._engine.presence.cache import Listing

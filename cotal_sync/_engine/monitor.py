@@ -6,9 +6,9 @@ from functools import partial
 from time import monotonic
 
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
-from cotal_sync._engine.context import Context, now_ms
+from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
-from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
+from cotal_sync._engine.ports import DEFAULT_MAX_HOLD, now_ms
 from cotal_sync._engine.receiving.attempts import HandlerPool, HandlerRegistry
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.tasks import STORE_PATIENCE, TaskDispatcher

@@ -7,7 +7,7 @@ The broker matches a requested ``>`` as if it were a plain word, so it would let
 from __future__ import annotations
 
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.connection import denied
+from cotal_sync._nats.subjects import denied
 from cotal_sync._wire.credentials import Credential
 
 

@@ -1,7 +1,8 @@
-"""What loop code needs from the threaded world, without knowing how it is provided."""
+"""What loop code and threaded code share, without either knowing how the other works."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, TypeVar
@@ -9,11 +10,23 @@ from typing import Any, Literal, Protocol, TypeVar
 from attrs import frozen
 
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync.errors import EndpointStoppedError
 from cotal_sync.types import FailureReason, MessageKind
 
 T = TypeVar("T")
 
 DEFAULT_MAX_HOLD = 3600.0
+#: The bounds on each queue of messages that are waiting for the application.
+MAX_QUEUED = 10_000
+MAX_QUEUED_BYTES = 64 * 1024 * 1024
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def stopped_error() -> EndpointStoppedError:
+    return EndpointStoppedError("the endpoint has been stopped; call start() to use it again")
 
 
 class Outcome(Protocol):

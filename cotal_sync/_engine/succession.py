@@ -10,9 +10,10 @@ from time import monotonic
 
 import attrs
 
-from cotal_sync._engine.calls import Calls, stopped_error
+from cotal_sync._engine.calls import Calls
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.permissions import check_subscribe
+from cotal_sync._engine.ports import stopped_error
 from cotal_sync._nats.scope import poll
 from cotal_sync.errors import CotalError
 

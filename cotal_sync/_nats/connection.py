@@ -25,6 +25,7 @@ from cotal_sync._nats.frames import (
 )
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
 from cotal_sync._nats.scope import Scope, Timer, end_of_turn, mark_retrieved, with_timeout
+from cotal_sync._nats.subjects import denied
 from cotal_sync._nats.tcp import read_info
 from cotal_sync.errors import (
     BrokerError,
@@ -42,7 +43,6 @@ __all__ = [
     "OnRefusal",
     "OnReply",
     "Reply",
-    "denied",
     "parse_headers",
     "read_metadata",
     "status_of",
@@ -429,12 +429,3 @@ class Connection:
             self.flush()
         else:
             self.close("it stopped answering pings")
-
-
-def denied(operation: str, subject: str) -> PermissionDeniedError:
-    return PermissionDeniedError(
-        f"this credential may not {operation} to {subject!r}; have one minted that grants it "
-        "(an old issuer may need upgrading first), since reconnecting will not help",
-        operation=operation,
-        subject=subject,
-    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from cotal_sync.errors import PermissionDeniedError
+
 
 def stream_info(stream: str) -> str:
     return f"$JS.API.STREAM.INFO.{stream}"
@@ -59,3 +61,12 @@ def message_delete(stream: str) -> str:
 
 def stream_purge(stream: str) -> str:
     return f"$JS.API.STREAM.PURGE.{stream}"
+
+
+def denied(operation: str, subject: str) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"this credential may not {operation} to {subject!r}; have one minted that grants it "
+        "(an old issuer may need upgrading first), since reconnecting will not help",
+        operation=operation,
+        subject=subject,
+    )

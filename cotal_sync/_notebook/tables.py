@@ -8,7 +8,8 @@ from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
 
-from cotal_sync._engine import Listing, now_ms
+from cotal_sync import _engine
+from cotal_sync._engine import now_ms
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.markup import to_time
 from cotal_sync._rules.freshness import PresenceView
@@ -263,6 +264,6 @@ class AgentList(_Table[AgentInfo]):
         return markup.listing("Agents", "agent", keys, rows)
 
 
-def make_roster(listing: Listing) -> Roster:
+def make_roster(listing: _engine.Listing) -> Roster:
     rows, view = listing
     return Roster(_Peers(rows), view)

@@ -10,14 +10,14 @@ import contextlib
 import hashlib
 from collections.abc import Iterable
 
-from cotal_sync._engine import DeliveryAttempt
+from cotal_sync import _engine
 from cotal_sync._rules.retrying import AttemptRecord, earlier_attempts, kills_its_process
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store
 from cotal_sync.errors import StoreError
 
 
-def begin(store: Store, attempt: DeliveryAttempt) -> bool:
+def begin(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
     """Correct the attempt's number, and record its start. False if it must not be run."""
     limit = attempt.limit
     if limit is None:
@@ -33,7 +33,7 @@ def begin(store: Store, attempt: DeliveryAttempt) -> bool:
     return allowed
 
 
-def end(store: Store, attempt: DeliveryAttempt, *, handled: bool) -> None:
+def end(store: Store, attempt: _engine.DeliveryAttempt, *, handled: bool) -> None:
     with contextlib.suppress(StoreError), store.transaction() as tx:
         if handled:
             failed.forget_attempts(tx, [key_of(attempt)])
@@ -41,7 +41,7 @@ def end(store: Store, attempt: DeliveryAttempt, *, handled: bool) -> None:
             failed.write_attempts(tx, key_of(attempt), attempt.number)
 
 
-def note_hand_backs(store: Store, attempts: Iterable[DeliveryAttempt]) -> None:
+def note_hand_backs(store: Store, attempts: Iterable[_engine.DeliveryAttempt]) -> None:
     """Call this before the broker hears of them, or the next holder may take one for a crash."""
     with contextlib.suppress(StoreError), store.transaction() as tx:
         for attempt in attempts:
@@ -49,7 +49,7 @@ def note_hand_backs(store: Store, attempts: Iterable[DeliveryAttempt]) -> None:
             failed.write_attempts(tx, key_of(attempt), attempt.number - 1, hand_backs=1)
 
 
-def key_of(attempt: DeliveryAttempt) -> str:
+def key_of(attempt: _engine.DeliveryAttempt) -> str:
     inbound = attempt.inbound
     assert inbound.lease
     metadata = inbound.lease.metadata
@@ -59,7 +59,9 @@ def key_of(attempt: DeliveryAttempt) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _judge(attempt: DeliveryAttempt, failures: int, limit: int, record: AttemptRecord) -> bool:
+def _judge(
+    attempt: _engine.DeliveryAttempt, failures: int, limit: int, record: AttemptRecord
+) -> bool:
     task = attempt.inbound.kind == "anycast"
     earlier = earlier_attempts(failures, attempt.unexplained, record, task=task)
     refused = kills_its_process(earlier, limit, record, attempt.lapses)

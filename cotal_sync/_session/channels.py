@@ -9,7 +9,7 @@ from functools import partial
 
 from cotal_sync._arguments import check_count, check_function
 from cotal_sync._config.config import Config
-from cotal_sync._engine import MAX_POSTS
+from cotal_sync._engine import MAX_QUEUED
 from cotal_sync._notebook.tables import ChannelList, History
 from cotal_sync._session import invoking
 from cotal_sync._session.manager import SessionManager
@@ -76,7 +76,7 @@ def history(
     sender: Recipient | None = None,
 ) -> History:
     channel = names.check_pattern(channel)
-    limit = check_count(limit, "limit", most=MAX_POSTS)
+    limit = check_count(limit, "limit", most=MAX_QUEUED)
     start = _start_of(since)
     poster = _poster_of(sender)
     deadline = sessions.deadline(timeout)

@@ -8,19 +8,11 @@ from functools import partial
 
 import attrs
 
+from cotal_sync import _engine
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import (
-    BaseEngine,
-    Context,
-    DmOnlyEngine,
-    Engine,
-    Handler,
-    Host,
-    InboxPosition,
-    Source,
-)
+from cotal_sync._engine import Handler, Host, InboxPosition
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._session.identity import Login
 from cotal_sync._session.scope import StoreScope
@@ -39,7 +31,7 @@ class SessionFactory:
     config: Config
     registrations: Registrations
     own_row: OwnRow
-    source: Source
+    source: _engine.Source
     #: Replaces the session that has a lifecycle. It must not keep the endpoint alive.
     adopt: Callable[[Lifecycle, Credential], None]
 
@@ -61,19 +53,19 @@ class SessionFactory:
         store = Store(config.store, scope.aliases)
         mailbox = StoreMailbox(store, shared_address(identity, settings.name))
 
-        def make_engine(host: Host) -> BaseEngine:
+        def make_engine(host: Host) -> _engine.BaseEngine:
             features = config.features(credential, identity)
-            ctx = Context(settings, features, identity, credential, host, lifecycle)
+            ctx = _engine.Context(settings, features, identity, credential, host, lifecycle)
             source = self.source if config.renews else None
             if dm_only := config.dm_only:
                 handler = Handler("dm", dm_only.handler, name="dm_only", slot="dm")
-                return DmOnlyEngine(ctx, source, handler, dm_only.settle_timeout)
+                return _engine.DmOnlyEngine(ctx, source, handler, dm_only.settle_timeout)
             ctx.adopt = partial(self.adopt, lifecycle)
             ctx.watches_creds_file = config.creds_path is not None
             ctx.rename(config.card["name"])
             ctx.inbox_position = position
             row = self.own_row.source(lambda: config.card, ctx, config.environment)
-            return Engine(ctx, source, row, mailbox)
+            return _engine.Engine(ctx, source, row, mailbox)
 
         session = Session(make_engine, self.registrations, mailbox)
         scope.engine = weakref.ref(session.base_engine)

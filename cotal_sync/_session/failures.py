@@ -13,16 +13,9 @@ from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 
+from cotal_sync import _engine
 from cotal_sync._arguments import check_count, check_function, deadline_after
-from cotal_sync._engine import (
-    DeliveryAttempt,
-    Engine,
-    Failure,
-    Handler,
-    InboundMessage,
-    RetryFromStore,
-    stopped_error,
-)
+from cotal_sync._engine import Failure, Handler, stopped_error
 from cotal_sync._rules.retrying import has_asker
 from cotal_sync._session import attempt_log, invoking
 from cotal_sync._session.retry_claim import RetryClaim
@@ -43,7 +36,7 @@ class FailureSession(invoking.HandlerSession, Protocol):
     """What the failed list needs from a ``Session``."""
 
     @property
-    def engine(self) -> Engine: ...
+    def engine(self) -> _engine.Engine: ...
 
     def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
 
@@ -177,9 +170,9 @@ class FailedMessage:
     def _run(self, handler: Handler, claim: RetryClaim, deadline: float) -> Failure | None:
         session = self._session
         envelope = jsontext.clone(self._row.envelope)
-        inbound = InboundMessage(self.kind, envelope, None, 0, None)
+        inbound = _engine.InboundMessage(self.kind, envelope, None, 0, None)
         inbound.historical = self._detail("historical")
-        retry = RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
+        retry = _engine.RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
         session.post(retry.keep_claim, claim.renew)
         if not self._run_on_pool(retry, deadline):
             try:
@@ -191,7 +184,7 @@ class FailedMessage:
             session.call("retry()", retry.wait, math.inf)
         return retry.attempt.failure
 
-    def _run_on_pool(self, retry: RetryFromStore, deadline: float) -> bool:
+    def _run_on_pool(self, retry: _engine.RetryFromStore, deadline: float) -> bool:
         """False if the handler has no threads, or if waiting for them might never end."""
         session = self._session
         if session.base_engine.ctx.host.in_handler():
@@ -221,7 +214,7 @@ class FailedMessage:
 def list_failed(session: FailureSession, limit: int | None) -> list[FailedMessage]:
     if limit is not None:
         check_count(limit, "limit")
-    if not isinstance(session.base_engine, Engine):
+    if not isinstance(session.base_engine, _engine.Engine):
         raise UsageError("a DM-only reader has no store, and so no failed list")
     if not session.store.exists():
         return []
@@ -237,7 +230,7 @@ class FailureRecorder:
     #: A weak reference, since the engine must not keep its session alive.
     _session: Callable[[], FailureSession | None]
 
-    def set_aside(self, attempts: Sequence[DeliveryAttempt]) -> None:
+    def set_aside(self, attempts: Sequence[_engine.DeliveryAttempt]) -> None:
         session = self._session()
         if session is None:
             raise stopped_error()
@@ -254,7 +247,7 @@ class FailureRecorder:
         for row in rows:
             session.emit("failed", FailedMessage(session, row._replace(failed_at=now)))
 
-    def note_hand_backs(self, attempts: Sequence[DeliveryAttempt]) -> None:
+    def note_hand_backs(self, attempts: Sequence[_engine.DeliveryAttempt]) -> None:
         if session := self._session():
             attempt_log.note_hand_backs(session.store, attempts)
 
@@ -263,7 +256,7 @@ def _describe(failure: Failure, attempts: int) -> dict[str, Any]:
     return {"error": failure.error, "traceback": failure.traceback, "attempts": attempts}
 
 
-def _row_of(session: FailureSession, attempt: DeliveryAttempt) -> FailedRow:
+def _row_of(session: FailureSession, attempt: _engine.DeliveryAttempt) -> FailedRow:
     assert attempt.failure
     inbound = attempt.inbound
     envelope = inbound.envelope
@@ -289,7 +282,7 @@ def _row_of(session: FailureSession, attempt: DeliveryAttempt) -> FailedRow:
     return FailedRow(key, envelope, details)
 
 
-def _tell_asker(session: FailureSession, attempt: DeliveryAttempt) -> None:
+def _tell_asker(session: FailureSession, attempt: _engine.DeliveryAttempt) -> None:
     envelope = attempt.inbound.envelope
     if attempt.answered or not has_asker(envelope):
         return

@@ -11,7 +11,8 @@ from numbers import Number
 from time import monotonic
 from typing import Any, Protocol
 
-from cotal_sync._engine import DeliveryAttempt, Failure, Frame, Handler
+from cotal_sync import _engine
+from cotal_sync._engine import Failure, Handler
 from cotal_sync._rules.retrying import has_asker
 from cotal_sync._runtime.events import Fault
 from cotal_sync._runtime.executor import reject_deferred
@@ -66,7 +67,7 @@ def name_of(function: object) -> str:
 
 
 def run_handler(
-    session: HandlerSession, attempt: DeliveryAttempt, *, interruptible: bool = False
+    session: HandlerSession, attempt: _engine.DeliveryAttempt, *, interruptible: bool = False
 ) -> None:
     """Call the attempt's handler, and tell the engine how that went.
 
@@ -101,7 +102,7 @@ def run_handler(
 
 
 def _call_wrapped(
-    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, delivery: Delivery
+    session: HandlerSession, handler: Handler, attempt: _engine.DeliveryAttempt, delivery: Delivery
 ) -> None:
     with contextlib.ExitStack() as wrappers:
         for middleware in session.registrations.middleware:
@@ -112,7 +113,7 @@ def _call_wrapped(
 
 
 def _check_result(
-    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, result: object
+    session: HandlerSession, handler: Handler, attempt: _engine.DeliveryAttempt, result: object
 ) -> None:
     """Nothing is done with what a handler returns, so say when its author expected otherwise."""
     if result is None:
@@ -144,7 +145,7 @@ def _is_content(result: object) -> bool:
 def _report(
     session: HandlerSession,
     handler: Handler,
-    attempt: DeliveryAttempt,
+    attempt: _engine.DeliveryAttempt,
     delivery: Delivery,
     error: BaseException,
 ) -> Failure:
@@ -157,7 +158,7 @@ def _report(
     return failure
 
 
-def run_tap(session: DeliverySession, handler: TapHandler, frame: Frame) -> None:
+def run_tap(session: DeliverySession, handler: TapHandler, frame: _engine.Frame) -> None:
     try:
         message = _read_frame(*frame)
     except BadMessageError:

@@ -13,17 +13,12 @@ import weakref
 from functools import partial
 from time import monotonic
 
+from cotal_sync import _engine
 from cotal_sync._arguments import check_timeout, deadline_after
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._config.options import STOP_TIMEOUT
-from cotal_sync._engine import (
-    Handler,
-    InboxPosition,
-    add_problems,
-    blank_health,
-    stopped_error,
-)
+from cotal_sync._engine import Handler, InboxPosition, stopped_error
 from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
@@ -50,6 +45,8 @@ class SessionManager:
     """The owner of an endpoint's current session, and of all that outlasts a session."""
 
     def __init__(self, config: Config) -> None:
+        # Now and not at the first use, where another thread's fork could catch it half done.
+        _engine.load()
         self.config = config
         self.registrations = Registrations()
         self.own_row = OwnRow()
@@ -424,8 +421,10 @@ class SessionManager:
         if (session := self.running()) and (report := self._health_of(session)):
             return report
         counts = self._session.base_engine.ctx.counts if self._session else None
-        report = blank_health("stopped" if self.lifecycle.stop_requested else "idle", counts)
-        add_problems(report, self._failure)
+        report = _engine.blank_health(
+            "stopped" if self.lifecycle.stop_requested else "idle", counts
+        )
+        _engine.add_problems(report, self._failure)
         return report
 
     def _health_of(self, session: Session) -> Health | None:
@@ -436,8 +435,8 @@ class SessionManager:
             return None if session.closed.is_set else engine.health_from_outside()
         report["drops"]["events"] = session.workers.events.dropped
         if report["ok"] and report["state"] in ("idle", "connecting"):
-            add_problems(report, session.earlier_failure)
-        add_problems(report, session.workers.problem(), session.store.failure)
+            _engine.add_problems(report, session.earlier_failure)
+        _engine.add_problems(report, session.workers.problem(), session.store.failure)
         return report
 
     def describe_state(self) -> str:

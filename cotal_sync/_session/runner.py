@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from time import monotonic
 
-from cotal_sync._engine import BaseEngine
+from cotal_sync import _engine
 from cotal_sync._runtime import logs, process
 from cotal_sync._runtime.portal import shared_portal
 from cotal_sync._runtime.threads import Latch
@@ -35,7 +35,7 @@ class EngineRunner:
     the application has dropped can be collected.
     """
 
-    def __init__(self, engine: BaseEngine, workers: Workers) -> None:
+    def __init__(self, engine: _engine.BaseEngine, workers: Workers) -> None:
         self._engine = engine
         self._workers = workers
         self._lifecycle = engine.ctx.lifecycle

@@ -5,7 +5,8 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable
 
-from cotal_sync._engine import BaseEngine, Settings
+from cotal_sync import _engine
+from cotal_sync._engine import Settings
 from cotal_sync._session.identity import Login
 from cotal_sync._wire.identity import shared_address
 
@@ -26,7 +27,7 @@ class StoreScope:
         if creds_path:
             self._names.append(f"file {platform.node()} {creds_path} {settings.name}")
         #: A weak reference to the session's engine, once there is one.
-        self.engine: Callable[[], BaseEngine | None] = lambda: None
+        self.engine: Callable[[], _engine.BaseEngine | None] = lambda: None
 
     def aliases(self) -> list[str]:
         space = self._settings.space.token

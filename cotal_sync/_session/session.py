@@ -11,22 +11,11 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from cotal_sync import _engine
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._conversations.driver import TurnDriver
 from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import (
-    BaseEngine,
-    DeliveryAttempt,
-    DmOnlyEngine,
-    Engine,
-    Handler,
-    Host,
-    NeedsTurn,
-    Outcome,
-    Outgoing,
-    now_ms,
-    stopped_error,
-)
+from cotal_sync._engine import Handler, Host, Outcome, now_ms, stopped_error
 from cotal_sync._notebook.tables import make_roster
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
@@ -87,16 +76,16 @@ class _Answer:
         self._question = route, content, deadline
         self.begin = promise.begin
 
-    def succeed(self, value: DeliveryAttempt) -> bool:
+    def succeed(self, value: _engine.DeliveryAttempt) -> bool:
         return self._promise.succeed(Delivery(value, self._session))
 
     def fail(self, error: BaseException) -> bool:
-        if isinstance(error, NeedsTurn):
+        if isinstance(error, _engine.NeedsTurn):
             self._session.turn_threads().submit(partial(self._go_on_as_turn, error))
             return True
         return self._promise.fail(error)
 
-    def _go_on_as_turn(self, needs: NeedsTurn) -> None:
+    def _go_on_as_turn(self, needs: _engine.NeedsTurn) -> None:
         if self._promise.begin():
             try:
                 self._promise.succeed(self._session.ask_as_turn(needs, *self._question))
@@ -112,7 +101,7 @@ class Session:
 
     def __init__(
         self,
-        make_engine: Callable[[Host], BaseEngine],
+        make_engine: Callable[[Host], _engine.BaseEngine],
         registrations: Registrations,
         mailbox: StoreMailbox,
     ) -> None:
@@ -152,10 +141,10 @@ class Session:
         self.runner.stop_when_dropped(self)
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> _engine.Engine:
         """The engine, for what a DM-only reader cannot do."""
         engine = self.base_engine
-        if not isinstance(engine, Engine):
+        if not isinstance(engine, _engine.Engine):
             raise UsageError("a DM-only reader cannot send, and does nothing but read DMs")
         return engine
 
@@ -225,16 +214,16 @@ class Session:
             return telemetry.trace("ask", self.ask, route, content, deadline)
         check_may_wait()
         ask = self._consuming("ask").ask
-        waiter: Waiter[DeliveryAttempt] = Waiter()
+        waiter: Waiter[_engine.DeliveryAttempt] = Waiter()
         question = self._question(route, content, deadline, waiter)
         try:
             return Delivery(self._wait(waiter, deadline, ask, *question), self)
-        except NeedsTurn as error:
+        except _engine.NeedsTurn as error:
             needs = error
         return self.ask_as_turn(needs, route, content, deadline)
 
     def ask_as_turn(
-        self, needs: NeedsTurn, route: Route, content: str, deadline: float
+        self, needs: _engine.NeedsTurn, route: Route, content: str, deadline: float
     ) -> Delivery:
         """Go on with an ask whose peer has turned out to be an agent."""
         if needs.vacant and not self.store.is_writable():
@@ -279,7 +268,7 @@ class Session:
     ) -> Receipt:
         """Send a turn's question, which another process may have written."""
         waiter: Waiter[Receipt] = Waiter()
-        message = Outgoing(message_id, route, (), draft, deadline, waiter)
+        message = _engine.Outgoing(message_id, route, (), draft, deadline, waiter)
         message.sender = sender
         if log.isEnabledFor(logging.DEBUG):
             self._log_send(message_id, route, draft)
@@ -287,7 +276,7 @@ class Session:
 
     def receive(self, deadline: float) -> Delivery:
         receive = self._consuming("receive").receive
-        waiter: Waiter[DeliveryAttempt] = Waiter()
+        waiter: Waiter[_engine.DeliveryAttempt] = Waiter()
         return Delivery(self._wait(waiter, deadline, receive, deadline, waiter), self)
 
     def send_later(
@@ -351,7 +340,7 @@ class Session:
             )
         return futures.add(len(content))
 
-    def _consuming(self, what: str) -> Engine:
+    def _consuming(self, what: str) -> _engine.Engine:
         engine = self.engine
         if not self.features.consume:
             raise UsageError(
@@ -361,7 +350,7 @@ class Session:
 
     def _question(
         self, route: Route, content: str, deadline: float, outcome: Outcome
-    ) -> tuple[Outgoing, str]:
+    ) -> tuple[_engine.Outgoing, str]:
         question_id = self._entropy.uuid()
         timeout = min(deadline - monotonic(), MAX_SECONDS)
         context_id = self.engine.mint_context(question_id, timeout, self._entropy.hex())
@@ -376,13 +365,13 @@ class Session:
         mentions: tuple[str, ...],
         deadline: float,
         outcome: Outcome,
-    ) -> Outgoing:
+    ) -> _engine.Outgoing:
         if telemetry := self.registrations.telemetry:
             content = telemetry.carry(message_id, content)
         draft = self._encoder.draft(message_id, now_ms(), content)
         if log.isEnabledFor(logging.DEBUG):
             self._log_send(message_id, route, draft)
-        return Outgoing(message_id, route, mentions, draft, deadline, outcome)
+        return _engine.Outgoing(message_id, route, mentions, draft, deadline, outcome)
 
     def _log_send(self, message_id: str, route: Route, draft: bytes) -> None:
         facts = self.settings.name, NOUNS[route.kind], message_id, route.target, len(draft)
@@ -395,7 +384,11 @@ class Session:
             if not self.post(start, *args):
                 waiter.fail(stopped_error())
             if not waiter.wait(deadline, GRACE):
-                late = OutcomeUnknownError if isinstance(args[0], Outgoing) else CotalTimeoutError
+                late = (
+                    OutcomeUnknownError
+                    if isinstance(args[0], _engine.Outgoing)
+                    else CotalTimeoutError
+                )
                 raise late("the call timed out, and the loop thread is too busy to say how it went")
         except BaseException:
             waiter.withdraw()
@@ -431,14 +424,14 @@ def _present(weak: weakref.ref[Session], event: str, payload: Any) -> Any:
     return payload
 
 
-def _handle(weak: weakref.ref[Session], attempt: DeliveryAttempt) -> None:
+def _handle(weak: weakref.ref[Session], attempt: _engine.DeliveryAttempt) -> None:
     session = weak()
     if session is None:
         return  # Its start failed, and it is stopping, which hands the message back.
     if turn := session.waits_for:
         turn.wait(math.inf)
     engine = session.base_engine
-    if type(engine) is DmOnlyEngine and not engine.may_deliver(attempt):
+    if type(engine) is _engine.DmOnlyEngine and not engine.may_deliver(attempt):
         session.post(engine.take_back, attempt)
     else:
         invoking.run_handler(session, attempt)

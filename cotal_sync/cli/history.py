@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from cotal_sync._arguments import check_count
-from cotal_sync._engine import MAX_POSTS
+from cotal_sync._engine import MAX_QUEUED
 from cotal_sync.cli import messages, output, target
 
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     link, words = target.split_link(args.words, 1)
     if len(words) != 1:
         raise ValueError("give [LINK] CHANNEL")
-    check_count(args.limit, "--limit", most=MAX_POSTS)
+    check_count(args.limit, "--limit", most=MAX_QUEUED)
     # An identity has one consumer name for history, so this read could get in an agent's way.
     with target.Target(link, args, only_looks=False).caller(**target.READ_ONLY) as endpoint:
         posts = endpoint.channel_history(

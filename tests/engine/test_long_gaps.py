@@ -12,8 +12,8 @@ from tests.support.channels import disconnect, flood, settled
 @pytest.fixture
 def small_queues(monkeypatch):
     for module in (dispatcher, subscription):
-        monkeypatch.setattr(module, "MAX_POSTS", 100)
-        monkeypatch.setattr(module, "MAX_BYTES", 1_000_000)
+        monkeypatch.setattr(module, "MAX_QUEUED", 100)
+        monkeypatch.setattr(module, "MAX_QUEUED_BYTES", 1_000_000)
     monkeypatch.setattr(history, "_BATCH", 40)
 
 

@@ -41,7 +41,7 @@ LIMITS = {
     ],
     "DMs read ahead for idle threads": [
         "_engine.receiving.attempts._MAX_LOOK_AHEAD",
-        "_engine.receiving.attempts._MAX_LOOK_AHEAD_BYTES",
+        "_engine.ports.MAX_QUEUED_BYTES",
     ],
     "Unacknowledged messages in an inbox or a role": [],
     "Messages that wait for a retry": [
@@ -51,24 +51,24 @@ LIMITS = {
     "Posts that the broker keeps": [],
     "Durable posts that the broker keeps": ["_wire.envelopes.DEFAULT_COPY_LIMIT"],
     "Live posts queued for one handler or tap": [
-        "_engine.channels.dispatcher.MAX_POSTS",
-        "_engine.channels.dispatcher.MAX_BYTES",
+        "_engine.ports.MAX_QUEUED",
+        "_engine.ports.MAX_QUEUED_BYTES",
     ],
     "Posts that no handler has claimed": [
-        "_engine.channels.dispatcher.MAX_POSTS",
-        "_engine.channels.dispatcher.MAX_BYTES",
+        "_engine.ports.MAX_QUEUED",
+        "_engine.ports.MAX_QUEUED_BYTES",
     ],
     "A join's replay, without `backfill_floor`": [
-        "_engine.channels.dispatcher.MAX_POSTS",
-        "_engine.channels.dispatcher.MAX_BYTES",
+        "_engine.ports.MAX_QUEUED",
+        "_engine.ports.MAX_QUEUED_BYTES",
     ],
     "A history page": [
-        "_engine.channels.dispatcher.MAX_POSTS",
+        "_engine.ports.MAX_QUEUED",
         "_engine.channels.history._PAGE_BYTES",
     ],
     "Ids remembered as handled": [
         "_rules.receiving.CAPACITY",
-        "_engine.channels.dispatcher.MAX_POSTS",
+        "_engine.ports.MAX_QUEUED",
     ],
     "Offline rows in the roster": ["_rules.roster.MAX_OFFLINE", "_rules.roster.MAX_OFFLINE_BYTES"],
     "Queued events": ["_runtime.events.MAX_QUEUED"],

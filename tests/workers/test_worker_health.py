@@ -64,7 +64,7 @@ def test_a_window_full_of_postponed_messages_is_a_problem(mesh):
 
 def test_dropping_posts_is_a_problem_while_it_lasts_and_the_total_is_told(mesh, wire, monkeypatch):
     monkeypatch.setattr(context, "_REPEAT_AFTER", 2)
-    monkeypatch.setattr("cotal_sync._engine.channels.dispatcher.MAX_POSTS", 10)
+    monkeypatch.setattr("cotal_sync._engine.channels.dispatcher.MAX_QUEUED", 10)
     me = mesh.connect("me", channels=["news"])
     warnings = listen(me, "warning")
     flood(wire, "news", numbers(60))

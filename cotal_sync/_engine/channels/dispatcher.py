@@ -9,7 +9,7 @@ from time import monotonic
 
 from cotal_sync._engine.channels.durable_posts import DurablePostConsumer
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.ports import Failure
+from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES, Failure
 from cotal_sync._engine.receiving.attempts import (
     DeliveryAttempt,
     HandlerPool,
@@ -26,9 +26,6 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import covers
 from cotal_sync.types import FailureReason
 
-#: The bound on each handler's queue, and on the posts that nobody has claimed.
-MAX_POSTS = 10_000
-MAX_BYTES = 64 * 1024 * 1024
 _DURABLE_WINDOW = 256
 #: With the window above, this stays within the broker's 1,000 unacknowledged copies.
 _MAX_RETRYING = 500
@@ -52,9 +49,9 @@ class ChannelDispatcher:
         self._pools: list[HandlerPool] = []
         self._matches: dict[str, list[HandlerPool]] = {}
         self._open: dict[Hashable, InboundMessage] = {}
-        self._handled = RecentIds(MAX_POSTS)
+        self._handled = RecentIds(MAX_QUEUED)
         self._open_elsewhere: Container[Hashable] = ()
-        self._replayed = RecentIds(MAX_POSTS)
+        self._replayed = RecentIds(MAX_QUEUED)
         self._handled_count = 0
         #: Called many times over before a handled post is forgotten.
         self.on_milestone: Callable[[], None] = lambda: None
@@ -119,19 +116,19 @@ class ChannelDispatcher:
         """Whether a post from history can be taken now, with no risk that any is dropped."""
         if pools := self._pools_for(InboundMessage("channel", envelope, None, 0, None)):
             return all(
-                len(pool.attempts) < MAX_POSTS // 2 and pool.bytes < MAX_BYTES // 2
+                len(pool.attempts) < MAX_QUEUED // 2 and pool.bytes < MAX_QUEUED_BYTES // 2
                 for pool in pools
             )
         # Posts that nobody is coming for must not hold up those that have handlers.
         if self._pools and not self._receives.polling:
             return True
-        return len(self.parked) < MAX_POSTS // 2 and self._parked_bytes < MAX_BYTES // 2
+        return len(self.parked) < MAX_QUEUED // 2 and self._parked_bytes < MAX_QUEUED_BYTES // 2
 
     async def make_room(self) -> None:
         """History, unlike live traffic, can wait a little for a handler that is behind."""
         await asyncio.sleep(0)
         await poll(
-            lambda: all(len(pool.attempts) < MAX_POSTS // 2 for pool in self._pools),
+            lambda: all(len(pool.attempts) < MAX_QUEUED // 2 for pool in self._pools),
             monotonic() + 0.25,
         )
 
@@ -281,7 +278,8 @@ class ChannelDispatcher:
             return
         for pool in pools:
             if inbound.lease is None and (
-                len(pool.attempts) >= MAX_POSTS + len(self._retrying) or pool.bytes > MAX_BYTES
+                len(pool.attempts) >= MAX_QUEUED + len(self._retrying)
+                or pool.bytes > MAX_QUEUED_BYTES
             ):
                 inbound.complete = False
                 self.count_overflow()
@@ -305,14 +303,14 @@ class ChannelDispatcher:
         inbound.attempts = 1
         self._lent[inbound] = None
         # An application that never acknowledges what it receives must not fill the memory.
-        if len(self._lent) > min(MAX_POSTS, 1 + MAX_BYTES // inbound.size):
+        if len(self._lent) > min(MAX_QUEUED, 1 + MAX_QUEUED_BYTES // inbound.size):
             self._release(next(iter(self._lent)))
         return True
 
     def _park(self, inbound: InboundMessage) -> None:
         self.parked[inbound] = None
         self._parked_bytes += inbound.size
-        while len(self.parked) > MAX_POSTS or self._parked_bytes > MAX_BYTES:
+        while len(self.parked) > MAX_QUEUED or self._parked_bytes > MAX_QUEUED_BYTES:
             oldest = next(iter(self.parked))
             self._unpark(oldest)
             self._release(oldest)
@@ -328,7 +326,9 @@ class ChannelDispatcher:
         if self._ctx.lifecycle.draining:
             return None if attempt.inbound.lease else "stopped"
         waiting = max(len(self._retrying), len(self._retries))
-        if waiting < _MAX_RETRYING and not (attempt.pool and attempt.pool.bytes > MAX_BYTES // 2):
+        if waiting < _MAX_RETRYING and not (
+            attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2
+        ):
             return None
         most_tried = max(self._retries, key=attrgetter("number"), default=attempt)
         if most_tried.number <= attempt.number or most_tried not in self._retrying:
@@ -343,7 +343,9 @@ class ChannelDispatcher:
         inbound = attempt.inbound
         self._lent.pop(inbound, None)
         unsaved = self.set_aside
-        if inbound.lease or (len(unsaved.attempts) < 2 * MAX_POSTS and unsaved.bytes < MAX_BYTES):
+        if inbound.lease or (
+            len(unsaved.attempts) < 2 * MAX_QUEUED and unsaved.bytes < MAX_QUEUED_BYTES
+        ):
             unsaved.add(attempt, reason)
         else:  # The store is failing or far behind, and live posts keep coming.
             inbound.complete = False

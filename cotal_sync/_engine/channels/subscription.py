@@ -9,10 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 from cotal_sync._engine.channels import history
-from cotal_sync._engine.channels.dispatcher import MAX_BYTES, MAX_POSTS, ChannelDispatcher
+from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.history import HistoryReader, Page
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.permissions import check_subscribe
+from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import dedupe_key
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
@@ -218,7 +219,7 @@ class ChannelSubscription:
         return len(rows)
 
     async def _read_replay(self, conn: Connection, policy: Policy, info: Json) -> Page:
-        new_page = partial(Page, MAX_POSTS, max_bytes=MAX_BYTES)
+        new_page = partial(Page, MAX_QUEUED, max_bytes=MAX_QUEUED_BYTES)
         if policy.replay_window is None:
             return await self._history.read_newest(conn, self._subject, info, new_page)
         start = history.from_time(jetstream.read_time(info["ts"]) - policy.replay_window)
@@ -297,7 +298,7 @@ class ChannelSubscription:
 
     def _hold(self, envelope: Json, size: int) -> None:
         # Once one has been left out, holding a later one would let it overtake that.
-        if self._unheld or len(self._held) >= MAX_POSTS or self._held_bytes > MAX_BYTES:
+        if self._unheld or len(self._held) >= MAX_QUEUED or self._held_bytes > MAX_QUEUED_BYTES:
             self._unheld += 1
         elif (key := dedupe_key(envelope)) not in self._held:
             self._held[key] = envelope, size

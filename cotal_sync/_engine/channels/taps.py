@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from cotal_sync._engine.channels.dispatcher import MAX_BYTES, MAX_POSTS
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.permissions import check_subscribe
-from cotal_sync._engine.ports import WorkQueue
+from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES, WorkQueue
 from cotal_sync._nats.connection import Connection
 from cotal_sync.errors import PermissionDeniedError
 
@@ -29,7 +28,7 @@ class Taps:
         def on_frame(delivered_on: str, _reply: str, headers: bytes, body: bytes) -> None:
             nonlocal largest
             largest = max(largest, len(body)) if queue.depth else len(body)
-            if queue.depth < MAX_POSTS and queue.depth * largest < MAX_BYTES:
+            if queue.depth < MAX_QUEUED and queue.depth * largest < MAX_QUEUED_BYTES:
                 queue.submit((delivered_on, headers, body))
             else:
                 self._ctx.counts["tap_frames"] += 1

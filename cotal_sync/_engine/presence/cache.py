@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from cotal_sync._engine.context import Context, now_ms
+from cotal_sync._engine.context import Context
+from cotal_sync._engine.ports import now_ms
 from cotal_sync._nats.scope import Condition, Timer
 from cotal_sync._rules.freshness import CURRENT, UNPOPULATED, Freshness, PresenceView
 from cotal_sync._rules.roster import Change, RosterState

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sized
 from typing import TypeVar
 
 from cotal_sync._engine.connection import provision
-from cotal_sync._engine.context import Context, now_ms
+from cotal_sync._engine.context import Context
+from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache, steady_ms
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import Connection

@@ -7,7 +7,8 @@ import contextlib
 import copy
 import math
 
-from cotal_sync._engine.context import Context, now_ms
+from cotal_sync._engine.context import Context
+from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache, steady_ms
 from cotal_sync._engine.presence.writer import PresenceWriter
 from cotal_sync._engine.watches import BucketWatches

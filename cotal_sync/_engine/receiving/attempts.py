@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.ports import Failure, Handler, Outcome, WorkQueue
+from cotal_sync._engine.ports import MAX_QUEUED_BYTES, Failure, Handler, Outcome, WorkQueue
 from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.receiving import PrefetchWindow
@@ -25,7 +25,6 @@ _LONGEST_KEY = 256
 # How far a handler's queue may grow in search of work for an idle thread. The rest of the
 # broker's window of 1,000 is left for answers and for other processes.
 _MAX_LOOK_AHEAD = 700
-_MAX_LOOK_AHEAD_BYTES = 64 * 1024 * 1024
 
 
 def dedupe_key(envelope: Json) -> Hashable:
@@ -164,7 +163,7 @@ class HandlerPool:
         threads = self.handler.threads
         queued = len(self.attempts)
         room = self.prefetch.window(threads) - queued
-        if self._per_order_key and self.bytes < _MAX_LOOK_AHEAD_BYTES:
+        if self._per_order_key and self.bytes < MAX_QUEUED_BYTES:
             # Messages that wait their turn occupy no thread, so look past them for others.
             idle = threads - len(self._per_order_key)
             return max(room, min(idle, _MAX_LOOK_AHEAD - queued))

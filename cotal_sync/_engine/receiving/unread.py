@@ -10,6 +10,7 @@ import math
 from time import monotonic
 
 from cotal_sync._engine.context import Context
+from cotal_sync._engine.ports import MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import InboundMessage, PendingReceives
 from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._engine.receiving.dispatcher import DurableDispatcher
@@ -28,8 +29,7 @@ _WINDOW = 1000
 _CROWDED = 0.4
 _CROWDED_FOR = 60.0
 #: The share that may be queued for a handler. An ask pulls more than the handler asks for.
-_MAX_QUEUED = 0.7
-_MAX_QUEUED_BYTES = 64 * 1024 * 1024
+_QUEUED_SHARE = 0.7
 _LINGER = 0.05
 _LONG_HELD = 0.5
 _STORED_AHEAD = 32
@@ -150,8 +150,8 @@ class DmDispatcher(DurableDispatcher):
         pool = self.pool
         overloaded = False
         if pool and len(pool.attempts) > pool.handler.threads + _STORED_AHEAD:
-            too_many = len(pool.attempts) > self._limit * _MAX_QUEUED
-            overloaded = too_many or pool.bytes > _MAX_QUEUED_BYTES
+            too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
+            overloaded = too_many or pool.bytes > MAX_QUEUED_BYTES
         # Before the store has been asked, there is no reason to create it.
         behind_stored = self.overflow.waiting and self.overflow.news is not None
         if (overloaded or behind_stored) and self._may_move(inbound):
@@ -237,7 +237,7 @@ class DmDispatcher(DurableDispatcher):
         threshold = self._limit * _CROWDED
         if len(self._delayed) >= threshold:
             return len(self._still_delayed()) >= threshold
-        return self.window.unacknowledged >= self._limit * _MAX_QUEUED
+        return self.window.unacknowledged >= self._limit * _QUEUED_SHARE
 
     def _may_move(self, inbound: InboundMessage) -> bool:
         in_broker = inbound.lease is not None and bool(inbound.lease.reply)
