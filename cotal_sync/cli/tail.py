@@ -65,10 +65,12 @@ class _Printer:
         # Only on a delivery subject does the broker vouch for the sender.
         if message is None or names.parse_subject(subject) is None:
             return
+        # Messages with no id differ only in their stamps.
+        key = subject, message.id or message.ts
         with self._lock:
-            if self.done.is_set() or (subject, message.id) in self._seen:
+            if self.done.is_set() or key in self._seen:
                 return
-            self._seen.add((subject, message.id))
+            self._seen.add(key)
             self._left -= 1
             try:
                 if self._as_json:

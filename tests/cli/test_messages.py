@@ -65,6 +65,16 @@ def test_tail_prints_what_it_may_read_once_and_takes_nothing(mesh, spawn, finish
     assert bob.wait(timeout=30)[0].text == "dm"
 
 
+def test_tail_prints_each_message_that_has_no_id(mesh, wire, spawn, finish):
+    mesh.connect("set-up").stop()
+    tail = spawn("tail", mesh.link, "news", "--json", "--count", "2")
+    assert "Listening" in tail.stderr.readline()
+    wire.post("news", "one", id="", ts=1)
+    wire.post("news", "two", id="", ts=2)
+    wire.post("news", "three")
+    assert [json.loads(line)["text"] for line in finish(tail).out.splitlines()] == ["one", "two"]
+
+
 def test_tail_ends_quietly_on_ctrl_c_or_a_closed_pipe(mesh, spawn, finish):
     reader, writer = os.pipe()
     os.close(reader)
