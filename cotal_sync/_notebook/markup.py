@@ -19,8 +19,8 @@ _MAX_CELL = 500
 #: Control characters but newline and tab, those that reorder text, and lone surrogates.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"idle": "#2e9e5b", "working": "#2f7de1", "waiting": "#d9932b", "offline": "#999"}
-# Jupyter typesets $...$ in any output that lacks these classes.
-_NO_MATH = "tex2jax_ignore mathjax_ignore"
+#: Jupyter typesets $...$ in any output that lacks these classes.
+NO_MATH = "tex2jax_ignore mathjax_ignore"
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 # The times that pandas can hold, in epoch milliseconds. A peer's stamp can be anything.
 _LATEST = 9.2e12
@@ -80,7 +80,7 @@ def _table(
     head = "".join(f'<th style="text-align:left">{_text(name)}</th>' for name in heads)
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return (
-        f'<div class="{_NO_MATH}"><div><b>{_text(title)}</b> {_faint(" · ".join(notes))}{banner}'
+        f'<div class="{NO_MATH}"><div><b>{_text(title)}</b> {_faint(" · ".join(notes))}{banner}'
         f'</div><table style="margin-left:0;table-layout:auto;opacity:{0.6 if alert else 1}">'
         f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
     )

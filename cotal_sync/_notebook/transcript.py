@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import html
+import json
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from cotal_sync._notebook.markup import CONTROLS
-from cotal_sync._wire import jsontext
+from cotal_sync._notebook.markup import CONTROLS, NO_MATH
 from cotal_sync._wire.messages import Message
 from cotal_sync._wire.parts import DataPart, TextPart
 
@@ -32,7 +32,8 @@ def content_of(message: Message) -> str:
         if isinstance(part, TextPart):
             pieces.append(part.text)
         elif isinstance(part, DataPart):
-            pieces.append(jsontext.to_text(part.data))
+            # A peer's 1e999 is read as an infinity, which this shows and does not refuse.
+            pieces.append(json.dumps(part.data, ensure_ascii=False, separators=(",", ":")))
     return "\n".join(pieces)
 
 
@@ -51,14 +52,13 @@ def transcript(title: str, turns: Iterable[TurnText]) -> str:
 
 
 def _row(speaker: str, words: str) -> str:
-    # The classes keep a notebook from typesetting "$...$" as mathematics.
     return (
-        '<tr class="tex2jax_ignore mathjax_ignore">'
+        f'<tr class="{NO_MATH}">'
         f'<th style="{_SPEAKER}">{_escape(speaker)}</th>'
         f'<td style="{_WORDS}">{_escape(words)}</td></tr>'
     )
 
 
 def _escape(text: str) -> str:
-    lines = text.expandtabs(4).replace("\r\n", "\n").split("\n")
-    return html.escape("\n".join(CONTROLS.sub("\ufffd", line) for line in lines))
+    text = text.expandtabs(4).replace("\r\n", "\n")
+    return html.escape(CONTROLS.sub("\ufffd", text))

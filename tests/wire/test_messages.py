@@ -7,9 +7,11 @@ from cotal_sync import (
     DigestMismatchError,
     ExtensionPart,
     Message,
+    Reply,
     Sender,
     TextPart,
 )
+from cotal_sync._wire import jsontext
 from cotal_sync._wire.messages import read_message
 from tests.wire.test_checks import RICH_POST
 
@@ -44,6 +46,13 @@ def test_a_bad_optional_field_reads_as_absent_and_is_never_coerced():
 def test_a_bad_required_field_is_never_coerced():
     with pytest.raises(TypeError):
         read_message(RICH_POST | {"id": None})
+
+
+def test_a_reply_shows_a_number_that_is_too_large_for_a_double():
+    parts = jsontext.load(b'[{"kind":"data","data":1e999}]')
+    reply = Reply(1, read_message({"id": "m", "from": {"id": "local.a"}, "parts": parts}))
+    assert "Infinity" in repr(reply)
+    assert "Infinity" in reply._repr_html_()
 
 
 def test_values_are_frozen():
