@@ -72,7 +72,7 @@ class Config:
         self.settings = Settings(
             space=Space(names.check_space(given.get("space", "main"))),
             name=name,
-            connect_options=_access(given),
+            connect_options=_connect_options(given),
             read_once=check_flag(given.get("read_once", False), "read_once"),
             backfill_floor=_optional(given, "backfill_floor", _check_floor),
             inactive_threshold=_optional(given, "inactive_threshold", _check_threshold),
@@ -123,7 +123,9 @@ class Config:
         settings = self.settings
         record = self.finder.find(settings.space.name if self._space_is_named else None)
         login = settings.connect_options
-        found = _access({"servers": record.servers, "tls": login.tls or record.tls_required})
+        found = _connect_options(
+            {"servers": record.servers, "tls": login.tls or record.tls_required}
+        )
         if record.mode != "open" and not (self.source or login.token or login.user):
             self.use_creds(record.creds_for(settings.name))
         login = attrs.evolve(login, servers=found.servers, tls=found.tls)
@@ -135,7 +137,7 @@ class Config:
         """A copy for another mesh, which by default has no login but the link's."""
         given = _with_link(links.parse_link(link), {})
         other = copy.copy(self)
-        login = _access(given)
+        login = _connect_options(given)
         if keep_credential:
             login = attrs.evolve(login, sentinel=self.settings.connect_options.sentinel)
         else:
@@ -165,8 +167,12 @@ class Config:
             raise TypeError("dm_only must be DmOnly(handler)")
         if self.source is None:
             raise ValueError("dm_only needs creds or a bearer")
-        conflicts = {"read_once": self.settings.read_once, "channels": self.channels}
-        for option, value in (conflicts | {"role": self.wanted.role}).items():
+        conflicts = {
+            "read_once": self.settings.read_once,
+            "channels": self.channels,
+            "role": self.wanted.role,
+        }
+        for option, value in conflicts.items():
             if value:
                 raise ValueError(f"dm_only reads DMs and nothing else, so it takes no {option}")
 
@@ -204,16 +210,19 @@ def _allowed_features(
     if credential.key is None:
         view = credential.section("act").get("view")
         watches = view in (None, "observer", "admin")
-        allowed = [view in (None, "dm-reader"), view is None, watches, watches]
-    else:
-        needs = [
-            subjects.next_message(space.stream("DM"), identity.consumer("dm")),
-            space.key_subject("presence", identity.id),
-            subjects.stream_info(space.bucket_stream("presence")),
-            subjects.stream_info(space.bucket_stream("channels")),
-        ]
-        allowed = [not credential.pub.excludes(subject) for subject in needs]
-    return dict(zip(_FLAGS, allowed, strict=True))
+        return {
+            "consume": view in (None, "dm-reader"),
+            "register_presence": view is None,
+            "watch_presence": watches,
+            "watch_channels": watches,
+        }
+    needs = {
+        "consume": subjects.next_message(space.stream("DM"), identity.consumer("dm")),
+        "register_presence": space.key_subject("presence", identity.id),
+        "watch_presence": subjects.stream_info(space.bucket_stream("presence")),
+        "watch_channels": subjects.stream_info(space.bucket_stream("channels")),
+    }
+    return {flag: not credential.pub.excludes(subject) for flag, subject in needs.items()}
 
 
 def check_known(options: Mapping[str, Any]) -> None:
@@ -225,7 +234,7 @@ def check_known(options: Mapping[str, Any]) -> None:
 
 
 def _with_link(link: links.JoinLink, given: dict[str, Any]) -> dict[str, Any]:
-    """Options win over the link, except that none can turn its TLS off."""
+    """The options, filled in from the link. No option can turn its TLS off."""
     if link.tls and given.get("tls") is False:
         raise ValueError("tls=False conflicts with a cotals:// link")
     linked: dict[str, Any] = {"servers": link.server, "space": link.space, "tls": link.tls}
@@ -261,7 +270,9 @@ def _durations(given: Mapping[str, Any]) -> dict[str, Any]:
     }
     durations["timeout"] = check_timeout(given.get("timeout", DEFAULT_TIMEOUT), least=0.001)
     if "heartbeat_interval" not in given:
-        durations["heartbeat_interval"] = min(2.0, durations["presence_ttl"] / 3)
+        durations["heartbeat_interval"] = min(
+            durations["heartbeat_interval"], durations["presence_ttl"] / 3
+        )
     if durations["heartbeat_interval"] >= durations["presence_ttl"]:
         raise ValueError(
             "heartbeat_interval must be under presence_ttl, or peers would see this endpoint "
@@ -270,16 +281,15 @@ def _durations(given: Mapping[str, Any]) -> dict[str, Any]:
     return durations
 
 
-def _access(given: Mapping[str, Any]) -> ConnectOptions:
+def _connect_options(given: Mapping[str, Any]) -> ConnectOptions:
     ways = [key for key in ("creds", "bearer", "token", "user") if key in given]
     if len(ways) > 1:
         raise ValueError(f"give only one way to log in, not {' and '.join(ways)}")
-    for pair in (("user", "password"), ("bearer", "sentinel_creds")):
-        if (pair[0] in given) != (pair[1] in given):
-            raise ValueError(f"{pair[0]} and {pair[1]} must be given together")
-    texts = [key for key in ("user", "password", "token") if key in given]
-    for key in texts:
-        if not names.check_text(given[key], key):
+    for first, second in (("user", "password"), ("bearer", "sentinel_creds")):
+        if (first in given) != (second in given):
+            raise ValueError(f"{first} and {second} must be given together")
+    for key in ("user", "password", "token"):
+        if key in given and not names.check_text(given[key], key):
             raise ValueError(f"{key} is empty")
     tls = given.get("tls", False)
     if not isinstance(tls, bool | ssl.SSLContext):

@@ -187,8 +187,6 @@ class MeshFinder:
 
 
 def _default_home() -> str:
-    if os.name == "nt" and (local := os.environ.get("LOCALAPPDATA")):
-        return os.path.join(local, "Cotal")
     return os.path.expanduser("~/.cotal")
 
 
@@ -230,7 +228,10 @@ def _parse_record(text: str) -> MeshRecord:
 
 
 def _refuses_on_loopback(server: str) -> bool:
-    """Another machine is never probed: a slow link must not make us choose a different mesh."""
+    """Whether the server is on this machine and refuses connections.
+
+    Another machine is never probed: a slow link must not make us choose a different mesh.
+    """
     url = urlsplit(server)
     try:
         if url.hostname == "localhost" or ipaddress.ip_address(url.hostname or "").is_loopback:

@@ -35,9 +35,8 @@ _AGENTS_OWN = (
     *("COTAL_SUBSCRIBE", "COTAL_ALLOW_SUBSCRIBE"),
 )
 _LOGIN = ("creds", "bearer", "token", "user", "password")
-_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
 _COMMAND_TIMEOUT = 30
 _MAX_BEARER = 64 * 1024
 _RATE_LIMITED = 2
@@ -128,7 +127,7 @@ def _default_name(link: str | None) -> str:
 
 def _tuning(env: Mapping[str, str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if _SWITCH[names.check_choice(env.get("COTAL_TLS", "off").lower(), "COTAL_TLS", _SWITCH)]:
+    if names.check_choice(env.get("COTAL_TLS", "off").lower(), "COTAL_TLS", _ON + _OFF) in _ON:
         options["tls"] = True
     if floor := env.get("COTAL_BACKFILL_FLOOR"):
         if not re.fullmatch(r"[0-9]{1,15}", floor):
@@ -172,7 +171,12 @@ def _bearer_login(owner: Any, actor: Any, sentinel: Any, command: Any, what: str
     if not (isinstance(command, list) and command and all(isinstance(a, str) for a in command)):
         raise ValueError(f"{what} must be a JSON array of strings: a program and its arguments")
     sentinel = Path(names.check_text(sentinel, "the sentinel creds path"))
-    return {"owner": owner, "actor": actor, "sentinel_creds": sentinel, "bearer": _runner(command)}
+    return {
+        "owner": owner,
+        "actor": actor,
+        "sentinel_creds": sentinel,
+        "bearer": _bearer_command(command),
+    }
 
 
 def _launch_material(env: Mapping[str, str]) -> dict[str, Any]:
@@ -188,7 +192,7 @@ def _launch_material(env: Mapping[str, str]) -> dict[str, Any]:
         if not (isinstance(user, dict) and all(user.get(key) for key in keys)):
             raise CredentialError(f"userAuth in {what} needs {', '.join(keys)}")
         options |= _bearer_login(
-            user[keys[0]], user[keys[1]], user[keys[2]], user[keys[3]], keys[3]
+            user["owner"], user["actor"], user["sentinelCredsPath"], user["bearerCmd"], "bearerCmd"
         )
     if not options:
         raise CredentialError(f"{what} has none of servers, creds, token and userAuth")
@@ -204,12 +208,12 @@ def _read_material(path: str) -> dict[str, Any]:
         raise CredentialError(f"cannot read {what}: {error.strerror}") from None
     except (ValueError, RecursionError):
         raise CredentialError(f"{what} is not UTF-8 JSON") from None
-    if shared and os.name == "posix":
+    if shared:
         raise CredentialError(f"{what} is open to other users; chmod 600 it")
     return material if isinstance(material, dict) else {}
 
 
-def _runner(command: list[str]) -> Callable[[], str]:
+def _bearer_command(command: list[str]) -> Callable[[], str]:
     def run() -> str:
         # The arguments may hold a secret, so no message repeats them.
         try:

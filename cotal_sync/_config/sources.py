@@ -27,7 +27,7 @@ def is_creds_text(value: object) -> bool:
 
 
 def load_creds(value: object, what: str = "creds") -> Credential:
-    """From the text of a creds file, or from its path."""
+    """Read a static credential from the text of a creds file, or from its path."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{what} must be a path or a creds file's text, not {type(value).__name__}")
     if is_creds_text(value):
