@@ -77,9 +77,9 @@ def parse_bearer(text: str) -> Credential:
     _check_size(text, "bearer")
     token = text.strip("\ufeff \t\r\n")
     bearer = Credential(token, _claims(token, "the bearer"))
-    if not all(
-        type(v) is str for v in (bearer.claims.get("sub"), bearer.section("act").get("actor"))
-    ):
+    owner = bearer.claims.get("sub")
+    actor = bearer.section("act").get("actor")
+    if type(owner) is not str or type(actor) is not str:
         raise CredentialError("the bearer names no principal: it needs sub and act.actor")
     return bearer
 

@@ -80,7 +80,7 @@ def read_status(data: Any) -> AnycastStatus:
 
 
 def read_generation(data: Any) -> int:
-    """From the answer to a durable join, which can be ``ok`` and still decline."""
+    """The generation in the answer to a durable join, which can be ``ok`` and still decline."""
     answer = data if type(data) is dict else {}
     if answer.get("durable") is not True:
         raise DaemonError(f"the delivery daemon declined: {quoted(answer.get('reason'))}")

@@ -10,6 +10,9 @@ from attrs import frozen
 from cotal_sync._wire import names
 from cotal_sync._wire.names import Space
 
+#: The name of a DM durable. Its groups are the owner, the actor and the lifecycle UID.
+INBOX_NAME = re.compile(rf"dm_({names.ACTOR})-({names.ACTOR})-({names.LIFECYCLE_UID})")
+
 _SUBJECT = re.compile(r"(?:(?:[^\s.*>]+|\*)\.)*(?:[^\s.*>]+|\*|>)")
 
 
@@ -22,7 +25,7 @@ class Rules:
 
     @classmethod
     def read(cls, claim: Any) -> Rules:
-        """A malformed claim tells us nothing, so it reads as no rows."""
+        """The rules in a JWT's claim. A malformed one tells us nothing, so it reads as no rows."""
         if type(claim) is not dict or not claim.keys() <= {"allow", "deny"}:
             return cls()
         for rows in claim.values():
@@ -60,9 +63,8 @@ class Grants:
 
 def granted_inbox(pub: Rules, space: Space) -> tuple[str, str, str] | None:
     """The owner, actor and lifecycle UID in the name of the DM durable that may be read."""
-    shape = rf"dm_({names.ACTOR})-({names.ACTOR})-({names.LIFECYCLE_UID})"
     for tail in pub.tails(f"$JS.API.CONSUMER.INFO.{space.stream('DM')}."):
-        if found := re.fullmatch(shape, tail):
+        if found := INBOX_NAME.fullmatch(tail):
             return found[1], found[2], found[3]
     return None
 

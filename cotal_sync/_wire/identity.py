@@ -115,11 +115,8 @@ def _static_identity(
             f"the creds are for space {quoted(min(spaces))}, not {quoted(space.name)}"
         )
     _agree("connection_id", wanted.connection_id, nkey, str)
-    owner, actor, uid = grants.granted_inbox(creds.pub, space) or (
-        _tag(creds, "owner"),
-        _tag(creds, "actor"),
-        None,
-    )
+    tagged = _tag(creds, "owner"), _tag(creds, "actor"), None
+    owner, actor, uid = grants.granted_inbox(creds.pub, space) or tagged
     if actor == nkey.lower():
         actor = nkey  # NATS tools fold tags to lower case.
     return Identity(
@@ -164,7 +161,7 @@ def _agree(
 
 
 def check_successor(identity: Identity, credential: Credential, space: Space) -> None:
-    """A renewed credential must be for the same key, principal, lifecycle and role."""
+    """Raise unless a renewed credential is for the same key, principal, lifecycle and role."""
     key = identity.connection_id if credential.key else None
     same = IdentityOptions(
         identity.owner, identity.actor, identity.lifecycle_uid, identity.role, key

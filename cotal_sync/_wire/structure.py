@@ -238,7 +238,7 @@ def _from_object(make_hook: Callable[[Any], Any], cls: Any) -> Callable[[Any, An
 
 
 def _is_mixed_union(cls: Any) -> bool:
-    """cattrs itself reads an optional value, and tells classes apart by their fields."""
+    """Whether this is a union that cattrs cannot read: neither an optional nor all of records."""
     if get_origin(cls) not in (Union, UnionType):
         return False
     members = [member for member in get_args(cls) if member is not NoneType]

@@ -10,9 +10,9 @@ from cotal_sync.cli import output, target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("link", nargs="?", metavar="LINK", help=target.LINK_HELP)
+    target.add_link(parser)
     parser.add_argument("--instance", metavar="ID", help="the manager to ask, if there are several")
-    target.add_options(parser, timeout=10)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

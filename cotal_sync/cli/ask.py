@@ -50,7 +50,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _follow(turn: Turn, deadline: float) -> Reply:
-    """An agent does not mark its last reply, so any that comes while the turn is open is shown."""
+    """Return the last reply, and show the others on stderr as they come.
+
+    An agent does not mark its last reply, so that is shown too if the turn is still open.
+    """
     for reply in turn.stream(max(0, deadline - monotonic())):
         if not turn._ends_with(reply):
             sender = output.one_line(reply.sender.name or reply.sender.id)

@@ -14,7 +14,7 @@ from cotal_sync._nats import jetstream, subjects
 from cotal_sync._notebook.markup import age
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.cli import target
-from cotal_sync.cli.inspection import Problem, Queue, describe_unseen, read_queues
+from cotal_sync.cli.inspection import Problem, Queue, describe_unseen, is_blocked, read_queues
 from cotal_sync.cli.probe import ONLOOKERS, Probe
 from cotal_sync.cli.queues import NOTES
 from cotal_sync.types import Plane
@@ -197,7 +197,7 @@ def _visible_streams(probe: Probe) -> list[str]:
     return [subject for subject, allowed in asks.items() if probe.may_publish(subject, allowed)]
 
 
-def _provision(probe: Probe) -> str:
+def _provisioning_remedy(probe: Probe) -> str:
     if probe.is_bearer:
         return "ask the mesh's operator to provision it"
     return "mint the credential with --provision"
@@ -253,9 +253,9 @@ def _inbox(probe: Probe) -> Finding:
         return Finding("skip", "this credential has no inbox")
     info = probe.info(subjects.consumer_info(stream, name))
     if info is None:
-        return Finding("fail", "it does not exist", _provision(probe))
+        return Finding("fail", "it does not exist", _provisioning_remedy(probe))
     detail = f"{info['num_pending']} waiting, {info['num_ack_pending']} unacknowledged"
-    if 0 < info["config"].get("max_ack_pending", 0) <= info["num_ack_pending"]:
+    if is_blocked(info):
         return Finding("fail", f"{detail}, so the broker delivers no more", _READ_INBOX)
     return Finding("ok", detail)
 
@@ -269,7 +269,7 @@ def _tasks(probe: Probe) -> Finding:
         return Finding("fail", f"the credential does not hold the role {role}", _MINT_AGAIN)
     info = probe.info(subject)
     if info is None:
-        return Finding("fail", f"{role} has no queue", _provision(probe))
+        return Finding("fail", f"{role} has no queue", _provisioning_remedy(probe))
     return Finding("ok", f"{role}: {info['num_pending']} waiting, {info['num_ack_pending']} taken")
 
 
@@ -298,7 +298,7 @@ def _presence(probe: Probe) -> Finding:
 
 
 def _store(probe: Probe) -> Finding:
-    """A store that does not exist yet is not created."""
+    """Check the store, without creating one that does not exist yet."""
     location = probe.store
     if location.kind == "file":
         path = Path(location.path)

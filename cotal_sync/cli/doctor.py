@@ -12,8 +12,8 @@ from cotal_sync.errors import CredentialError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("link", nargs="?", metavar="LINK", help=target.LINK_HELP)
-    target.add_options(parser, timeout=10)
+    target.add_link(parser)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="import this endpoint, and use its mesh, identity, store and handlers",
     )
     parser.add_argument("--all", action="store_true", help="retry or discard every message")
-    target.add_options(parser, timeout=10)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=int, default=50, help="the most posts (default: 50)")
     parser.add_argument("--since", metavar="AGE", help="how far back to go, such as 2h")
     parser.add_argument("--sender", metavar="PEER", help="only the posts of this name or id")
-    target.add_options(parser, timeout=10)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,11 +11,10 @@ from attrs import frozen
 
 from cotal_sync._nats import subjects
 from cotal_sync._wire import names
+from cotal_sync._wire.grants import INBOX_NAME
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import Presence
 from cotal_sync.cli.probe import Probe
-
-_INBOX = re.compile(rf"dm_({names.ACTOR})-({names.ACTOR})-({names.LIFECYCLE_UID})")
 
 Problem = Literal["blocked", "missing", "no-inbox", "unheld", "not-taken"]
 
@@ -53,11 +52,16 @@ def describe_unseen(probe: Probe) -> str | None:
     return f"this credential cannot see {', or '.join(unseen)}" if unseen else None
 
 
+def is_blocked(consumer: Json) -> bool:
+    """Whether a consumer has so many unacknowledged messages that the broker delivers no more."""
+    return bool(0 < consumer["config"].get("max_ack_pending", 0) <= consumer["num_ack_pending"])
+
+
 def _role_queues(probe: Probe, live: Sequence[Presence] | None) -> list[Queue]:
     stream = probe.space.stream("TASK")
     stored = _stored_tasks(probe)
     listed = _list_consumers(probe, stream)
-    roles = {name[4:] for name in listed or () if name.startswith("svc_")}
+    roles = {name.removeprefix("svc_") for name in listed or () if name.startswith("svc_")}
     roles |= {*(stored or ()), *probe.roles}
     roles |= {peer.card.role for peer in live or () if peer.card.role}
     queues = []
@@ -91,7 +95,7 @@ def _inboxes(probe: Probe, live: Sequence[Presence] | None) -> list[Queue]:
     if listed is None:
         own = probe.identity.consumer("dm")
         subject = subjects.consumer_info(stream, own)
-        if not (_INBOX.fullmatch(own) and probe.may_publish(subject, ("agent", "dm-reader"))):
+        if not (INBOX_NAME.fullmatch(own) and probe.may_publish(subject, ("agent", "dm-reader"))):
             return []
         info = probe.info(subject)
         if info is None:
@@ -100,7 +104,7 @@ def _inboxes(probe: Probe, live: Sequence[Presence] | None) -> list[Queue]:
     by_id = {peer.card.id: peer for peer in live or ()}
     queues = []
     for name, info in sorted(listed.items()):
-        if found := _INBOX.fullmatch(name):
+        if found := INBOX_NAME.fullmatch(name):
             address = f"{found[1]}.{found[2]}"
             peer = by_id.get(address)
             readers = [peer] if peer and peer.lifecycle_uid in (None, found[3]) else []
@@ -137,7 +141,7 @@ def _describe(
     # A caller or a DM-only reader has no roster row, but its open pull shows that it is there.
     is_pulled = info["num_waiting"] > 0
     problem: Problem | None = None
-    if 0 < info["config"].get("max_ack_pending", 0) <= in_flight:
+    if is_blocked(info):
         problem = "blocked"
     elif holders == () and not is_pulled and (kind == "role" or waiting or in_flight):
         problem = "unheld"

@@ -83,7 +83,7 @@ def destination(message: Message) -> str:
 
 
 def show(message: Message) -> None:
-    """Later lines are indented, so that a peer's text cannot pass for another message."""
+    """Print a message, with its later lines indented so that none can pass for another message."""
     sender = message.sender.name or message.sender.id
     head = output.one_line(f"{clock_time(to_time(message.ts))} {sender} -> {destination(message)}:")
     output.show(f"{head} {output.indented(content(message))}")

@@ -33,7 +33,7 @@ _ARGUMENT = re.compile(rf"(?<![^\s(])({'|'.join(map(re.escape, _OPTION_FOR))})(?
 
 
 def clean(text: object) -> str:
-    """Without control characters, apart from newlines and tabs."""
+    """The text without its control characters, apart from newlines and tabs."""
     return CONTROLS.sub("", str(text))
 
 
@@ -46,7 +46,10 @@ def without_secrets(text: str) -> str:
 
 
 def explain(problem: object) -> str:
-    """An error may quote an argument, and that may be a link or a credential out of place."""
+    """A problem as one line, which names the command's options in place of the library's.
+
+    Secrets are hidden, since an error may quote a link or a credential that was out of place.
+    """
     text = without_secrets(one_line(problem))
     if isinstance(problem, RemoteError):
         return text  # These are a peer's words.

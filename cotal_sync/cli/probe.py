@@ -31,7 +31,7 @@ class Probe:
         self.is_bearer = self.credential is not None and self.credential.key is None
 
     def may_publish(self, subject: str, bearers: tuple[str, ...] = ("agent",)) -> bool:
-        """``bearers`` are the profiles of bearer that are granted the subject."""
+        """Whether the login may publish there. A bearer may if its profile is in ``bearers``."""
         if self.is_bearer:
             return self.grants.profile in bearers
         return not (self.credential and self.credential.pub.excludes(subject))
@@ -58,7 +58,7 @@ class Probe:
         return self.space.delivery_subject("dm", self.identity.id, "*.*")
 
     def roster(self) -> Roster | None:
-        """None if it may not be read, or cannot be believed."""
+        """The roster, or None if it may not be read or cannot be believed."""
         stream = self.space.bucket_stream("presence")
         watch = subjects.consumer_create(stream, "any", self.space.key_subject("presence", ">"))
         if not all(

@@ -22,8 +22,8 @@ _MOST_WITHOUT_INBOX = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("link", nargs="?", metavar="LINK", help=target.LINK_HELP)
-    target.add_options(parser, timeout=10)
+    target.add_link(parser)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,8 +11,8 @@ from cotal_sync.cli import output, target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("link", nargs="?", metavar="LINK", help=target.LINK_HELP)
-    target.add_options(parser, timeout=10)
+    target.add_link(parser)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     messages.add_arguments(parser, _FORMS)
     parser.add_argument("--role", help="queue a task for this role instead of sending a DM")
     parser.add_argument("--channel", help="post on this channel instead of sending a DM")
-    target.add_options(parser, timeout=10)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "channel that may be read, and on an open mesh the DMs and tasks too",
     )
     parser.add_argument("--count", type=int, metavar="N", help="end after this many messages")
-    target.add_options(parser, timeout=10)
+    target.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -84,7 +84,7 @@ class _Printer:
 
 
 def _readable(endpoint: CotalEndpoint) -> Sequence[str | None]:
-    """None stands for a tap's default, which is everything."""
+    """The patterns that may be read. None stands for a tap's default, which is everything."""
     readable = endpoint.grants.read
     if readable == ():
         raise UsageError("the credential may read no channel; mint one with --allow-subscribe")

@@ -11,6 +11,7 @@ from typing import Any
 
 from cotal_sync._arguments import check_timeout
 from cotal_sync._config.environment import options_from
+from cotal_sync._config.options import DEFAULT_TIMEOUT
 from cotal_sync.cli import output
 from cotal_sync.endpoint import CotalEndpoint
 
@@ -30,7 +31,11 @@ _STOP_TIMEOUT = 2.0
 _LINK = re.compile(r"\s*cotals?://")
 
 
-def add_options(parser: argparse.ArgumentParser, timeout: float) -> None:
+def add_link(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("link", nargs="?", metavar="LINK", help=LINK_HELP)
+
+
+def add_options(parser: argparse.ArgumentParser, timeout: float = DEFAULT_TIMEOUT) -> None:
     parser.add_argument("--space", help="the space, where there are several to choose from")
     parser.add_argument("--name", help=f"the name to use, and to find creds by (default: {_NAME})")
     parser.add_argument("--creds", metavar="FILE", help="a creds file, for an authenticated mesh")

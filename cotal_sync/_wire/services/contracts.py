@@ -52,7 +52,7 @@ def _is_texts(value: object) -> bool:
 
 
 def read_descriptor(data: Any, endpoint: str) -> Descriptor | None:
-    """None if it is malformed, or describes another service."""
+    """The descriptor in an answer, or None if it is malformed or describes another service."""
     fields = data.get("descriptor") if type(data) is dict else None
     if type(fields) is not dict or fields.get("endpoint") != endpoint:
         return None
@@ -163,6 +163,6 @@ def fit(call: Invocation, command: ServiceCommand) -> Invocation:
 
 
 def _takes_null(schema: Any) -> bool:
-    """A service validates absent arguments as null."""
+    """Whether a schema accepts null, which is how a service validates absent arguments."""
     kinds = schema.get("type") if type(schema) is dict else None
     return kinds == "null" or (type(kinds) is list and "null" in kinds)

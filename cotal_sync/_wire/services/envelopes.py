@@ -49,7 +49,7 @@ def write_request(
     request_id: str,
     seconds: float,
 ) -> bytes:
-    """``declared`` is the command's entry in the contract."""
+    """The body of a call. ``declared`` is the command's entry in the contract."""
     operation = {
         "endpoint": call.endpoint,
         "command": call.command,
@@ -81,7 +81,7 @@ def _request(caller: Caller, operation: Json, request_id: str, seconds: float) -
 
 
 def read_reply(responder: Incarnation | None, body: bytes, request_id: str) -> Reply | None:
-    """None if it is malformed, or answers another request."""
+    """The reply in a body, or None if it is malformed or answers another request."""
     try:
         reply = jsontext.load_object(body)
     except BadMessageError:
@@ -99,6 +99,10 @@ def is_version_1(record: Json) -> bool:
     return jsontext.is_number(record.get("v")) and record["v"] == 1
 
 
+def is_detail(detail: Any) -> bool:
+    return type(detail) is dict and type(detail.get("kind")) is str
+
+
 def _is_error(error: Any) -> bool:
     if type(error) is not dict or type(error.get("message")) is not str:
         return False
@@ -108,7 +112,7 @@ def _is_error(error: Any) -> bool:
         and _CODE.fullmatch(error["code"]) is not None
         and error.get("outcome", "unknown") in get_args(CallOutcome)
         and type(details) is list
-        and all(type(detail) is dict and type(detail.get("kind")) is str for detail in details)
+        and all(map(is_detail, details))
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
-from cotal_sync._wire.services.envelopes import is_version_1
+from cotal_sync._wire.services.envelopes import is_detail, is_version_1
 from cotal_sync._wire.services.values import (
     TARGET_UNMAPPED,
     AgentInfo,
@@ -77,7 +77,7 @@ def _text(row: Json, key: str) -> str | None:
 
 
 def read_row(row: Any, own_owner: str) -> AgentInfo:
-    """An ``id`` with no dot is an actor, under the caller's own owner."""
+    """The agent in a manager's row. An ``id`` with no dot is an actor of the caller's owner."""
     if type(row) is not dict or type(row.get("name")) is not str:
         raise _bad("row for an agent")
     given = _text(row, "id") or ""
@@ -142,7 +142,7 @@ def readiness_seconds(acceptance: Json) -> float:
 
 
 def read_progress(body: bytes, goal_id: str, instance_id: str) -> GoalEnd | None:
-    """None unless the event is well formed, and ends that goal."""
+    """How a goal ended, or None unless the event is well formed and ends that goal."""
     try:
         event = jsontext.load_object(body)
     except BadMessageError:
@@ -152,7 +152,7 @@ def read_progress(body: bytes, goal_id: str, instance_id: str) -> GoalEnd | None
 
 
 def read_goal_result(data: Any, goal_id: str, acceptance: Json | None) -> GoalEnd | None:
-    """None means only that no outcome is recorded yet."""
+    """How a goal ended, or None if no outcome is recorded yet."""
     if type(data) is not dict or data.get("goalId") != goal_id:
         raise _bad("answer about the spawn", "is about another goal")
     if "result" not in data:
@@ -199,13 +199,9 @@ def _failure(end: GoalEnd) -> ServiceError:
         message,
         code=end.state,
         outcome="unknown" if end.state == "uncertain" else "executed",
-        details=tuple(filter(_is_detail, details)) if type(details) is list else (),
+        details=tuple(filter(is_detail, details)) if type(details) is list else (),
         instance_id=end.instance_id,
     )
-
-
-def _is_detail(detail: Any) -> bool:
-    return type(detail) is dict and type(detail.get("kind")) is str
 
 
 def _check_nonblank(value: object, what: str) -> str:
