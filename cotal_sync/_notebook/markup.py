@@ -1,4 +1,4 @@
-"""Values as people read them, mostly in HTML, where ``_text`` keeps peers' text as text."""
+"""Values as people read them: plain text, and HTML tables in which peers' text is escaped."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def age(seconds: float | None) -> str:
     return f"{seconds:.0f}s"
 
 
-def _text(value: object) -> str:
+def _escape(value: object) -> str:
     text = "" if value is None else str(value)
     shown = html.escape(CONTROLS.sub("\ufffd", text[:_MAX_CELL]))
     return shown + "…" if len(text) > _MAX_CELL else shown
@@ -63,24 +63,23 @@ def _text(value: object) -> str:
 def _cell(value: object, *, dot: str = "", aside: str = "", wraps: bool = False) -> str:
     before = f'<span style="color:{dot}">●</span> ' if dot else ""
     after = f" {_faint(aside)}" if aside else ""
-    style = "white-space:pre-wrap;overflow-wrap:anywhere" if wraps else "white-space:nowrap"
-    return (
-        f'<td style="text-align:left;vertical-align:top;{style}">{before}{_text(value)}{after}</td>'
-    )
+    wrapping = "white-space:pre-wrap;overflow-wrap:anywhere" if wraps else "white-space:nowrap"
+    style = f"text-align:left;vertical-align:top;{wrapping}"
+    return f'<td style="{style}">{before}{_escape(value)}{after}</td>'
 
 
 def _faint(value: object) -> str:
-    return f'<span style="opacity:.6">{_text(value)}</span>'
+    return f'<span style="opacity:.6">{_escape(value)}</span>'
 
 
 def _table(
     title: str, notes: Iterable[str], heads: Iterable[str], rows: Iterable[str], alert: str = ""
 ) -> str:
-    banner = f' <b style="color:#d9590c">{_text(alert)}</b>' if alert else ""
-    head = "".join(f'<th style="text-align:left">{_text(name)}</th>' for name in heads)
+    banner = f' <b style="color:#d9590c">{_escape(alert)}</b>' if alert else ""
+    head = "".join(f'<th style="text-align:left">{_escape(name)}</th>' for name in heads)
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return (
-        f'<div class="{NO_MATH}"><div><b>{_text(title)}</b> {_faint(" · ".join(notes))}{banner}'
+        f'<div class="{NO_MATH}"><div><b>{_escape(title)}</b> {_faint(" · ".join(notes))}{banner}'
         f'</div><table style="margin-left:0;table-layout:auto;opacity:{0.6 if alert else 1}">'
         f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
     )
@@ -106,7 +105,7 @@ def roster(
         heads.append("can do")
         rows = [row + _abilities(peer.card) for row, peer in zip(rows, shown, strict=True)]
     notes = [_count(len(peers), "peer"), *notes]
-    return _table("Roster", notes, heads, rows, alert or _doubt(view, now))
+    return _table("Roster", notes, heads, rows, alert or _view_alert(view, now))
 
 
 def skill_names(card: Card) -> str:
@@ -118,7 +117,7 @@ def _abilities(card: Card) -> str:
     return _cell(card.description, aside=skills, wraps=True)
 
 
-def _doubt(view: PresenceView, now: float) -> str:
+def _view_alert(view: PresenceView, now: float) -> str:
     if view.stale_since is not None:
         seconds = max(0, now - view.stale_since) / 1000
         return f"stale for {age(seconds)}: this is the last known state"

@@ -39,7 +39,7 @@ def presence_ages(row: Presence, now: float | None = None) -> PresenceAges:
 
 
 def _first_rows(rows: Sequence[Any]) -> str:
-    """A notebook saves the repr beside the HTML, so it must stay short too."""
+    """A short repr of the rows, since a notebook saves the repr beside the HTML."""
     more = len(rows) - _PRINTED_ROWS
     shown = repr(rows[:_PRINTED_ROWS])
     return f"{shown} and {more} more" if more > 0 else shown

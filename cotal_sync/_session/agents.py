@@ -125,7 +125,7 @@ def spawn(
     options: Mapping[str, Any] | None,
     timeout: float | None,
 ) -> SpawnedAgent:
-    """``given`` holds the keyword arguments, under the names that the user knows them by."""
+    """Start an agent. ``given`` holds the keyword arguments, under the user's names for them."""
     args = manager.spawn_args(persona, given, options)
     state = CallState(MANAGER, "spawn", deadline_after(timeout, SPAWN_TIMEOUT))
     state.goal_id = values.mint_id()
@@ -133,7 +133,7 @@ def spawn(
     # By default the manager's own window sets the end, so only the loop can know it.
     extend = timeout is None
     work = partial(session.engine.manager.spawn, args, state, extend=extend)
-    hosted = _follow(session, state, work, math.inf if extend else state.deadline)
+    hosted = _await_spawn(session, state, work, math.inf if extend else state.deadline)
     return SpawnedAgent(sessions, state.goal_id, *hosted)
 
 
@@ -142,11 +142,13 @@ def resume_spawn(sessions: SessionManager, goal_id: str, timeout: float | None) 
     state.goal_id = values.check_goal_id(goal_id)
     state.may_have_run = True
     session = manager_session(sessions, state)
-    hosted = _follow(session, state, partial(session.engine.manager.resume, state), state.deadline)
+    hosted = _await_spawn(
+        session, state, partial(session.engine.manager.resume, state), state.deadline
+    )
     return SpawnedAgent(sessions, goal_id, *hosted)
 
 
-def _follow(
+def _await_spawn(
     session: Session, state: CallState, work: Callable[[], Coroutine[Any, Any, T]], deadline: float
 ) -> T:
     try:

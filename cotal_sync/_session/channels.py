@@ -42,7 +42,7 @@ class Tap:
 def join(sessions: SessionManager, channel: str, timeout: float | None) -> JoinResult:
     channel = names.check_pattern(channel)
     deadline = sessions.deadline(timeout)
-    session = _member(sessions, "join")
+    session = _consuming_peer(sessions, "join")
     work = partial(session.engine.join_channel, channel, deadline)
     return session.call(f"joining {channel!r}", work, deadline)
 
@@ -50,7 +50,7 @@ def join(sessions: SessionManager, channel: str, timeout: float | None) -> JoinR
 def leave(sessions: SessionManager, channel: str, timeout: float | None) -> bool:
     channel = names.check_pattern(channel)
     deadline = sessions.deadline(timeout)
-    session = _member(sessions, "leave")
+    session = _consuming_peer(sessions, "leave")
     work = partial(session.engine.leave_channel, channel)
     return session.call(f"leaving {channel!r}", work, deadline)
 
@@ -136,7 +136,7 @@ def _tapped_subject(config: Config, subject: str | None, channel: str | None) ->
     return names.check_pattern(subject)
 
 
-def _member(sessions: SessionManager, verb: str) -> Session:
+def _consuming_peer(sessions: SessionManager, verb: str) -> Session:
     session = sessions.running_peer()
     if session is None or session.lifecycle.stop_requested:
         sessions.check_not_stopped()

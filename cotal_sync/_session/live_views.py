@@ -24,6 +24,7 @@ _INTERVAL = 0.5
 _TICK = 0.1
 #: A display rests this many times as long as a redraw took, so a huge roster slows no cell.
 _REST = 20
+_LONGEST_REST = 10.0
 _READ_TIMEOUT = 2.0
 
 
@@ -48,9 +49,11 @@ class _RosterSource:
 
 
 class _ChannelSource:
-    """A tap and history, neither of which takes a post away from a handler or ``receive``."""
+    """The content of a live channel, from a tap and history, which take no post from anybody."""
 
-    def __init__(self, sessions: SessionManager, pattern: str, limit: int, timeout: float | None):
+    def __init__(
+        self, sessions: SessionManager, pattern: str, limit: int, timeout: float | None
+    ) -> None:
         self.title = f"#{pattern}"
         self._sessions = sessions
         self._pattern = pattern
@@ -99,6 +102,9 @@ class _ChannelSource:
         self._tap.close()
 
 
+_Source = _RosterSource | _ChannelSource
+
+
 def _key(post: Message) -> tuple[object, ...]:
     return post.sender.id, post.id, post.ts
 
@@ -106,7 +112,7 @@ def _key(post: Message) -> tuple[object, ...]:
 class LiveView:
     """A notebook display that updates itself, until ``close()`` or the endpoint's stop."""
 
-    def __init__(self, shell: Any, session: Session, source: _RosterSource | _ChannelSource):
+    def __init__(self, shell: Any, session: Session, source: _Source) -> None:
         self._shell = shell
         self._session = session
         self._source = source
@@ -157,7 +163,8 @@ class LiveView:
             while not (self._closing or self._session.closed.wait(monotonic() + _TICK)):
                 if (began := monotonic()) >= due and not self._session.lifecycle.stop_requested:
                     self._redraw()
-                    due = monotonic() + min(10, max(_INTERVAL, _REST * (monotonic() - began)))
+                    rest = max(_INTERVAL, _REST * (monotonic() - began))
+                    due = monotonic() + min(rest, _LONGEST_REST)
             self._draw("no longer live: " + ("closed" if self._closing else "endpoint stopped"))
         except Exception as error:
             self._session.emit("error", error)
@@ -195,9 +202,7 @@ class LiveViews:
         limit = check_count(limit, "limit", most=markup.MAX_ROWS)
         return self._show(lambda: _ChannelSource(self._sessions, pattern, limit, timeout), timeout)
 
-    def _show(
-        self, make_source: Callable[[], _RosterSource | _ChannelSource], timeout: float | None
-    ) -> LiveView:
+    def _show(self, make_source: Callable[[], _Source], timeout: float | None) -> LiveView:
         shell = ipython_shell()
         if not hasattr(shell, "kernel"):
             raise UsageError(

@@ -215,7 +215,10 @@ def _already_connected(sessions: SessionManager) -> Session:
 def _publish(
     sessions: SessionManager, change: Callable[[OwnPresence], OwnPresence], timeout: float | None
 ) -> None:
-    """A failed write raises, but the new state stands and the next heartbeat carries it."""
+    """Change the endpoint's own row, and write it if the endpoint is in the roster.
+
+    A failed write raises, but the new state stands and the next heartbeat carries it.
+    """
     deadline = sessions.deadline(timeout)
     session = sessions.running_peer()
     if session is None:
@@ -231,7 +234,7 @@ def _publish(
 def _publish_card(
     sessions: SessionManager, change: Callable[[Json], Json], timeout: float | None
 ) -> None:
-    sessions.deadline(timeout)  # A bad timeout must leave the card as it is.
+    sessions.deadline(timeout)  # This checks it now, so that a bad one leaves the card as it is.
     if sessions.running_peer() is None:
         sessions.check_not_stopped()
     with sessions.lock:

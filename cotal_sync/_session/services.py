@@ -53,7 +53,7 @@ class PreparedCall(Generic[T]):
 
 
 class _FutureOutcome:
-    """Where a future's call ends. It keeps the session, which would stop if nothing did."""
+    """The outcome of a call's future. It refers to the session, which stops once nothing does."""
 
     def __init__(self, promise: Promise[Any], call: PreparedCall[Any]) -> None:
         self._promise = promise

@@ -57,7 +57,7 @@ class Telemetry:
 
     @property
     def wants_span(self) -> bool:
-        """False inside ``trace``, whose ``send`` is the very method that called it."""
+        """Whether a send should call ``trace``. It is False once ``trace`` has called that send."""
         return _sending.get() is None
 
     def trace(self, operation: str, send: Callable[..., T], route: Route, *arguments: Any) -> T:

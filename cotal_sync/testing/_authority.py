@@ -15,7 +15,10 @@ class Authority:
     def __init__(self, space: str) -> None:
         self._space = space
         self._operator = KeyPair("operator")
-        self._system, self._data, self._signer, self.auth = (KeyPair("account") for _ in range(4))
+        self._system = KeyPair("account")
+        self._data = KeyPair("account")
+        self._signer = KeyPair("account")
+        self.auth = KeyPair("account")
         self._callout_user = KeyPair("user")
         #: For the mesh's own set-up and its stand-in daemon. It may do anything in the space.
         self.admin_creds = self.creds(KeyPair("user"), "admin", {})

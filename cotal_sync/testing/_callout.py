@@ -44,7 +44,8 @@ class Issuer:
         conn.subscribe("$SYS.REQ.USER.AUTH", on_login)
 
     def _judge(self, request: Json) -> Json:
-        token, name = (request["connect_opts"].get(key, "") for key in ("auth_token", "name"))
+        token = request["connect_opts"].get("auth_token", "")
+        name = request["connect_opts"].get("name", "")
         holder = self._issued.get(token)
         if holder is None or (expires := read_claims(token)["exp"]) <= time.time():
             return {"error": "the bearer is unknown or has expired"}

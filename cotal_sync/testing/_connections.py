@@ -108,7 +108,7 @@ class BackgroundClient:
 
     def stop(self) -> None:
         if self._running:
-            (thread, loop, task) = self._running
+            thread, loop, task = self._running
             self._running = None
             loop.call_soon_threadsafe(task.cancel)
             thread.join(_TIMEOUT)

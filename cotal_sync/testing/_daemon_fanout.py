@@ -35,7 +35,10 @@ class _Post(NamedTuple):
 
 
 class FanOut:
-    """A copy that is written twice around a restart is stored once, thanks to its message id."""
+    """The reader of every post, which has each one copied to those who should get it.
+
+    A copy that is written twice around a restart is stored once, thanks to its message id.
+    """
 
     def __init__(self, space: Space, members: Members) -> None:
         self._space = space
@@ -63,24 +66,24 @@ class FanOut:
         arrived = Condition()
 
         def on_post(
-            stamp: Metadata, subject: str, _reply: str, headers: bytes, body: bytes
+            metadata: Metadata, subject: str, _reply: str, headers: bytes, body: bytes
         ) -> None:
-            posts.append(_Post(stamp.seq, subject, headers, body))
+            posts.append(_Post(metadata.seq, subject, headers, body))
             arrived.notify_all()
 
         puller = Puller(conn, self._stream, _DURABLE, on_post, lambda _: conn.close(), 10)
         while True:
             puller.want(_BATCH)
             await arrived.wait_for(lambda: posts)
-            batch = posts[:]
-            posts[:] = []
+            batch = posts.copy()
+            posts.clear()
             async with self._members.lock:
                 await _BatchCopier(conn, self._space, self._members).copy(batch)
             self._done = batch[-1].seq
 
 
 class _BatchCopier:
-    """One batch of posts. It reads each fact that it needs afresh, and only once."""
+    """The copier of one batch of posts. It reads each fact that it needs afresh, and only once."""
 
     def __init__(self, conn: Connection, space: Space, members: Members) -> None:
         self._conn = conn
@@ -118,12 +121,9 @@ class _BatchCopier:
         if barred:
             details = {"channel": channel, "message": message.get("id"), "names": barred}
             text = f"{', '.join(barred)} may not read {channel}, and did not get your post."
-            notice = (
-                f"mention.{post.seq}.{message.get('id')}",
-                text,
-                {"cotalMentionNotice": details},
-            )
-            self._start(send_notice(self._conn, self._space, sender, *notice))
+            notice_id = f"mention.{post.seq}.{message.get('id')}"
+            data = {"cotalMentionNotice": details}
+            self._start(send_notice(self._conn, self._space, sender, notice_id, text, data))
 
     async def _write_copy(self, reader: Reader, channel: str, message: Json) -> None:
         post = {key: value for key, value in message.items() if key not in ("to", "toService")}

@@ -95,12 +95,12 @@ class TaskRecords:
             return
         if count <= request.count:
             raise Refusal(f"it was taken on delivery {request.count}", "taken")
-        previous = request.previous if same_holder else request.taker
-        request.previous = previous
+        if not same_holder:
+            request.previous = request.taker
         request.taker = holder
         request.count = count
         request.at = now_ms()
-        request.revision = request.revision + 1
+        request.revision += 1
         self._keep(request)
         if not same_holder:
             self._notify(conn, request, holder["name"])

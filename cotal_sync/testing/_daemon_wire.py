@@ -55,7 +55,7 @@ def is_ordinal(value: Any) -> bool:
 
 
 def is_text(value: Any, longest: int) -> bool:
-    """Lengths are in UTF-16 units, as JavaScript counts them."""
+    """Whether this is a string of at most so many UTF-16 units, as JavaScript counts length."""
     return isinstance(value, str) and len(value.encode("utf-16-le", "surrogatepass")) <= 2 * longest
 
 

@@ -46,7 +46,7 @@ class _EndpointTracker:
             self._failure = error
 
     def stop_endpoints(self) -> None:
-        """Otherwise they would go on dialling a port that a later test's broker may be given."""
+        """Stop them all, or they would go on dialling a port that a later broker may be given."""
         with contextlib.ExitStack() as stops:
             for endpoint in self._endpoints:
                 stops.callback(endpoint.stop, _STOP_TIMEOUT)
@@ -161,7 +161,7 @@ def run_mesh(request: pytest.FixtureRequest) -> Iterator[LocalMesh]:
 
 
 def _point_environment_at(mesh: LocalMesh, home: Path, patch: pytest.MonkeyPatch) -> None:
-    """Child processes too must find this mesh, and never the developer's real one."""
+    """Have child processes too find this mesh, and never the developer's real one."""
     for variable in [key for key in os.environ if key.startswith("COTAL_")]:
         patch.delenv(variable)
     patch.setenv("COTAL_LINK", mesh.link)

@@ -1,4 +1,4 @@
-"""A mesh of one's own."""
+"""``LocalMesh``: a throw-away broker, with its credentials, endpoints and stand-ins."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ from cotal_sync.testing._stand_in_manager import Goals, StandInManager
 from cotal_sync.testing._stand_in_service import CommandHandler, StandInService, commands_for
 
 _PORT_TRIES = 3
+_STOP_TIMEOUT = 2.0
 _AGENT_META = {"connector": "stand-in", "model": "script"}
 
 
@@ -62,9 +63,8 @@ class LocalMesh:
         config: Mapping[str, Any] | None = None,
         server: str | None = None,
     ) -> None:
-        if auth + (token is not None) + (user is not None) > 1 or (user is None) != (
-            password is None
-        ):
+        logins = [auth, token is not None, user is not None]
+        if sum(logins) > 1 or (user is None) != (password is None):
             raise ValueError("give at most one of auth=True, a token, and a user with a password")
         self.space = names.check_space(space)
         self.auth = auth
@@ -137,7 +137,8 @@ class LocalMesh:
         if self.auth and not given.keys() & {"creds", "bearer"}:
             who = {key: given.get(key) for key in ("role", "owner", "actor", "lifecycle_uid")}
             given["creds"] = self.mint("agent", ttl=None, read=[">"], post=[">"], **who)
-        self._endpoints.append(endpoint := CotalEndpoint(self.link, **given))
+        endpoint = CotalEndpoint(self.link, **given)
+        self._endpoints.append(endpoint)
         return endpoint
 
     def connect(self, name: str, **options: Any) -> CotalEndpoint:
@@ -380,7 +381,7 @@ class LocalMesh:
             for client in self._clients.values():
                 steps.callback(client.stop)
             while self._endpoints:
-                steps.callback(self._endpoints.pop(0).stop, 2)
+                steps.callback(self._endpoints.pop(0).stop, _STOP_TIMEOUT)
             while self._agents:
                 steps.callback(self._agents.pop(0).stop)
 

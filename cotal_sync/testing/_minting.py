@@ -14,7 +14,7 @@ from cotal_sync.testing._profiles import Holder, permissions
 
 
 def expiry(ttl: float | None) -> int | None:
-    """JWTs count in whole seconds, so a credential lives up to a second longer than asked."""
+    """A JWT's ``exp``. It is whole seconds, so a credential lives up to a second over ``ttl``."""
     return None if ttl is None else math.ceil(time.time() + ttl)
 
 

@@ -1,4 +1,4 @@
-"""A peer that plays a part in somebody's test."""
+"""A peer for tests, which records its messages and answers them from a script."""
 
 from __future__ import annotations
 
@@ -121,7 +121,7 @@ class ScriptedPeer(Recorder):
             delivery.reply(data=answer)
 
     def _wait_out_delay(self, delivery: Delivery) -> bool:
-        """False if the peer is stopped first, so that a slow one never holds up a test's end."""
+        """Sleep for the delay. Returns False as soon as the peer stops, to hold up no test."""
         deadline = time.monotonic() + self._delay
         while (left := deadline - time.monotonic()) > 0:
             if delivery.stopping:

@@ -59,7 +59,7 @@ class Provisioner:
         await self.put(conn, "accepted", key, {"version": 1, "ref": ref})
 
     async def _record_acl(self, conn: Connection, holder: Holder) -> None:
-        """The daemon serves a principal that has one ACL, so a new lifecycle retires the old."""
+        """Record what a holder may read. It replaces older lifecycles: the daemon needs one ACL."""
         stream = self._space.bucket_stream("acl")
         prefix = self._space.key_subject("acl", f"{holder.id}.")
         for uid in await batches.read_bucket(conn, stream, prefix, lambda _, row: row):

@@ -115,7 +115,7 @@ class Responder:
             conn.subscribe(f"{root}.{rail}.inst.{self._token}.{self.instance_id}.>", self._on_call)
 
     def publish(self, subject: str, body: bytes) -> None:
-        """Any thread may call this. As on a real link, what is sent while it is down is lost."""
+        """Publish from any thread. As on a real link, what is sent while it is down is lost."""
         if self._bound:
             conn, loop = self._bound
             with contextlib.suppress(RuntimeError):
@@ -193,7 +193,7 @@ class Responder:
 
 
 def _check_target(command: Command, tokens: str | None, target: Json | None) -> str | None:
-    """Returns the mode."""
+    """The call's mode, once it is seen to fit the command and the body's target."""
     mode, _, named = (tokens or "").partition(".")
     if mode not in (command.modes or ("",)):
         raise refusal("bad-request", f"the command's modes are {list(command.modes)}")

@@ -140,7 +140,7 @@ class StandInManager(StandInService):
             managed = _ManagedAgent(self._free_name(request.args), request)
             self._managed[managed.name] = managed
             self._goals.hosts[managed.name] = self.instance_id
-            acceptance = self._goals.acceptances[key] = {
+            acceptance = {
                 "name": managed.name,
                 "owner": "local",
                 "actor": managed.actor,
@@ -150,6 +150,7 @@ class StandInManager(StandInService):
                 "readinessDeadlineMs": _READINESS_MS,
                 "executor": {"lifecycleUid": self.instance_id, "epoch": self._responder.epoch},
             }
+            self._goals.acceptances[key] = acceptance
         threading.Thread(target=self._launch, args=(managed,), name="stand-in", daemon=True).start()
         return acceptance
 
