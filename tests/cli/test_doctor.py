@@ -162,7 +162,8 @@ def test_a_bearer_from_the_variables_is_judged_by_its_profile(doctor, mesh, monk
         ("agent", ["tasks"]),
         ("observer", ["inbox", "tasks", "queues", "manager", "delivery"]),
     ]:
-        bearer, sentinel = mesh.bearer(profile), tmp_path / "sentinel.creds"
+        bearer = mesh.bearer(profile)
+        sentinel = tmp_path / "sentinel.creds"
         sentinel.write_text(bearer.sentinel_creds)
         command = [sys.executable, "-S", "-c", f"print({bearer()!r})"]
         monkeypatch.setenv("COTAL_LINK", mesh.link)

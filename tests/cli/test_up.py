@@ -30,7 +30,8 @@ def test_it_prints_just_the_link_and_runs_until_ctrl_c(spawn, finish, cli):
 def test_with_auth_it_mints_creds_that_work_and_that_go_with_it(spawn, finish, cli):
     up = spawn("up", "--auth", "--role", "critic", "--json")
     mesh = json.loads(up.stdout.readline())
-    link, creds = mesh["link"], mesh["creds"]
+    link = mesh["link"]
+    creds = mesh["creds"]
     assert "space's name" not in cli("doctor", link).out
     with cotal_sync.connect(link, name="bob", creds=creds["role critic"]) as bob:
         bob.on_task(lambda task: task.reply("fine"))

@@ -21,7 +21,9 @@ class Seen(list):
     """A handler or listener that records what it is given."""
 
     # Endpoints tell handlers apart by equality, so two empty recorders must differ.
-    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
+    __hash__ = object.__hash__
 
     def __call__(self, value):
         self.append(value)

@@ -1,4 +1,4 @@
-"""Posting in bulk, and proving that nothing more is on its way."""
+"""Posting in bulk, proving that nothing more is on its way, and calling the delivery daemon."""
 
 import json
 import uuid
@@ -9,7 +9,8 @@ from tests.support.wire import envelope
 
 def flood(wire, channel, texts, sender="local.raw"):
     """Post without waiting for each post to be stored."""
-    subject, post = f"cotal.main.chat.{sender}.{channel}", envelope("", sender, channel=channel)
+    subject = f"cotal.main.chat.{sender}.{channel}"
+    post = envelope("", sender, channel=channel)
     batch = uuid.uuid4().hex
 
     async def publish():

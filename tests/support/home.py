@@ -40,7 +40,7 @@ class Home:
 
 
 def make_home(tmp_path, monkeypatch):
-    """The process's home is a fresh one, and its working folder is in no project."""
+    """Give the process a fresh home, and a working folder that is in no project."""
     home = Home(tmp_path)
     monkeypatch.setenv("HOME", str(home.path.parent))
     for key in [key for key in os.environ if key.startswith("COTAL_")]:

@@ -19,10 +19,11 @@ class _Manager(KernelManager):
 
 
 class Cell:
-    """``shown`` holds the data of each display and result, as the front end would show it now."""
+    """One run of a cell. ``shown`` holds each display and result, as a front end shows it now."""
 
     def __init__(self):
-        self.stdout = self.stderr = ""
+        self.stdout = ""
+        self.stderr = ""
         self.error = None
         self.shown = []
         self.updates = 0
@@ -35,13 +36,16 @@ class Cell:
 
 
 class Kernel:
+    """An ipykernel process, and a client that runs cells in it."""
+
     def __init__(self, folder):
         self._manager = _Manager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
         self._manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(folder)}, cwd=folder)
         self._client = self._manager.client()
         self._client.start_channels(hb=False)
         self._client.wait_for_ready(PATIENCE * 2)
-        self._cells, self._displays = {}, {}
+        self._cells = {}
+        self._displays = {}
         self._unanswered = None
 
     def _await_reply(self):
@@ -84,7 +88,8 @@ class Kernel:
         self._manager.shutdown_kernel(now=True)
 
     def _apply(self, message):
-        kind, content = message["msg_type"], message["content"]
+        kind = message["msg_type"]
+        content = message["content"]
         cell = self._cells.get(message["parent_header"].get("msg_id"), Cell())
         display_id = content.get("transient", {}).get("display_id")
         if kind == "stream":

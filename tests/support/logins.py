@@ -23,7 +23,8 @@ class Creds:
         holder = Holder(profile, **usual | {"read": (), "post": ()} | rights)
         rows = permissions(holder, "main", nkey, nkey)
         self.text = AUTHORITY.creds(self.key, profile, rows, expires)
-        self.jwt, self.seed = self.text.splitlines()[1], self.key.seed
+        self.jwt = self.text.splitlines()[1]
+        self.seed = self.key.seed
 
 
 def make_bearer(sub=OWNER, **act):
@@ -52,6 +53,6 @@ def reconnects(endpoint):
 
 
 def violations(mesh):
-    """Less the watch deletes of a bearer, which cannot tell that they will be refused."""
+    """What the broker refused, less the watch deletes of a bearer, which has to try them."""
     lines = mesh.permission_violations()
     return [line for line in lines if not re.search(r":u_.*CONSUMER\.DELETE\.KV_", line)]

@@ -70,10 +70,13 @@ class HeldReplies:
     """Keeps back the replies to the next ``count`` requests whose subjects start with a prefix."""
 
     def __init__(self, proxy, wire, prefix, count=1):
-        self._wire, self._prefix, self._count = wire, prefix, count
+        self._wire = wire
+        self._prefix = prefix
+        self._count = count
         self._inboxes = []
         self.replies = Seen()
-        proxy.to_broker, proxy.to_client = self._note_request, self._hold_reply
+        proxy.to_broker = self._note_request
+        proxy.to_client = self._hold_reply
 
     def _note_request(self, frame):
         if self._count and frame.op == "PUB" and frame.subject.startswith(self._prefix):

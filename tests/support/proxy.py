@@ -18,7 +18,10 @@ class Frame(NamedTuple):
 
 
 class Proxy:
-    """``to_broker`` and ``to_client`` map a frame to True (pass), False (drop) or other bytes."""
+    """A proxy for one broker, which records the frames that are ``sent`` and ``received``.
+
+    ``to_broker`` and ``to_client`` map a frame to True (pass), False (drop) or other bytes.
+    """
 
     def __init__(self, port):
         self._rate = None
@@ -26,10 +29,12 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"nats://127.0.0.1:{self.port}"
-        self.sent, self.received = [], []
+        self.sent = []
+        self.received = []
         self.to_broker = self.to_client = lambda frame: True
         self.connections = 0
-        self._refusing = self._closed = False
+        self._refusing = False
+        self._closed = False
         self._flowing = {"up": threading.Event(), "down": threading.Event()}
         self._lock = threading.Lock()
         self._sockets = []
@@ -50,7 +55,8 @@ class Proxy:
         """Drop every connection, with what it held. With ``refuse``, new ones too until resume."""
         with self._lock:
             self._refusing = refuse
-            sockets, self._sockets = self._sockets, []
+            sockets = self._sockets
+            self._sockets = []
         for sock in sockets:
             with contextlib.suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
@@ -85,7 +91,8 @@ class Proxy:
                 return
 
     def _bridge(self, client, broker):
-        number, self.connections = self.connections, self.connections + 1
+        number = self.connections
+        self.connections += 1
         self._sockets += [client, broker]
         for source, sink, direction in ((client, broker, "up"), (broker, client, "down")):
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -16,6 +16,8 @@ def on_a_loop(test):
 
 
 class ScriptedSocket:
+    """The socket under ``conn``, which records what is written and is fed by the test."""
+
     server = Server("nats://scripted")
 
     def __init__(self, **info):
@@ -23,12 +25,14 @@ class ScriptedSocket:
         self.aborted = False
         self.incomplete = 0
         self.stuck = 0
-        self.writes, self.reported = [], []
+        self.writes = []
+        self.reported = []
         self.write = self.writes.append
         self.conn = Connection(self, "_INBOX", self.reported.append)
 
     def attach(self, on_bytes, on_lost):
-        self.feed, self.lose = on_bytes, on_lost
+        self.feed = on_bytes
+        self.lose = on_lost
 
     def announced(self, address):
         return Server(f"nats://{address}")

@@ -51,9 +51,11 @@ class Call:
         self.args = self.body.get("args")
         tokens = self.subject.split(".")
         issued = tokens[3] == "v1"
-        self.rail = ".".join(tokens[: 3 + issued])
-        self.pinned = tokens[5 + issued] if tokens[3 + issued] == "inst" else None
-        self.suffix = tokens[-4 - issued :]
+        rail_length = 4 if issued else 3
+        route = tokens[rail_length:]
+        self.rail = ".".join(tokens[:rail_length])
+        self.pinned = route[2] if route[0] == "inst" else None
+        self.suffix = route[-5:] if issued else route[-4:]
 
     def send(self, body, by=None, endpoint=None, headers=None):
         instance, epoch = by or self.service.incarnation
@@ -92,7 +94,10 @@ class Call:
 
 
 class ScriptedService:
-    """``on`` maps a command to a function of its ``Call``. By default each echoes its arguments."""
+    """A service with a stored contract, whose answers the test gives.
+
+    ``on`` maps a command to a function of its ``Call``. By default each echoes its arguments.
+    """
 
     def __init__(self, wire, name, commands, listen=True):
         self.wire = wire

@@ -14,7 +14,7 @@ _PEM = serialization.Encoding.PEM
 
 
 class Certificates:
-    """``config`` is a broker's ``tls`` block, and ``context`` trusts it."""
+    """A broker's certificate: ``config`` is its ``tls`` block, and ``context`` trusts it."""
 
     def __init__(self, folder, host="127.0.0.1"):
         ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
@@ -35,7 +35,8 @@ class Certificates:
 
 def _certify(name, key, ca_key, *extensions):
     subject, issuer = (x509.Name.from_rfc4514_string(f"CN={cn}") for cn in (name, "ca"))
-    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    now = datetime.datetime.now(datetime.timezone.utc)
+    day = datetime.timedelta(days=1)
     builder = x509.CertificateBuilder(
         issuer, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
     )

@@ -45,7 +45,7 @@ def _encode(body):
 
 
 class Wire:
-    """It may do anything on the mesh, whose space is ``main``. It reconnects after a restart."""
+    """A client that may do anything in the space ``main``, and reconnects after a restart."""
 
     def __init__(self, mesh, **options):
         self._loop = asyncio.new_event_loop()

@@ -22,7 +22,8 @@ def test_it_holds_the_lease_and_answers_probes_and_bad_requests(mesh, wire):
     assert (lease["holder"], lease["ready"], type(lease["since"])) == ("local.delivery", True, int)
     probe = ask_daemon(wire, "cotal.main.live.delivery.local.a", b"")
     assert probe == {"plane": "delivery", "responder": "bound", "instance": probe["instance"]}
-    subject, astray = "cotal.main.ctl.delivery.local.a", wire.subscribe("elsewhere")
+    subject = "cotal.main.ctl.delivery.local.a"
+    astray = wire.subscribe("elsewhere")
     wire.publish(subject, {"op": "anycastTakes", "from": A}, reply="elsewhere")
     assert control(wire, "local.a", "anycastTakes") == {"ok": True, "data": {"takes": True}}
     assert not astray

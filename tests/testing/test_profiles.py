@@ -51,7 +51,8 @@ def test_a_minted_jwt_holds_exactly_the_rows_of_its_profile(mesh):
 
 def test_a_dm_reader_gets_three_rows_and_its_inbox_in_a_private_file(mesh):
     minted = mesh.mint("dm-reader", actor="gate")
-    durable, nats = f"DM_main.dm_local-gate-{minted.lifecycle_uid}", claims_of(minted)["nats"]
+    durable = f"DM_main.dm_local-gate-{minted.lifecycle_uid}"
+    nats = claims_of(minted)["nats"]
     rows = [f"$JS.API.CONSUMER.INFO.{durable}", f"$JS.API.CONSUMER.MSG.NEXT.{durable}"]
     assert nats["pub"] == {"allow": [*rows, f"$JS.ACK.{durable}.>"]}
     assert nats["sub"] == {"allow": [f"_INBOX_{minted.key.public}.>"]}

@@ -109,11 +109,12 @@ def test_an_old_connector_ties_nothing_and_needs_a_row(mesh):
 
 
 @on_both_meshes
-def test_presence_follows_each_turn_in_order(mesh):
+@pytest.mark.parametrize("need", ["approval", "input"])
+def test_presence_follows_each_turn_in_order(mesh, need):
     def script(turn):
         if turn.text == "fail":
             turn.fail("rate_limit")
-        with turn.wait_for_approval():
+        with turn.wait_for_approval() if need == "approval" else turn.wait_for_input():
             pass
 
     user = mesh.connect("user")
@@ -131,7 +132,7 @@ def test_presence_follows_each_turn_in_order(mesh):
         ("idle", "rate_limit"),
         ("working", None),
         ("waiting", None),
-        ("waiting", "approval"),
+        ("waiting", need),
         ("working", None),
         ("idle", None),
         ("offline", None),

@@ -78,7 +78,8 @@ def test_only_a_data_part_with_a_notice_key_looks_like_a_notice(parts):
 
 
 def test_the_shapes_that_the_reference_daemon_writes():
-    taker, previous = {"id": "local.a", "name": "a"}, {"id": "local.b", "name": "b"}
+    taker = {"id": "local.a", "name": "a"}
+    previous = {"id": "local.b", "name": "b"}
     taken = {"state": "taken", "seq": 4, "role": "r", "taker": taker, "at": 9, "previous": previous}
     assert daemon.read_status(taken) == AnycastStatus(
         "taken", 4, "r", Sender("local.a", "a"), Sender("local.b", "b"), 9

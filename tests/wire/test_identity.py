@@ -68,7 +68,8 @@ def test_creds_for_another_space_name_both():
     "change", [{"key": None}, {"actor": "x"}, {"lifecycle_uid": "c" * 26}, {"role": None}]
 )
 def test_a_renewal_may_change_channel_rights_but_not_who_holds_them(change):
-    identity, same = identify(IdentityOptions(), STATIC, MAIN), RIGHTS | {"key": AGENT.key}
+    identity = identify(IdentityOptions(), STATIC, MAIN)
+    same = RIGHTS | {"key": AGENT.key}
     check_successor(identity, parse_creds(Creds(**same).text), MAIN)
     with pytest.raises(CredentialError, match="no renewal"):
         check_successor(identity, parse_creds(Creds(**same | change).text), MAIN)
