@@ -326,9 +326,8 @@ class TurnDriver:
     def _fetch(self, turn: TurnRecord, deadline: float, patience: float) -> int | None:
         """Get a turn's replies into the store. Returns the sequence up to which all are there."""
         if self._engine.credential:
-            patience = min(patience, max(0, deadline - monotonic() - _BRIEF))
             reader = self._session.reader_of(turn.sender["id"])
-            work = partial(reader.engine.read_inbox, patience)
+            work = partial(reader.engine.read_inbox, patience, deadline - _BRIEF)
             failures = reader.store.failures
             read_seq = reader.call("reading the inbox", work, deadline)
             # The inbox commits replies on another thread, whose errors reach no caller.

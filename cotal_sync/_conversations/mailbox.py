@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from time import monotonic
 from typing import TypeGuard
 
 from cotal_sync._engine import CLAIM, Adoption, Delivered, Exchange, Sorting, UnreadDm
@@ -76,11 +77,12 @@ class StoreMailbox:
         return Sorting.FOREIGN if is_foreign else Sorting.NOT_A_REPLY
 
     def exchange(self, request: Exchange) -> Delivered:
+        began = monotonic()
         if not (request.put or request.handled or request.handed_back or request.renewed):
             if not self.store.exists():
                 return Delivered()
             with self.store.transaction(write=False) as tx:
-                news = _read_news(tx, request)
+                news = _read_news(tx, request, began)
                 lists_held = bool(request.held and turns.open_peers(tx))
                 if not (lists_held or self._listed_held or _claimable(tx, request)):
                     return news
@@ -90,7 +92,7 @@ class StoreMailbox:
                 _delete_abandoned(tx)
             listed = self._list_held(tx, request)
             dms = _claim(tx, _claimable(tx, request))
-            news = _read_news(tx, request)._replace(dms=dms)
+            news = _read_news(tx, request, began)._replace(dms=dms)
         self._listed_held = listed
         self._has_put = self._has_put or bool(request.put)
         return news
@@ -105,9 +107,12 @@ class StoreMailbox:
         )
         if not (request.held and turns.open_peers(tx)):
             return False
+        # The store's clock is read first, so that a delay can only make a time too early.
+        offset = tx.now - monotonic()
+        held = [(seq, round(at + offset, 3)) for seq, at in request.held.items()]
         tx.execute(
             "INSERT INTO cotal_held VALUES (?, ?, ?, ?)",
-            [tx.scope, request.asker, json.dumps(request.held), tx.now + _HELD_FOR],
+            [tx.scope, request.asker, json.dumps(held), tx.now + _HELD_FOR],
         )
         return True
 
@@ -215,7 +220,8 @@ def _claim(tx: Transaction, dms: list[UnreadDm]) -> list[UnreadDm]:
     return [dm._replace(envelope=envelopes[dm.number]) for dm in dms]
 
 
-def _read_news(tx: Transaction, request: Exchange) -> Delivered:
+def _read_news(tx: Transaction, request: Exchange, began: float) -> Delivered:
+    """``began`` is a monotonic time from before the transaction."""
     # The order makes PostgreSQL use the index, and not read other inboxes' rows.
     query = f"SELECT 1 {_READY} ORDER BY stored_ns, seq LIMIT 1"
     more = tx.execute(query, [tx.scope, request.inbox, tx.now])
@@ -223,8 +229,10 @@ def _read_news(tx: Transaction, request: Exchange) -> Delivered:
         "SELECT seqs FROM cotal_held WHERE scope = ? AND holder <> ? AND expires_at > ?",
         [tx.scope, request.asker, tx.now],
     )
+    # In order, so that of two reports on one DM the later counts.
+    reports = sorted(report for row in lists for report in json.loads(row[0]))
     return Delivered(
         more=bool(more),
         peers_asked=frozenset(filter(None, turns.open_peers(tx))),
-        held_elsewhere=frozenset(seq for row in lists for seq in json.loads(row[0])),
+        held_elsewhere={seq: began + (at - tx.now) for seq, at in reports},
     )

@@ -73,6 +73,8 @@ class Context:
         #: Moves the endpoint to creds for another identity, if it can be moved. This blocks.
         self.adopt: Callable[[Credential], None] | None = None
         self.watches_creds_file = False
+        #: Whether an earlier session of this endpoint has connected, so that its address is right.
+        self.knows_mesh = False
         self.authed = credential is not None
         #: For work that outlives a connection.
         self.scope = Scope(self.error)

@@ -87,6 +87,8 @@ class Connection:
         #: Whether the broker has said that it is about to shut down.
         self.lame_duck = False
         self.on_lame_duck: Callable[[], object] = lambda: None
+        #: Called when the broker says that a node has joined or left its cluster.
+        self.on_cluster_change: Callable[[], object] = lambda: None
         self.scope = Scope(report)
         #: Why the connection ended, once it has.
         self.closed: str | None = None
@@ -233,8 +235,12 @@ class Connection:
         *,
         reply_beneath: bool = False,
         headers: bytes = b"",
+        accepts: Callable[[Reply], bool] = lambda _: True,
     ) -> asyncio.Future[Reply]:
-        """With ``reply_beneath``, the reply comes to ``<subject>.reply.<UUID>``."""
+        """The first reply that it ``accepts``.
+
+        With ``reply_beneath``, replies come to ``<subject>.reply.<UUID>``.
+        """
         self.check_open()
         answer: asyncio.Future[Reply] = mark_retrieved(asyncio.get_running_loop().create_future())
 
@@ -243,8 +249,10 @@ class Connection:
                 return
             if isinstance(outcome, CotalError):
                 answer.set_exception(outcome)
-            else:
+            elif accepts(outcome):
                 answer.set_result(outcome)
+            else:
+                self._requests[reply] = subject, settle
 
         def clean_up(_: object) -> None:
             timer.cancel()
@@ -358,6 +366,8 @@ class Connection:
             pong.set_result(None)
 
     def _on_info(self, info: dict[str, Any]) -> None:
+        if set(info.get("connect_urls") or ()) != set(self.info.get("connect_urls") or ()):
+            self.on_cluster_change()
         self.info.update(info)
         if type(limit := info.get("max_payload")) is int and limit > 0:
             self.max_payload = limit

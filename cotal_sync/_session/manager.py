@@ -80,6 +80,7 @@ class SessionManager:
         self._failure: str | None = None
         self._warned_of_idle_handlers = False
         self._has_received = False
+        self._knows_mesh = False
 
     @property
     def known_login(self) -> Login | None:
@@ -190,6 +191,7 @@ class SessionManager:
             self._warned_of_idle_handlers = False
             session = self._factory.make(login, lifecycle, self._inbox_position)
             self._logins.settle()
+            session.base_engine.ctx.knows_mesh = self._knows_mesh
             session.earlier_failure = self._failure
             self._failure = None
             self._session = session
@@ -203,6 +205,8 @@ class SessionManager:
         """Go back to being unused, unless another thread has seen to that already."""
         with self.lock:
             if self.lifecycle is lifecycle:
+                if self._session and self._session.base_engine.connections.ever_connected:
+                    self._knows_mesh = True
                 self._session = None
                 self.lifecycle = Lifecycle()
 

@@ -169,7 +169,9 @@ class Succession:
                 sent = turns.all_sent(tx)
             if not any(turn.sender["id"] == old.sender["id"] for turn in sent):
                 return False
-            read_inbox = partial(old.engine.read_inbox, _POLL_INTERVAL)
+            read_inbox = partial(
+                old.engine.read_inbox, _POLL_INTERVAL, monotonic() + _POLL_INTERVAL
+            )
             old.call("reading the inbox", read_inbox, old.deadline(None))
         except CotalError:
             return not old.lifecycle.stop_requested

@@ -1,10 +1,13 @@
-"""What a peer leaves behind in its process when it is stopped and started again."""
+"""A peer that is stopped and started again."""
 
+import concurrent.futures
 import gc
 import weakref
 
-from cotal_sync import CotalEndpoint
-from tests.support import eventually
+import pytest
+
+from cotal_sync import BrokerUnreachableError, CotalEndpoint
+from tests.support import PATIENCE, eventually
 
 
 def test_a_peer_that_was_stopped_and_dropped_lets_go_of_its_handlers(mesh):
@@ -25,3 +28,16 @@ def test_a_peer_that_was_stopped_and_dropped_lets_go_of_its_handlers(mesh):
         return held() is None
 
     eventually(is_collected)
+
+
+def test_after_a_restart_has_failed_a_send_waits_through_the_outage(mesh, proxy):
+    peer = mesh.connect("worker", servers=proxy.url)
+    peer.stop()
+    proxy.cut(refuse=True)
+    with pytest.raises(BrokerUnreachableError):
+        peer.start()
+    sent = peer.futures.unicast("local.absent", "hi", timeout=PATIENCE)
+    assert not concurrent.futures.wait([sent], timeout=1).done
+    assert not peer.health()["ok"]
+    proxy.resume()
+    assert sent.result().seq == 1

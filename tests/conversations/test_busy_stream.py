@@ -1,10 +1,11 @@
-"""Turns on a mesh whose DM stream carries much other traffic."""
+"""Turns on a mesh whose DM stream, or whose shared inbox, carries other traffic."""
 
+import threading
 import time
 
 import pytest
 
-from tests.support import PATIENCE, eventually
+from tests.support import PATIENCE, Seen, eventually
 from tests.support.wire import envelope
 
 
@@ -51,3 +52,50 @@ def test_a_dm_that_a_sibling_has_handled_does_not_make_up_for_a_reply_that_it_ho
     time.sleep(0.2)
     wire.publish(first.reply, b"-NAK")
     assert waiting.result(PATIENCE) == ["first", "last"]
+
+
+@pytest.mark.mesh(auth=True)
+def test_an_answer_for_an_absent_sibling_holds_up_no_turn_and_is_kept(mesh, wire, proxy, caller):
+    mesh.agent("claude")
+    bob = mesh.connect("bob")
+    cut_off = caller(servers=proxy.url)
+    ask = cut_off.futures.ask("bob", "mine")
+    question = bob.receive(PATIENCE)
+    proxy.cut(refuse=True)
+    web = caller()
+    eventually(lambda: not wire.inbox(web)["num_waiting"])
+    question.reply("yours")
+    assert web.ask("claude", "q", timeout=PATIENCE).text == "answer to: q"
+    eventually(lambda: wire.is_drained(web))
+    proxy.resume()
+    assert ask.result(PATIENCE).text == "yours"
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_turn_ends_beside_a_sibling_that_is_never_without_a_dm(mesh, caller, background):
+    mesh.agent("claude")
+    running = Seen()
+    done = threading.Event()
+    service = caller()
+
+    @service.on_dm(threads=8, ordered=False)
+    def handle(dm):
+        running(dm)
+        done.wait(2 * PATIENCE if dm.text == "slow" else 0.7)
+
+    service.start()
+    other = mesh.endpoint("other")
+    other.unicast(service.id, "slow")
+    running.wait()
+
+    def keep_busy():
+        for _ in range(10 * PATIENCE):
+            if not done.wait(0.2):
+                other.unicast(service.id, "quick")
+
+    background(keep_busy)
+    try:
+        assert caller().ask("claude", "q", timeout=PATIENCE).text == "answer to: q"
+    finally:
+        done.set()
+    assert running.texts.count("slow") == 1

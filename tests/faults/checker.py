@@ -198,7 +198,7 @@ class Checker:
             if peer := not_found.get(call.number):
                 if self._was_live(peer, call.open_at - plan.PRESENCE_TTL, call.at):
                     yield f"the heartbeats of {peer} were reaching the broker: {call}"
-            elif call.outcome not in _OUTCOMES and not self._found_no_bucket(call):
+            elif call.outcome not in _OUTCOMES:
                 yield f"no fault explains it: {call}"
 
     def deadlines_hold(self):
@@ -287,17 +287,6 @@ class Checker:
             for call in self._task_calls
             if call.number in self._first_handled
             for kill in kills
-        )
-
-    def _found_no_bucket(self, call):
-        """Whether the call waited for a first connection, to a space with no presence bucket."""
-        wipes = [fault for fault in self._history[Injected] if fault.kind == "wipe_presence"]
-        return call.outcome == "broker-error" and any(
-            (start.actor, start.call) == (call.actor, "start")
-            and start.began < call.at
-            and call.open_at < start.at + SLACK
-            and _overlap(wipes, start.began - SLACK, start.at)
-            for start in self._history[LifecycleCall]
         )
 
     def _rebound_to_an_empty_bucket(self, verdict):

@@ -59,7 +59,6 @@ OFFLINE = ReportedOffline("sender0", PEER, 19.5)
 CALLER_OFFLINE = OFFLINE._replace(actor="asker0")
 REBIND = Rebound("asker0", 19.5)
 REFUSED = UNSENT._replace(outcome="broker-error", deadline=30.0, open_at=19.1, at=19.1)
-STARTING = LifecycleCall("sender0", "start", "broker-error", began=18.9, deadline=20.9, at=19.1)
 STOP = START._replace(call="stop", began=2.5, deadline=4.5, at=2.9)
 RESTART = [STOP, START._replace(began=3.0, deadline=5.0, at=3.1)]
 
@@ -144,13 +143,9 @@ PLANTED = {
     },
     "errors_are_true": {
         "a running peer called unknown": UNKNOWN_PEER,
-        "a running endpoint's send refused for a wipe": {
+        "a send refused for a wipe": {
             "remove": [UNSENT],
             "add": [REFUSED, WIPE],
-        },
-        "a starting endpoint's send refused for nothing": {
-            "remove": [UNSENT],
-            "add": [REFUSED, STARTING],
         },
         "a passing refusal taken for final": changed(UNSENT, outcome="not-sent"),
     },
@@ -209,10 +204,6 @@ ALLOWED = {
         UNSENT, Starved("sender0", 9.0, 9.9), open_at=10.0, at=10.0
     ),
     "a settled future that is noticed late": changed(UNSENT, at=12.0),
-    "a first connection that finds no bucket": {
-        "remove": [UNSENT],
-        "add": [REFUSED, STARTING, WIPE],
-    },
     "a silent peer called unknown": UNKNOWN_PEER | {"remove": [UNSENT, *BEATS[12:19]]},
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import random
 from collections.abc import AsyncIterator, Iterable
 from time import monotonic
 
@@ -16,7 +17,7 @@ from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._nats.connection import Connection
-from cotal_sync._nats.jetstream import TOO_MANY_CONSUMERS, has_code, is_transient
+from cotal_sync._nats.jetstream import TOO_MANY_CONSUMERS, has_code, is_clustered, is_transient
 from cotal_sync._nats.scope import Condition
 from cotal_sync._wire.registry import Policy
 from cotal_sync.errors import CotalError, PermissionDeniedError
@@ -25,6 +26,8 @@ from cotal_sync.types import JoinResult
 _BOOT_PATIENCE = 2.0
 #: Seconds for which a gap may stay unreadable before live posts go on without it.
 _GAP_PATIENCE = 60.0
+#: The range of seconds that a cluster's routes get to settle. Members spread out over it.
+_SETTLING = 3.0, 6.0
 
 
 class ChannelManager:
@@ -48,6 +51,7 @@ class ChannelManager:
         self._busy: set[str] = set()
         self._freed = Condition()
         self._catching_up: dict[str, asyncio.Task[None]] = {}
+        self._verifying: asyncio.Task[None] | None = None
         dispatcher.on_milestone = self._on_milestone
 
     @property
@@ -73,6 +77,7 @@ class ChannelManager:
         finally:
             if self._subscriptions.get(channel) is subscription:
                 self._memberships.keep_joining(connections.conn, channel, policy)
+                self._verify_later(connections.conn)
 
     async def leave(self, channel: str) -> bool:
         """Also ends a membership that an earlier run left behind."""
@@ -123,8 +128,12 @@ class ChannelManager:
         for channel, subscription in self._subscriptions.items():
             if subscription.flowing is not conn and channel not in self._busy:
                 self._read_gap_soon(conn, subscription)
+        conn.on_cluster_change = lambda: self._verify_later(conn)
+        self._verify_later(conn)
 
     def stop(self) -> None:
+        if self._verifying:
+            self._verifying.cancel()
         for channel, subscription in list(self._subscriptions.items()):
             subscription.release_held()
             self._drop(channel)
@@ -186,6 +195,30 @@ class ChannelManager:
                     subscription.flow(conn)
                     return
             await asyncio.sleep(0.5)
+
+    def _verify_later(self, conn: Connection | None) -> None:
+        if conn and is_clustered(conn) and self._subscriptions:
+            if self._verifying:
+                self._verifying.cancel()
+            self._verifying = conn.scope.spawn(self._verify(conn))
+
+    async def _verify(self, conn: Connection) -> None:
+        """Read from history any posts that did not come live.
+
+        A post is dropped without notice where two nodes have no route between them, or one has
+        not heard of a new subscription yet.
+        """
+        await asyncio.sleep(random.uniform(*_SETTLING))
+        try:
+            # Live posts go on flowing for as long as the stream cannot be read.
+            latest = StreamPosition.of(await self._ctx.connections.retrying(self._history.describe))
+        except CotalError:
+            return
+        for channel, subscription in self._subscriptions.items():
+            is_idle = subscription.flowing is conn and channel not in self._busy
+            if is_idle and subscription.replays and subscription.position != latest:
+                subscription.flowing = None
+                self._read_gap_soon(conn, subscription)
 
     def _on_milestone(self) -> None:
         if conn := self._ctx.connections.conn:

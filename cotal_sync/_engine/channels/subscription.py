@@ -102,6 +102,8 @@ class ChannelSubscription:
         self._unheld = 0
         #: Whether the join is through, though a long replay may be going on in the background.
         self.joined = False
+        #: Whether the channel's policy lets a gap be read.
+        self.replays = False
         #: Posts that were stored up to this sequence are older than the join.
         self._joined_at = 0
         #: Every post up to here has been seen. It is None until the join has found its place.
@@ -160,6 +162,7 @@ class ChannelSubscription:
         # Read after subscribing, or a post made in between would reach neither path.
         info = await self._history.describe(conn)
         watermark = StreamPosition.of(info)
+        self.replays = policy.replay
         count = 0
         replayed = self.position is None and floor is None
         if self.position is None:

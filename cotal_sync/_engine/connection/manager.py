@@ -16,11 +16,12 @@ from cotal_sync._engine.connection.domain import check_domain
 from cotal_sync._engine.context import Context
 from cotal_sync._nats.client import silent
 from cotal_sync._nats.connection import Connection
-from cotal_sync._nats.jetstream import is_clustered, is_transient
+from cotal_sync._nats.jetstream import STREAM_NOT_FOUND, has_code, is_clustered, is_transient
 from cotal_sync._nats.scope import Condition, mark_retrieved
 from cotal_sync._rules.backoff import redial_delay
 from cotal_sync.errors import (
     AuthenticationError,
+    BrokerUnreachableError,
     CotalError,
     CotalTimeoutError,
     CredentialExpiredError,
@@ -133,7 +134,13 @@ class ConnectionManager:
 
     def timed_out(self, what: str) -> CotalError:
         """The error for a call whose deadline has passed."""
-        if self.conn or self.ever_connected or self.open or self._in_cluster:
+        if (
+            self.conn
+            or self.ever_connected
+            or self.open
+            or self._in_cluster
+            or self._ctx.knows_mesh
+        ):
             why = "" if self.conn else f": {self.not_connected()}"
             return CotalTimeoutError(f"{what} timed out{why}")
         return silent(", ".join(self._ctx.settings.connect_options.servers))
@@ -164,11 +171,13 @@ class ConnectionManager:
             await asyncio.wait([self._task])
 
     async def _run(self) -> None:
+        self._down_since = monotonic()
         while True:
             requests = self._requests
             self._requests = []
             error = await self._outlast_election(requests)
-            if error and not self.ever_connected:
+            giving_up = error is not None and not self._is_outage(error)
+            if giving_up:
                 requests = requests + self._requests
                 self._requests = []
                 self._task = None
@@ -180,7 +189,7 @@ class ConnectionManager:
                         request.done.set_result(None)
             if error and not self.conn:
                 self._failed(error)
-            if not self.ever_connected:
+            if giving_up:
                 return
             await self._pause(failed=error is not None)
 
@@ -286,10 +295,17 @@ class ConnectionManager:
         self.last_error = error
         if self.ever_connected and news:
             (self._ctx.error if self._is_final(error) else self._ctx.warning)(error)
-        if not self.ever_connected or self._is_final(error):
+        if not self._is_outage(error) or self._is_final(error):
             self._verdicts += 1
             self._binder.give_up(error)
             self._changed.notify_all()
+
+    def _is_outage(self, error: CotalError) -> bool:
+        """Whether to go on dialling. A first use fails at once, since its options may be wrong."""
+        if self.ever_connected:
+            return True
+        is_away = isinstance(error, BrokerUnreachableError) or has_code(error, STREAM_NOT_FOUND)
+        return self._ctx.knows_mesh and (is_away or is_transient(error))
 
     def _is_final(self, error: CotalError) -> bool:
         """Whether only the user can mend it. A good bearer is refused while its issuer is down."""

@@ -102,7 +102,8 @@ class Inbox(DmDispatcher):
             self.reclaim(conn, missed, set())
         elif ask := self.asks.oldest:
             first = max(ask.after_seq, info["ack_floor"]["stream_seq"]) + 1
-            self.reclaim(conn, range(first, last + 1), self.known_not_replies())
+            known = self.known_not_replies() | self.held_elsewhere.keys()
+            self.reclaim(conn, range(first, last + 1), known)
 
     def demand(self) -> int:
         room = super().demand()
@@ -281,14 +282,20 @@ class Inbox(DmDispatcher):
         age = self.window.age_of(lease)
         deliveries = lease.metadata.deliveries
         shares_store = sibling.asker[:4] == self.asker[:4]
+        reserved_for = min(120, sibling.deadline / 1000 - now)
         if self._ctx.identity.private:
             self._done(inbound)  # The asker has the same actor, but an inbox and a copy of its own.
         elif not lease.reply or sibling.is_gone(now, age, deliveries):
             self._late(inbound)  # The store has kept it for the sibling for long enough.
-        elif shares_store and age > _SLOW_ASK and self._is_crowded():
-            self._move(inbound, sibling, min(120, sibling.deadline / 1000 - now))
-        else:
+        elif not shares_store:
             self._hand_back(inbound, asking.sibling_delay(age, deliveries))
+        elif age > _SLOW_ASK and self._is_crowded():
+            self._move(inbound, sibling, reserved_for)
+        elif age > _SLOW_ASK and self._peers_asked and self._may_move(inbound):
+            # While it goes round, no turn can tell that it has had all its replies.
+            self.overflow.put(inbound, sibling, reserved_for)
+        else:
+            self._hand_back_uncounted(inbound, asking.sibling_delay(age, deliveries))
 
     def _record(self, inbound: InboundMessage, match: Match | Sibling) -> None:
         self._recorder.add(self._dm(inbound), None, partial(self._sorted, inbound, match))
@@ -314,9 +321,9 @@ class Inbox(DmDispatcher):
         elif outcome is Sorting.FOREIGN:
             self._leave_to_other_store(inbound, inbound.lease)
         elif outcome is Sorting.TOO_EARLY:
-            self._hand_back_unsorted(inbound, min(1.0, 0.05 * inbound.lease.metadata.deliveries))
+            self._hand_back_uncounted(inbound, min(1.0, 0.05 * inbound.lease.metadata.deliveries))
         else:
-            self._hand_back_unsorted(inbound, 1.0)
+            self._hand_back_uncounted(inbound, 1.0)
         self.consumer.refresh()
 
     def _leave_to_other_store(self, inbound: InboundMessage, lease: Lease) -> None:

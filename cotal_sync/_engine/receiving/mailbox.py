@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cotal_sync._rules.turns import Dm
@@ -59,8 +59,9 @@ class Exchange(NamedTuple):
     #: How many unread DMs there is room for, and whether we want answers kept for our asks.
     room: int
     asking: bool
-    #: The broker's DMs that this process has had for a while, and knows to be no replies.
-    held: Sequence[int]
+    #: The broker's DMs that this process knows to be no replies, each with the last monotonic
+    #: time at which it was unacknowledged.
+    held: Mapping[int, float]
 
 
 class Delivered(NamedTuple):
@@ -72,7 +73,7 @@ class Delivered(NamedTuple):
     #: The peers that have an open turn, who may have left the roster.
     peers_asked: frozenset[str] = frozenset()
     #: What the siblings have given as ``held``.
-    held_elsewhere: frozenset[int] = frozenset()
+    held_elsewhere: Mapping[int, float] = {}
 
 
 #: Seconds for which a DM from the store is one process's, unless it is renewed.

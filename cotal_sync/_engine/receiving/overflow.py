@@ -43,7 +43,7 @@ class OverflowOwner(Protocol):
 
     def has_slow_ask(self) -> bool: ...
 
-    def long_held(self) -> list[int]: ...
+    def recently_held(self) -> dict[int, float]: ...
 
     def on_stored(self, lease: Lease, envelope: bytes) -> None: ...
 
@@ -149,7 +149,7 @@ class Overflow:
             renewed=[lease.number for lease in due],
             room=0 if stopping else min(_MAX_TAKEN, max(0, self._owner.room_for_stored())),
             asking=self._shared and self._owner.has_slow_ask(),
-            held=self._owner.long_held() if self._ctx.authed else [],
+            held=self._owner.recently_held() if self._ctx.authed else {},
         )
         try:
             news = await self._ctx.host.offload(partial(self._mailbox.exchange, request))

@@ -15,6 +15,7 @@ from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
+from cotal_sync._rules.ack_counts import AckCounts
 from cotal_sync._rules.turns import Dm
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.jsontext import Json
@@ -23,8 +24,7 @@ from cotal_sync.errors import BadMessageError
 _PAGE = 256
 _PAGE_BYTES = 8 * 1024 * 1024
 # Long enough for a sibling to have told the store which DMs it is handling.
-_RECLAIM_AFTER = 2.5
-_REDELIVERY_TIME = 0.3
+_REPORT_TIME = 2.5
 # Long enough for a sibling to have stored a reply that it had just been given.
 _RECORDING_TIME = 0.2
 
@@ -48,7 +48,8 @@ class ReplyReader:
         self._subscribed: dict[str, Connection] = {}
         #: Since when DMs that we know nothing of have been unacknowledged.
         self._stuck_since = math.inf
-        self._reclaimed_at = -math.inf
+        #: When the inbox was created, and the sequence up to which it was last found settled.
+        self._settled = "", 0
 
     async def last_seq(self, conn: Connection) -> int:
         return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
@@ -94,57 +95,57 @@ class ReplyReader:
             self._subscribed[address] = conn
             conn.subscribe(self._ctx.space.delivery_subject("dm", "*.*", address), on_dm)
 
-    async def read_inbox(self, conn: Connection, patience: float) -> int | None:
+    async def read_inbox(self, conn: Connection, patience: float, deadline: float) -> int | None:
         """Pull until every reply that the inbox held is in the store, whoever put it there.
 
-        Returns the sequence up to which that is so, or None if the patience ran out.
+        Returns the sequence up to which that is so, or None if the patience ran out. Where
+        siblings hold DMs it waits longer, for their next report, but not past the deadline.
         """
-        deadline = monotonic() + patience
+        inbox = self._inbox
+        began = monotonic()
         goal: int | None = None
-        recorded_by = math.inf
+        counts = AckCounts()
         pause = 0.002
-        await self._inbox.await_store()
+        await inbox.await_store()
         while True:
-            self._inbox.want_replies()
-            info = await self._inbox.consumer.check(conn)
+            inbox.want_replies()
+            info = await inbox.consumer.check(conn)
             if goal is None and not info["num_pending"]:
                 goal = info["delivered"]["stream_seq"]
-                recorded_by = monotonic() + _RECORDING_TIME
-            if goal is not None and self._is_settled(conn, info, goal):
-                if self._is_count_exact(info, goal) or monotonic() >= recorded_by:
-                    self._stuck_since = math.inf
-                    return goal
-            elif monotonic() >= deadline:
+            if goal is not None and await self._is_settled(conn, info, goal, counts):
+                self._settled = info["created"], goal
+                self._stuck_since = math.inf
+                return goal
+            if inbox.held_elsewhere:
+                patience = max(patience, _REPORT_TIME)
+            if monotonic() >= min(began + patience, deadline):
                 return None
             await asyncio.sleep(pause)
             pause = min(0.05, pause * 2)
 
-    def _is_count_exact(self, info: Json, goal: int) -> bool:
-        """Whether ``_is_settled`` can have counted no DM that a sibling has since acknowledged.
-
-        Such a DM would make up for a reply that a sibling is still recording.
-        """
-        if info["ack_floor"]["stream_seq"] >= goal or not info["num_ack_pending"]:
-            return True
-        return self._inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
-
-    def _is_settled(self, conn: Connection, info: Json, goal: int) -> bool:
-        """Whether no unacknowledged DM up to ``goal`` can be a reply.
-
-        The broker gives only their number. One that no live process owns up to went to a process
-        that has died, and would otherwise come back only after the ack wait.
-        """
+    async def _is_settled(self, conn: Connection, info: Json, goal: int, counts: AckCounts) -> bool:
+        """Whether no DM up to ``goal`` can be a reply that the store does not have."""
+        inbox = self._inbox
         floor = info["ack_floor"]["stream_seq"]
-        pending = range(floor + 1, info["delivered"]["stream_seq"] + 1)
-        ours = {seq for seq in self._inbox.known_not_replies() if seq in pending}
-        if floor >= goal or info["num_ack_pending"] <= len(ours):
+        if floor >= goal or self._settled == (info["created"], goal):
             return True
+        ours = inbox.known_not_replies()
+        seqs = range(floor + 1, info["delivered"]["stream_seq"] + 1)
+        counts.add(monotonic(), info["num_ack_pending"], seqs, ours)
+        if not counts.is_any_explained(inbox.held_elsewhere):
+            self._reclaim_if_stuck(conn, range(floor + 1, goal + 1), ours)
+            return False
+        if info["num_ack_pending"] and not inbox.durable.ack_floor.saw_all(
+            info["delivered"]["consumer_seq"]
+        ):
+            # A sibling that reconnects may fetch a DM that we have counted, and acknowledge it.
+            await asyncio.sleep(counts.first_at + _RECORDING_TIME - monotonic())
+        return True
+
+    def _reclaim_if_stuck(self, conn: Connection, seqs: range, ours: set[int]) -> None:
+        """A DM that no process owns up to went to one that died, and would wait an ack wait."""
         now = monotonic()
         self._stuck_since = min(self._stuck_since, now)
-        if now - self._stuck_since < _RECLAIM_AFTER:
-            return False
-        known = ours | {seq for seq in self._inbox.held_elsewhere if seq in pending}
-        if now - self._reclaimed_at > _RECLAIM_AFTER:
-            self._reclaimed_at = now
-            self._inbox.reclaim(conn, range(floor + 1, goal + 1), known)
-        return now - self._reclaimed_at > _REDELIVERY_TIME and info["num_ack_pending"] <= len(known)
+        if now - self._stuck_since > _REPORT_TIME:
+            self._stuck_since = now
+            self._inbox.reclaim(conn, seqs, ours | self._inbox.held_elsewhere.keys())

@@ -7,6 +7,8 @@ nobody here wants is parked or handed back only while there are few, and then mo
 from __future__ import annotations
 
 import math
+from collections import deque
+from collections.abc import Mapping
 from time import monotonic
 
 from cotal_sync._engine.context import Context
@@ -31,7 +33,8 @@ _CROWDED_FOR = 60.0
 #: The share that may be queued for a handler. An ask pulls more than the handler asks for.
 _QUEUED_SHARE = 0.7
 _LINGER = 0.05
-_LONG_HELD = 0.5
+# A sibling that waits for a turn asks about the last few seconds only.
+_HELD_MEMORY = 3.0
 _STORED_AHEAD = 32
 
 
@@ -55,7 +58,9 @@ class DmDispatcher(DurableDispatcher):
         self._delayed: dict[int, tuple[float, bool]] = {}
         self._crowded_at = -math.inf
         self._peers_asked: frozenset[str] = frozenset()
-        self.held_elsewhere: frozenset[int] = frozenset()
+        self.held_elsewhere: Mapping[int, float] = {}
+        #: While a turn is open: the latest sequences that we acknowledged, each with the time.
+        self._acknowledged: deque[tuple[int, float]] = deque(maxlen=_WINDOW)
         self._idle_check = Timer(ctx.scope, self.consumer.refresh)
 
     @property
@@ -119,8 +124,8 @@ class DmDispatcher(DurableDispatcher):
 
     def known_not_replies(self) -> set[int]:
         """The sequences of the broker's DMs that this process holds or has put off."""
-        held = {lease.metadata.seq for lease in self._leases.held if lease.reply}
-        return held | self._still_delayed().keys()
+        leases = [lease for lease in self._leases.held if lease.reply and not lease.lost]
+        return {lease.metadata.seq for lease in leases} | self._still_delayed().keys()
 
     # Dispatching.
 
@@ -196,8 +201,8 @@ class DmDispatcher(DurableDispatcher):
             if len(self._delayed) > 2 * _WINDOW:
                 self._still_delayed()
 
-    def _hand_back_unsorted(self, inbound: InboundMessage, delay: float) -> None:
-        """Hand back a DM that may yet turn out to be a reply."""
+    def _hand_back_uncounted(self, inbound: InboundMessage, delay: float) -> None:
+        """Hand back a DM that may be a reply, or that a sibling may fetch before it is due."""
         assert inbound.lease
         self._hand_back(inbound, delay)
         self._delayed.pop(inbound.lease.metadata.seq, None)
@@ -223,6 +228,8 @@ class DmDispatcher(DurableDispatcher):
 
     def _settled(self, lease: Lease) -> None:
         self.durable.ack_floor.settled(lease.metadata.seq)
+        if self._peers_asked and lease.reply:
+            self._acknowledged.append((lease.metadata.seq, monotonic()))
 
     def _has_successor(self) -> bool:
         return not self._ctx.identity.private
@@ -285,10 +292,10 @@ class DmDispatcher(DurableDispatcher):
     def has_slow_ask(self) -> bool:
         return False
 
-    def long_held(self) -> list[int]:
-        recently = monotonic() - _LONG_HELD
-        new = {lease.metadata.seq for lease in self._leases.held if lease.received_at > recently}
-        return sorted(self.known_not_replies() - new)
+    def recently_held(self) -> dict[int, float]:
+        now = monotonic()
+        acknowledged = {seq: at for seq, at in self._acknowledged if at > now - _HELD_MEMORY}
+        return acknowledged | dict.fromkeys(self.known_not_replies(), now)
 
     def on_stored(self, lease: Lease, envelope: bytes) -> None:
         sender = jsontext.load_object(envelope)["from"]["id"]
