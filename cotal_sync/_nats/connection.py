@@ -235,12 +235,8 @@ class Connection:
         *,
         reply_beneath: bool = False,
         headers: bytes = b"",
-        accepts: Callable[[Reply], bool] = lambda _: True,
     ) -> asyncio.Future[Reply]:
-        """The first reply that it ``accepts``.
-
-        With ``reply_beneath``, replies come to ``<subject>.reply.<UUID>``.
-        """
+        """With ``reply_beneath``, the reply comes to ``<subject>.reply.<UUID>``."""
         self.check_open()
         answer: asyncio.Future[Reply] = mark_retrieved(asyncio.get_running_loop().create_future())
 
@@ -249,10 +245,8 @@ class Connection:
                 return
             if isinstance(outcome, CotalError):
                 answer.set_exception(outcome)
-            elif accepts(outcome):
-                answer.set_result(outcome)
             else:
-                self._requests[reply] = subject, settle
+                answer.set_result(outcome)
 
         def clean_up(_: object) -> None:
             timer.cancel()

@@ -7,7 +7,6 @@ import base64
 import json
 import re
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -110,8 +109,7 @@ async def _request_repeatedly(
     conn: Connection, subject: str, payload: bytes, timeout: float
 ) -> Reply:
     """The first answer to any copy of a request. One that finds no leader is never answered."""
-    request = partial(conn.request, subject, payload, timeout, accepts=_is_authoritative)
-    copies = [request()]
+    copies = [conn.request(subject, payload, timeout)]
     try:
         while True:
             await asyncio.wait(copies, timeout=_REPEAT_AFTER, return_when=asyncio.FIRST_COMPLETED)
@@ -122,25 +120,10 @@ async def _request_repeatedly(
             for copy in copies:
                 if copy.done():
                     return copy.result()
-            copies.append(request())
+            copies.append(conn.request(subject, payload, timeout))
     finally:
         for copy in copies:
             copy.cancel()
-
-
-def _is_authoritative(reply: Reply) -> bool:
-    """False for a stream's description that comes from a follower, whose state may be old.
-
-    For ten seconds after a restart, the node that first led a stream answers beside its leader.
-    """
-    try:
-        answer = read_answer("", reply)
-    except BrokerError:
-        return True
-    cluster = answer.get("cluster", {})
-    # A node lists every replica but its own.
-    others = [replica["name"] for replica in cluster.get("replicas", ())]
-    return "state" not in answer or not others or cluster.get("leader") not in (None, *others)
 
 
 async def find(conn: Connection, subject: str, body: Json | None = None) -> Json | None:

@@ -125,9 +125,8 @@ class ChannelManager:
                 subscription.flow(new)
 
     def resume(self, conn: Connection) -> None:
-        for channel, subscription in self._subscriptions.items():
-            if subscription.flowing is not conn and channel not in self._busy:
-                self._read_gap_soon(conn, subscription)
+        for subscription in self._subscriptions.values():
+            self._keep_flowing(subscription)
         conn.on_cluster_change = lambda: self._verify_later(conn)
         self._verify_later(conn)
 
@@ -142,7 +141,9 @@ class ChannelManager:
         def on_refusal(error: PermissionDeniedError) -> None:
             self._refused(channel, error)
 
-        return ChannelSubscription(self._ctx, channel, self._posts, self._history, on_refusal)
+        return ChannelSubscription(
+            self._ctx, channel, self._posts, self._history, on_refusal, self._keep_flowing
+        )
 
     async def _subscribe(self, conn: Connection, subscription: ChannelSubscription) -> Policy:
         try:
@@ -161,9 +162,9 @@ class ChannelManager:
         return await subscription.catch_up(conn, policy)
 
     def _keep_flowing(self, subscription: ChannelSubscription) -> None:
-        """A join that ended early, or on an old connection, finishes in the background."""
+        """Read a gap in the background, or finish a join that ended early."""
         conn = self._ctx.connections.conn
-        if conn and subscription.flowing is not conn:
+        if conn and subscription.flowing is not conn and subscription.channel not in self._busy:
             self._read_gap_soon(conn, subscription)
 
     def _read_gap_soon(self, conn: Connection, subscription: ChannelSubscription) -> None:
@@ -214,11 +215,9 @@ class ChannelManager:
             latest = StreamPosition.of(await self._ctx.connections.retrying(self._history.describe))
         except CotalError:
             return
-        for channel, subscription in self._subscriptions.items():
-            is_idle = subscription.flowing is conn and channel not in self._busy
-            if is_idle and subscription.replays and subscription.position != latest:
-                subscription.flowing = None
-                self._read_gap_soon(conn, subscription)
+        for subscription in self._subscriptions.values():
+            if subscription.position != latest:
+                subscription.check_for_gap()
 
     def _on_milestone(self) -> None:
         if conn := self._ctx.connections.conn:

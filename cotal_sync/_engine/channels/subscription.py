@@ -6,6 +6,7 @@ import asyncio
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
 from cotal_sync._engine.channels import history
@@ -26,6 +27,8 @@ _SLICE = 500
 _READS = 4
 _STORE_WAIT = 0.05
 _ROOM_WAIT = 0.02
+#: Seconds in which some of a cluster's nodes may not know of a new subscription yet.
+_SPREADING = 10.0
 
 
 class StreamPosition(NamedTuple):
@@ -85,11 +88,13 @@ class ChannelSubscription:
         dispatcher: ChannelDispatcher,
         reader: HistoryReader,
         on_refusal: Callable[[PermissionDeniedError], None],
+        on_gap: Callable[[ChannelSubscription], None],
     ) -> None:
         self._ctx = ctx
         self._posts = dispatcher
         self._history = reader
         self._on_refusal = on_refusal
+        self._on_gap = on_gap
         self.channel = channel
         self._own_id = ctx.identity.id
         self._subject = ctx.space.channel_filter(channel)
@@ -103,7 +108,9 @@ class ChannelSubscription:
         #: Whether the join is through, though a long replay may be going on in the background.
         self.joined = False
         #: Whether the channel's policy lets a gap be read.
-        self.replays = False
+        self._replays = False
+        #: Whether history must be read afresh before a held post is delivered.
+        self._in_doubt = False
         #: Posts that were stored up to this sequence are older than the join.
         self._joined_at = 0
         #: Every post up to here has been seen. It is None until the join has found its place.
@@ -111,14 +118,22 @@ class ChannelSubscription:
         self._next_position: StreamPosition | None = None
 
     async def listen(self, conn: Connection) -> None:
+        spread_by = monotonic() + _SPREADING if jetstream.is_clustered(conn) else 0
+        heard: set[str] = set()
+
         def on_post(subject: str, _reply: str, headers: bytes, body: bytes) -> None:
             try:
                 envelope = open_envelope("channel", subject, headers, body)
             except BadMessageError as error:
                 self._ctx.reject(error)
                 return
-            if envelope["from"]["id"] == self._own_id:
+            sender = envelope["from"]["id"]
+            if sender == self._own_id:
                 return
+            if spread_by and sender not in heard and monotonic() < spread_by:
+                # Its node may have dropped its earlier posts, which must not be overtaken.
+                heard.add(sender)
+                self.check_for_gap()
             if conn is self.flowing:
                 self._posts.accept(envelope, len(body))
             else:
@@ -130,6 +145,13 @@ class ChannelSubscription:
             self._sids[conn] = await conn.subscribe_confirmed(
                 self._subject, on_post, self._on_refusal
             )
+
+    def check_for_gap(self) -> None:
+        """Hold live posts back until history has given any that did not come live."""
+        self._in_doubt = True
+        if self.flowing and self._replays:
+            self.flowing = None
+            self._on_gap(self)
 
     def is_listening(self, conn: Connection) -> bool:
         return conn in self._sids
@@ -160,9 +182,10 @@ class ChannelSubscription:
         not flowing yet, and a later call goes on from there.
         """
         # Read after subscribing, or a post made in between would reach neither path.
+        self._in_doubt = False
         info = await self._history.describe(conn)
         watermark = StreamPosition.of(info)
-        self.replays = policy.replay
+        self._replays = policy.replay
         count = 0
         replayed = self.position is None and floor is None
         if self.position is None:
@@ -231,9 +254,10 @@ class ChannelSubscription:
     async def _read_gap(self, conn: Connection, gap: _GapRead) -> bool:
         """Deliver history page by page, and then the held posts. Returns whether all is through."""
         while True:
-            if (gap.unread or self._unheld) and not await self._read_page(conn, gap):
+            must_read = gap.unread or self._unheld or self._in_doubt
+            if must_read and not await self._read_page(conn, gap):
                 return False
-            if gap.unread:
+            if gap.unread or self._in_doubt:
                 continue
             for key in list(self._held):
                 if not await self._wait_for_room(self._held[key][0], gap):
@@ -246,9 +270,11 @@ class ChannelSubscription:
 
     async def _read_page(self, conn: Connection, gap: _GapRead) -> bool:
         assert self.position
-        if self._unheld:
-            gap.begin_another()
+        if self._unheld or self._in_doubt:
+            if self._unheld:
+                gap.begin_another()
             self._unheld = 0
+            self._in_doubt = False
             gap.info = await self._history.describe(conn)
         live = self._held_keys()
         page = await self._history.read_next(conn, self._subject, gap.info, self.position.seq)
