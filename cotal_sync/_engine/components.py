@@ -124,6 +124,10 @@ class Components:
             await self._undo_peer(conn)
         if not (ctx.authed or ctx.settings.read_once):
             await provision.set_up_open_space(ctx, conn)
+        # A cluster may be slow to bind the rest, and we must not seem to have gone meanwhile.
+        beats_early = registering and not first and is_clustered(conn)
+        if beats_early:
+            await self.writer.bind(conn, first=False)
         if self.cache.watching:
             watch = partial(self.watch.bind, registering=registering)
             await self._bind_feature(conn, watch, self.watch.catch_up, first=first)
@@ -139,12 +143,16 @@ class Components:
         await self.taps.bind(conn)
         await self._step(self.responders.bind(conn), vital=False)
         # Last, so that a peer that appears in the roster is ready, and a bad one never appears.
-        if registering:
-            await self.writer.bind(conn, first=first)
-        if registering and first and self.cache.watching:
-            # The write's ack can beat the watch's echo, and roster() should list us at once.
-            await self.cache.changed.wait_for(lambda: ctx.identity.id in self.cache.roster.rows, 1)
+        if registering and not beats_early:
+            await self._register(conn, first=first)
         self._bound_as_peer = peer
+
+    async def _register(self, conn: Connection, *, first: bool) -> None:
+        await self.writer.bind(conn, first=first)
+        if first and self.cache.watching:
+            # The write's ack can beat the watch's echo, and roster() should list us at once.
+            own_id = self.ctx.identity.id
+            await self.cache.changed.wait_for(lambda: own_id in self.cache.roster.rows, 1)
 
     async def _undo_peer(self, conn: Connection) -> None:
         """A start that failed halfway may have joined channels and written a roster row."""
@@ -220,7 +228,6 @@ class Components:
         deadline = monotonic() + CLOSE_TIMEOUT
         self._end_rebinds()
         self.outbox.detach()
-        self.writer.pause()
         for consumer in self.consumers:
             consumer.stop()
         await best_effort(self.channels.hand_over(old, new), deadline)
@@ -228,6 +235,9 @@ class Components:
         for consumer in self.consumers:
             consumer.leases.detach()
         await self._leave(old, max(deadline, monotonic() + 0.1))
+        # No heartbeat of the old connection's may land behind one of the new.
+        self.writer.pause()
+        await best_effort(old.flush(), max(deadline, monotonic() + 0.1))
 
     def _end_rebinds(self) -> None:
         for rebind in self._rebinds:

@@ -131,6 +131,9 @@ class Freshness:
         self._rebind_began = now
         return True
 
+    def postpone_rebind(self, now: float) -> None:
+        self._rebind_began = now
+
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
         # A grace counts only as far as we have listened to it, since our link may stall in it.

@@ -290,7 +290,9 @@ class Checker:
         )
 
     def _rebound_to_an_empty_bucket(self, verdict):
-        """Cotal has a caller whose watch fell silent take an empty bucket at its word."""
+        """Cotal has a caller whose watch fell silent take one broker's empty bucket at its word."""
+        if any(fault.kind in plan.NODE_KINDS for fault in self._history[Injected]):
+            return False
         rebound = any(
             rebind.actor == verdict.actor and abs(rebind.at - verdict.at) < SLACK
             for rebind in self._history[Rebound]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cotal_sync.testing._broker import HOST, free_port
-from tests.support import Seen, echo, eventually
+from tests.support import Seen, echo, eventually, listen
 from tests.support.cluster import ELECTION, Cluster
 from tests.support.tls import Certificates
 
@@ -186,3 +186,19 @@ def test_tls_and_wss_move_to_a_node_that_is_announced_by_its_address(tmp_path):
         for endpoint in endpoints:
             eventually(lambda e=endpoint: HOST in (e.health()["server"] or ""), ELECTION)
             assert endpoint.multicast("general", "moved").seq
+
+
+def test_rows_that_expire_in_an_election_take_no_running_peer_offline():
+    with Cluster(presence_ttl=2) as cluster:
+        bucket = "KV_cotal_presence"
+        other = next(node for node in cluster.nodes if node is not cluster.leader(bucket))
+        options = {"servers": other.url, "timeout": ELECTION}
+        peer = cluster.connect("peer", heartbeat_interval=1, **options)
+        caller = cluster.endpoint("caller", **options)
+        changes = listen(caller, "presence")
+        caller.wait_for_peer("peer")
+        cluster.kill_leader(bucket)
+        cluster.leader(bucket)
+        peer.set_activity("back")
+        eventually(lambda: any(change.presence.activity == "back" for change in changes), ELECTION)
+        assert "offline" not in [change.type for change in changes]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import copy
 import math
+from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
@@ -43,6 +43,8 @@ class PresenceWatch:
         self._starting: asyncio.Task[None] | None = None
         self._sweeps: Timer | None = None
         self._repair: asyncio.Task[None] | None = None
+        #: Whether an empty bucket was within reach at the last look, so that peers could write.
+        self._was_reachable = False
 
     @property
     def failure(self) -> CotalError | None:
@@ -90,7 +92,7 @@ class PresenceWatch:
         """Return once the roster holds everything that the bucket held at the call."""
         watch = await self._watches.catch_up(conn)
         if watch.found_nothing and not (self._freshness.populated or self._writer.registered):
-            self._freshness.hold_empty()
+            self._hold_empty()
         self._check_snapshot(watch)
 
     def _has_listener(self) -> bool:
@@ -109,7 +111,7 @@ class PresenceWatch:
         self._sweeps = conn.scope.every(interval, lambda: self._sweep(conn))
         watch = await self._watches.replace(conn)
         if watch.found_nothing and not registering:
-            self._freshness.hold_empty()
+            self._hold_empty()
         self._check_snapshot(watch)
 
     def _disconnected(self) -> None:
@@ -171,8 +173,9 @@ class PresenceWatch:
         was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
         if watch.found_nothing and not self._writer.rewrite():
-            self._freshness.hold_empty()
-            if was_watching:
+            self._hold_empty()
+            # A cluster's rows also expire in an election, so there the next look decides.
+            if was_watching and not jetstream.is_clustered(conn):
                 self._take_all_offline()
         self._check_snapshot(watch)
         self._ctx.warn(
@@ -181,12 +184,29 @@ class PresenceWatch:
             silence=silence / 1000,
         )
 
+    def _hold_empty(self) -> None:
+        """The bucket is empty. Look again once every running peer has had a TTL to write."""
+        self._freshness.hold_empty()
+        self._freshness.postpone_rebind(steady_ms())
+        self._was_reachable = True
+
     async def _check_hold(self, conn: Connection) -> None:
         # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
-        with contextlib.suppress(CotalError):
+        began = monotonic()
+        bucket = self._watches.created
+        try:
             await self._watches.catch_up(conn)
-            if self._freshness.holding:
-                self._take_all_offline()
+        except CotalError:
+            self._was_reachable = False
+            return
+        if not self._freshness.holding:
+            return
+        # A late answer, or a new bucket, means that peers may not have been able to write.
+        is_prompt = monotonic() - began < self._ctx.settings.presence_ttl / 2
+        if self._was_reachable and is_prompt and bucket == self._watches.created:
+            self._take_all_offline()
+        else:
+            self._hold_empty()
 
     def _take_all_offline(self) -> None:
         self._cache.announce(self._cache.roster.age_out(math.inf))
