@@ -311,8 +311,9 @@ class Turn:
             pause = min(_LONGEST_PAUSE, pause * 1.5)
 
     def _result(self, deadline: float) -> tuple[int, Json]:
-        *_, last = self._follow(deadline)
-        return last
+        replies = list(self._follow(deadline))
+        # What an agent said in its next turn may have been given before this one was seen to end.
+        return next(reply for reply in reversed(replies) if reply[0] == self._record.result_seq)
 
     def _raise_failure(self, driver: TurnDriver) -> None:
         record = self._record

@@ -1020,7 +1020,7 @@ class CotalEndpoint:
         """Loop over ``receive()``.
 
         Each message is acknowledged as the loop moves on. Leaving the loop hands the current one
-        back.
+        back. One that has ended about 20 loops unsettled goes to the failed list.
 
         Args:
             idle_timeout: Seconds with no message after which the loop ends. By default only

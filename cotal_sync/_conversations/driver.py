@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import copy
 import math
@@ -17,6 +18,7 @@ import attrs
 from cotal_sync import _engine
 from cotal_sync._conversations.mailbox import StoreMailbox
 from cotal_sync._engine import Settings, now_ms, stopped_error
+from cotal_sync._nats import subjects
 from cotal_sync._rules import asking
 from cotal_sync._rules import turns as rules
 from cotal_sync._rules.agents import Explanation, explain_unsent, failure_in, is_agent, is_idle
@@ -28,9 +30,10 @@ from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turns import ConversationKey
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route
-from cotal_sync._wire.jsontext import Json, is_number
+from cotal_sync._wire.jsontext import Json, is_number, load_object
 from cotal_sync._wire.messages import Receipt
 from cotal_sync.errors import (
+    BadMessageError,
     CotalError,
     CotalTimeoutError,
     NotSentError,
@@ -44,6 +47,8 @@ T = TypeVar("T")
 
 #: Seconds after which a question that was claimed and never confirmed is sent again.
 _RESEND_AFTER = 3.0
+#: Seconds after which it is first looked for. The broker remembers its id for twice as long.
+_SEARCH_AFTER = 60.0
 #: How long one look waits for DMs that siblings hold: in a wait, and in a single poll.
 _BRIEF = 0.25
 _THOROUGH = 4.0
@@ -163,11 +168,14 @@ class TurnDriver:
 
     def change(self, turn_id: str, change: Callable[[TurnRecord, float], T]) -> T:
         """Apply a function of a turn and the store's time. It writes only if the turn changes."""
+        return self._change_in(turn_id, lambda turn, tx: change(turn, tx.now))
+
+    def _change_in(self, turn_id: str, change: Callable[[TurnRecord, Transaction], T]) -> T:
         for write in (False, True):
             with self._store.transaction(write=write) as tx:
                 turn = _get(tx, turn_id)
                 before = copy.copy(turn)
-                result = change(turn, tx.now)
+                result = change(turn, tx)
                 if turn == before:
                     break
                 if write:
@@ -246,12 +254,15 @@ class TurnDriver:
         if self._is_from_lost_stream(turn):
             self.change(turn.id, lambda current, now: rules.close_failed(current, "stream lost"))
             return
+        if turn.phase == "sending" and not self._engine.credential:
+            turn = self._search_for_question(turn, deadline)
         read_seq = self._fetch(turn, deadline, _THOROUGH if thorough else _BRIEF)
         moved_on_ts = self._moved_on_ts(turn, sighting, deadline)
         ttl = self._session.settings.presence_ttl
 
-        def advance(current: TurnRecord, now: float) -> bool:
+        def advance(current: TurnRecord, tx: Transaction) -> bool:
             """Returns whether the question must be sent again."""
+            now = tx.now
             if current.phase == "sending" and now - current.sent_at > _RESEND_AFTER:
                 current.sent_at = now
                 return True
@@ -259,13 +270,58 @@ class TurnDriver:
             view = sighting.view_of(current.peer if current.peer == turn.peer else None)
             if current.peer != turn.peer:
                 view = view._replace(trusted=False)
-            rules.advance(current, Evidence(view, read_seq, now, contended, ttl, moved_on_ts))
+            evidence = Evidence(view, read_seq, now, contended, ttl, moved_on_ts)
+            if current.mixed:
+                replies = turns.replies_between(tx, current.id, 0, current.last_seq)
+                evidence = evidence._replace(replies=replies)
+            rules.advance(current, evidence)
             return False
 
-        if self.change(turn.id, advance):
+        if self._change_in(turn.id, advance):
             self._send_all([turn], deadline)
         if turn.role and not sighting.views:
             self._note_unlisted_worker(turn.id)
+
+    def _search_for_question(self, turn: TurnRecord, deadline: float) -> TurnRecord:
+        """Find out whether a question with no receipt was stored, and give the turn as it is then.
+
+        Sending it again would tell us too, but only while the broker remembers its id.
+        """
+        if self.change(turn.id, lambda current, now: now - current.claimed_at) < _SEARCH_AFTER:
+            return turn
+        space = self._session.settings.space
+        stream = space.stream("DM" if turn.peer else "TASK")
+        route = _route_of(turn)
+        subject = space.delivery_subject(route.kind, turn.sender["id"], route.target)
+        seq = turn.searched_seq
+        message_id = None
+        try:
+            while message_id != turn.id:
+                found = self._next_stored(stream, subject, seq, deadline)
+                if found is None:
+                    break
+                seq, message_id = found
+        finally:
+            if message_id == turn.id:
+                self.change(turn.id, lambda current, now: self._confirm(current, route, seq))
+            else:  # A long history may take several calls.
+                self.change(turn.id, lambda current, now: setattr(current, "searched_seq", seq))
+        return self.load(turn.id, turn.read_seq)[0]
+
+    def _next_stored(
+        self, stream: str, subject: str, after: int, deadline: float
+    ) -> tuple[int, object] | None:
+        """The sequence and the id of a stream's next message on a subject."""
+        request = {"seq": after + 1, "next_by_subj": subject}
+        work = partial(self._engine.broker_info, subjects.message_get(stream), request)
+        found = self._session.call("looking for the question", work, deadline)
+        if found is None:
+            return None
+        stored = found["message"]
+        try:
+            return stored["seq"], load_object(base64.b64decode(stored.get("data", ""))).get("id")
+        except BadMessageError:
+            return stored["seq"], None
 
     def _is_from_lost_stream(self, turn: TurnRecord) -> bool:
         """Whether a turn's sequences are those of an earlier broker at this address."""
@@ -435,7 +491,7 @@ class TurnDriver:
 
     def _send(self, turn: TurnRecord, deadline: float) -> None:
         deadline = min(deadline, monotonic() + self._session.settings.timeout)
-        route = Route("dm", turn.peer) if turn.peer else Route("anycast", str(turn.role))
+        route = _route_of(turn)
         if turn.peer is None and turn.after_seq is None and not self._engine.credential:
             # A task is in another stream, so its sequence says nothing of where replies begin.
             start = self._session.call("reading the DM stream", self._engine.last_dm_seq, deadline)
@@ -454,12 +510,16 @@ class TurnDriver:
         receipt = self._session.send_as(turn.sender["id"], turn.id, route, draft, deadline)
 
         def confirm(current: TurnRecord, now: float) -> None:
-            rules.mark_sent(current, receipt.seq if turn.peer else None)
-            current.question_seq = receipt.seq
-            current.stream_created = self._engine.dm_stream_created
+            self._confirm(current, route, receipt.seq)
             current.busy_ts = max(current.busy_ts, busy_ts)
 
         self.change(turn.id, confirm)
+
+    def _confirm(self, turn: TurnRecord, route: Route, seq: int) -> None:
+        """Note that a question is stored, at this sequence of its stream."""
+        rules.mark_sent(turn, seq if route.kind == "dm" else None)
+        turn.question_seq = seq
+        turn.stream_created = self._engine.dm_stream_created
 
     def _draft(self, turn: TurnRecord, content: str) -> bytes:
         encoder = EnvelopeEncoder(self._session.settings.space.name, turn.sender)
@@ -471,6 +531,10 @@ class TurnDriver:
         context_id = found or asking.chat_context(address, tx.scope, os.urandom(16).hex())
         turns.touch_conversation(tx, new.key, context_id)
         return context_id
+
+
+def _route_of(turn: TurnRecord) -> Route:
+    return Route("dm", turn.peer) if turn.peer else Route("anycast", str(turn.role))
 
 
 def _are_all_busy(tx: Transaction, sighting: _engine.Sighting) -> bool:

@@ -74,6 +74,7 @@ def _candidates(turn: TurnRecord, rows: Mapping[str, Json], pinned: str | None) 
 
 def _claim(turn: TurnRecord, row: Json | None, now: float) -> None:
     turn.phase = "sending"
+    turn.claimed_at = now
     turn.sent_at = now
     if row is not None:
         turn.peer = row["card"]["id"]

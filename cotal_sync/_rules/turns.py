@@ -17,7 +17,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from attrs import define
+from attrs import define, evolve
 
 from cotal_sync._rules.agents import (
     AgentView,
@@ -76,6 +76,9 @@ class TurnRecord:
     given_up: bool = False
     #: When the ask behind it times out. A question that has not gone by then is paused.
     wanted_until: float | None = None
+    #: When it was first claimed, and how far its stream has been searched for it since.
+    claimed_at: float = 0
+    searched_seq: int = 0
     #: When it was last claimed or sent, and when its ``until`` was last in somebody's hands.
     sent_at: float = 0
     watched_at: float = 0
@@ -90,6 +93,8 @@ class TurnRecord:
     asked_failure: str | None = None
     #: The agent's latest stamp at which it is known to have been at work on another message.
     busy_ts: float = 0
+    #: One of its replies is tied to a plain message of ours, which did not wait its turn.
+    mixed: bool = False
     #: The newest reply, and the agent's stamp on it.
     last_seq: int = 0
     last_ts: float = 0
@@ -200,8 +205,7 @@ def add_reply(turn: TurnRecord, dm: Dm) -> None:
             turn.after_seq = None
     if turn.peer_name is None and type(name := envelope["from"].get("name")) is str:
         turn.peer_name = name
-    if _answers_plain_message(turn, envelope) and is_number(envelope.get("ts")):
-        turn.busy_ts = max(turn.busy_ts, envelope["ts"])
+    turn.mixed = turn.mixed or _answers_plain_message(turn, envelope)
     turn.to_agent = turn.to_agent or dm.from_agent
     if turn.after_seq is None or turn.after_seq >= dm.seq:
         turn.after_seq = dm.seq - 1
@@ -290,6 +294,8 @@ class Evidence(NamedTuple):
     presence_ttl: float
     #: The agent's stamp on its first answer to another asker since its last reply, if known.
     moved_on_ts: float | None = None
+    #: For a ``mixed`` turn, its replies in order, each with its sequence.
+    replies: Sequence[tuple[int, Json]] = ()
 
 
 def advance(turn: TurnRecord, evidence: Evidence) -> None:
@@ -334,13 +340,50 @@ def advance_untaken(turn: TurnRecord, holders: Sequence[Json], *, queued: bool, 
 
 def _advance_with_agent(turn: TurnRecord, evidence: Evidence) -> None:
     view = evidence.view
-    if turn.last_seq and (idle := ending_row(turn, view)):
+    has_replied = _sort_out_plain_messages(turn, evidence) if turn.mixed else turn.last_seq > 0
+    if has_replied and (idle := ending_row(turn, view)):
         _end_after_replies(turn, idle, evidence)
     elif _is_offline(turn, evidence):
         # It stays open, since an agent that was only cut off will still answer.
         fail(turn, "offline")
-    elif not turn.last_seq and view.row is not None:
+    elif not has_replied and view.row is not None:
         _advance_unanswered(turn, view.row, evidence)
+
+
+def _sort_out_plain_messages(turn: TurnRecord, evidence: Evidence) -> bool:
+    """Tell the agent's turn for the question from those for our plain messages.
+
+    Returns whether the question has had a reply. A tie does not say what a DM is about: after
+    "on it" has used up the question's, the answer goes out tied to whatever else is waiting. But
+    the order of the ties is the order in which the agent took the messages.
+    """
+    replies = [(seq, each) for seq, each in evidence.replies if is_number(each.get("ts"))]
+    ties = (n for n, (_, each) in enumerate(replies) if each.get("replyTo") == turn.id)
+    first = next(ties, len(replies))
+    for _, envelope in replies[:first]:
+        if _answers_plain_message(turn, envelope):
+            turn.busy_ts = max(turn.busy_ts, envelope["ts"])
+    own = replies[first:]
+    if not turn.custom_end and any(_answers_plain_message(turn, each) for _, each in own):
+        _leave_out_later_turns(turn, evidence.view, own)
+    return bool(own)
+
+
+def _leave_out_later_turns(
+    turn: TurnRecord, view: AgentView, replies: Sequence[tuple[int, Json]]
+) -> None:
+    """Make the last of ``replies`` that came in the question's own turn the turn's last."""
+    first_ts = replies[0][1]["ts"]
+    for ended in map(status_since, view.idle_rows):
+        if ended <= first_ts:
+            continue
+        seq, ts = max((seq, each["ts"]) for seq, each in replies if each["ts"] <= ended)
+        ts = min(ts, ended - 1)  # The spell came after the reply, even within one millisecond.
+        if not _may_be_unread(evolve(turn, last_ts=ts), view):
+            turn.last_seq = seq
+            turn.last_ts = ts
+            turn.end_unseen = view.followed_since > first_ts
+            return
 
 
 def ending_row(turn: TurnRecord, view: AgentView) -> Json | None:
@@ -393,7 +436,7 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
             return
         turn.state = "done"
         turn.result_seq = turn.last_seq
-    turn.end_unseen = unseen and not was_finished
+    turn.end_unseen = (unseen or turn.end_unseen) and not was_finished
     turn.phase = "closed"
 
 

@@ -11,18 +11,41 @@ import hashlib
 from collections.abc import Iterable
 
 from cotal_sync import _engine
-from cotal_sync._rules.retrying import AttemptRecord, earlier_attempts, kills_its_process
+from cotal_sync._rules.retrying import (
+    OTHER_ATTEMPTS,
+    AttemptRecord,
+    earlier_attempts,
+    kills_its_process,
+)
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store
 from cotal_sync.errors import StoreError
+
+#: A poll that just misses a message, or a loop that ends at one, should not touch the disk.
+_FREE_DELIVERIES = 2
 
 
 def begin(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
     """Correct the attempt's number, and record its start. False if it must not be run."""
     limit = attempt.limit
-    if limit is None:
+    return limit is None or _begin(store, attempt, attempt.number - 1, limit)
+
+
+def begin_receive(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
+    """The same for a message that ``receive`` is about to give out.
+
+    An attempt that never ends may be a loop's ``break`` as well as its exception or a crash. So
+    even a question is given the larger number of those.
+    """
+    lease = attempt.inbound.lease
+    # With no record to go by, the engine takes each unexplained delivery of a task for a failure.
+    guessed = attempt.unexplained if attempt.inbound.kind == "anycast" else 0
+    if lease is None or (lease.metadata.deliveries <= _FREE_DELIVERIES and not guessed):
         return True
-    failures = attempt.number - 1
+    return _begin(store, attempt, attempt.number - 1 - guessed, OTHER_ATTEMPTS)
+
+
+def _begin(store: Store, attempt: _engine.DeliveryAttempt, failures: int, limit: int) -> bool:
     allowed = _judge(attempt, failures, limit, AttemptRecord())
     with contextlib.suppress(StoreError), store.transaction() as tx:
         key = key_of(attempt)

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 import attrs
 
+from cotal_sync import _engine
 from cotal_sync._arguments import (
     check_count,
     check_flag,
@@ -18,14 +19,15 @@ from cotal_sync._arguments import (
     check_seconds,
     check_timeout,
 )
-from cotal_sync._engine import Handler
+from cotal_sync._engine import Failure, Handler
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._runtime import process
 from cotal_sync._runtime.logs import log
-from cotal_sync._session import channels
+from cotal_sync._session import attempt_log, channels
 from cotal_sync._session.invoking import Middleware, name_of, unwrap
 from cotal_sync._session.manager import SessionManager
+from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
@@ -34,6 +36,12 @@ from cotal_sync.types import EventName, MessageKind
 F = TypeVar("F")
 
 _MAX_THREADS = 512
+_NEVER_SETTLED = Failure(
+    "it was received again and again, and never settled: its loop raised or was left, or its "
+    "process died",
+    "the receiver kept failing on it",
+    final="crashed",
+)
 
 #: The notebook cell, if any, that registered each handler.
 _origins: weakref.WeakKeyDictionary[Handler, shell.CellRun] = weakref.WeakKeyDictionary()
@@ -140,10 +148,25 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
     while True:
         session = sessions.receiving(connected_by)
         try:
-            return session.receive(deadline)
+            delivery = session.receive(deadline)
         except EndpointStoppedError:
             if sessions.running() in (None, session) or sessions.lifecycle.stop_requested:
                 raise
+        else:
+            if _admit(session, delivery._attempt):
+                return delivery
+
+
+def _admit(session: Session, attempt: _engine.DeliveryAttempt) -> bool:
+    """Count an attempt at a message that keeps coming back, or set the message aside."""
+    try:
+        admitted = attempt_log.begin_receive(session.store, attempt)
+    except BaseException:
+        session.post(session.base_engine.take_back, attempt)
+        raise
+    if not admitted:
+        session.post(session.base_engine.fail, attempt, _NEVER_SETTLED)
+    return admitted
 
 
 def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator[Delivery]:

@@ -247,9 +247,13 @@ def has_reply(tx: Transaction, seq: int, message_id: str, sender: str) -> bool:
 
 def replies_of(tx: Transaction, turn: TurnRecord, after: int = 0) -> list[tuple[int, Json]]:
     """The replies that may be shown, in order, each with its sequence."""
+    return replies_between(tx, turn.id, after, turn.read_seq)
+
+
+def replies_between(tx: Transaction, turn_id: str, after: int, last: int) -> list[tuple[int, Json]]:
     rows = tx.execute(
         "SELECT seq, envelope FROM cotal_replies WHERE turn_id = ? AND seq > ? AND seq <= ? "
         "ORDER BY seq",
-        [turn.id, after, turn.read_seq],
+        [turn_id, after, last],
     )
     return [(row[0], jsontext.load_object(row[1])) for row in rows]

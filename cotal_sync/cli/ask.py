@@ -59,4 +59,4 @@ def _follow(turn: Turn, deadline: float) -> Reply:
             sender = output.one_line(reply.sender.name or reply.sender.id)
             said = output.indented(messages.content(reply.message))
             output.show(f"{sender}: {said}", sys.stderr)
-    return reply
+    return turn.result(0)
