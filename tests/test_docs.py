@@ -23,7 +23,7 @@ CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def blocks(text, language):
-    """A ``python`` block is run. A ``py`` block cannot run here, and is only compiled."""
+    """A page's ``python`` blocks are one program. test_doc_fragments.py runs each ``py`` one."""
     return [code for label, code in CODE_BLOCK.findall(text) if label == language]
 
 
@@ -47,7 +47,7 @@ def run(folder, program, *arguments, **variables):
         text=True,
         timeout=120,
     )
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
     return done.stdout
 
 
