@@ -822,7 +822,7 @@ class CotalEndpoint:
             threads: How many calls may run at once.
             ordered: Whether messages with the same sender and ``context_id`` run one at a time.
             max_attempts: Attempts after which a message goes to the failed list, or None for no
-                limit. ``"auto"`` is 3 for a question and 20 for any other message.
+                limit. ``"auto"`` is 20.
             retry_on: The exception types that are worth another attempt.
             backoff: Seconds before the next attempt, or a function from the failed attempt's
                 number to seconds. The default is 0.25, doubling up to 30.

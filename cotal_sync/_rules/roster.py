@@ -182,7 +182,7 @@ class RosterState:
         self._ids.setdefault(place, {})[key] = None
         if not is_live(row):
             self._heard.pop(key, None)
-            self._offline[key] = len(jsontext.to_text(row))
+            self._offline[key] = len(jsontext.dump(row))
             self._offline_bytes += self._offline[key]
             self._evict(self._ids[place])
         return row

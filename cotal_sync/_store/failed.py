@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cotal_sync._store.store import Transaction
+from cotal_sync._wire.jsontext import dump
 
 _ATTEMPTS_KEPT = 30 * 86400
 _NO_LIMIT = 2**62
@@ -21,17 +22,12 @@ class FailedRow(NamedTuple):
     failed_at: float = 0.0
 
 
-def encode(value: dict[str, Any]) -> bytes:
-    # Not the wire's encoder, which refuses the infinity that a peer's 1e999 is read as.
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
 def add(tx: Transaction, rows: Iterable[FailedRow]) -> None:
     tx.execute_many(
         "INSERT INTO cotal_failed (scope, key, envelope, details, failed_at) "
         "VALUES (?, ?, ?, ?, ?) ON CONFLICT (scope, key) "
         "DO UPDATE SET details = excluded.details, failed_at = excluded.failed_at",
-        [(tx.scope, row.key, encode(row.envelope), encode(row.details), tx.now) for row in rows],
+        [(tx.scope, row.key, dump(row.envelope), dump(row.details), tx.now) for row in rows],
     )
 
 
@@ -46,7 +42,7 @@ def find(tx: Transaction, key: str) -> FailedRow | None:
 def update(tx: Transaction, key: str, details: dict[str, Any]) -> None:
     tx.execute(
         "UPDATE cotal_failed SET details = ?, failed_at = ? WHERE scope = ? AND key = ?",
-        [encode(details), tx.now, tx.scope, key],
+        [dump(details), tx.now, tx.scope, key],
     )
 
 
@@ -54,7 +50,7 @@ def set_details(tx: Transaction, key: str, details: dict[str, Any]) -> None:
     """Unlike ``update``, this is no new failure."""
     tx.execute(
         "UPDATE cotal_failed SET details = ? WHERE scope = ? AND key = ?",
-        [encode(details), tx.scope, key],
+        [dump(details), tx.scope, key],
     )
 
 

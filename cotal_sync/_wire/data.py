@@ -26,20 +26,7 @@ def write_data(value: object, path: str, depth: int, converter: BaseConverter | 
 
 
 def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) -> T:
-    """Read a message's data as a type, strictly: the string ``"3"`` is no ``int``.
-
-    Args:
-        data: Plain JSON, such as a message's ``data``.
-        cls: A dataclass, an attrs class, a pydantic model, or a type such as ``list[Order]``.
-        converter: A cattrs converter to use in place of the built-in one.
-
-    Returns:
-        The value.
-
-    Raises:
-        DataMismatchError: The data does not fit. The error names the path.
-        TypeError: The converter has no hook for the type.
-    """
+    """Read a message's data as a type, strictly: the string ``"3"`` is no ``int``."""
     from cotal_sync._wire.structure import from_json
 
     return from_json(data, cls, check_converter(converter))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import marshal
 import math
+import re
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
@@ -30,6 +31,8 @@ def _refuse_constant(literal: str) -> None:
 _parse_quickly = msgspec.json.Decoder().decode
 _parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
 to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_to_lax_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_STRING_OR_INFINITY = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|Infinity')
 
 
 def to_bytes(text: str) -> bytes:
@@ -38,7 +41,13 @@ def to_bytes(text: str) -> bytes:
 
 
 def dump(value: Any) -> bytes:
-    return to_bytes(to_text(value))
+    """The bytes of a value that ``check`` has passed, or that ``load`` gave."""
+    try:
+        text = to_text(value)
+    except ValueError:
+        # A peer's number past a double is read as an infinity, which JSON has no word for.
+        text = _STRING_OR_INFINITY.sub(lambda found: found[1] or "1e999", _to_lax_text(value))
+    return to_bytes(text)
 
 
 def clone(value: T) -> T:

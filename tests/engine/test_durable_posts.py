@@ -92,7 +92,7 @@ def test_a_replay_that_others_saw_does_not_hide_the_copy_from_a_handler(mesh, wi
     assert asking.texts == ["a"]
 
 
-def test_the_backstop_fills_a_gap_that_replay_may_not(mesh, wire, proxy):
+def test_a_durable_copy_fills_a_gap_that_replay_may_not(mesh, wire, proxy):
     mesh.set_channel(None, replay=False)
     me, seen = mesh.connect("me", servers=proxy.url), Seen()
     listen(me, "warning")

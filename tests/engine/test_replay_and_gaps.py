@@ -175,7 +175,7 @@ def test_each_post_is_seen_once_and_in_order_across_cuts_and_reconnects(mesh, wi
 
 @pytest.mark.mesh(auth=True)
 @pytest.mark.parametrize("kind", ["creds", "bearer"])
-def test_a_renewal_misses_nothing_even_with_no_replay_and_no_backstop(mesh, wire, kind):
+def test_a_renewal_misses_nothing_even_with_no_replay_and_no_durable_copy(mesh, wire, kind):
     mesh.set_channel("general", delivery_class="live", replay=False)
     source = (mesh.mint if kind == "creds" else mesh.bearer)(read=["general"])
     me, seen = mesh.connect("me", watch_presence=False, **{kind: source}), Seen()

@@ -69,7 +69,7 @@ def test_stop_lets_the_running_handler_finish_and_leaves_the_rest_to_a_successor
     eventually(lambda: wire.is_drained(bob))
 
 
-def test_a_minted_inbox_is_worked_off_even_under_a_steady_stream(mesh, begin_stop):
+def test_a_minted_inbox_is_drained_even_under_a_steady_stream(mesh, begin_stop):
     alice, bob, gate = mesh.connect("alice"), mesh.connect("bob"), Gate()
     listen(bob, "warning")
 

@@ -50,7 +50,8 @@ def echoer(mesh):
 
 class Site:
     def __init__(self, server, port):
-        self.server, self.port = server, port
+        self.server = server
+        self.port = port
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def fetch(self, path, form=None):

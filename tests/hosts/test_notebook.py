@@ -194,7 +194,8 @@ a, b, c, d = Sink(), Sink(), [], []
             "for box in c, d: mesh.on_channel('news', lambda p, box=box: box.append(p.text))"
         )
     alice = mesh.endpoint("alice")
-    alice.multicast("news", "1"), alice.multicast("news", "2")
+    alice.multicast("news", "1")
+    alice.multicast("news", "2")
     kernel.run("wait_for(lambda: a == b == c == d == ['1', '2'])")
 
 

@@ -69,14 +69,14 @@ def test_any_header_block_reads_and_the_brokers_own_header_wins(block):
     assert 0 <= frames.status_of(block) <= 999
 
 
-def test_both_forms_of_ack_subject_give_the_same_stamp():
+def test_both_forms_of_ack_subject_give_the_same_metadata():
     short = frames.read_metadata("$JS.ACK.DM_main.dm_a.2.30.4.1700000000000000000.5")
     long = frames.read_metadata("$JS.ACK._.HASH.DM_main.dm_a.2.30.4.1700000000000000000.5.x")
     assert short == long == frames.Metadata(2, 30, 4, 1700000000000000000, 5)
 
 
 @given(st.text("01.x-", max_size=24))
-def test_any_other_reply_subject_gives_a_stamp_or_nothing(tail):
+def test_any_other_reply_subject_gives_metadata_or_nothing(tail):
     stamp = frames.read_metadata("$JS.ACK." + tail)
     assert stamp is None or [type(number) for number in astuple(stamp)] == [int] * 5
     assert frames.read_metadata("_INBOX." + tail) is None

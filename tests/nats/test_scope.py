@@ -11,7 +11,7 @@ from tests.support.scripted import on_a_loop
 
 
 @on_a_loop
-async def test_an_alarm_rings_once_at_its_earliest_time():
+async def test_a_timer_fires_once_at_its_earliest_time():
     scope, rings = Scope(pytest.fail), []
     alarm = Timer(scope, lambda: rings.append("ring"))
     for delay in (3600, 0, 0.001, 1800):
@@ -21,7 +21,7 @@ async def test_an_alarm_rings_once_at_its_earliest_time():
 
 
 @on_a_loop
-async def test_closing_ends_tasks_and_alarms_and_admits_no_more():
+async def test_closing_ends_tasks_and_timers_and_admits_no_more():
     scope, rings = Scope(pytest.fail), []
     alarm = Timer(scope, lambda: rings.append("ring"))
     alarm.after(0)
@@ -49,7 +49,7 @@ async def test_failures_that_nobody_awaits_are_reported_and_ticking_goes_on():
 
 
 @on_a_loop
-async def test_a_pulse_wakes_a_waiter_only_for_its_condition():
+async def test_a_condition_wakes_a_waiter_only_for_its_predicate():
     pulse, values = Condition(), []
     assert not await pulse.wait_for(lambda: values, 0.001)
     waiting = asyncio.create_task(pulse.wait_for(lambda: len(values) == 2))
@@ -62,7 +62,7 @@ async def test_a_pulse_wakes_a_waiter_only_for_its_condition():
 
 
 @on_a_loop
-async def test_within_returns_on_time_even_if_the_work_ignores_cancelling():
+async def test_with_timeout_returns_on_time_even_if_the_work_ignores_cancelling():
     async def stubborn():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.sleep(3600)

@@ -7,7 +7,7 @@ from cotal_sync._runtime.threads import BackgroundCall
 from tests.support import PATIENCE
 
 
-def test_an_errand_keeps_its_value_or_error_for_whoever_waits_long_enough():
+def test_a_background_call_keeps_its_value_or_error_for_whoever_waits_long_enough():
     release = threading.Event()
     slow, failing = (
         BackgroundCall(lambda: release.wait() and threading.get_ident()),

@@ -12,23 +12,23 @@ from tests.support import PATIENCE, Seen, eventually
 
 
 @pytest.fixture
-def book():
-    book = PendingFutures(ThreadBackend())
-    yield book
-    book.callbacks.close()
-    book.callbacks.join(monotonic() + PATIENCE)
+def pending():
+    pending = PendingFutures(ThreadBackend())
+    yield pending
+    pending.callbacks.close()
+    pending.callbacks.join(monotonic() + PATIENCE)
 
 
-def test_a_promise_settles_a_standard_future_once(book):
-    kept, broken = book.add(0), book.add(0)
+def test_a_promise_settles_a_standard_future_once(pending):
+    kept, broken = pending.add(0), pending.add(0)
     assert isinstance(kept.future, concurrent.futures.Future)
     assert kept.succeed(1) and not (kept.succeed(2) or kept.fail(KeyError()))
     assert broken.fail(error := KeyError())
     assert (kept.future.result(), broken.future.exception()) == (1, error)
 
 
-def test_cancel_works_until_the_work_begins(book):
-    early, late = book.add(0), book.add(0)
+def test_cancel_works_until_the_work_begins(pending):
+    early, late = pending.add(0), pending.add(0)
     assert early.future.cancel() and early.future.cancel()
     assert not (early.begin() or early.succeed(1))
     assert concurrent.futures.wait([early.future], PATIENCE).done == {early.future}
@@ -37,8 +37,8 @@ def test_cancel_works_until_the_work_begins(book):
     assert late.succeed(1) and not late.future.running()
 
 
-def test_callbacks_run_in_order_and_not_on_the_settling_thread(book):
-    promise, seen = book.add(0), Seen()
+def test_callbacks_run_in_order_and_not_on_the_settling_thread(pending):
+    promise, seen = pending.add(0), Seen()
     for number in range(3):
         promise.future.add_done_callback(
             lambda done, number=number: seen((number, done, threading.current_thread().name))
@@ -47,8 +47,8 @@ def test_callbacks_run_in_order_and_not_on_the_settling_thread(book):
     assert seen.wait(3) == [(number, promise.future, "cotal-callback") for number in range(3)]
 
 
-def test_a_callback_added_afterwards_runs_at_once_and_a_cancel_calls_back(book):
-    done, cancelled, seen = book.add(0), book.add(0), Seen()
+def test_a_callback_added_afterwards_runs_at_once_and_a_cancel_calls_back(pending):
+    done, cancelled, seen = pending.add(0), pending.add(0), Seen()
     done.succeed(1)
     done.future.add_done_callback(seen)
     assert list(seen) == [done.future]
@@ -57,8 +57,8 @@ def test_a_callback_added_afterwards_runs_at_once_and_a_cancel_calls_back(book):
     assert seen.wait(2)[1] is cancelled.future
 
 
-def test_blocked_callbacks_keep_no_future_from_settling(book):
-    release, promises = threading.Event(), [book.add(0) for _ in range(40)]
+def test_blocked_callbacks_keep_no_future_from_settling(pending):
+    release, promises = threading.Event(), [pending.add(0) for _ in range(40)]
     for promise in promises:
         promise.future.add_done_callback(lambda _: release.wait())
         promise.succeed(1)
@@ -66,23 +66,23 @@ def test_blocked_callbacks_keep_no_future_from_settling(book):
     release.set()
 
 
-def test_a_callback_that_exits_is_logged(book, caplog):
-    promise = book.add(0)
+def test_a_callback_that_exits_is_logged(pending, caplog):
+    promise = pending.add(0)
     promise.future.add_done_callback(sys.exit)
     promise.succeed(1)
     eventually(lambda: "a done-callback failed" in caplog.text)
 
 
 @pytest.mark.parametrize("sizes", [[0] * futures.MAX_PENDING, [futures.MAX_PENDING_BYTES]])
-def test_the_book_is_full_by_count_or_by_bytes_until_one_settles(book, sizes):
-    promises = [book.add(size) for size in sizes]
-    assert not book.wait_for_room(monotonic())
+def test_pending_futures_are_full_by_count_or_by_bytes_until_one_settles(pending, sizes):
+    promises = [pending.add(size) for size in sizes]
+    assert not pending.wait_for_room(monotonic())
     promises[0].succeed(1)
-    assert book.wait_for_room(monotonic())
+    assert pending.wait_for_room(monotonic())
 
 
-def test_a_cancelled_future_gives_its_room_back_once_the_loop_has_seen_it(book):
-    promise = book.add(futures.MAX_PENDING_BYTES)
+def test_a_cancelled_future_gives_its_room_back_once_the_loop_has_seen_it(pending):
+    promise = pending.add(futures.MAX_PENDING_BYTES)
     promise.future.cancel()
     promise.begin()
-    assert book.wait_for_room(monotonic())
+    assert pending.wait_for_room(monotonic())

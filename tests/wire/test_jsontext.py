@@ -57,6 +57,11 @@ def test_the_edges_of_json_read_as_the_standard_library_reads_them(body):
     assert repr(jsontext.load(body)) == repr(json.loads(body))
 
 
+def test_a_number_past_a_double_is_written_so_that_it_reads_the_same():
+    value = jsontext.load(b'{"Infinity":[1e400,-1e400,"\\"Infinity\\\\"]}')
+    assert jsontext.load(jsontext.dump(value)) == value
+
+
 def test_whitespace_around_a_body_is_allowed():
     assert jsontext.load(b' \r\n{"a": 1}\n') == {"a": 1}
 
