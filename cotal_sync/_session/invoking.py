@@ -98,7 +98,9 @@ def run_handler(
     if log.isEnabledFor(logging.DEBUG):
         outcome = f"raised {failure.exception_type}" if failure else "returned"
         log_step(session, attempt, f"ran {handler.name}, which {outcome} in {seconds:.3f} s, on")
-    session.post(session.base_engine.finished, attempt, failure, seconds)
+    # With more to handle, the verdicts gather and share a write.
+    post = session.post if attempt.pool and attempt.pool.queue.depth else session.post_now
+    post(session.base_engine.finished, attempt, failure, seconds)
 
 
 def _call_wrapped(

@@ -137,6 +137,7 @@ class Session:
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
         self.runner = EngineRunner(self.base_engine, self.workers)
         self.post = self.runner.post
+        self.post_now = self.runner.post_now
         self.closed = self.runner.closed
         self.runner.stop_when_dropped(self)
 
@@ -381,7 +382,7 @@ class Session:
         self, waiter: Waiter[T], deadline: float, start: Callable[..., None], *args: Any
     ) -> T:
         try:
-            if not self.post(start, *args):
+            if not self.post_now(start, *args):
                 waiter.fail(stopped_error())
             if not waiter.wait(deadline, GRACE):
                 late = (
