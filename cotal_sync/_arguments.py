@@ -12,7 +12,7 @@ MAX_SECONDS = 10 * 365 * 86400
 
 
 def check_seconds(value: object, what: str, *, least: float = 0) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{what} must be a number of seconds, not {type(value).__name__}")
     if not least <= value <= MAX_SECONDS:
         raise ValueError(f"{what} must be from {least:g} to {MAX_SECONDS} seconds, not {value}")

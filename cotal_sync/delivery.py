@@ -21,7 +21,7 @@ from cotal_sync._wire.data import data_as
 from cotal_sync._wire.envelopes import Parts, Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
-from cotal_sync._wire.parts import data_of, read_parts, read_text
+from cotal_sync._wire.parts import read_data, read_text
 from cotal_sync.errors import NotConnectedError, UsageError
 from cotal_sync.types import MessageKind
 
@@ -92,7 +92,7 @@ class Delivery:
     @property
     def data(self) -> Any:
         """The value of the first data part, or None."""
-        return data_of(read_parts(self._own_envelope().get("parts")))
+        return read_data(self._own_envelope().get("parts"))
 
     @property
     def sender(self) -> Sender:

@@ -269,7 +269,7 @@ class Socket:
 
         def write(data: bytes) -> None:
             # A loss takes a few turns to reach us. asyncio logs such writes, or under TLS raises.
-            if not (tcp.is_closing() or outer.is_closing()):
+            if not (tcp.is_closing() or (outer is not tcp and outer.is_closing())):
                 outer.write(data)
 
         self.write = write

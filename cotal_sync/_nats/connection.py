@@ -11,7 +11,9 @@ import re
 import uuid
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
+
+from msgspec import Struct
 
 from cotal_sync._nats.client import Server, Socket
 from cotal_sync._nats.frames import (
@@ -61,7 +63,7 @@ _UNNAMED_REFUSAL = re.compile(r"maximum subscriptions exceeded|invalid subject",
 _NODE_ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", re.ASCII)
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True, gc=False):
     """The answer to a request."""
 
     headers: bytes

@@ -110,7 +110,8 @@ class EventLoop(asyncio.SelectorEventLoop):
         try:
             asyncio._set_running_loop(self)
             self._selector.changed = False
-            self._borrowed_context.run(self._run_borrowed, work)
+            self._last_calls.append(work)
+            self._borrowed_context.run(self._run_last_calls)
             has_timer = self._scheduled and self._scheduled[0].when() < self._polls_until
             is_done = not (self._ready or self._stopping or self._selector.changed or has_timer)
         finally:
@@ -119,10 +120,6 @@ class EventLoop(asyncio.SelectorEventLoop):
             if not is_done:
                 wake()
         return True
-
-    def _run_borrowed(self, work: Callable[[], object]) -> None:
-        work()
-        self._run_last_calls()
 
     def _run_once(self) -> None:
         if self._ready or self._stopping or not self._run_readers():

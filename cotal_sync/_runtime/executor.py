@@ -149,12 +149,13 @@ class Executor(Generic[T]):
         _current_executor.set(self)
         worker_lock.set(self._lock)
         key: Hashable = None
-        while job := self._next(key):
+        wake_up = self._backend.new_one_shot_lock()
+        while job := self._next(key, wake_up):
             key = job[1]
             self._run(job[0])
             del job  # An idle thread must not keep its last item alive.
 
-    def _next(self, finished_key: Hashable) -> tuple[T, Hashable] | None:
+    def _next(self, finished_key: Hashable, wake_up: OneShotLock) -> tuple[T, Hashable] | None:
         while True:
             with self._lock:
                 if finished_key is not None:
@@ -169,7 +170,6 @@ class Executor(Generic[T]):
                     if self._idle:  # Pass on a wake-up that was meant for an item.
                         self._idle.pop().release()
                     return None
-                wake_up = self._backend.new_one_shot_lock()
                 self._idle.append(wake_up)
             wake_up.acquire(True, -1)
 

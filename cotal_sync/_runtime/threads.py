@@ -68,7 +68,7 @@ def check_may_wait() -> None:
 
 
 class OneShotLock(Protocol):
-    """A lock that is made held. Its maker waits to acquire it, and any thread releases it, once."""
+    """A lock that is made held. Its maker waits to acquire it, and any thread releases it."""
 
     def acquire(self, blocking: bool, timeout: float, /) -> bool: ...
 
@@ -83,7 +83,10 @@ class _GreenLock:
         self._opened = import_module("gevent.event").Event()
 
     def acquire(self, blocking: bool, timeout: float, /) -> bool:
-        return bool(self._opened.wait(None if timeout < 0 else timeout))
+        if not self._opened.wait(None if timeout < 0 else timeout):
+            return False
+        self._opened.clear()
+        return True
 
     def release(self) -> None:
         self._hub.loop.run_callback_threadsafe(self._opened.set)

@@ -12,7 +12,7 @@ from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.data import write_data
-from cotal_sync._wire.jsontext import Json, to_text
+from cotal_sync._wire.jsontext import Json, string_to_text, to_text
 from cotal_sync._wire.messages import Sender
 from cotal_sync._wire.names import ROUTING_FIELD, parse_subject, quoted
 from cotal_sync._wire.parts import Part, part_fault, write_part
@@ -100,7 +100,7 @@ def write_content(
     """The JSON members that the user chooses. Absent ones are left out, never null."""
     written = []
     if text is not None:
-        written.append(f'{{"kind":"text","text":{to_text(names.check_text(text, "text"))}}}')
+        written.append(f'{{"kind":"text","text":{string_to_text(names.check_text(text, "text"))}}}')
     if data is not None:
         # The envelope, its parts and the part enclose it, and so does a durable copy's frame.
         data = write_data(data, "data", 4, converter)
@@ -114,9 +114,9 @@ def write_content(
         raise ValueError("the message is empty: give text, data or parts")
     content = f'"parts":[{",".join(written)}]'
     if reply_to is not None:
-        content += f',"replyTo":{to_text(names.check_text(reply_to, "reply_to"))}'
+        content += f',"replyTo":{string_to_text(names.check_text(reply_to, "reply_to"))}'
     if context_id is not None:
-        content += f',"contextId":{to_text(names.check_text(context_id, "context_id"))}'
+        content += f',"contextId":{string_to_text(names.check_text(context_id, "context_id"))}'
     if mentions:
         content += f',"mentions":{to_text(mentions)}'
     return content

@@ -31,6 +31,8 @@ def _refuse_constant(literal: str) -> None:
 _parse_quickly = msgspec.json.Decoder().decode
 _parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
 to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+#: ``to_text`` for a string, with no Python in between.
+string_to_text = json.encoder.encode_basestring
 _to_lax_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _STRING_OR_INFINITY = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|Infinity')
 
@@ -99,13 +101,13 @@ def check(value: object, path: str, depth: int) -> None:
 
 
 def _check(value: object, path: list[Any], parents: set[int], depth: int) -> None:
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, (str, int)):
         return
     if isinstance(value, float):
         if not math.isfinite(value):
             raise not_finite(value, path)
         return
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, (dict, list, tuple)):
         raise TypeError(f"{spell_path(path)} is a {type_name(value)}, which is not JSON")
     if id(value) in parents or depth >= MAX_DEPTH:
         raise bad_nesting(path, cycle=id(value) in parents)

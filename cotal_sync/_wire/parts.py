@@ -174,5 +174,13 @@ def read_text(parts: Any) -> str:
     return "\n".join(texts)
 
 
+def read_data(parts: Any) -> Any:
+    """The first data of a peer's parts, without the cost of making values of them."""
+    for part in parts if type(parts) is list else ():
+        if type(part) is dict and part.get("kind") == "data" and "data" in part:
+            return part["data"]
+    return None
+
+
 def data_of(parts: tuple[Part, ...]) -> Any:
     return next((part.data for part in parts if isinstance(part, DataPart)), None)

@@ -35,8 +35,6 @@ _POSTS_PER_MILESTONE = 1000
 class _LiveAfterReplay(InboundMessage):
     """A post that was shown as a replay, and is still owed to the handlers that skip replays."""
 
-    __slots__ = ()
-
 
 class ChannelDispatcher:
     """The dispatcher of channel posts, whether they come live, replayed or as durable copies."""
@@ -85,8 +83,8 @@ class ChannelDispatcher:
     ) -> None:
         key = dedupe_key(envelope)
         if key not in self._open and key not in self._handled and key not in self._open_elsewhere:
-            inbound = self._open[key] = InboundMessage("channel", envelope, key, size, lease)
-            inbound.historical = historical
+            inbound = InboundMessage("channel", envelope, key, size, lease, historical)
+            self._open[key] = inbound
             self._route(inbound)
             return
         if not historical and self._was_replayed(key):

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable
 from time import monotonic
 from typing import Any, Protocol
 
+from msgspec import Struct, field
+
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES, Failure, Handler, Outcome, WorkQueue
 from cotal_sync._engine.receiving.consumer import Lease
@@ -36,35 +38,27 @@ def dedupe_key(envelope: Json) -> Hashable:
     return key if len(key) <= _LONGEST_KEY else hashlib.sha256(jsontext.dump(key)).digest()
 
 
-class InboundMessage:
+class InboundMessage(Struct, eq=False):
     """One message, however many copies of it have arrived."""
 
-    __slots__ = (
-        *("kind", "envelope", "key", "size", "lease"),
-        *("historical", "attempts", "complete", "seen", "frame", "failures", "interrupted"),
-    )
-
-    def __init__(
-        self, kind: MessageKind, envelope: Json, key: Hashable, size: int, lease: Lease | None
-    ) -> None:
-        self.kind = kind
-        self.envelope = envelope
-        self.key = key
-        self.size = size
-        self.lease = lease
-        self.historical = False
-        #: Attempts at it that have not ended.
-        self.attempts = 0
-        #: False once somebody who should have had it has missed it.
-        self.complete = True
-        #: Whether the application has had it in its hands.
-        self.seen = False
-        #: For a post, how many ``with receive()`` blocks it has made raise.
-        self.failures = 0
-        #: Whether a ``with`` block for it has been left early, with no exception of its own.
-        self.interrupted = False
-        #: The subject and body as they arrived, where the application may change ``envelope``.
-        self.frame: tuple[str, bytes] | None = None
+    kind: MessageKind
+    envelope: Json
+    key: Hashable
+    size: int
+    lease: Lease | None
+    historical: bool = False
+    #: Attempts at it that have not ended.
+    attempts: int = 0
+    #: False once somebody who should have had it has missed it.
+    complete: bool = True
+    #: Whether the application has had it in its hands.
+    seen: bool = False
+    #: For a post, how many ``with receive()`` blocks it has made raise.
+    failures: int = 0
+    #: Whether a ``with`` block for it has been left early, with no exception of its own.
+    interrupted: bool = False
+    #: The subject and body as they arrived, where the application may change ``envelope``.
+    frame: tuple[str, bytes] | None = None
 
 
 class Dispatcher(Protocol):
@@ -86,46 +80,33 @@ class Dispatcher(Protocol):
         """The attempt never reached the application."""
 
 
-class DeliveryAttempt:
+class DeliveryAttempt(Struct, eq=False):
     """One handing of a message to one handler, or to one ``receive`` call."""
 
-    __slots__ = (
-        *("inbound", "dispatcher", "pool", "since", "failures", "settled", "number"),
-        *("unexplained", "lapses", "recorded", "answered", "failure", "reason", "order_key"),
-        "own_handler",
-    )
-
-    def __init__(
-        self,
-        inbound: InboundMessage,
-        dispatcher: Dispatcher,
-        pool: HandlerPool | None,
-        failures: int = 0,
-    ) -> None:
-        self.inbound = inbound
-        self.dispatcher = dispatcher
-        self.pool = pool
-        #: Failures that led to no new delivery by the broker, as those of a post do not.
-        self.failures = failures
-        self.since = monotonic()
-        self.settled = False
-        #: Which attempt this is, from 1. A hand-back is not a failure, and does not move it.
-        self.number = 1
-        #: Earlier deliveries that this process cannot account for.
-        self.unexplained = 0
-        #: For a task with such deliveries, how many ack waits fit into its age.
-        self.lapses: float | None = None
-        #: Whether the store lists this attempt as unfinished.
-        self.recorded = False
-        #: Whether the asker has had an answer, or a report of the failure.
-        self.answered = False
-        self.failure: Failure | None = None
-        #: Why its message is being set aside.
-        self.reason: FailureReason | None = None
-        #: Attempts with the same key run one at a time, in order.
-        self.order_key: Hashable = None
-        #: The handler of an attempt that runs outside any pool.
-        self.own_handler: Handler | None = None
+    inbound: InboundMessage
+    dispatcher: Dispatcher
+    pool: HandlerPool | None
+    #: Failures that led to no new delivery by the broker, as those of a post do not.
+    failures: int = 0
+    since: float = field(default_factory=monotonic)
+    settled: bool = False
+    #: Which attempt this is, from 1. A hand-back is not a failure, and does not move it.
+    number: int = 1
+    #: Earlier deliveries that this process cannot account for.
+    unexplained: int = 0
+    #: For a task with such deliveries, how many ack waits fit into its age.
+    lapses: float | None = None
+    #: Whether the store lists this attempt as unfinished.
+    recorded: bool = False
+    #: Whether the asker has had an answer, or a report of the failure.
+    answered: bool = False
+    failure: Failure | None = None
+    #: Why its message is being set aside.
+    reason: FailureReason | None = None
+    #: Attempts with the same key run one at a time, in order.
+    order_key: Hashable = None
+    #: The handler of an attempt that runs outside any pool.
+    own_handler: Handler | None = None
 
     @property
     def handler(self) -> Handler | None:

@@ -40,13 +40,14 @@ class ArtifactStore:
             return stored
         subject = subjects.artifact_subject(self._ctx.space, digest)
         check_publish(self._ctx, subject)
-        headers, stored = await conn.request(subject)
-        if status := status_of(headers):
+        reply = await conn.request(subject)
+        if status := status_of(reply.headers):
             raise not_executed(
                 "failed-precondition",
                 f"the service's contract names {digest}, which the broker does not have "
                 f"(status {status}); register the service again",
             )
+        stored = reply.body
         contracts.check_artifact(digest, stored)
         self._remember(digest, stored)
         return stored

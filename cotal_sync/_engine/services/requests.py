@@ -72,9 +72,10 @@ class Requester:
         if subject is None:
             return conn, caller
         # A renewed credential has a new generation, so each connection reads it again.
-        headers, body = await conn.request(subject, timeout=_ACCEPTED_TIMEOUT)
+        reply = await conn.request(subject, timeout=_ACCEPTED_TIMEOUT)
         conn.check_open()
-        self._issued = conn, subjects.read_accepted(caller, b"" if status_of(headers) else body)
+        body = b"" if status_of(reply.headers) else reply.body
+        self._issued = conn, subjects.read_accepted(caller, body)
         return self._issued
 
     def refusal(self, caller: Caller, call: Invocation) -> ServiceError | None:
