@@ -91,7 +91,9 @@ class WorkQueue(Protocol[T]):
     """A queue whose items run on threads other than the loop's."""
 
     threads: int
-    depth: int
+
+    @property
+    def depth(self) -> int: ...
 
     def submit(self, inbound: T, key: Hashable = None) -> None: ...
 

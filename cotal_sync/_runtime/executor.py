@@ -65,19 +65,29 @@ class Executor(Generic[T]):
         self._workers: set[threading.Thread] = set()
         self._worker_count = 0
         self._closed = False
-        self.depth = 0
+        self._behind_count = 0
         #: Why the last thread could not be started, while that keeps items waiting.
         self.refusal: RuntimeError | None = None
 
+    @property
+    def depth(self) -> int:
+        """How many items have not started."""
+        return len(self._ready) + self._behind_count
+
     def submit(self, item: T, key: Hashable = None) -> None:
+        if key is None:
+            self._ready.append((item, None))
+            # No lock is needed, since a worker looks at the queue again once it counts as idle.
+            if not self._idle and self._worker_count >= self.threads:
+                return
         with self._lock:
-            self.depth += 1
             if key is not None:
                 if key in self._behind:
                     self._behind[key].append(item)
+                    self._behind_count += 1
                     return
                 self._behind[key] = deque()
-            self._ready.append((item, key))
+                self._ready.append((item, key))
             if self._idle:
                 self._idle.pop().release()
                 return
@@ -89,14 +99,14 @@ class Executor(Generic[T]):
     def recall(self) -> list[T]:
         """Take back the items that have not started."""
         with self._lock:
-            items = [item for item, _ in self._ready]
+            jobs = list(iter(self._take, None))
+            items = [item for item, _ in jobs]
             for waiting in self._behind.values():
                 items += waiting
                 waiting.clear()
-            for _, key in self._ready:
+            for _, key in jobs:
                 self._behind.pop(key, None)
-            self._ready.clear()
-            self.depth = 0
+            self._behind_count = 0
         return items
 
     def close(self) -> None:
@@ -150,10 +160,20 @@ class Executor(Generic[T]):
         worker_lock.set(self._lock)
         key: Hashable = None
         wake_up = self._backend.new_one_shot_lock()
-        while job := self._next(key, wake_up):
+        while True:
+            is_free = key is None and self._ready and self._worker_count <= self.threads
+            job = (is_free and self._take()) or self._next(key, wake_up)
+            if job is None:
+                return
             key = job[1]
             self._run(job[0])
             del job  # An idle thread must not keep its last item alive.
+
+    def _take(self) -> tuple[T, Hashable] | None:
+        try:
+            return self._ready.popleft()
+        except IndexError:
+            return None
 
     def _next(self, finished_key: Hashable, wake_up: OneShotLock) -> tuple[T, Hashable] | None:
         while True:
@@ -161,20 +181,25 @@ class Executor(Generic[T]):
                 if finished_key is not None:
                     self._advance(finished_key)
                     finished_key = None
-                surplus = self._worker_count > self.threads
-                if self._ready and not surplus:
-                    self.depth -= 1
-                    return self._ready.popleft()
-                if self._closed or surplus or not self._backend.threads_may_idle:
+                if self._worker_count > self.threads:
                     self._worker_count -= 1
                     if self._idle:  # Pass on a wake-up that was meant for an item.
                         self._idle.pop().release()
                     return None
+                if self._closed or not self._backend.threads_may_idle:
+                    self._worker_count -= 1
+                    if job := self._take():
+                        self._worker_count += 1
+                    return job
                 self._idle.append(wake_up)
+                if self._ready and (job := self._take()):
+                    self._idle.pop()
+                    return job
             wake_up.acquire(True, -1)
 
     def _advance(self, key: Hashable) -> None:
         if waiting := self._behind.get(key):
             self._ready.append((waiting.popleft(), key))
+            self._behind_count -= 1
         else:
             self._behind.pop(key, None)

@@ -387,16 +387,13 @@ class ChannelDispatcher:
         if inbound.lease:
             (self._leases.ack if inbound.complete else self._leases.nak)(inbound.lease)
         if inbound.complete:
-            self._remember(inbound)
+            self._handled.add(inbound.key)
+            if inbound.historical:
+                self._replayed.add(inbound.key)
+            self._handled_count += 1
+            if not self._handled_count % _POSTS_PER_MILESTONE:
+                self.on_milestone()
         self._release(inbound)
-
-    def _remember(self, inbound: InboundMessage) -> None:
-        self._handled.add(inbound.key)
-        if inbound.historical:
-            self._replayed.add(inbound.key)
-        self._handled_count += 1
-        if not self._handled_count % _POSTS_PER_MILESTONE:
-            self.on_milestone()
 
     def _release(self, inbound: InboundMessage) -> None:
         """Forget a post. Unless it was handled, a later copy of it counts as new."""
@@ -404,7 +401,7 @@ class ChannelDispatcher:
             del self._open[inbound.key]
         if self._lent:
             self._lent.pop(inbound, None)
-        if inbound.lease in self._leases.held:
+        if inbound.lease and inbound.lease in self._leases.held:
             self._leases.forget(inbound.lease)
 
     def _durable_demand(self) -> int:

@@ -38,7 +38,7 @@ def dedupe_key(envelope: Json) -> Hashable:
     return key if len(key) <= _LONGEST_KEY else hashlib.sha256(jsontext.dump(key)).digest()
 
 
-class InboundMessage(Struct, eq=False):
+class InboundMessage(Struct, eq=False, gc=False):
     """One message, however many copies of it have arrived."""
 
     kind: MessageKind
