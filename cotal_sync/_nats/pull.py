@@ -107,6 +107,10 @@ class Puller:
         """How many messages like the latest may be held in memory."""
         return 1 + int(_HELD_BYTES / (self._typical_size + 1))
 
+    def has_open(self, count: int) -> bool:
+        """Whether more than ``count`` messages are asked for, and would all fit into memory."""
+        return self.asked > count and self.asked * self._typical_size < _MOST_PULL_BYTES
+
     def want(self, count: int) -> None:
         """Ask for up to ``count`` more copies. Requests that are open already stay open."""
         self._wanted = count = min(count, self._max_batch)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextvars
+import io
 import logging
-import socket
+import os
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -24,6 +25,13 @@ from cotal_sync._runtime.threads import (
 _log = logging.getLogger("cotal_sync")
 
 
+def _open_pipe() -> tuple[io.FileIO, io.FileIO]:
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    return io.FileIO(reader, "r"), io.FileIO(writer, "w")
+
+
 class Portal:
     """An event loop on its own thread. Other threads reach it only by posting calls."""
 
@@ -35,9 +43,7 @@ class Portal:
         self._logs = logs.new_log_queue()
         with logs.diverted_to(self._logs):
             self._loop = EventLoop()
-        self._wake_reader, self._wake_socket = socket.socketpair()
-        self._wake_reader.setblocking(False)
-        self._wake_socket.setblocking(False)
+        self._wake_reader, self._wake_writer = _open_pipe()
         self._loop.add_reader(self._wake_reader.fileno(), self._on_wake)
         # After Ctrl-C the thread may or may not be coming. Whoever takes this owns the loop.
         self._claim = new_lock()
@@ -45,7 +51,7 @@ class Portal:
             self._thread = start_real_thread("cotal-loop", self._run)
         except BaseException:
             if self._claim.acquire(blocking=False):
-                self._close_sockets()
+                self._close_loop()
             else:
                 self.close()
             raise
@@ -59,8 +65,8 @@ class Portal:
         if not self._woken:
             try:
                 self._woken = True
-                self._wake_socket.send(b"!")
-            except OSError:
+                self._wake_writer.write(b"!")
+            except (OSError, ValueError):  # The pipe has been closed meanwhile.
                 return not self.closed
             except BaseException:  # Ctrl-C must not leave the loop marked as woken.
                 self._woken = False
@@ -111,10 +117,7 @@ class Portal:
         self._run_calls()
 
     def _rearm(self) -> None:
-        try:  # noqa: SIM105 (suppress() would add three calls to every wake-up)
-            self._wake_reader.recv(256)
-        except BlockingIOError:
-            pass
+        self._wake_reader.read(256)
         self._woken = False
         if self._calls:
             self._run_calls()
@@ -139,17 +142,17 @@ class Portal:
                 self._loop.run_until_complete(self._wind_down())
             finally:
                 self.closed = True
-                self._close_sockets()
+                self._close_loop()
                 self._ended.set()
 
     async def _wind_down(self) -> None:
         self._run_calls()
         await finish_other_tasks()
 
-    def _close_sockets(self) -> None:
+    def _close_loop(self) -> None:
         self._loop.close()
+        self._wake_writer.close()
         self._wake_reader.close()
-        self._wake_socket.close()
 
 
 class _SharedPortal:

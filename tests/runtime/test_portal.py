@@ -140,5 +140,5 @@ def test_ctrl_c_before_the_loop_thread_exists_leaves_no_socket(monkeypatch):
     assert (
         portal._loop.is_closed(),
         portal._wake_reader.fileno(),
-        portal._wake_socket.fileno(),
+        portal._wake_writer.fileno(),
     ) == (True, -1, -1)

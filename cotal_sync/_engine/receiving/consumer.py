@@ -168,6 +168,8 @@ class Leases:
 
 
 _HEARTBEAT = 5
+#: With more messages than this asked for, a change in the demand is not urgent.
+_FEW_ASKED = 8
 
 
 class ConsumerOwner(Protocol):
@@ -210,7 +212,8 @@ class PullConsumer:
         self._pulling = False
         self._refresh_due = False
         self._recovery: asyncio.Task[None] | None = None
-        self._surplus = Timer(ctx.scope, self._withdraw_surplus)
+        self._low_water = _FEW_ASKED
+        self._review = Timer(ctx.scope, self._review_pulls)
 
     async def bind(self, conn: Connection) -> None:
         self.attach(conn)
@@ -270,7 +273,11 @@ class PullConsumer:
 
     def refresh(self) -> None:
         """The demand may have changed. One look serves a whole burst of changes."""
-        if self._pulling and not self._refresh_due:
+        if self._refresh_due or not (self._pulling and self._puller):
+            return
+        if self._linger and self._puller.has_open(self._low_water):
+            self._review.after(self._linger)
+        else:
             self._refresh_due = True
             self._call_last(self._pull)
 
@@ -288,16 +295,17 @@ class PullConsumer:
                 self.recover()
             return
         self._puller.want(demand)
+        self._low_water = max(demand // 2, _FEW_ASKED)
         if self._has_surplus(demand):
-            self._surplus.after(self._linger)
+            self._review.after(self._linger)
 
     def _has_surplus(self, demand: int) -> bool:
         return self._puller is not None and self._puller.asked > 2 * max(0, demand)
 
-    def _withdraw_surplus(self) -> None:
+    def _review_pulls(self) -> None:
         if self._has_surplus(self._owner.demand()):
             self.cancel()
-            self.refresh()
+        self._pull()
 
     def _on_message(
         self, metadata: Metadata, subject: str, reply: str, headers: bytes, body: bytes
