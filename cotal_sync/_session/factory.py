@@ -50,7 +50,7 @@ class SessionFactory:
             settings = attrs.evolve(settings, backfill_floor=_PAST_EVERY_POST)
         identity, credential = login
         scope = StoreScope(settings, login, config.creds_path, predecessor)
-        store = Store(config.store, scope.aliases)
+        store = Store(config.store, scope.aliases, scope.note_added)
         mailbox = StoreMailbox(store, shared_address(identity, settings.name))
 
         def make_engine(host: Host) -> _engine.BaseEngine:

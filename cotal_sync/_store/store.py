@@ -38,11 +38,18 @@ class Store:
     A mesh can be reached at several addresses, and a credential can be minted again. So the rows
     are keyed by a random *scope*, and each of ``aliases``, a text that identifies the mesh and
     the identity, is recorded as leading to it. The first one that is known decides.
+    ``on_added`` is told of those that this process was the first to record.
     """
 
-    def __init__(self, location: Location, aliases: Callable[[], Sequence[str]]) -> None:
+    def __init__(
+        self,
+        location: Location,
+        aliases: Callable[[], Sequence[str]],
+        on_added: Callable[[set[str]], None] = lambda _: None,
+    ) -> None:
         self.location = location
         self._aliases = aliases
+        self._on_added = on_added
         self._database: Database | None = None
         #: Why the last transaction failed, until one of its kind has worked.
         self.failure: str | None = None
@@ -59,7 +66,8 @@ class Store:
     @contextlib.contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Transaction]:
         """Commit at the end of the block, or raise StoreError with nothing changed."""
-        aliases = [hashlib.sha256(os.fsencode(alias)).hexdigest() for alias in self._aliases()]
+        texts = {hashlib.sha256(os.fsencode(text)).hexdigest(): text for text in self._aliases()}
+        aliases = list(texts)
         try:
             database = self._open()
             while True:
@@ -71,7 +79,8 @@ class Store:
                         break
                 with database.transaction(write=True) as cursor:
                     schema.migrate(cursor)
-                    _add_aliases(cursor, aliases)
+                    added = _add_aliases(cursor, aliases)
+                self._on_added({texts[alias] for alias in added})
         except DatabaseError as error:
             self._write_failed = write
             raise self._failed(str(error)) from None
@@ -133,8 +142,9 @@ def _find_scope(cursor: Cursor, aliases: list[str]) -> str | None:
     return scopes[0] if all(scopes) else None
 
 
-def _add_aliases(cursor: Cursor, aliases: list[str]) -> None:
+def _add_aliases(cursor: Cursor, aliases: list[str]) -> set[str]:
     scopes = _known_scopes(cursor, aliases)
     scope = next(filter(None, scopes), os.urandom(6).hex())
     missing = {alias for alias, known in zip(aliases, scopes, strict=True) if known is None}
     cursor.execute_many("INSERT INTO cotal_scopes VALUES (?, ?)", [(a, scope) for a in missing])
+    return missing

@@ -402,6 +402,25 @@ def test_failed_messages_stay_with_the_endpoint_and_with_no_other(mesh, running)
     assert (failed.message.text, failed.retry(Seen())) == ("order", True)
 
 
+@pytest.mark.parametrize("same_key", [False, True])
+def test_a_mint_between_two_runs_is_reported_once(mesh, tmp_path, same_key):
+    creds = mesh.mint(**RIGHTS)
+
+    def run():
+        desk = mesh.endpoint("desk", creds=str(creds.path), store=tmp_path / "store.db")
+        warnings = listen(desk, "warning")
+        failures = listen(desk, "failed")
+        desk.on_dm(lambda dm: dm.fail("not now"))
+        desk.start().unicast(desk.id, "order")
+        failures.wait()
+        desk.stop()
+        return warnings.codes
+
+    assert [run(), run()] == [[], []]
+    mint_again(mesh, creds, same_key=same_key)
+    assert [run(), run()] == [["old-inbox-left"], []]
+
+
 def test_a_name_that_has_only_old_ids_waits_for_its_new_one(mesh, monkeypatch):
     monkeypatch.setattr(resolver, "_SUCCESSOR_WAIT", PATIENCE)
     ann = mesh.connect("ann")
