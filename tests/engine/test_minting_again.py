@@ -158,6 +158,20 @@ def test_a_program_that_receives_now_and_then_misses_nothing(
     assert [delivery.text for delivery in desk.deliveries(1.5)] == texts
 
 
+def test_an_ask_by_name_takes_the_answer_that_comes_from_the_new_id(mesh):
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.connect("desk", creds=creds)
+    ann = mesh.connect("ann")
+    ann.unicast("desk", "first")
+    desk.receive(PATIENCE).ack()
+    asking = ann.futures.ask("desk", "question", timeout=PATIENCE)
+    eventually(lambda: not ann.health()["pending_sends"])
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: desk.id == fresh.id and is_retired(desk))
+    desk.receive(PATIENCE).reply("answer")
+    assert (asking.result().text, asking.result().sender.id) == ("answer", fresh.id)
+
+
 def test_a_caller_that_never_receives_leaves_the_old_inbox_to_its_siblings(mesh):
     creds = mesh.mint(**RIGHTS)
     sibling = mesh.endpoint("desk", creds=creds.text, store=":memory:")

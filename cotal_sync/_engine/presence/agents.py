@@ -19,6 +19,7 @@ from cotal_sync._rules import agents
 from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent, is_idle
 from cotal_sync._rules.roster import is_live
 from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.names import fold
 from cotal_sync.errors import CotalError
 
 _IDLE_ROWS = 32
@@ -90,6 +91,11 @@ class AgentTracker:
 
     def is_agent(self, peer: str) -> bool:
         return is_agent(self._cache.roster.rows.get(peer))
+
+    def is_sole_holder(self, peer: str, name: str) -> bool:
+        """Whether a question for this name would go to this peer now."""
+        rows = self._cache.roster.candidates(fold(name), self._ctx.identity.id)
+        return [row["card"]["id"] for row in rows if is_live(row)] == [peer]
 
     def holds_role(self, role: str) -> bool:
         """Whether an agent holds a role, or was the last to."""

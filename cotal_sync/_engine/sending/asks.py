@@ -50,7 +50,11 @@ class Ask:
 
     def accepts(self, sender: str) -> bool:
         # Only a holder of the role has seen the context id. A sender's role is a mere claim.
-        return self.message.route.kind == "anycast" or sender == self.message.target
+        route = self.message.route
+        if route.kind == "anycast" or sender == self.message.target:
+            return True
+        # A peer whose creds were minted again answers what it had stored from its new id.
+        return route.by_name and self._asks.agents.is_sole_holder(sender, route.target)
 
     def begin(self) -> bool:
         """The question is about to be written, and its name has been resolved."""
