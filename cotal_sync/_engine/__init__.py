@@ -2,9 +2,11 @@
 
 Code outside this package uses only the names below, and those of ``interface.py``. The latter
 bring in nats-py and every feature, which is nearly half of the time that loading the library
-takes. So they are spelt ``_engine.Engine``, and load when the first endpoint is made.
+takes. So they load when the first endpoint is made, and a module that loads earlier spells them
+as attributes: ``_engine.Engine``.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cotal_sync._engine.ports import (
@@ -46,18 +48,9 @@ __all__ = [
     "Settings",
     "Sorting",
     "UnreadDm",
-    "load",
     "now_ms",
     "stopped_error",
 ]
-
-
-def load() -> None:
-    """Import the rest of the loop side, and make the names of its interface this package's."""
-    import cotal_sync._engine.interface as interface
-
-    globals().update({name: getattr(interface, name) for name in interface.__all__})
-
 
 if TYPE_CHECKING:
     from cotal_sync._engine.interface import *  # noqa: F403
@@ -65,7 +58,8 @@ else:
 
     def __getattr__(name):
         if not name.startswith("_"):
-            load()
+            interface = import_module("cotal_sync._engine.interface")
+            globals().update({key: getattr(interface, key) for key in interface.__all__})
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]

@@ -185,6 +185,8 @@ def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:
 
 T = TypeVar("T")
 
+#: The loop keeps each deadline. A caller waits this much longer, in case the loop is starved.
+GRACE = 1.0
 # A signal that lands on another thread does not interrupt a lock, so waits are sliced.
 _SLICE = 0.25
 

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import attrs
 
-from cotal_sync import _engine
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import Handler, Host, InboxPosition
+from cotal_sync._engine import (
+    BaseEngine,
+    Context,
+    DeliveryAttempt,
+    DmOnlyEngine,
+    Engine,
+    Handler,
+    Host,
+    InboxPosition,
+    Source,
+)
+from cotal_sync._notebook.tables import make_roster
 from cotal_sync._rules.lifecycle import Lifecycle
+from cotal_sync._runtime.events import Listener
+from cotal_sync._session import invoking
+from cotal_sync._session.failures import FailureRecorder
 from cotal_sync._session.identity import Login
+from cotal_sync._session.runner import EngineRunner
 from cotal_sync._session.scope import StoreScope
 from cotal_sync._session.session import Registrations, Session
+from cotal_sync._session.workers import Workers
 from cotal_sync._store.store import Store
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import shared_address
+from cotal_sync._wire.presence import PresenceEvent, read_presence
+from cotal_sync.delivery import Delivery
 
 _PAST_EVERY_POST = 2**53
 
@@ -31,7 +50,7 @@ class SessionFactory:
     config: Config
     registrations: Registrations
     own_row: OwnRow
-    source: _engine.Source
+    source: Source
     #: Replaces the session that has a lifecycle. It must not keep the endpoint alive.
     adopt: Callable[[Lifecycle, Credential], None]
 
@@ -53,20 +72,58 @@ class SessionFactory:
         store = Store(config.store, scope.aliases, scope.note_added)
         mailbox = StoreMailbox(store, shared_address(identity, settings.name))
 
-        def make_engine(host: Host) -> _engine.BaseEngine:
+        def make_engine(host: Host) -> BaseEngine:
             features = config.features(credential, identity)
-            ctx = _engine.Context(settings, features, identity, credential, host, lifecycle)
+            ctx = Context(settings, features, identity, credential, host, lifecycle)
             source = self.source if config.renews else None
             if dm_only := config.dm_only:
                 handler = Handler("dm", dm_only.handler, name="dm_only", slot="dm")
-                return _engine.DmOnlyEngine(ctx, source, handler, dm_only.settle_timeout)
+                return DmOnlyEngine(ctx, source, handler, dm_only.settle_timeout)
             ctx.adopt = partial(self.adopt, lifecycle)
             ctx.watches_creds_file = config.creds_path is not None
             ctx.rename(config.card["name"])
             ctx.inbox_position = position
             row = self.own_row.source(lambda: config.card, ctx, config.environment)
-            return _engine.Engine(ctx, source, row, mailbox)
+            return Engine(ctx, source, row, mailbox)
 
-        session = Session(make_engine, self.registrations, mailbox)
+        def make_runner(weak: weakref.ref[Session]) -> EngineRunner:
+            workers = Workers(
+                partial(_listeners_of, weak),
+                partial(_present, weak),
+                partial(_handle, weak),
+                FailureRecorder(weak),
+            )
+            return EngineRunner(make_engine(workers), workers)
+
+        session = Session(make_runner, self.registrations, mailbox)
         scope.engine = weakref.ref(session.base_engine)
         return session
+
+
+def _listeners_of(weak: weakref.ref[Session], event: str) -> tuple[Listener, ...]:
+    session = weak()
+    return session.registrations.listeners.get(event, ()) if session else ()
+
+
+def _present(weak: weakref.ref[Session], event: str, payload: Any) -> Any:
+    """What listeners get for an event, given what the engine emitted."""
+    if event == "presence":
+        return PresenceEvent(payload.type, read_presence(payload.row))
+    if event == "roster":
+        return make_roster(payload)
+    if event == "late-reply" and (session := weak()):
+        return Delivery(payload, session)
+    return payload
+
+
+def _handle(weak: weakref.ref[Session], attempt: DeliveryAttempt) -> None:
+    session = weak()
+    if session is None:
+        return  # Its start failed, and it is stopping, which hands the message back.
+    if turn := session.waits_for:
+        turn.wait(math.inf)
+    engine = session.base_engine
+    if type(engine) is DmOnlyEngine and not engine.may_deliver(attempt):
+        session.post(engine.take_back, attempt)
+    else:
+        invoking.run_handler(session, attempt)

@@ -23,7 +23,6 @@ from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
 from cotal_sync._runtime.threads import Latch, may_wait, new_rlock
-from cotal_sync._session.factory import SessionFactory
 from cotal_sync._session.identity import IdentityProvider, Login, await_source, connecting_here
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync._session.succession import Succession
@@ -45,8 +44,6 @@ class SessionManager:
     """The owner of an endpoint's current session, and of all that outlasts a session."""
 
     def __init__(self, config: Config) -> None:
-        # Now and not at the first use, where another thread's fork could catch it half done.
-        _engine.load()
         self.config = config
         self.registrations = Registrations()
         self.own_row = OwnRow()
@@ -62,6 +59,10 @@ class SessionManager:
 
     def _reset(self) -> None:
         """Be unused, with the same options, handlers and row."""
+        # This loads the loop side: after the import, which stays quick, but before the first use,
+        # where another thread's fork could catch it half done.
+        from cotal_sync._session.factory import SessionFactory
+
         self._session: Session | None = None
         #: The changes of creds whose old session has not ended yet, oldest first.
         self._successions: tuple[Succession, ...] = ()

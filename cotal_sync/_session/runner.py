@@ -11,14 +11,12 @@ import weakref
 from collections.abc import Callable
 from time import monotonic
 
-from cotal_sync import _engine
+from cotal_sync._engine import BaseEngine
 from cotal_sync._runtime import logs, process
 from cotal_sync._runtime.portal import shared_portal
-from cotal_sync._runtime.threads import Latch
+from cotal_sync._runtime.threads import GRACE, Latch
 from cotal_sync._session.workers import Workers
 
-#: The loop keeps each deadline. A caller waits this much longer, in case the loop is starved.
-GRACE = 1.0
 #: At the interpreter's exit, the longest wait for the next send to be stored.
 _EXIT_PATIENCE = 2.5
 # An engine may overrun its stop by this much, to close its sockets.
@@ -35,9 +33,9 @@ class EngineRunner:
     the application has dropped can be collected.
     """
 
-    def __init__(self, engine: _engine.BaseEngine, workers: Workers) -> None:
-        self._engine = engine
-        self._workers = workers
+    def __init__(self, engine: BaseEngine, workers: Workers) -> None:
+        self.engine = engine
+        self.workers = workers
         self._lifecycle = engine.ctx.lifecycle
         self.closed = Latch()
         self.stop_error: BaseException | None = None
@@ -78,19 +76,19 @@ class EngineRunner:
         """The finalizer of the session. Accepted sends keep their own deadlines."""
         if self._pid == os.getpid() and not self._lifecycle.stop_requested:
             self.begin_stop(math.inf)
-            name = self._engine.ctx.settings.name
+            name = self.engine.ctx.settings.name
             message = f"the endpoint {name!r} was dropped while connected; keep one, or stop() it"
             warnings.warn(message, ResourceWarning, stacklevel=1)
 
     def begin_exit(self) -> None:
         # A log handler may have records left to send through this endpoint.
         logs.flush(monotonic() + _LOG_PATIENCE)
-        self._workers.events.muted = True
+        self.workers.events.muted = True
         self._exit_began = monotonic()
         self.begin_stop(_EXIT_PATIENCE - _CLOSING, exiting=True)
 
     def await_exit(self) -> None:
-        counts = self._engine.ctx.counts
+        counts = self.engine.ctx.counts
         sent = counts["sent"]
         deadline = self._exit_began + _EXIT_PATIENCE
         while not self.closed.wait(monotonic() + 0.05):
@@ -105,12 +103,12 @@ class EngineRunner:
             _log.warning(
                 "the endpoint %r exited with %d accepted send(s) not confirmed by the broker; "
                 "wait for their futures, or call stop(), before exiting",
-                self._engine.ctx.settings.name,
+                self.engine.ctx.settings.name,
                 counts["unflushed"],
             )
 
     def _join_threads(self, patience: float) -> None:
-        self._workers.join(monotonic() + patience)
+        self.workers.join(monotonic() + patience)
         if self._ends_loop:
             self._portal.join(monotonic() + GRACE)
 
@@ -122,9 +120,9 @@ class EngineRunner:
                 return
             earlier.remove_done_callback(self._finish)
         elif not exiting:
-            _log.info("%r is stopping", self._engine.ctx.settings.name)
+            _log.info("%r is stopping", self.engine.ctx.settings.name)
         self._stop_deadline = deadline
-        self._stop_task = asyncio.create_task(self._engine.stop(timeout, exiting=exiting))
+        self._stop_task = asyncio.create_task(self.engine.stop(timeout, exiting=exiting))
         self._stop_task.add_done_callback(self._finish)
 
     def _finish(self, stop_task: asyncio.Task[None]) -> None:
@@ -133,7 +131,7 @@ class EngineRunner:
         self._log_stopped()
         process.forget(self)
         self._ends_loop = shared_portal.leave()
-        self._workers.close()
+        self.workers.close()
         # A finalizer keeps this runner alive, and with it a session that a handler or error names.
         self._detach_finalizer()
         self.keep_alive = None
@@ -142,6 +140,6 @@ class EngineRunner:
     def _log_stopped(self) -> None:
         # At the exit, a log handler that sends would open the endpoint again.
         if not self._exit_began:
-            ctx = self._engine.ctx
+            ctx = self.engine.ctx
             figures = (ctx.counts[key] for key in ("sent", "handled", "given_up"))
             _log.info("%r has stopped: %d sent, %d handled, %d failed", ctx.settings.name, *figures)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable
 
-from cotal_sync import _engine
-from cotal_sync._engine import Settings
+from cotal_sync._engine import BaseEngine, Settings
 from cotal_sync._session.identity import Login
 from cotal_sync._wire.identity import shared_address
 from cotal_sync.errors import CotalWarning
@@ -36,7 +35,7 @@ class StoreScope:
             self._names += [self._file, self._inbox]
         self._starts_from_file = bool(creds_path) and earlier is None
         #: A weak reference to the session's engine, once there is one.
-        self.engine: Callable[[], _engine.BaseEngine | None] = lambda: None
+        self.engine: Callable[[], BaseEngine | None] = lambda: None
 
     def aliases(self) -> list[str]:
         return self._aliases_of(*dict.fromkeys(self._names))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -14,23 +13,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cotal_sync import _engine
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._conversations.driver import TurnDriver
-from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import Handler, Host, Outcome, now_ms, stopped_error
-from cotal_sync._notebook.tables import make_roster
+from cotal_sync._engine import Handler, Outcome, now_ms, stopped_error
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
 from cotal_sync._runtime.executor import Executor
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
-from cotal_sync._runtime.threads import Latch, Waiter, check_may_wait, may_wait
+from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
 from cotal_sync._session import invoking
-from cotal_sync._session.failures import FailureRecorder
-from cotal_sync._session.runner import GRACE, EngineRunner
-from cotal_sync._session.workers import Workers
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, derive_id
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
-from cotal_sync._wire.presence import PresenceEvent, read_presence
 from cotal_sync.conversation import TurnAccess, ask_agent
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import (
@@ -42,6 +35,8 @@ from cotal_sync.errors import (
 )
 
 if TYPE_CHECKING:
+    from cotal_sync._conversations.mailbox import StoreMailbox
+    from cotal_sync._session.runner import EngineRunner
     from cotal_sync._session.telemetry import Telemetry
 
 T = TypeVar("T")
@@ -101,23 +96,18 @@ class Session:
 
     def __init__(
         self,
-        make_engine: Callable[[Host], _engine.BaseEngine],
+        make_runner: Callable[[weakref.ref[Session]], EngineRunner],
         registrations: Registrations,
         mailbox: StoreMailbox,
     ) -> None:
         self.mailbox = mailbox
         self.registrations = registrations
         self.store = mailbox.store
-        weak = weakref.ref(self)
-        self.workers = Workers(
-            partial(_listeners_of, weak),
-            partial(_present, weak),
-            partial(_handle, weak),
-            FailureRecorder(weak),
-        )
+        self.runner = make_runner(weakref.ref(self))
+        self.workers = self.runner.workers
         self.emit = self.workers.emit
         #: The engine, for what every kind of endpoint can do.
-        self.base_engine = make_engine(self.workers)
+        self.base_engine = self.runner.engine
         ctx = self.base_engine.ctx
         self.lifecycle = ctx.lifecycle
         self.settings = ctx.settings
@@ -135,7 +125,6 @@ class Session:
         self._entropy = Entropy()
         self._turn_threads: Executor[Callable[[], None]] | None = None
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
-        self.runner = EngineRunner(self.base_engine, self.workers)
         self.post = self.runner.post
         self.post_now = self.runner.post_now
         self.closed = self.runner.closed
@@ -407,32 +396,3 @@ def _settle_with(method: Callable[[], T], waiter: Waiter[T]) -> None:
         waiter.succeed(method())
     except Exception as error:
         waiter.fail(error)
-
-
-def _listeners_of(weak: weakref.ref[Session], event: str) -> tuple[Listener, ...]:
-    session = weak()
-    return session.registrations.listeners.get(event, ()) if session else ()
-
-
-def _present(weak: weakref.ref[Session], event: str, payload: Any) -> Any:
-    """What listeners get for an event, given what the engine emitted."""
-    if event == "presence":
-        return PresenceEvent(payload.type, read_presence(payload.row))
-    if event == "roster":
-        return make_roster(payload)
-    if event == "late-reply" and (session := weak()):
-        return Delivery(payload, session)
-    return payload
-
-
-def _handle(weak: weakref.ref[Session], attempt: _engine.DeliveryAttempt) -> None:
-    session = weak()
-    if session is None:
-        return  # Its start failed, and it is stopping, which hands the message back.
-    if turn := session.waits_for:
-        turn.wait(math.inf)
-    engine = session.base_engine
-    if type(engine) is _engine.DmOnlyEngine and not engine.may_deliver(attempt):
-        session.post(engine.take_back, attempt)
-    else:
-        invoking.run_handler(session, attempt)

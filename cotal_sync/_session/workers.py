@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cotal_sync import _engine
+from cotal_sync._engine import Context, DeliveryAttempt
 from cotal_sync._nats.scope import mark_retrieved
 from cotal_sync._runtime.events import EventDispatcher, Listener
 from cotal_sync._runtime.executor import Executor
@@ -28,13 +28,13 @@ class Workers:
     """The queues and threads of one session. To the engine, this is its ``Host``."""
 
     _portal: Portal
-    _ctx: _engine.Context
+    _ctx: Context
 
     def __init__(
         self,
         listeners: Callable[[str], tuple[Listener, ...]],
         present: Callable[[str, Any], Any],
-        handle: Callable[[_engine.DeliveryAttempt], None],
+        handle: Callable[[DeliveryAttempt], None],
         failures: FailureRecorder,
     ) -> None:
         self.failures = failures
@@ -50,7 +50,7 @@ class Workers:
         )
         self._queues: set[Executor[Any]] = set()
 
-    def attach(self, portal: Portal, ctx: _engine.Context) -> None:
+    def attach(self, portal: Portal, ctx: Context) -> None:
         self._portal = portal
         self._ctx = ctx
         self.events.call_later = portal.post_later
@@ -64,7 +64,7 @@ class Workers:
     def listens(self, event: str) -> bool:
         return bool(self._listeners(event))
 
-    def handler_queue(self, threads: int) -> Executor[_engine.DeliveryAttempt]:
+    def handler_queue(self, threads: int) -> Executor[DeliveryAttempt]:
         return self.new_queue("cotal-handler", self._handle, threads)
 
     def new_queue(self, name: str, run: Callable[[T], None], threads: int) -> Executor[T]:

@@ -128,7 +128,7 @@ def test_the_loop_side_loads_with_the_first_endpoint():
     program = (
         "import sys\n"
         "from cotal_sync import *\n"
-        "loop_side = {'nats', 'psutil', 'cotal_sync._engine.engine'}\n"
+        "loop_side = {'asyncio', 'nats', 'psutil', 'cotal_sync._engine.engine'}\n"
         "print(len(loop_side & sys.modules.keys()))\n"
         "CotalEndpoint(name='unused')\n"
         "print(len(loop_side - sys.modules.keys()))\n"

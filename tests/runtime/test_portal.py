@@ -139,6 +139,6 @@ def test_ctrl_c_before_the_loop_thread_exists_leaves_no_socket(monkeypatch):
     portal = unstarted[0]._target.__self__
     assert (
         portal._loop.is_closed(),
-        portal._wake_reader.fileno(),
-        portal._wake_writer.fileno(),
-    ) == (True, -1, -1)
+        portal._wake_reader.closed,
+        portal._wake_writer.closed,
+    ) == (True, True, True)
