@@ -9,7 +9,7 @@ import pytest
 from cotal_sync import DmOnly
 from cotal_sync._engine.base import DmOnlyEngine
 from cotal_sync._nats.client import Socket
-from cotal_sync._session import session as session_module
+from cotal_sync._session import factory
 from cotal_sync.errors import CustodyError, NotConnectedError
 from tests.support import PATIENCE, Seen, eventually, listen
 from tests.support.logins import logins, make_due
@@ -201,14 +201,14 @@ def test_a_planned_renewal_lets_the_running_handler_acknowledge(
 def test_a_copy_in_hand_reaches_no_handler_once_fenced_and_returns_later(
     mesh, wire, proxy, start_reader, background, monkeypatch, end
 ):
-    seen, queued, go, run_reader = Seen(), Seen(), threading.Event(), session_module._handle
+    seen, queued, go, run_reader = Seen(), Seen(), threading.Event(), factory._handle
 
     def slow_thread(session, offer):
         queued(offer)
         go.wait(PATIENCE)
         run_reader(session, offer)
 
-    monkeypatch.setattr(session_module, "_handle", slow_thread)
+    monkeypatch.setattr(factory, "_handle", slow_thread)
     reader = start_reader(seen)
     wire.dm(reader.id)
     queued.wait()

@@ -51,6 +51,7 @@ class Actor:
         self._options = options
         self._name = options.actor
         self._journal = journal
+        CotalEndpoint(name="unused")  # It loads the library's code, which is no leak.
         self._meter = monitor.ResourceMeter(self._name)
         self._ending = threading.Event()
         self._callers = []
