@@ -7,8 +7,13 @@ it does not qualify: it could make up for another, which nobody knows of.
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
+
+#: More than are made while a report is on its way.
+_KEPT = 256
 
 
 class _Count(NamedTuple):
@@ -25,18 +30,16 @@ class _Count(NamedTuple):
 
 
 class AckCounts:
-    """A series of counts. Each is kept, since the siblings' reports come a second or two later."""
+    """A series of counts. They are kept, as the siblings' reports come a second or two later."""
 
     def __init__(self) -> None:
-        self._counts: list[_Count] = []
+        self._counts: deque[_Count] = deque(maxlen=_KEPT)
         self._last_report: Mapping[int, float] = {}
-
-    @property
-    def first_at(self) -> float:
-        return self._counts[0].at
+        self.first_at = math.inf
 
     def add(self, at: float, unacknowledged: int, seqs: range, ours: set[int]) -> None:
         """``seqs`` spans the DMs that were counted, and ``ours`` are those held here."""
+        self.first_at = min(self.first_at, at)
         within = frozenset(seq for seq in ours if seq in seqs)
         self._counts.append(_Count(at, unacknowledged, seqs, within))
 
@@ -44,5 +47,5 @@ class AckCounts:
         """``held_elsewhere`` gives the last time at which a sibling had each DM unacknowledged."""
         is_news = held_elsewhere is not self._last_report
         self._last_report = held_elsewhere
-        counts = self._counts if is_news else self._counts[-1:]
+        counts = self._counts if is_news else [self._counts[-1]]
         return any(count.is_explained(held_elsewhere) for count in counts)

@@ -1,10 +1,12 @@
 """Turns on a mesh whose DM stream, or whose shared inbox, carries other traffic."""
 
+import contextlib
 import threading
 import time
 
 import pytest
 
+from cotal_sync import NoReplyError
 from tests.support import PATIENCE, Seen, eventually
 from tests.support.wire import envelope
 
@@ -99,3 +101,31 @@ def test_a_turn_ends_beside_a_sibling_that_is_never_without_a_dm(mesh, caller, b
     finally:
         done.set()
     assert running.texts.count("slow") == 1
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.parametrize("timeout", [0, 0.5])
+def test_short_waits_end_a_turn_beside_a_sibling_that_holds_a_dm(mesh, caller, timeout):
+    mesh.agent("claude")
+    running = Seen()
+    done = threading.Event()
+    service = caller()
+
+    @service.on_dm
+    def handle(dm):
+        running(dm)
+        done.wait(2 * PATIENCE)
+
+    service.start()
+    mesh.endpoint("other").unicast(service.id, "slow")
+    running.wait()
+    turn = caller().conversation("claude").send("q")
+
+    def result():
+        with contextlib.suppress(NoReplyError):
+            return turn.result(timeout)
+
+    try:
+        assert eventually(result).text == "answer to: q"
+    finally:
+        done.set()

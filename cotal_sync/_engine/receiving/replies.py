@@ -50,6 +50,8 @@ class ReplyReader:
         self._stuck_since = math.inf
         #: When the inbox was created, and the sequence up to which it was last found settled.
         self._settled = "", 0
+        #: The counts since the latest goal was set. A sibling's report may outlast a short call.
+        self._counts: dict[tuple[str, int], AckCounts] = {}
 
     async def last_seq(self, conn: Connection) -> int:
         return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
@@ -104,7 +106,6 @@ class ReplyReader:
         inbox = self._inbox
         began = monotonic()
         goal: int | None = None
-        counts = AckCounts()
         pause = 0.002
         await inbox.await_store()
         while True:
@@ -112,6 +113,8 @@ class ReplyReader:
             info = await inbox.consumer.check(conn)
             if goal is None and not info["num_pending"]:
                 goal = info["delivered"]["stream_seq"]
+                counts = self._counts.get((info["created"], goal)) or AckCounts()
+                self._counts = {(info["created"], goal): counts}
             if goal is not None and await self._is_settled(conn, info, goal, counts):
                 self._settled = info["created"], goal
                 self._stuck_since = math.inf
