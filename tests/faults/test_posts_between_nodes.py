@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import Seen, eventually
+from tests.support import Seen, eventually, listen, numbers
 from tests.support.cluster import ELECTION, Cluster
 
 pytestmark = pytest.mark.timeout(400)
@@ -49,3 +49,18 @@ def test_a_senders_first_live_post_does_not_overtake_them(cluster, monkeypatch):
     near.multicast("news", "live")
     eventually(lambda: len(posts) > 1, ELECTION)
     assert posts.texts == ["dropped", "live"]
+
+
+def test_a_burst_that_outruns_history_keeps_its_order_and_brings_no_warning(monkeypatch):
+    monkeypatch.setattr("cotal_sync._engine.channels.subscription._SPREADING", 600)
+    with Cluster() as cluster:
+        poster = cluster.connect("poster", timeout=ELECTION)
+        member = cluster.endpoint("member", timeout=ELECTION)
+        posts = member.on_channel("news", Seen())
+        warnings = listen(member, "warning")
+        member.start()
+        for text in numbers(4000):
+            poster.futures.multicast("news", text)
+        eventually(lambda: len(posts) >= 4000, ELECTION)
+        assert posts.texts == numbers(4000)
+        assert "channel-gap" not in [warning.code for warning in warnings]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -101,6 +102,8 @@ class ChannelSubscription:
         self._sids: dict[Connection, str] = {}
         #: The connection whose posts go straight through, because nothing before them is missing.
         self.flowing: Connection | None = None
+        #: The last connection that did so. No post made since then can have found us away.
+        self._flowed: Connection | None = None
         self._held: dict[Hashable, tuple[Json, int]] = {}
         self._held_bytes = 0
         #: Live posts for which there was no room, and which history has yet to give instead.
@@ -164,6 +167,7 @@ class ChannelSubscription:
     def flow(self, conn: Connection) -> None:
         self.close(keeping=conn)
         self.flowing = conn
+        self._flowed = conn
         self.release_held()
 
     def release_held(self) -> None:
@@ -200,7 +204,8 @@ class ChannelSubscription:
             self.position = watermark._replace(seq=0)
             self._joined_at = 0
         if policy.replay:
-            gap = _GapRead(info, patient=patient, is_known=self._posts.knows)
+            is_known = self._has_seen if conn is self._flowed else self._posts.knows
+            gap = _GapRead(info, patient=patient, is_known=is_known)
             gap.unread = watermark.seq > self.position.seq or bool(self._held and not replayed)
             done = await self._read_gap(conn, gap)
             count += gap.count
@@ -259,10 +264,8 @@ class ChannelSubscription:
                 return False
             if gap.unread or self._in_doubt:
                 continue
-            for key in list(self._held):
-                if not await self._wait_for_room(self._held[key][0], gap):
-                    return False
-                self._posts.accept(*self._unhold(key))
+            if not await self._release(list(self._held), gap):
+                return False
             if not (self._held or self._unheld):
                 return True
             # More came while the handlers were busy. Reading it keeps the position up with them.
@@ -281,7 +284,11 @@ class ChannelSubscription:
         rows = self._of_others(page)
         if gap.is_first_loss([row for row in rows if row.seq > self._joined_at]):
             self.warn_of_gap("more were made than the broker keeps")
+        held = self._held_by_sender()
         for number, row in enumerate(rows, 1):
+            # A burst can push its own start out of history, which must not overtake that.
+            if not await self._release(self._held_before(row.envelope, held), gap):
+                return False
             if not await self._wait_for_room(row.envelope, gap):
                 return False
             self._deliver(row, historical=row.seq <= self._joined_at)
@@ -300,6 +307,13 @@ class ChannelSubscription:
             await asyncio.sleep(_STORE_WAIT)
         return True
 
+    async def _release(self, keys: Iterable[Hashable], gap: _GapRead) -> bool:
+        for key in keys:
+            if not await self._wait_for_room(self._held[key][0], gap):
+                return False
+            self._posts.accept(*self._unhold(key))
+        return True
+
     async def _wait_for_room(self, envelope: Json, gap: _GapRead) -> bool:
         while not self._posts.has_room(envelope):
             if not gap.patient:
@@ -313,6 +327,25 @@ class ChannelSubscription:
 
     def _held_keys(self) -> set[Hashable]:
         return {key for key, (envelope, _) in self._held.items() if envelope["id"]}
+
+    def _held_by_sender(self) -> dict[tuple[str, str], deque[Hashable]]:
+        keys: dict[tuple[str, str], deque[Hashable]] = defaultdict(deque)
+        for key, (envelope, _) in self._held.items():
+            keys[envelope["from"]["id"], envelope["channel"]].append(key)
+        return keys
+
+    def _held_before(
+        self, envelope: Json, held: dict[tuple[str, str], deque[Hashable]]
+    ) -> Iterator[Hashable]:
+        """The held posts that came live before this one, from its sender on its channel."""
+        key = dedupe_key(envelope)
+        earlier = held[envelope["from"]["id"], envelope["channel"]]
+        while key in self._held and earlier and (first := earlier.popleft()) != key:
+            if first in self._held:
+                yield first
+
+    def _has_seen(self, envelope: Json) -> bool:
+        return dedupe_key(envelope) in self._held or self._posts.knows(envelope)
 
     def _of_others(self, page: Page) -> list[history.Row]:
         return [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
