@@ -1,10 +1,12 @@
 """Gaps that are longer than any queue: each post that the broker holds arrives once, in order."""
 
 import threading
+import time
 
 import pytest
 
-from cotal_sync._engine.channels import dispatcher, history, subscription
+from cotal_sync._engine.channels import dispatcher, history, manager, subscription
+from cotal_sync.errors import BrokerError
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, settled
 
@@ -110,3 +112,18 @@ def test_a_gap_is_read_once_the_broker_has_a_consumer_to_spare(mesh, wire, proxy
     eventually(lambda: len(proxy.published("$JS.API.CONSUMER.CREATE.CHAT")) > before + 1)
     wire.api("CONSUMER.DELETE.CHAT_main.hog")
     assert settled(seen, wire, "general") == ["missed"]
+
+
+def test_a_check_of_history_is_slow_to_ask_again_while_the_stream_is_offline(mesh, monkeypatch):
+    asked_at = Seen()
+
+    async def describe(*_):
+        asked_at(time.monotonic())
+        raise BrokerError("stream is offline", err_code=10118)
+
+    monkeypatch.setattr(manager, "is_clustered", lambda _: True)
+    monkeypatch.setattr(manager, "_SETTLING", (0.5, 0.5))
+    mesh.connect("me").join_channel("news")
+    monkeypatch.setattr(history.HistoryReader, "describe", describe)
+    first, second, *_ = asked_at.wait(2)
+    assert second - first > 0.4

@@ -211,9 +211,11 @@ class ChannelManager:
         """
         await asyncio.sleep(random.uniform(*_SETTLING))
         try:
+            latest = StreamPosition.of(await self._history.describe(conn))
+        except CotalError as error:
             # Live posts go on flowing for as long as the stream cannot be read.
-            latest = StreamPosition.of(await self._ctx.connections.retrying(self._history.describe))
-        except CotalError:
+            if is_transient(error):
+                self._verifying = conn.scope.spawn(self._verify(conn))
             return
         for subscription in self._subscriptions.values():
             if subscription.position != latest:
