@@ -383,7 +383,7 @@ class TurnDriver:
         """Get a turn's replies into the store. Returns the sequence up to which all are there."""
         if self._engine.credential:
             reader = self._session.reader_of(turn.sender["id"])
-            work = partial(reader.engine.read_inbox, patience, deadline - _BRIEF)
+            work = partial(reader.engine.read_inbox, turn.peer, patience, deadline - _BRIEF)
             failures = reader.store.failures
             read_seq = reader.call("reading the inbox", work, deadline)
             # The inbox commits replies on another thread, whose errors reach no caller.

@@ -189,9 +189,9 @@ class Engine(BaseEngine):
         subject = subjects.message_get(self.ctx.space.stream("TASK"))
         return await self.broker_info(subject, {"seq": seq}) is not None
 
-    async def read_inbox(self, patience: float, deadline: float) -> int | None:
+    async def read_inbox(self, peer: str | None, patience: float, deadline: float) -> int | None:
         read = self._parts.replies.read_inbox
-        return await self.connections.retrying(lambda conn: read(conn, patience, deadline))
+        return await self.connections.retrying(lambda conn: read(conn, peer, patience, deadline))
 
     async def read_dms(self, address: str, peer: str | None, after: int) -> replies.Page:
         read = self._parts.replies.read_stream

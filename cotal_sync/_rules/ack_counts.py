@@ -7,7 +7,6 @@ it does not qualify: it could make up for another, which nobody knows of.
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -16,13 +15,18 @@ from typing import NamedTuple
 _KEPT = 256
 
 
-class _Count(NamedTuple):
-    """One count of the broker's, and the part of it that this process explains."""
+class Count(NamedTuple):
+    """One count of the broker's, and the DMs in it that this process held."""
 
     at: float
     unacknowledged: int
+    #: From the oldest unacknowledged DM to the newest that had been delivered.
     seqs: range
     ours: frozenset[int]
+
+    @property
+    def last_seq(self) -> int:
+        return self.seqs.stop - 1
 
     def is_explained(self, held_elsewhere: Mapping[int, float]) -> bool:
         theirs = {seq for seq, at in held_elsewhere.items() if at >= self.at and seq in self.seqs}
@@ -30,22 +34,36 @@ class _Count(NamedTuple):
 
 
 class AckCounts:
-    """A series of counts. They are kept, as the siblings' reports come a second or two later."""
+    """An inbox's latest counts. They are kept, as the siblings' reports come a second later."""
 
     def __init__(self) -> None:
-        self._counts: deque[_Count] = deque(maxlen=_KEPT)
+        #: The newest count that has been accounted for.
+        self.explained: Count | None = None
+        self._open: deque[Count] = deque(maxlen=_KEPT)
         self._last_report: Mapping[int, float] = {}
-        self.first_at = math.inf
 
     def add(self, at: float, unacknowledged: int, seqs: range, ours: set[int]) -> None:
-        """``seqs`` spans the DMs that were counted, and ``ours`` are those held here."""
-        self.first_at = min(self.first_at, at)
-        within = frozenset(seq for seq in ours if seq in seqs)
-        self._counts.append(_Count(at, unacknowledged, seqs, within))
+        count = Count(at, unacknowledged, seqs, frozenset(seq for seq in ours if seq in seqs))
+        if count.is_explained({}):
+            self.explained = count
+            self._open.clear()
+        else:
+            self._open.append(count)
 
-    def is_any_explained(self, held_elsewhere: Mapping[int, float]) -> bool:
-        """``held_elsewhere`` gives the last time at which a sibling had each DM unacknowledged."""
-        is_news = held_elsewhere is not self._last_report
+    def report(self, held_elsewhere: Mapping[int, float]) -> None:
+        """Take in the last time at which a sibling had each DM unacknowledged."""
+        if held_elsewhere is self._last_report:
+            return
         self._last_report = held_elsewhere
-        counts = self._counts if is_news else [self._counts[-1]]
-        return any(count.is_explained(held_elsewhere) for count in counts)
+        later: deque[Count] = deque(maxlen=_KEPT)
+        for count in reversed(self._open):
+            if count.is_explained(held_elsewhere):
+                self.explained = count
+                break
+            later.appendleft(count)
+        self._open = later
+
+    def covering(self, seq: int) -> Count | None:
+        """A count that has been accounted for, and that takes in every DM up to this one."""
+        count = self.explained
+        return count if count and count.last_seq >= seq else None

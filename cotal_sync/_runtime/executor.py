@@ -118,7 +118,8 @@ class Executor(Generic[T]):
 
     @property
     def finished(self) -> bool:
-        return self._closed and not self._worker_count
+        with self._lock:
+            return self._closed and not self._worker_count
 
     def owns_this_thread(self) -> bool:
         return _current_executor.get() is self

@@ -170,7 +170,7 @@ class Succession:
             if not any(turn.sender["id"] == old.sender["id"] for turn in sent):
                 return False
             read_inbox = partial(
-                old.engine.read_inbox, _POLL_INTERVAL, monotonic() + _POLL_INTERVAL
+                old.engine.read_inbox, None, _POLL_INTERVAL, monotonic() + _POLL_INTERVAL
             )
             old.call("reading the inbox", read_inbox, old.deadline(None))
         except CotalError:

@@ -74,7 +74,8 @@ def test_an_answer_for_an_absent_sibling_holds_up_no_turn_and_is_kept(mesh, wire
 
 
 @pytest.mark.mesh(auth=True)
-def test_a_turn_ends_beside_a_sibling_that_is_never_without_a_dm(mesh, caller, background):
+@pytest.mark.parametrize("timeout", [0, 0.5, PATIENCE])
+def test_a_turn_ends_beside_a_sibling_that_is_never_without_a_dm(mesh, caller, background, timeout):
     mesh.agent("claude")
     running = Seen()
     done = threading.Event()
@@ -96,29 +97,6 @@ def test_a_turn_ends_beside_a_sibling_that_is_never_without_a_dm(mesh, caller, b
                 other.unicast(service.id, "quick")
 
     background(keep_busy)
-    try:
-        assert caller().ask("claude", "q", timeout=PATIENCE).text == "answer to: q"
-    finally:
-        done.set()
-    assert running.texts.count("slow") == 1
-
-
-@pytest.mark.mesh(auth=True)
-@pytest.mark.parametrize("timeout", [0, 0.5])
-def test_short_waits_end_a_turn_beside_a_sibling_that_holds_a_dm(mesh, caller, timeout):
-    mesh.agent("claude")
-    running = Seen()
-    done = threading.Event()
-    service = caller()
-
-    @service.on_dm
-    def handle(dm):
-        running(dm)
-        done.wait(2 * PATIENCE)
-
-    service.start()
-    mesh.endpoint("other").unicast(service.id, "slow")
-    running.wait()
     turn = caller().conversation("claude").send("q")
 
     def result():
@@ -129,3 +107,4 @@ def test_short_waits_end_a_turn_beside_a_sibling_that_holds_a_dm(mesh, caller, t
         assert eventually(result).text == "answer to: q"
     finally:
         done.set()
+    assert running.texts.count("slow") == 1

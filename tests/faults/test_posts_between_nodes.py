@@ -64,3 +64,15 @@ def test_a_burst_that_outruns_history_keeps_its_order_and_brings_no_warning(monk
         eventually(lambda: len(posts) >= 4000, ELECTION)
         assert posts.texts == numbers(4000)
         assert "channel-gap" not in [warning.code for warning in warnings]
+
+
+def test_a_check_of_history_repeats_no_post_that_has_an_empty_id(make_wire):
+    with Cluster() as cluster:
+        wire = make_wire(cluster)
+        member = cluster.endpoint("member", timeout=ELECTION)
+        posts = member.on_channel("news", Seen())
+        member.start()
+        wire.post("news", "first", id="")
+        wire.post("news", "last")
+        eventually(lambda: "last" in posts.texts, ELECTION)
+        assert posts.texts == ["first", "last"]

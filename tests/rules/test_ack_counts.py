@@ -21,12 +21,16 @@ SEQS = range(10, 20)
 def test_only_dms_that_were_held_at_the_count_explain_it(ours, held_elsewhere, explained):
     counts = AckCounts()
     counts.add(5.0, 2, SEQS, ours)
-    assert counts.is_any_explained(held_elsewhere) == explained
+    counts.report(held_elsewhere)
+    assert bool(counts.covering(19)) == explained
+    assert not counts.covering(20)
 
 
 def test_a_later_report_explains_an_earlier_count():
     counts = AckCounts()
     counts.add(5.0, 1, SEQS, set())
-    assert not counts.is_any_explained({11: 4.5})
+    counts.report({11: 4.5})
+    assert not counts.explained
     counts.add(6.0, 1, SEQS, set())
-    assert counts.is_any_explained({11: 5.5})
+    counts.report({11: 5.5})
+    assert counts.explained.at == 5.0

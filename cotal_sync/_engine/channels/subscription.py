@@ -282,6 +282,9 @@ class ChannelSubscription:
         live = self._held_keys()
         page = await self._history.read_next(conn, self._subject, gap.info, self.position.seq)
         rows = self._of_others(page)
+        if conn is self._flowed:
+            # With no id, a post that has come live cannot be told from one that has not.
+            rows = [row for row in rows if row.envelope["id"]]
         if gap.is_first_loss([row for row in rows if row.seq > self._joined_at]):
             self.warn_of_gap("more were made than the broker keeps")
         held = self._held_by_sender()

@@ -66,6 +66,8 @@ class AgentTracker:
         self._unlisted_workers: set[str] = set()
         #: When each peer last sent a DM that was tied to nothing, while we were waiting.
         self._untied: dict[str, float] = {}
+        #: For each agent: the row that last changed it, and when that came.
+        self._changes: dict[str, tuple[Json, float]] = {}
         #: Counts what may move a turn on: a change in an agent, or a reply.
         self.events = 0
         self.changed = Condition()
@@ -151,6 +153,17 @@ class AgentTracker:
             self._untied.clear()
         self._untied[sender] = monotonic()
 
+    def changed_at(self, peer: str | None) -> float:
+        """The latest time at which a peer's row may have changed in a way that ends a turn."""
+        if not (peer and self._cache.following):
+            return math.inf
+        if not self.is_agent(peer):
+            return -math.inf
+        row, at = self._changes.get(peer, ({}, math.inf))
+        # A watch that was away may have missed a whole turn, and found the same status again.
+        is_same = row.get("statusSince") == self._cache.roster.rows[peer].get("statusSince")
+        return at if is_same else math.inf
+
     def note_event(self) -> None:
         self.events += 1
         self.changed.notify_all()
@@ -188,6 +201,9 @@ class AgentTracker:
             return
         peer = row["card"]["id"]
         self._note_followed(row)
+        if len(self._changes) > _MAX_REMEMBERED:
+            self._changes.clear()
+        self._changes[peer] = row, monotonic()
         if is_idle(row):
             if len(self._idle_rows) > _MAX_REMEMBERED:
                 del self._idle_rows[next(iter(self._idle_rows))]

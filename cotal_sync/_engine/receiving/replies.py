@@ -48,10 +48,9 @@ class ReplyReader:
         self._subscribed: dict[str, Connection] = {}
         #: Since when DMs that we know nothing of have been unacknowledged.
         self._stuck_since = math.inf
-        #: When the inbox was created, and the sequence up to which it was last found settled.
-        self._settled = "", 0
-        #: The counts since the latest goal was set. A sibling's report may outlast a short call.
-        self._counts: dict[tuple[str, int], AckCounts] = {}
+        self._counts = AckCounts()
+        #: When the inbox that those are of was created.
+        self._counted_inbox = ""
 
     async def last_seq(self, conn: Connection) -> int:
         return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
@@ -97,7 +96,9 @@ class ReplyReader:
             self._subscribed[address] = conn
             conn.subscribe(self._ctx.space.delivery_subject("dm", "*.*", address), on_dm)
 
-    async def read_inbox(self, conn: Connection, patience: float, deadline: float) -> int | None:
+    async def read_inbox(
+        self, conn: Connection, peer: str | None, patience: float, deadline: float
+    ) -> int | None:
         """Pull until every reply that the inbox held is in the store, whoever put it there.
 
         Returns the sequence up to which that is so, or None if the patience ran out. Where
@@ -111,39 +112,52 @@ class ReplyReader:
         while True:
             inbox.want_replies()
             info = await inbox.consumer.check(conn)
+            if info["created"] != self._counted_inbox:
+                self._counted_inbox = info["created"]
+                self._counts = AckCounts()
             if goal is None and not info["num_pending"]:
                 goal = info["delivered"]["stream_seq"]
-                counts = self._counts.get((info["created"], goal)) or AckCounts()
-                self._counts = {(info["created"], goal): counts}
-            if goal is not None and await self._is_settled(conn, info, goal, counts):
-                self._settled = info["created"], goal
+            if goal is not None and await self._is_settled(conn, info, goal):
                 self._stuck_since = math.inf
                 return goal
             if inbox.held_elsewhere:
                 patience = max(patience, _REPORT_TIME)
             if monotonic() >= min(began + patience, deadline):
-                return None
+                return self._settled_earlier(peer)
             await asyncio.sleep(pause)
             pause = min(0.05, pause * 2)
 
-    async def _is_settled(self, conn: Connection, info: Json, goal: int, counts: AckCounts) -> bool:
+    async def _is_settled(self, conn: Connection, info: Json, goal: int) -> bool:
         """Whether no DM up to ``goal`` can be a reply that the store does not have."""
         inbox = self._inbox
+        counts = self._counts
         floor = info["ack_floor"]["stream_seq"]
-        if floor >= goal or self._settled == (info["created"], goal):
+        if floor >= goal:
             return True
         ours = inbox.known_not_replies()
-        seqs = range(floor + 1, info["delivered"]["stream_seq"] + 1)
-        counts.add(monotonic(), info["num_ack_pending"], seqs, ours)
-        if not counts.is_any_explained(inbox.held_elsewhere):
+        counts.report(inbox.held_elsewhere)
+        if not (info["num_pending"] or counts.covering(goal)):
+            seqs = range(floor + 1, info["delivered"]["stream_seq"] + 1)
+            counts.add(monotonic(), info["num_ack_pending"], seqs, ours)
+        count = counts.covering(goal)
+        if count is None:
             self._reclaim_if_stuck(conn, range(floor + 1, goal + 1), ours)
             return False
-        if info["num_ack_pending"] and not inbox.durable.ack_floor.saw_all(
-            info["delivered"]["consumer_seq"]
-        ):
+        is_alone = inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
+        if count.unacknowledged and not is_alone:
             # A sibling that reconnects may fetch a DM that we have counted, and acknowledge it.
-            await asyncio.sleep(counts.first_at + _RECORDING_TIME - monotonic())
+            await asyncio.sleep(count.at + _RECORDING_TIME - monotonic())
         return True
+
+    def _settled_earlier(self, peer: str | None) -> int | None:
+        """What an earlier call's count has shown, if the peer's row has not changed since.
+
+        In a busy inbox, a call that is too short for the siblings' reports has nothing else.
+        """
+        count = self._counts.explained
+        if count and self._agents.changed_at(peer) < count.at < monotonic() - _RECORDING_TIME:
+            return count.last_seq
+        return None
 
     def _reclaim_if_stuck(self, conn: Connection, seqs: range, ours: set[int]) -> None:
         """A DM that no process owns up to went to one that died, and would wait an ack wait."""
