@@ -1,5 +1,6 @@
 """From names to peers: sends, mentions and wait_for_peer."""
 
+import contextlib
 import math
 import threading
 import time
@@ -14,7 +15,7 @@ from cotal_sync import (
     UnknownPeerError,
 )
 from cotal_sync._engine.presence import resolver
-from tests.support import eventually, listen, on_both_meshes
+from tests.support import PATIENCE, eventually, listen, on_both_meshes
 from tests.support.presence import (
     CREATE,
     DIRECT_GET,
@@ -305,3 +306,16 @@ def test_wait_for_peer_does_not_believe_a_stale_roster(mesh, proxy):
         me.wait_for_peer("ann", timeout=0.05)
     proxy.resume()
     assert me.wait_for_peer("ann", timeout=30).status == "idle"
+
+
+def test_a_newcomer_is_not_called_unknown_by_an_endpoint_that_has_just_lost_its_watch(mesh, wire):
+    me = mesh.connect("me")
+    with pytest.raises(UnknownPeerError):
+        me.unicast("nobody", "hi", timeout=PATIENCE)
+    time.sleep(0.6)
+    (watch,) = wire.consumers("KV_cotal_presence")
+    wire.api(f"CONSUMER.DELETE.KV_cotal_presence_main.{watch['name']}")
+    mesh.connect("newcomer")
+    with contextlib.suppress(SendTimeoutError):
+        me.unicast("newcomer", "hi", timeout=0.3)
+    assert me.unicast("newcomer", "hi", timeout=PATIENCE).seq

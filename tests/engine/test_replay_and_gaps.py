@@ -1,5 +1,6 @@
 """Replay, and seeing each post once across a join, a reconnect and a renewal."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -9,6 +10,7 @@ from collections import defaultdict
 
 import pytest
 
+from cotal_sync._engine.channels.history import HistoryReader
 from cotal_sync._engine.channels.manager import ChannelManager
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, receive_until, settled
@@ -294,3 +296,36 @@ def test_a_gap_read_that_ends_during_a_reconnect_is_followed_by_another(
     me.reconnect()
     wire.post("general", "end")
     assert [post.text for post in receive_until(me, "end")] == ["unheard"]
+
+
+@pytest.mark.parametrize(
+    ("held_up_in", "expected"),
+    [("read_newest", ["before the cut", "in the cut"]), ("describe", [])],
+)
+def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
+    mesh, wire, proxy, background, monkeypatch, held_up_in, expected
+):
+    member = mesh.connect("member", servers=proxy.url, timeout=PATIENCE)
+    wire.post("general", "old")
+    step = getattr(HistoryReader, held_up_in)
+    reached = Seen()
+
+    async def hold_up_once(reader, conn, *args):
+        reached(conn)
+        while conn is reached[0] and not conn.closed:
+            await asyncio.sleep(0.01)
+        return await step(reader, conn, *args)
+
+    monkeypatch.setattr(HistoryReader, held_up_in, hold_up_once)
+    seen = Seen()
+    frames = Seen()
+    member.tap(lambda subject, _: frames(subject), channel="general")
+    joining = background(member.on_channel, "general", seen)
+    reached.wait()
+    wire.post("general", "before the cut")
+    frames.wait()
+    disconnect(member, proxy)
+    wire.post("general", "in the cut")
+    proxy.resume()
+    joining.result(PATIENCE)
+    assert settled(seen, wire, "general") == expected

@@ -114,8 +114,8 @@ class ChannelSubscription:
         self._replays = False
         #: Whether history must be read afresh before a held post is delivered.
         self._in_doubt = False
-        #: Posts that were stored up to this sequence are older than the join.
-        self._joined_at = 0
+        #: Posts that were stored up to here are older than the join, even if it is begun again.
+        self._joined_at: StreamPosition | None = None
         #: Every post up to here has been seen. It is None until the join has found its place.
         self.position: StreamPosition | None = None
         self._next_position: StreamPosition | None = None
@@ -145,6 +145,10 @@ class ChannelSubscription:
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
             check_subscribe(self._ctx, self._subject)
+            if self._joined_at is None:
+                # The join has no place in the stream yet, so these would be followed by a hole.
+                for key in list(self._held):
+                    self._unhold(key)
             self._sids[conn] = await conn.subscribe_confirmed(
                 self._subject, on_post, self._on_refusal
             )
@@ -192,17 +196,19 @@ class ChannelSubscription:
         self._replays = policy.replay
         count = 0
         replayed = self.position is None and floor is None
+        self._joined_at = self._joined_at or watermark
+        if self._joined_at.created != watermark.created:
+            self._joined_at = watermark._replace(seq=0)
         if self.position is None:
-            seq = watermark.seq
+            seq = self._joined_at.seq
             if policy.replay and floor is None:
                 count = await self._replay(conn, policy, info)
+                seq = watermark.seq
             elif policy.replay and floor is not None:
                 seq = min(floor, seq)
             self.position = StreamPosition(seq, watermark.created)
-            self._joined_at = watermark.seq
         elif self.position.created != watermark.created:
             self.position = watermark._replace(seq=0)
-            self._joined_at = 0
         if policy.replay:
             is_known = self._has_seen if conn is self._flowed else self._posts.knows
             gap = _GapRead(info, patient=patient, is_known=is_known)
@@ -243,9 +249,11 @@ class ChannelSubscription:
                 break
             await asyncio.sleep(_STORE_WAIT)
         rows = self._of_others(page)
+        # A post that is stored late may be older than the join, unless a connection came between.
+        is_unbroken = self._joined_at == StreamPosition.of(info)
         for start in range(0, len(rows), _SLICE):
             for row in rows[start : start + _SLICE]:
-                self._deliver(row, historical=True)
+                self._deliver(row, historical=is_unbroken or self._is_before_join(row))
             await self._posts.make_room()
         return len(rows)
 
@@ -285,7 +293,7 @@ class ChannelSubscription:
         if conn is self._flowed:
             # With no id, a post that has come live cannot be told from one that has not.
             rows = [row for row in rows if row.envelope["id"]]
-        if gap.is_first_loss([row for row in rows if row.seq > self._joined_at]):
+        if gap.is_first_loss([row for row in rows if not self._is_before_join(row)]):
             self.warn_of_gap("more were made than the broker keeps")
         held = self._held_by_sender()
         for number, row in enumerate(rows, 1):
@@ -294,7 +302,7 @@ class ChannelSubscription:
                 return False
             if not await self._wait_for_room(row.envelope, gap):
                 return False
-            self._deliver(row, historical=row.seq <= self._joined_at)
+            self._deliver(row, historical=self._is_before_join(row))
             self._reach(row.seq)
             gap.count += 1
             if not number % _SLICE:
@@ -352,6 +360,9 @@ class ChannelSubscription:
 
     def _of_others(self, page: Page) -> list[history.Row]:
         return [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
+
+    def _is_before_join(self, row: history.Row) -> bool:
+        return self._joined_at is None or row.seq <= self._joined_at.seq
 
     def _deliver(self, row: history.Row, *, historical: bool) -> None:
         key = dedupe_key(row.envelope)
