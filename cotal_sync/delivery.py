@@ -43,9 +43,6 @@ class DeliverySession(Protocol):
     def post(self) -> Callable[..., bool]: ...
 
     @property
-    def post_now(self) -> Callable[..., bool]: ...
-
-    @property
     def emit(self) -> Callable[[str, Any], None]: ...
 
     def deadline(self, timeout: float | None) -> float: ...
@@ -328,9 +325,7 @@ class Delivery:
                 "the connection that delivered this DM has closed; unless it was acknowledged, "
                 "it returns after the ack wait"
             )
-        pool = self._attempt.pool
-        post = self._session.post if pool and pool.queue.depth else self._session.post_now
-        post(verdict, self._attempt, *args)
+        self._session.post(verdict, self._attempt, *args)
 
     def _own_envelope(self) -> Json:
         """The envelope, with parts that this delivery's user is free to change."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import encodings.idna  # noqa: F401 (a fork during a lookup's own import would hang the child's)
 import os
 import selectors
@@ -16,7 +15,7 @@ from select import POLLIN
 from time import monotonic
 from typing import Any
 
-from cotal_sync._runtime.threads import new_lock, start_real_thread, unpatched
+from cotal_sync._runtime.threads import start_real_thread, unpatched
 
 _WIND_DOWN = 0.5
 _LONGEST_POLL = 3600.0
@@ -48,19 +47,12 @@ class _Selector(selectors.PollSelector):
     def __init__(self) -> None:
         self._selector_cls = unpatched("select", "poll")
         self.inodes: dict[int, int] = {}
-        #: Whether there is something to watch that a poll in progress does not know of.
-        self.changed = False
         super().__init__()
 
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
         key = super().register(fileobj, events, data)
         self.inodes[key.fd] = os.fstat(key.fd).st_ino
-        self.changed = True
         return key
-
-    def modify(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
-        self.changed = True
-        return super().modify(fileobj, events, data)
 
     def unregister(self, fileobj: Any) -> selectors.SelectorKey:
         key = super().unregister(fileobj)
@@ -72,11 +64,9 @@ class EventLoop(asyncio.SelectorEventLoop):
     """An asyncio loop that is safe to fork under and to run beside gevent."""
 
     # asyncio's private attributes. CI runs the oldest and the newest supported Python.
-    _debug: bool
     _ready: deque[asyncio.Handle]
     _scheduled: list[asyncio.TimerHandle]
     _stopping: bool
-    _selector: _Selector
 
     def __init__(self) -> None:
         selector: Any = _Selector()
@@ -89,44 +79,11 @@ class EventLoop(asyncio.SelectorEventLoop):
         #: The newest runs first, so that an ack and the pull that follows it share a write.
         #: ``call_soon`` would cost another turn, with a system call that gives up the GIL.
         self.call_last = self._last_calls.append
-        #: Held by whichever thread is running loop code. The loop's own lets go only to poll.
-        self._turn = new_lock()
-        self._turn.acquire()
-        self._polls_until = 0.0
-        # Timers and tasks would otherwise keep a borrower's context variables.
-        self._borrowed_context = contextvars.Context()
         super().__init__(selector)
-
-    def run_if_idle(self, work: Callable[[], object], wake: Callable[[], object]) -> bool:
-        """Take a turn of the loop on the calling thread, if the loop's own is only waiting.
-
-        ``wake`` is called if the turn leaves anything for that thread to do.
-        """
-        # In debug mode, asyncio refuses any other thread.
-        if self._debug or not self._turn.acquire(False):
-            return False
-        own_loop = asyncio._get_running_loop()
-        is_done = False
-        try:
-            asyncio._set_running_loop(self)
-            self._selector.changed = False
-            self._last_calls.append(work)
-            self._borrowed_context.run(self._run_last_calls)
-            has_timer = self._scheduled and self._scheduled[0].when() < self._polls_until
-            is_done = not (self._ready or self._stopping or self._selector.changed or has_timer)
-        finally:
-            asyncio._set_running_loop(own_loop)
-            self._turn.release()
-            if not is_done:
-                wake()
-        return True
 
     def _run_once(self) -> None:
         if self._ready or self._stopping or not self._run_readers():
             _run_asyncio_turn(self)
-        self._run_last_calls()
-
-    def _run_last_calls(self) -> None:
         while self._last_calls:
             try:
                 self._last_calls.pop()()
@@ -138,16 +95,10 @@ class EventLoop(asyncio.SelectorEventLoop):
 
         Nearly every turn is of this kind, and it needs none of asyncio's bookkeeping.
         """
-        now = monotonic()
-        self._polls_until = self._scheduled[0].when() if self._scheduled else now + _LONGEST_POLL
-        wait = self._polls_until - now
+        wait = self._scheduled[0].when() - monotonic() if self._scheduled else _LONGEST_POLL
         if wait <= 0:
             return False
-        self._turn.release()
-        try:
-            ready = self._poll(1000 * (wait if wait < _LONGEST_POLL else _LONGEST_POLL))
-        finally:
-            self._turn.acquire()
+        ready = self._poll(1000 * min(wait, _LONGEST_POLL))
         for _, events in ready:
             if events != POLLIN:
                 return False  # The next poll reports the same again.

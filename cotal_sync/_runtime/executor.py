@@ -14,9 +14,7 @@ from cotal_sync._runtime import process
 from cotal_sync._runtime.threads import (
     OneShotLock,
     ThreadBackend,
-    is_green,
     new_rlock,
-    this_thread,
     worker_lock,
 )
 
@@ -156,7 +154,6 @@ class Executor(Generic[T]):
             self._backend.run(self._spawn_worker)
 
     def _work(self) -> None:
-        this_thread.is_worker = not is_green()
         _current_executor.set(self)
         worker_lock.set(self._lock)
         key: Hashable = None

@@ -15,7 +15,6 @@ from cotal_sync._runtime import logs, process
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
 from cotal_sync._runtime.threads import (
     Latch,
-    may_wait,
     new_lock,
     new_rlock,
     start_real_thread,
@@ -33,7 +32,7 @@ def _open_pipe() -> tuple[io.FileIO, io.FileIO]:
 
 
 class Portal:
-    """An event loop on its own thread. Other threads reach it only by posting calls."""
+    """An event loop on its own thread. Other threads reach it only through ``post``."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -73,25 +72,6 @@ class Portal:
                 raise
         return True
 
-    def post_now(self, function: Callable[..., object], *args: Any) -> bool:
-        """Like ``post``, for a thread that has nothing else to do until the loop has acted.
-
-        One of our workers takes the loop's turn itself if it can, which saves a change of threads.
-        Any other thread may be interrupted between two lines, by Ctrl-C or by a time limit.
-        """
-        if this_thread.is_worker and not (self._woken or self.closed) and may_wait():
-            self._calls.append((function, args))
-            this_thread.is_loop = True
-            this_thread.log_queue = self._logs
-            try:
-                if self._loop.run_if_idle(self._run_calls, self._wake):
-                    return True
-            finally:
-                this_thread.is_loop = False
-                this_thread.log_queue = None
-            return self._wake()
-        return self.post(function, *args)
-
     def post_later(self, delay: float, function: Callable[[], object]) -> None:
         self.post(self._loop.call_later, delay, function)
 
@@ -107,9 +87,6 @@ class Portal:
         self.closed = True
         self._loop.disown_sockets()
         process.keep_forever(self)
-
-    def _wake(self) -> bool:
-        return self.post(lambda: None)
 
     def _on_wake(self) -> None:
         # This runs after the writes that the calls queue, for which their callers are waiting.
@@ -182,7 +159,6 @@ class _SharedPortal:
             return True
 
     def _after_fork(self) -> None:
-        this_thread.is_worker = False  # It is the child's main thread now, and gets the signals.
         if self._portal:
             self._portal.disown()
         self._lock = new_rlock()

@@ -38,8 +38,6 @@ class _ThreadFacts(unpatched("_thread", "_local")):  # type: ignore[misc]
     """What is known of the current OS thread. gevent's ``local`` would be for each greenlet."""
 
     is_loop = False
-    #: Whether it is a real thread that one of our executors has started.
-    is_worker = False
 
 
 this_thread = _ThreadFacts()

@@ -98,9 +98,7 @@ def run_handler(
     if log.isEnabledFor(logging.DEBUG):
         outcome = f"raised {failure.exception_type}" if failure else "returned"
         log_step(session, attempt, f"ran {handler.name}, which {outcome} in {seconds:.3f} s, on")
-    # With more to handle, the verdicts gather and share a write.
-    post = session.post if attempt.pool and attempt.pool.queue.depth else session.post_now
-    post(session.base_engine.finished, attempt, failure, seconds)
+    session.post(session.base_engine.finished, attempt, failure, seconds)
 
 
 def _call_wrapped(

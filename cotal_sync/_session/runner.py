@@ -53,7 +53,6 @@ class EngineRunner:
         self._exit_began = 0.0
         self._portal = shared_portal.enter()
         self.post = self._portal.post
-        self.post_now = self._portal.post_now
         workers.attach(self._portal, engine.ctx)
         process.call_at_exit(self)
 

@@ -126,7 +126,6 @@ class Session:
         self._turn_threads: Executor[Callable[[], None]] | None = None
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
         self.post = self.runner.post
-        self.post_now = self.runner.post_now
         self.closed = self.runner.closed
         self.runner.stop_when_dropped(self)
 
@@ -371,7 +370,7 @@ class Session:
         self, waiter: Waiter[T], deadline: float, start: Callable[..., None], *args: Any
     ) -> T:
         try:
-            if not self.post_now(start, *args):
+            if not self.post(start, *args):
                 waiter.fail(stopped_error())
             if not waiter.wait(deadline, GRACE):
                 late = (
