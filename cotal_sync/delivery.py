@@ -14,6 +14,7 @@ from cotal_sync._arguments import check_seconds
 from cotal_sync._engine import Failure, Settings
 from cotal_sync._notebook import transcript
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import may_wait
 from cotal_sync._wire import envelopes, extensions, jsontext, names
@@ -30,6 +31,12 @@ T = TypeVar("T")
 NOUNS = {"dm": "DM", "anycast": "task", "channel": "post"}
 _LONGEST_ERROR = 4000
 _MAX_FRAMES = 50
+NEVER_SETTLED = Failure(
+    "it was received again and again, and never settled: its loop raised or was left, or its "
+    "process died",
+    "the receiver kept failing on it",
+    final="crashed",
+)
 
 
 class DeliverySession(Protocol):
@@ -347,9 +354,12 @@ class Delivery:
             # Ctrl-C is not the message's fault. Nor is leaving a ``deliveries()`` loop, though an
             # exception there looks just like a ``break``, and so a repeat must not spin.
             inbound = self._attempt.inbound
-            repeated = inbound.interrupted or self.delivery_count > 1
-            inbound.interrupted = True
-            self._tell(engine.nak, retry_delay(1) if repeated else 0.0)
+            repeated = inbound.interruptions or self.delivery_count > 1
+            inbound.interruptions += 1
+            if inbound.interruptions < OTHER_ATTEMPTS:
+                self._tell(engine.nak, retry_delay(1) if repeated else 0.0)
+            else:  # Only a post gets here. It is offered again without the broker's count.
+                self._tell(engine.fail, NEVER_SETTLED)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -302,6 +302,7 @@ class CotalEndpoint:
         Raises:
             ConnectError: No broker would have it. The subclass says why.
             PermissionDeniedError: The credential does not allow one of its channels.
+            BrokerError: A stream that it needs is missing, or stayed offline.
             CotalTimeoutError: The deadline passed.
         """
         self._sessions.start(timeout)

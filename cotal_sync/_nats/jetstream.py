@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import math
 import re
 from datetime import datetime
 from typing import Any
@@ -47,6 +48,8 @@ _CONSUMER_LIMIT = (
 
 _SAFE_TO_REPEAT = ("$JS.API.STREAM.INFO.", "$JS.API.CONSUMER.INFO.", "$JS.API.STREAM.MSG.GET.")
 _REPEAT_AFTER = 0.5
+#: The seconds that each try at making a consumer gets in a cluster. The last has its own limit.
+CREATE_PATIENCE = 1.0, 1.0, 2.0, math.inf
 
 _parse = msgspec.json.Decoder().decode
 
@@ -124,6 +127,19 @@ async def _request_repeatedly(
     finally:
         for copy in copies:
             copy.cancel()
+
+
+async def is_answered(conn: Connection, request: asyncio.Future[Any], patience: float) -> bool:
+    """Wait for a request, but in a cluster only for so long after the broker has read it.
+
+    For some seconds after a node has died, a cluster still puts new consumers on it. Nobody answers
+    for those until the node is back.
+    """
+    await asyncio.wait([request], timeout=patience / 2 if is_clustered(conn) else None)
+    if not request.done():
+        await conn.flush()  # A slow link is no dead node.
+        await asyncio.wait([request], timeout=patience / 2)
+    return request.done()
 
 
 async def find(conn: Connection, subject: str, body: Json | None = None) -> Json | None:

@@ -87,6 +87,19 @@ class BucketWatch:
         return self.expected == 0 and not self._seq
 
     async def start(self) -> None:
+        for patience in jetstream.CREATE_PATIENCE:
+            creating = self._create()
+            if await jetstream.is_answered(self._conn, creating, patience) or self._retired:
+                break
+            # If it is made after all, it has no subscriber, and the broker deletes it.
+            self._conn.unsubscribe(self._sid)
+        await asyncio.wait([creating])
+        self._conn.check_open()
+        self.expected = creating.result()["num_pending"]
+        self.failure = None
+        self._progress.notify_all()
+
+    def _create(self) -> asyncio.Task[Json]:
         self._serial += 1
         self.delivered = 0
         self._silent_beats = 0
@@ -96,12 +109,8 @@ class BucketWatch:
         self._sid = self._conn.subscribe(inbox, self._on_frame)
         request = jetstream.create_request(self._stream, self._config(inbox))
         # The create outlives a cancelled caller, so that retire() can delete what it makes.
-        creating = self._creating = self._conn.scope.task(jetstream.api(self._conn, *request))
-        await asyncio.wait([creating])
-        self._conn.check_open()
-        self.expected = creating.result()["num_pending"]
-        self.failure = None
-        self._progress.notify_all()
+        self._creating = self._conn.scope.task(jetstream.api(self._conn, *request))
+        return self._creating
 
     def _config(self, inbox: str) -> Json:
         resume = {"deliver_policy": "by_start_sequence", "opt_start_seq": self._seq + 1}
@@ -169,7 +178,9 @@ class BucketWatch:
         except (PermissionDeniedError, NotConnectedError):
             pass
         except CotalError as error:
-            self._warn(error)
+            # A cluster with no leader would draw one warning for each try at a bind.
+            if not (jetstream.is_clustered(self._conn) and jetstream.is_transient(error)):
+                self._warn(error)
 
     def _on_frame(self, subject: str, reply: str, headers: bytes, body: bytes) -> None:
         self._silent_beats = 0

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypeVar, get_args
 
@@ -19,7 +20,7 @@ from cotal_sync._arguments import (
     check_seconds,
     check_timeout,
 )
-from cotal_sync._engine import Failure, Handler
+from cotal_sync._engine import Handler
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._runtime import process
@@ -29,19 +30,13 @@ from cotal_sync._session.invoking import Middleware, name_of, unwrap
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
-from cotal_sync.delivery import NOUNS, Delivery
+from cotal_sync.delivery import NEVER_SETTLED, NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
 from cotal_sync.types import EventName, MessageKind
 
 F = TypeVar("F")
 
 _MAX_THREADS = 512
-_NEVER_SETTLED = Failure(
-    "it was received again and again, and never settled: its loop raised or was left, or its "
-    "process died",
-    "the receiver kept failing on it",
-    final="crashed",
-)
 
 #: The notebook cell, if any, that registered each handler.
 _origins: weakref.WeakKeyDictionary[Handler, shell.CellRun] = weakref.WeakKeyDictionary()
@@ -165,7 +160,7 @@ def _admit(session: Session, attempt: _engine.DeliveryAttempt) -> bool:
         session.post(session.base_engine.take_back, attempt)
         raise
     if not admitted:
-        session.post(session.base_engine.fail, attempt, _NEVER_SETTLED)
+        session.post(session.base_engine.fail, attempt, NEVER_SETTLED)
     return admitted
 
 
@@ -173,10 +168,39 @@ def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator
     """The checks run at the call, and not at the first step of the loop."""
     idle_timeout = _wait_limit(idle_timeout, "idle_timeout")
     sessions.check_not_stopped()
-    return _deliveries(sessions, idle_timeout)
+    return _Deliveries(partial(_deliveries, sessions, idle_timeout))
 
 
-def _deliveries(sessions: SessionManager, idle_timeout: float) -> Iterator[Delivery]:
+class _Deliveries:
+    """The iterator of ``deliveries()``.
+
+    A loop that raises or breaks does not tell an iterator that is still referred to. So a new loop
+    over it first hands back what the last one left, which moving on would acknowledge.
+    """
+
+    def __init__(self, begin: Callable[[], Generator[Delivery, None, None]]) -> None:
+        self._begin = begin
+        self._loop = begin()
+        self._has_given = False
+
+    def __iter__(self) -> _Deliveries:
+        if self._has_given:
+            self.close()
+            self._loop = self._begin()
+        return self
+
+    def __next__(self) -> Delivery:
+        self._has_given = False
+        delivery = next(self._loop)
+        self._has_given = True
+        return delivery
+
+    def close(self) -> None:
+        self._has_given = False
+        self._loop.close()
+
+
+def _deliveries(sessions: SessionManager, idle_timeout: float) -> Generator[Delivery, None, None]:
     with contextlib.suppress(EndpointStoppedError):
         while True:
             connected_by = sessions.deadline(None)

@@ -202,3 +202,15 @@ def test_rows_that_expire_in_an_election_take_no_running_peer_offline():
         peer.set_activity("back")
         eventually(lambda: any(change.presence.activity == "back" for change in changes), ELECTION)
         assert "offline" not in [change.type for change in changes]
+
+
+def test_members_start_just_after_a_node_has_died(cluster):
+    options = {"servers": cluster.urls, "timeout": ELECTION}
+    cluster.connect("poster", **options).multicast("news", "old")
+    members = [cluster.endpoint(f"member{number}", **options) for number in range(12)]
+    replays = [member.on_channel("news", Seen(), replay=True) for member in members]
+    leaders = [cluster.leader("CHAT"), cluster.leader("KV_cotal_presence")]
+    next(node for node in cluster.nodes if node not in leaders).kill()
+    with ThreadPoolExecutor(len(members)) as pool:
+        list(pool.map(lambda member: member.start(), members))
+    assert all(replay.wait()[0].text == "old" for replay in replays)

@@ -80,3 +80,26 @@ def test_a_message_that_is_handed_back_on_purpose_is_never_set_aside(restart, ki
         desk.stop()
         desk = restart()
     assert (desk.receive(PATIENCE).attempt, desk.failed()) == (1, [])
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.parametrize("delivery_class", ["live", "durable"])
+def test_a_post_that_ends_each_loop_is_set_aside(mesh, monkeypatch, delivery_class):
+    monkeypatch.setattr("cotal_sync.delivery.OTHER_ATTEMPTS", LIMIT)
+    mesh.set_channel("news", delivery_class=delivery_class)
+    desk = mesh.connect("desk", creds=mesh.mint(read=["news"]), channels=["news"])
+    listen(desk, "warning")
+    mesh.connect("web").multicast("news", "bad")
+    assert [raise_in_loop(desk) for _ in range(LIMIT + 1)] == [*[True] * LIMIT, False]
+    assert [(each.message.text, each.reason) for each in desk.failed()] == [("bad", "crashed")]
+
+
+def test_a_new_loop_over_a_kept_iterator_gets_the_message_that_ended_the_last(mesh):
+    desk = mesh.connect("desk")
+    mesh.connect("web").unicast("desk", "hard")
+    inbox = desk.deliveries(2)
+    with pytest.raises(ZeroDivisionError):
+        for _ in inbox:
+            raise ZeroDivisionError
+    assert [delivery.text for delivery in inbox] == ["hard"]
+    assert list(inbox) == []

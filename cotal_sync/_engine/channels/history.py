@@ -34,6 +34,7 @@ from cotal_sync.errors import BadMessageError, BrokerError, PermissionDeniedErro
 
 _TURN_EXPIRES = 2.0
 _LONGEST_TURN_EXPIRES = 32.0
+_DELETE_TIME = 0.25
 _BATCH = 4096
 _LEAST_PULL_BYTES = 128 * 1024
 _MOST_PULL_BYTES = 8 * 1024 * 1024
@@ -258,12 +259,34 @@ class HistoryReader:
         """The broker's description of the new consumer, or None if the name is in use."""
         subject, request = jetstream.create_request(self._stream, config)
         check_publish(self._ctx, subject)
+        for patience in jetstream.CREATE_PATIENCE:
+            creating = self._ctx.scope.task(jetstream.api(conn, subject, request))
+            if await jetstream.is_answered(conn, creating, patience):
+                break
+            creating.cancel()
+            await self._free_name(conn, config["name"])
         try:
-            return await jetstream.api(conn, subject, request)
+            return creating.result()
         except BrokerError as error:
-            if jetstream.has_code(error, *_NAME_IN_USE):
-                return None
-            raise
+            if not jetstream.has_code(error, *_NAME_IN_USE):
+                raise
+        if jetstream.is_clustered(conn) and not await self._is_alive(conn, config["name"]):
+            await self._free_name(conn, config["name"])
+        return None
+
+    async def _is_alive(self, conn: Connection, name: str) -> bool:
+        """False for a consumer whose node is down, and which therefore never expires."""
+        looking = self._ctx.scope.task(
+            jetstream.find(conn, subjects.consumer_info(self._stream, name))
+        )
+        is_answered = await jetstream.is_answered(conn, looking, _TURN_EXPIRES)
+        looking.cancel()
+        return is_answered and not looking.exception()
+
+    async def _free_name(self, conn: Connection, name: str) -> None:
+        """The cluster drops the consumer even if its own node is not there to answer."""
+        deleting = conn.request(subjects.consumer_delete(self._stream, name))
+        await asyncio.wait([deleting], timeout=_DELETE_TIME)
 
     async def _take_turn(
         self,

@@ -210,8 +210,8 @@ class PresenceWriter:
             self._ctx.warning(
                 PresenceWriteStuckError(
                     f"{failure.consecutive_failures} presence writes to {failure.bucket} have "
-                    f"failed over {failure.duration:.1f} s, so peers see this endpoint as offline. "
-                    f"Other writes may be failing too. The last error: {failure.error}",
+                    f"failed over {failure.duration:.1f} s, so peers may see this endpoint as "
+                    f"offline. Other writes may be failing too. The last error: {failure.error}",
                     bucket=failure.bucket,
                     since=failure.since,
                     consecutive_failures=failure.consecutive_failures,

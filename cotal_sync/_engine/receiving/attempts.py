@@ -55,8 +55,8 @@ class InboundMessage(Struct, eq=False, gc=False):
     seen: bool = False
     #: For a post, how many ``with receive()`` blocks it has made raise.
     failures: int = 0
-    #: Whether a ``with`` block for it has been left early, with no exception of its own.
-    interrupted: bool = False
+    #: How many ``with`` blocks for it have been left early, with no exception of their own.
+    interruptions: int = 0
     #: The subject and body as they arrived, where the application may change ``envelope``.
     frame: tuple[str, bytes] | None = None
 

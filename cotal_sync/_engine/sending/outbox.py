@@ -188,7 +188,7 @@ class Outbox:
         if not connections.conn:
             why = connections.not_connected()
         elif kind in self._stalls:
-            why = self._stalls[kind].why
+            why = f"its stream is not storing messages ({self._stalls[kind].why})"
         return SendTimeoutError(f"the send timed out: {why}")
 
     # Writing.
