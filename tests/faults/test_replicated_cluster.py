@@ -209,8 +209,8 @@ def test_members_start_just_after_a_node_has_died(cluster):
     cluster.connect("poster", **options).multicast("news", "old")
     members = [cluster.endpoint(f"member{number}", **options) for number in range(12)]
     replays = [member.on_channel("news", Seen(), replay=True) for member in members]
-    leaders = [cluster.leader("CHAT"), cluster.leader("KV_cotal_presence")]
-    next(node for node in cluster.nodes if node not in leaders).kill()
+    leader = cluster.gather_leaders()
+    next(node for node in cluster.nodes if node is not leader).kill()
     with ThreadPoolExecutor(len(members)) as pool:
         list(pool.map(lambda member: member.start(), members))
     assert all(replay.wait()[0].text == "old" for replay in replays)

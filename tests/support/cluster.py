@@ -110,6 +110,28 @@ class Cluster(LocalMesh):
         node.kill()
         return node
 
+    def gather_leaders(self):
+        """Have the node that leads the cluster lead every stream too, and return it."""
+        elected = "Self is new JetStream cluster metadata leader"
+
+        def last_elected(node):
+            lines = [line for line in node.log().splitlines() if elected in line]
+            return lines[-1].partition(" ")[2] if lines else ""
+
+        chosen = max(self.nodes, key=last_elected)
+
+        async def has_all(conn):
+            for config in self._stream_configs():
+                info = await jetstream.api(conn, subjects.stream_info(config["name"]), timeout=1)
+                if info["cluster"].get("leader") != chosen.name:
+                    subject = f"$JS.API.STREAM.LEADER.STEPDOWN.{config['name']}"
+                    await jetstream.api(conn, subject, {"placement": {"preferred": chosen.name}})
+                    return False
+            return True
+
+        self._until(has_all)
+        return chosen
+
     def heal(self):
         """Start the nodes that are down, and wait until every replica has caught up."""
         for node in self.nodes:
