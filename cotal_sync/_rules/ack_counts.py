@@ -18,6 +18,8 @@ _KEPT = 256
 class Count(NamedTuple):
     """One count of the broker's, and the DMs in it that this process held."""
 
+    #: The broker counted between these two times.
+    asked_at: float
     at: float
     unacknowledged: int
     #: From the oldest unacknowledged DM to the newest that had been delivered.
@@ -42,8 +44,11 @@ class AckCounts:
         self._open: deque[Count] = deque(maxlen=_KEPT)
         self._last_report: Mapping[int, float] = {}
 
-    def add(self, at: float, unacknowledged: int, seqs: range, ours: set[int]) -> None:
-        count = Count(at, unacknowledged, seqs, frozenset(seq for seq in ours if seq in seqs))
+    def add(
+        self, asked_at: float, at: float, unacknowledged: int, seqs: range, ours: set[int]
+    ) -> None:
+        held = frozenset(seq for seq in ours if seq in seqs)
+        count = Count(asked_at, at, unacknowledged, seqs, held)
         if count.is_explained({}):
             self.explained = count
             self._open.clear()

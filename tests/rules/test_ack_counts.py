@@ -20,7 +20,7 @@ SEQS = range(10, 20)
 )
 def test_only_dms_that_were_held_at_the_count_explain_it(ours, held_elsewhere, explained):
     counts = AckCounts()
-    counts.add(5.0, 2, SEQS, ours)
+    counts.add(4.9, 5.0, 2, SEQS, ours)
     counts.report(held_elsewhere)
     assert bool(counts.covering(19)) == explained
     assert not counts.covering(20)
@@ -28,9 +28,9 @@ def test_only_dms_that_were_held_at_the_count_explain_it(ours, held_elsewhere, e
 
 def test_a_later_report_explains_an_earlier_count():
     counts = AckCounts()
-    counts.add(5.0, 1, SEQS, set())
+    counts.add(4.9, 5.0, 1, SEQS, set())
     counts.report({11: 4.5})
     assert not counts.explained
-    counts.add(6.0, 1, SEQS, set())
+    counts.add(5.9, 6.0, 1, SEQS, set())
     counts.report({11: 5.5})
     assert counts.explained.at == 5.0

@@ -111,13 +111,14 @@ class ReplyReader:
         await inbox.await_store()
         while True:
             inbox.want_replies()
+            asked_at = monotonic()
             info = await inbox.consumer.check(conn)
             if info["created"] != self._counted_inbox:
                 self._counted_inbox = info["created"]
                 self._counts = AckCounts()
             if goal is None and not info["num_pending"]:
                 goal = info["delivered"]["stream_seq"]
-            if goal is not None and await self._is_settled(conn, info, goal):
+            if goal is not None and await self._is_settled(conn, info, goal, asked_at):
                 self._stuck_since = math.inf
                 return goal
             if inbox.held_elsewhere:
@@ -127,7 +128,7 @@ class ReplyReader:
             await asyncio.sleep(pause)
             pause = min(0.05, pause * 2)
 
-    async def _is_settled(self, conn: Connection, info: Json, goal: int) -> bool:
+    async def _is_settled(self, conn: Connection, info: Json, goal: int, asked_at: float) -> bool:
         """Whether no DM up to ``goal`` can be a reply that the store does not have."""
         inbox = self._inbox
         counts = self._counts
@@ -138,7 +139,7 @@ class ReplyReader:
         counts.report(inbox.held_elsewhere)
         if not (info["num_pending"] or counts.covering(goal)):
             seqs = range(floor + 1, info["delivered"]["stream_seq"] + 1)
-            counts.add(monotonic(), info["num_ack_pending"], seqs, ours)
+            counts.add(asked_at, monotonic(), info["num_ack_pending"], seqs, ours)
         count = counts.covering(goal)
         if count is None:
             self._reclaim_if_stuck(conn, range(floor + 1, goal + 1), ours)
@@ -155,9 +156,9 @@ class ReplyReader:
         In a busy inbox, a call that is too short for the siblings' reports has nothing else.
         """
         count = self._counts.explained
-        if count and self._agents.changed_at(peer) < count.at < monotonic() - _RECORDING_TIME:
-            return count.last_seq
-        return None
+        if count is None or count.asked_at <= self._agents.changed_at(peer):
+            return None
+        return count.last_seq if count.at < monotonic() - _RECORDING_TIME else None
 
     def _reclaim_if_stuck(self, conn: Connection, seqs: range, ours: set[int]) -> None:
         """A DM that no process owns up to went to one that died, and would wait an ack wait."""
