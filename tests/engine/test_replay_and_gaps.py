@@ -329,3 +329,28 @@ def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
     proxy.resume()
     joining.result(PATIENCE)
     assert settled(seen, wire, "general") == expected
+
+
+def test_a_burst_that_outruns_the_replay_of_a_join_keeps_its_order(
+    mesh, wire, background, monkeypatch
+):
+    member = mesh.connect("member", timeout=PATIENCE)
+    wire.post("general", "old")
+    read_newest = HistoryReader.read_newest
+    reached = Seen()
+    flooded = Seen()
+
+    async def read_late(reader, *args):
+        reached(True)
+        while not flooded:
+            await asyncio.sleep(0.01)
+        return await read_newest(reader, *args)
+
+    monkeypatch.setattr(HistoryReader, "read_newest", read_late)
+    seen = Seen()
+    joining = background(member.on_channel, "general", seen)
+    reached.wait()
+    flood(wire, "general", numbers(1200))
+    flooded(True)
+    joining.result(PATIENCE)
+    assert settled(seen, wire, "general") == numbers(1200)

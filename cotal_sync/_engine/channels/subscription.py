@@ -251,8 +251,11 @@ class ChannelSubscription:
         rows = self._of_others(page)
         # A post that is stored late may be older than the join, unless a connection came between.
         is_unbroken = self._joined_at == StreamPosition.of(info)
+        held = self._held_by_sender()
         for start in range(0, len(rows), _SLICE):
             for row in rows[start : start + _SLICE]:
+                for key in self._held_before(row.envelope, held):
+                    self._posts.accept(*self._unhold(key))
                 self._deliver(row, historical=is_unbroken or self._is_before_join(row))
             await self._posts.make_room()
         return len(rows)
