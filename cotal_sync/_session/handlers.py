@@ -182,11 +182,13 @@ class _Deliveries:
         self._begin = begin
         self._loop = begin()
         self._has_given = False
+        self._has_looped = False
 
     def __iter__(self) -> _Deliveries:
-        if self._has_given:
+        if self._has_given and self._has_looped:
             self.close()
             self._loop = self._begin()
+        self._has_looped = True
         return self
 
     def __next__(self) -> Delivery:

@@ -103,3 +103,13 @@ def test_a_new_loop_over_a_kept_iterator_gets_the_message_that_ended_the_last(me
             raise ZeroDivisionError
     assert [delivery.text for delivery in inbox] == ["hard"]
     assert list(inbox) == []
+
+
+def test_a_first_loop_moves_on_from_a_message_that_next_gave(mesh):
+    desk = mesh.connect("desk")
+    web = mesh.connect("web")
+    web.unicast("desk", "header")
+    web.unicast("desk", "row")
+    inbox = desk.deliveries(2)
+    assert next(inbox).text == "header"
+    assert [delivery.text for delivery in inbox] == ["row"]
