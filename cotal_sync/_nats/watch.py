@@ -91,13 +91,19 @@ class BucketWatch:
             creating = self._create()
             if await jetstream.is_answered(self._conn, creating, patience) or self._retired:
                 break
-            # If it is made after all, it has no subscriber, and the broker deletes it.
-            self._conn.unsubscribe(self._sid)
+            self._abandon()
         await asyncio.wait([creating])
         self._conn.check_open()
         self.expected = creating.result()["num_pending"]
         self.failure = None
         self._progress.notify_all()
+
+    def _abandon(self) -> None:
+        """A consumer on a dead node never expires. The cluster drops it, though nobody answers."""
+        self._conn.unsubscribe(self._sid)
+        subject = subjects.consumer_delete(self._stream, f"{self._base_name}_{self._serial}")
+        if not self._is_excluded(subject):
+            self._conn.request(subject)
 
     def _create(self) -> asyncio.Task[Json]:
         self._serial += 1

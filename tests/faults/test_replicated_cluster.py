@@ -214,3 +214,17 @@ def test_members_start_just_after_a_node_has_died(cluster):
     with ThreadPoolExecutor(len(members)) as pool:
         list(pool.map(lambda member: member.start(), members))
     assert all(replay.wait()[0].text == "old" for replay in replays)
+
+
+def test_watches_that_were_put_on_a_dead_node_are_not_left_there():
+    with Cluster() as cluster:
+        leader = cluster.gather_leaders()
+        members = [
+            cluster.endpoint(f"member{number}", servers=leader.url, timeout=ELECTION)
+            for number in range(8)
+        ]
+        next(node for node in cluster.nodes if node is not leader).kill()
+        with ThreadPoolExecutor(len(members)) as pool:
+            list(pool.map(lambda member: member.start().roster(), members))
+            list(pool.map(lambda member: member.stop(), members))
+        eventually(lambda: not cluster.consumer_names("KV_cotal_presence_main"))

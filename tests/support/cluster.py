@@ -132,6 +132,11 @@ class Cluster(LocalMesh):
         self._until(has_all)
         return chosen
 
+    def consumer_names(self, stream):
+        """A stream's consumers, with those on a node that is down."""
+        subject = f"$JS.API.CONSUMER.NAMES.{stream}"
+        return self._until(lambda conn: jetstream.api(conn, subject, timeout=1))["consumers"]
+
     def heal(self):
         """Start the nodes that are down, and wait until every replica has caught up."""
         for node in self.nodes:
