@@ -2,83 +2,50 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import copy
 import math
 import os
 import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import attrs
 
 from cotal_sync import _engine
-from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import Settings, now_ms, stopped_error
-from cotal_sync._nats import subjects
+from cotal_sync._conversations import records
+from cotal_sync._conversations.sending import QuestionSender
+from cotal_sync._conversations.session import TurnSession, look
+from cotal_sync._engine import stopped_error
 from cotal_sync._rules import asking
 from cotal_sync._rules import turns as rules
-from cotal_sync._rules.agents import Explanation, explain_unsent, failure_in, is_agent, is_idle
-from cotal_sync._rules.lifecycle import Lifecycle
+from cotal_sync._rules.agents import Explanation, explain_unsent, failure_in, is_agent
 from cotal_sync._rules.roster import is_live
 from cotal_sync._rules.turn_queue import plan_sends
 from cotal_sync._rules.turns import Evidence, TurnRecord
 from cotal_sync._store import turns
-from cotal_sync._store.store import Store, Transaction
+from cotal_sync._store.store import Transaction
 from cotal_sync._store.turns import ConversationKey
-from cotal_sync._wire.envelopes import EnvelopeEncoder, Route
-from cotal_sync._wire.jsontext import Json, is_number, load_object
-from cotal_sync._wire.messages import Receipt
+from cotal_sync._wire.envelopes import Route
+from cotal_sync._wire.jsontext import Json, is_number
 from cotal_sync.errors import (
-    BadMessageError,
     CotalError,
     CotalTimeoutError,
     NotSentError,
-    OutcomeUnknownError,
-    SendTimeoutError,
     StoreError,
-    UsageError,
 )
 
 T = TypeVar("T")
 
 #: Seconds after which a question that was claimed and never confirmed is sent again.
 _RESEND_AFTER = 3.0
-#: Seconds after which it is first looked for. The broker remembers its id for twice as long.
-_SEARCH_AFTER = 60.0
 #: How long one look waits for DMs that siblings hold: in a wait, and in a single poll.
 _BRIEF = 0.25
 _THOROUGH = 4.0
 _WATCHED_EVERY = 30.0
 _STATUS_WAIT = 1.0
 _ANYBODY = "*.*"
-
-
-class TurnSession(Protocol):
-    """What the driver needs from a ``Session``."""
-
-    store: Store
-    mailbox: StoreMailbox
-    settings: Settings
-    lifecycle: Lifecycle
-
-    @property
-    def engine(self) -> _engine.Engine: ...
-
-    def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
-
-    def read(self, method: Callable[[], T]) -> T: ...
-
-    def with_trace(self, content: str) -> str: ...
-
-    def reader_of(self, address: str) -> TurnSession: ...
-
-    def send_as(
-        self, sender: str, message_id: str, route: Route, draft: bytes, deadline: float
-    ) -> Receipt: ...
 
 
 class NewTurn(NamedTuple):
@@ -101,6 +68,7 @@ class TurnDriver:
         self._session = session
         self._store = session.store
         self._engine = session.engine
+        self._sender = QuestionSender(session)
 
     def connect(self, deadline: float) -> None:
         """An open mesh is known by its DM stream, so the store is used only once connected."""
@@ -121,13 +89,12 @@ class TurnDriver:
     def load(self, turn_id: str, after: int = 0) -> tuple[TurnRecord, list[tuple[int, Json]]]:
         """A turn, and its replies after a sequence."""
         with self._store.transaction(write=False) as tx:
-            turn = _get(tx, turn_id)
+            turn = records.get(tx, turn_id)
             return turn, turns.replies_of(tx, turn, after)
 
     def question_of(self, turn: TurnRecord) -> bytes:
         """The question's envelope, without its destination."""
-        with self._store.transaction(write=False) as tx:
-            return self._draft(turn, turns.content_of(tx, turn.id))
+        return self._sender.question_of(turn)
 
     def explain(self, turn: TurnRecord, asked_at: float) -> Explanation:
         why = self._session.read(partial(self._engine.explain, turn.peer, turn.role, asked_at))
@@ -145,7 +112,7 @@ class TurnDriver:
         if route.by_name:
             work = partial(self._engine.resolve_name, route.target)
             peer = self._session.call(f"looking for {route.target!r}", work, deadline)
-        sighting = self._look(peer, role, deadline)
+        sighting = look(self._session, peer, role, deadline)
         with self._store.transaction() as tx:
             turn = TurnRecord(str(uuid.uuid4()), self._context(tx, new), self._engine.turn_sender())
             turn.role = role
@@ -163,24 +130,12 @@ class TurnDriver:
             turns.add(tx, turn, content)
             turns.expire(tx, self._session.settings.conversation_ttl)
             claimed = self._plan(tx, turn, sighting, save=True)
-        self._send_all(claimed, deadline, own=turn.id)
+        self._sender.send_all(claimed, deadline, own=turn.id)
         return turn
 
     def change(self, turn_id: str, change: Callable[[TurnRecord, float], T]) -> T:
         """Apply a function of a turn and the store's time. It writes only if the turn changes."""
-        return self._change_in(turn_id, lambda turn, tx: change(turn, tx.now))
-
-    def _change_in(self, turn_id: str, change: Callable[[TurnRecord, Transaction], T]) -> T:
-        for write in (False, True):
-            with self._store.transaction(write=write) as tx:
-                turn = _get(tx, turn_id)
-                before = copy.copy(turn)
-                result = change(turn, tx)
-                if turn == before:
-                    break
-                if write:
-                    turns.save(tx, turn)
-        return result
+        return records.change(self._store, turn_id, lambda turn, tx: change(turn, tx.now))
 
     def watch(self, turn_id: str, *, with_until: bool) -> None:
         """Note that somebody is waiting for a turn."""
@@ -212,7 +167,9 @@ class TurnDriver:
         self._check_running()
         if turn.phase == "closed":
             return
-        sighting = self._look(turn.peer, turn.role if turn.peer is None else None, deadline)
+        sighting = look(
+            self._session, turn.peer, turn.role if turn.peer is None else None, deadline
+        )
         is_sent = turn.phase in ("sending", "open")
         with self._store.transaction(write=False) as tx:
             moving = [turn] if is_sent else _turns_ahead(tx, [turn], sighting)
@@ -238,10 +195,6 @@ class TurnDriver:
         if self._session.lifecycle.stop_requested:
             raise stopped_error()
 
-    def _look(self, peer: str | None, role: str | None, deadline: float) -> _engine.Sighting:
-        work = partial(self._engine.look_at_peers, peer, role)
-        return self._session.call("reading the roster", work, deadline)
-
     def _advance(
         self,
         turn: TurnRecord,
@@ -255,7 +208,7 @@ class TurnDriver:
             self.change(turn.id, lambda current, now: rules.close_failed(current, "stream lost"))
             return
         if turn.phase == "sending" and not self._engine.credential:
-            turn = self._search_for_question(turn, deadline)
+            turn = self._sender.search_for_question(turn, deadline)
         read_seq = self._fetch(turn, deadline, _THOROUGH if thorough else _BRIEF)
         moved_on_ts = self._moved_on_ts(turn, sighting, deadline)
         ttl = self._session.settings.presence_ttl
@@ -277,51 +230,10 @@ class TurnDriver:
             rules.advance(current, evidence)
             return False
 
-        if self._change_in(turn.id, advance):
-            self._send_all([turn], deadline)
+        if records.change(self._store, turn.id, advance):
+            self._sender.send_all([turn], deadline)
         if turn.role and not sighting.views:
             self._note_unlisted_worker(turn.id)
-
-    def _search_for_question(self, turn: TurnRecord, deadline: float) -> TurnRecord:
-        """Find out whether a question with no receipt was stored, and give the turn as it is then.
-
-        Sending it again would tell us too, but only while the broker remembers its id.
-        """
-        if self.change(turn.id, lambda current, now: now - current.claimed_at) < _SEARCH_AFTER:
-            return turn
-        space = self._session.settings.space
-        stream = space.stream("DM" if turn.peer else "TASK")
-        route = _route_of(turn)
-        subject = space.delivery_subject(route.kind, turn.sender["id"], route.target)
-        seq = turn.searched_seq
-        message_id = None
-        try:
-            while message_id != turn.id:
-                found = self._next_stored(stream, subject, seq, deadline)
-                if found is None:
-                    break
-                seq, message_id = found
-        finally:
-            if message_id == turn.id:
-                self.change(turn.id, lambda current, now: self._confirm(current, route, seq))
-            else:  # A long history may take several calls.
-                self.change(turn.id, lambda current, now: setattr(current, "searched_seq", seq))
-        return self.load(turn.id, turn.read_seq)[0]
-
-    def _next_stored(
-        self, stream: str, subject: str, after: int, deadline: float
-    ) -> tuple[int, object] | None:
-        """The sequence and the id of a stream's next message on a subject."""
-        request = {"seq": after + 1, "next_by_subj": subject}
-        work = partial(self._engine.broker_info, subjects.message_get(stream), request)
-        found = self._session.call("looking for the question", work, deadline)
-        if found is None:
-            return None
-        stored = found["message"]
-        try:
-            return stored["seq"], load_object(base64.b64decode(stored.get("data", ""))).get("id")
-        except BadMessageError:
-            return stored["seq"], None
 
     def _is_from_lost_stream(self, turn: TurnRecord) -> bool:
         """Whether a turn's sequences are those of an earlier broker at this address."""
@@ -404,7 +316,7 @@ class TurnDriver:
                 return after
 
     def _send_next(self, turn: TurnRecord, deadline: float) -> None:
-        sighting = self._look(turn.peer, turn.role, deadline)
+        sighting = look(self._session, turn.peer, turn.role, deadline)
         row = sighting.view_of(turn.peer).row
         if turn.peer and not (row and is_live(row)):
             self._pass_to_namesake(turn.peer, deadline)
@@ -413,7 +325,7 @@ class TurnDriver:
                 return
         with self._store.transaction() as tx:
             claimed = self._plan(tx, turn, sighting, save=True)
-        self._send_all(claimed, deadline)
+        self._sender.send_all(claimed, deadline)
 
     def _pass_to_namesake(self, departed: str, deadline: float) -> None:
         """Give the questions that wait for a peer by its name to the peer that has it now."""
@@ -430,7 +342,7 @@ class TurnDriver:
                 peer = self._session.call(f"looking for {name!r}", work, monotonic() + _BRIEF)
             if peer == departed:
                 continue
-            to_agent = is_agent(self._look(peer, None, deadline).view_of(peer).row)
+            to_agent = is_agent(look(self._session, peer, None, deadline).view_of(peer).row)
             with self._store.transaction() as tx:
                 for each in waiting(tx):
                     if each.peer_name == name:
@@ -459,82 +371,12 @@ class TurnDriver:
                 turns.pin(tx, each.context_id, each.peer)
         return planned
 
-    def _send_all(self, planned: list[TurnRecord], deadline: float, own: str = "") -> None:
-        """Send the turns that were claimed. One whose fate is unknown is sent again later."""
-        refusal = None
-        for turn in planned:
-            if turn.phase != "sending":
-                continue
-            try:
-                self._send(turn, deadline)
-            except CotalError as error:
-                if self._note_refusal(turn, error, is_own=turn.id == own):
-                    refusal = error
-        if refusal:
-            raise refusal
-
-    def _note_refusal(self, turn: TurnRecord, error: CotalError, *, is_own: bool) -> bool:
-        """Returns whether the turn has been taken out, so that its sender must be told."""
-        if is_own and isinstance(error, NotSentError):
-            with self._store.transaction() as tx:
-                # While this process waited for its link, a sibling may have sent the question.
-                is_untouched = _get(tx, turn.id).sent_at == turn.sent_at
-                if is_untouched:
-                    turns.delete(tx, turn.id)
-            return is_untouched
-        if isinstance(error, NotSentError) and not isinstance(error, SendTimeoutError):
-            reason = f"not sent: {error}"
-            self.change(turn.id, lambda current, now: rules.close_failed(current, reason))
-        elif not isinstance(error, OutcomeUnknownError | CotalTimeoutError):
-            raise error
-        return False
-
-    def _send(self, turn: TurnRecord, deadline: float) -> None:
-        deadline = min(deadline, monotonic() + self._session.settings.timeout)
-        route = _route_of(turn)
-        if turn.peer is None and turn.after_seq is None and not self._engine.credential:
-            # A task is in another stream, so its sequence says nothing of where replies begin.
-            start = self._session.call("reading the DM stream", self._engine.last_dm_seq, deadline)
-            self.change(turn.id, lambda current, now: setattr(current, "after_seq", start))
-        sender = self._engine.turn_sender()
-        if self._engine.credential and turn.sender["id"] != sender["id"]:
-            # It was queued before the creds were minted again.
-            turn.sender = sender
-            self.change(turn.id, lambda current, now: setattr(current, "sender", sender))
-        draft = self.question_of(turn)
-        # The agent may have begun on another message since the turn was claimed.
-        row = (
-            self._look(turn.peer, None, deadline).view_of(turn.peer).row if turn.to_agent else None
-        )
-        busy_ts = row["ts"] if row and not is_idle(row) else 0
-        receipt = self._session.send_as(turn.sender["id"], turn.id, route, draft, deadline)
-
-        def confirm(current: TurnRecord, now: float) -> None:
-            self._confirm(current, route, receipt.seq)
-            current.busy_ts = max(current.busy_ts, busy_ts)
-
-        self.change(turn.id, confirm)
-
-    def _confirm(self, turn: TurnRecord, route: Route, seq: int) -> None:
-        """Note that a question is stored, at this sequence of its stream."""
-        rules.mark_sent(turn, seq if route.kind == "dm" else None)
-        turn.question_seq = seq
-        turn.stream_created = self._engine.dm_stream_created
-
-    def _draft(self, turn: TurnRecord, content: str) -> bytes:
-        encoder = EnvelopeEncoder(self._session.settings.space.name, turn.sender)
-        return encoder.draft(turn.id, now_ms(), f'{content},"contextId":"{turn.context_id}"')
-
     def _context(self, tx: Transaction, new: NewTurn) -> str:
         found = new.context_id if new.key.name is None else turns.find_conversation(tx, new.key)
         address = self._engine.shared_address
         context_id = found or asking.chat_context(address, tx.scope, os.urandom(16).hex())
         turns.touch_conversation(tx, new.key, context_id)
         return context_id
-
-
-def _route_of(turn: TurnRecord) -> Route:
-    return Route("dm", turn.peer) if turn.peer else Route("anycast", str(turn.role))
 
 
 def _are_all_busy(tx: Transaction, sighting: _engine.Sighting) -> bool:
@@ -557,10 +399,3 @@ def _turns_ahead(
     for role in sighting.roles - sighting.worker_roles:
         tasks += turns.unanswered_tasks(tx, role)
     return ahead + list({task.id: task for task in tasks if task.untaken}.values())
-
-
-def _get(tx: Transaction, turn_id: str) -> TurnRecord:
-    turn = turns.get(tx, turn_id)
-    if turn is None:
-        raise UsageError("this turn is no longer in the store; its conversation has expired")
-    return turn

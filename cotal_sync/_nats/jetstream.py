@@ -137,7 +137,9 @@ async def is_answered(conn: Connection, request: asyncio.Future[Any], patience: 
     """
     await asyncio.wait([request], timeout=patience / 2 if is_clustered(conn) else None)
     if not request.done():
-        await conn.flush()  # A slow link is no dead node.
+        # A slow link is no dead node.
+        awaited: list[asyncio.Future[Any]] = [request, conn.flush()]
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([request], timeout=patience / 2)
     return request.done()
 

@@ -174,8 +174,8 @@ class BucketWatch:
         self._creating = None
         if creating is None:
             return
-        await asyncio.wait([creating])
         subject = subjects.consumer_delete(self._stream, f"{self._base_name}_{self._serial}")
+        await asyncio.wait([creating])
         # Where we cannot delete it, the broker does a second or two later.
         if self._conn.closed or self._is_excluded(subject):
             return

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from cotal_sync._conversations import driver
+from cotal_sync._conversations import driver, sending
 from tests.conversations.scripts import texts
 from tests.support import PATIENCE, eventually
 
@@ -33,7 +33,7 @@ web.conversation(id="1", **{target: "claude"}).send("question")
 @pytest.fixture
 def resume(mesh, wire, tmp_path, monkeypatch):
     """Kills an asker, and gives its turn once the broker has forgotten the question's id."""
-    monkeypatch.setattr(driver, "_SEARCH_AFTER", WINDOW / 2)
+    monkeypatch.setattr(sending, "_SEARCH_AFTER", WINDOW / 2)
     monkeypatch.setattr(driver, "_RESEND_AFTER", WINDOW / 2)
     store = tmp_path / "store.db"
     web = mesh.endpoint("web", identity="web", store=store).start()
