@@ -251,6 +251,11 @@ class Checker:
         return dict(sorted(self._history[Handled], key=lambda handled: -handled.at))
 
     @cached_property
+    def _stops(self):
+        stops = [call for call in self._history[LifecycleCall] if call.call == "stop"]
+        return _grouped(stops, lambda stop: plan.address(stop.actor))
+
+    @cached_property
     def _dm_seqs(self):
         return {row.key: row.seq for row in self._streams.dms}
 
@@ -309,6 +314,9 @@ class Checker:
         beats = [b for b in self._history[Heartbeat] if b.peer == peer and since <= b.at]
         # Our own news of a goodbye can come after the endpoint's.
         if any(beat.status == "offline" for beat in beats if beat.at <= until + SLACK):
+            return False
+        # The auditor's own node may be frozen or going down, and then it hears no goodbye.
+        if any(since <= stop.at and stop.began <= until for stop in self._stops[peer]):
             return False
         outages = [fault for fault in self._history[Injected] if fault.kind in _OUTAGES]
         moments = [since, *(beat.at for beat in beats if beat.at <= until), until]

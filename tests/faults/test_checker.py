@@ -205,6 +205,9 @@ ALLOWED = {
     ),
     "a settled future that is noticed late": changed(UNSENT, at=12.0),
     "a silent peer called unknown": UNKNOWN_PEER | {"remove": [UNSENT, *BEATS[12:19]]},
+    "a stopped peer whose goodbye the auditor missed": {
+        "add": [STALL, OFFLINE, LifecycleCall("worker0", "stop", "ok", 19.4, 21.4, 19.6)],
+    },
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},
     "a caller that rebinds to an empty bucket": {"add": [WIPE, CALLER_OFFLINE, REBIND]},
