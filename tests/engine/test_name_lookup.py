@@ -1,5 +1,6 @@
 """From names to peers: sends, mentions and wait_for_peer."""
 
+import asyncio
 import contextlib
 import math
 import threading
@@ -15,6 +16,7 @@ from cotal_sync import (
     UnknownPeerError,
 )
 from cotal_sync._engine.presence import resolver
+from cotal_sync._engine.presence.resolver import NameResolver
 from tests.support import PATIENCE, eventually, listen, on_both_meshes
 from tests.support.presence import (
     CREATE,
@@ -319,3 +321,16 @@ def test_a_newcomer_is_not_called_unknown_by_an_endpoint_that_has_just_lost_its_
     with contextlib.suppress(SendTimeoutError):
         me.unicast("newcomer", "hi", timeout=0.3)
     assert me.unicast("newcomer", "hi", timeout=PATIENCE).seq
+
+
+@pytest.mark.mesh(presence_ttl=3)
+def test_nobody_is_called_unknown_before_the_bucket_has_been_checked_for_a_wipe(mesh, monkeypatch):
+    async def never_finish(*_):
+        await asyncio.Event().wait()
+
+    me = mesh.connect("me")
+    mesh.connect("other")
+    monkeypatch.setattr(NameResolver, "_is_miss_final", never_finish)
+    time.sleep(1.5)  # It has now listened for long enough.
+    with pytest.raises(SendTimeoutError):
+        me.unicast("nobody", "hi", timeout=0.2)

@@ -51,8 +51,8 @@ class NameResolver:
         self._return_time = min(self._ttl, _RETURN_TIME)
         #: Whether the latest look found a bucket that had just been wiped.
         self._wiped = False
-        #: When the roster was last known to hold all that the bucket did.
-        self._current_at = -math.inf
+        #: When a miss was last checked against the bucket, and the bucket for a wipe.
+        self._judged_at = -math.inf
 
     def _is_following(self) -> bool:
         return self._cache.following and bool(self._ctx.connections.conn)
@@ -104,8 +104,8 @@ class NameResolver:
         """The error for a send whose deadline came while it was waiting in ``look_up``."""
         missing = self._missing(name, mentions)
         populated = self._cache.freshness.populated
-        # A watch that has just been lost looks fresh, though it misses every newcomer.
-        is_current = monotonic() - self._current_at < 2 * _LOOK_AGAIN
+        # Until it is checked, a roster looks fresh even if its watch is lost or its bucket wiped.
+        is_current = monotonic() - self._judged_at < 2 * _LOOK_AGAIN
         if missing and populated and is_current and self._is_trusted() and self._has_listened():
             return self._unknown_peer(missing)
         rows = self._roster.candidates(name, self._own_id) if name else []
@@ -183,7 +183,6 @@ class NameResolver:
         except CotalError as error:
             conn.check_open()
             return error
-        self._current_at = monotonic()
         return None
 
     async def _readers(self, conn: Connection, name: str) -> list[Json]:
@@ -218,6 +217,7 @@ class NameResolver:
             age = jetstream.read_time(bucket["ts"]) - jetstream.read_time(bucket["created"])
         young = age < _TTLS_AFTER_WIPE * self._ttl
         self._wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
+        self._judged_at = monotonic()
         return self._is_trusted() and age >= self._return_time and self._has_listened()
 
     def _has_listened(self) -> bool:
