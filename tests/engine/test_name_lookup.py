@@ -334,3 +334,23 @@ def test_nobody_is_called_unknown_before_the_bucket_has_been_checked_for_a_wipe(
     time.sleep(1.5)  # It has now listened for long enough.
     with pytest.raises(SendTimeoutError):
         me.unicast("nobody", "hi", timeout=0.2)
+
+
+def test_a_peer_that_appears_while_a_miss_is_being_checked_is_found(mesh, monkeypatch, background):
+    checking = threading.Event()
+    appeared = threading.Event()
+
+    async def check_slowly(*_):
+        checking.set()
+        while not appeared.is_set():
+            await asyncio.sleep(0.01)
+        return True
+
+    me = mesh.connect("me")
+    monkeypatch.setattr(NameResolver, "_is_miss_final", check_slowly)
+    sending = background(me.unicast, "late", "hi", timeout=PATIENCE)
+    assert checking.wait(PATIENCE)
+    mesh.connect("late")
+    me.wait_for_peer("late")
+    appeared.set()
+    assert sending.result(PATIENCE).seq == 1

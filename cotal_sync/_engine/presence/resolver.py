@@ -143,11 +143,14 @@ class NameResolver:
             self._watch.need()
             conn = await self._ctx.connections.connection()
             try:
+                # Only a look that begins after the listening can have every running peer in it.
+                had_listened = self._has_listened()
                 doubt = await self._refresh(conn, all_live)
                 if missing := self._missing(name, mentions):
                     if doubt:
                         raise copy.copy(doubt)
-                    if await self._is_miss_final(conn):
+                    is_final = await self._is_miss_final(conn)
+                    if is_final and had_listened and missing == self._missing(name, mentions):
                         raise self._unknown_peer(missing)
                 elif not name:
                     return ""
