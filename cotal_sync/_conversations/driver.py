@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import os
 import uuid
@@ -18,12 +19,13 @@ from cotal_sync._conversations import records
 from cotal_sync._conversations.sending import QuestionSender
 from cotal_sync._conversations.session import TurnSession, look
 from cotal_sync._engine import stopped_error
-from cotal_sync._rules import asking
+from cotal_sync._rules import asking, turn_ending
 from cotal_sync._rules import turns as rules
-from cotal_sync._rules.agents import Explanation, explain_unsent, failure_in, is_agent
+from cotal_sync._rules.agents import AgentView, Explanation, explain_unsent, failure_in, is_agent
 from cotal_sync._rules.roster import is_live
+from cotal_sync._rules.turn_ending import Evidence
 from cotal_sync._rules.turn_queue import plan_sends
-from cotal_sync._rules.turns import Evidence, TurnRecord
+from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turns import ConversationKey
@@ -59,6 +61,15 @@ class NewTurn(NamedTuple):
     custom_end: bool
     #: Whether it is wanted only until the deadline of the call that makes it.
     is_ask: bool
+
+
+class _Need(enum.Enum):
+    """What a turn needs from the broker before it can move on."""
+
+    #: Its question must be sent again.
+    RESEND = enum.auto()
+    #: It would end, if a barrier showed that the inbox has no more replies.
+    BARRIER = enum.auto()
 
 
 class TurnDriver:
@@ -209,28 +220,25 @@ class TurnDriver:
             return
         if turn.phase == "sending" and not self._engine.credential:
             turn = self._sender.search_for_question(turn, deadline)
-        read_seq = self._fetch(turn, deadline, _THOROUGH if thorough else _BRIEF)
-        moved_on_ts = self._moved_on_ts(turn, sighting, deadline)
-        ttl = self._session.settings.presence_ttl
-
-        def advance(current: TurnRecord, tx: Transaction) -> bool:
-            """Returns whether the question must be sent again."""
-            now = tx.now
-            if current.phase == "sending" and now - current.sent_at > _RESEND_AFTER:
-                current.sent_at = now
-                return True
-            # A holder that has only just answered was not looked at before the fetch.
-            view = sighting.view_of(current.peer if current.peer == turn.peer else None)
-            if current.peer != turn.peer:
-                view = view._replace(trusted=False)
-            evidence = Evidence(view, read_seq, now, contended, ttl, moved_on_ts)
-            if current.mixed:
-                replies = turns.replies_between(tx, current.id, 0, current.last_seq)
-                evidence = evidence._replace(replies=replies)
-            rules.advance(current, evidence)
-            return False
-
-        if records.change(self._store, turn.id, advance):
+        reader = self._session.reader_of(turn.sender["id"])
+        patience = _THOROUGH if thorough else _BRIEF
+        evidence = Evidence(
+            sighting.view_of(turn.peer),
+            read_seq=self._fetch(turn, deadline, patience),
+            now=0,
+            contended=contended,
+            presence_ttl=self._session.settings.presence_ttl,
+            moved_on_ts=self._moved_on_ts(turn, sighting, deadline),
+            is_all=not reader.engine.needs_barriers,
+        )
+        need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
+        if need is _Need.BARRIER:
+            work = partial(reader.engine.send_barrier, turn.id, turn.peer)
+            barrier = reader.call("reading the inbox", work, deadline)
+            read_seq = self._fetch(turn, deadline, patience, barrier)
+            evidence = evidence._replace(read_seq=read_seq, is_all=True)
+            need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
+        if need is _Need.RESEND:
             self._sender.send_all([turn], deadline)
         if turn.role and not sighting.views:
             self._note_unlisted_worker(turn.id)
@@ -277,7 +285,9 @@ class TurnDriver:
         queued = bool(holders) or self._is_queued(task, deadline)
         self.change(
             task.id,
-            lambda current, now: rules.advance_untaken(current, holders, queued=queued, now=now),
+            lambda current, now: turn_ending.advance_untaken(
+                current, holders, queued=queued, now=now
+            ),
         )
 
     def _is_queued(self, task: TurnRecord, deadline: float) -> bool:
@@ -291,11 +301,15 @@ class TurnDriver:
         except CotalError:
             return True
 
-    def _fetch(self, turn: TurnRecord, deadline: float, patience: float) -> int | None:
+    def _fetch(
+        self, turn: TurnRecord, deadline: float, patience: float, barrier: int = 0
+    ) -> int | None:
         """Get a turn's replies into the store. Returns the sequence up to which all are there."""
         if self._engine.credential:
             reader = self._session.reader_of(turn.sender["id"])
-            work = partial(reader.engine.read_inbox, turn.peer, patience, deadline - _BRIEF)
+            work = partial(
+                reader.engine.read_inbox, turn.peer, patience, deadline - _BRIEF, barrier
+            )
             failures = reader.store.failures
             read_seq = reader.call("reading the inbox", work, deadline)
             # The inbox commits replies on another thread, whose errors reach no caller.
@@ -377,6 +391,21 @@ class TurnDriver:
         context_id = found or asking.chat_context(address, tx.scope, os.urandom(16).hex())
         turns.touch_conversation(tx, new.key, context_id)
         return context_id
+
+
+def _weigh(evidence: Evidence, peer: str | None, turn: TurnRecord, tx: Transaction) -> _Need | None:
+    """Move a turn on by the evidence, whose view is of ``peer``."""
+    if turn.phase == "sending" and tx.now - turn.sent_at > _RESEND_AFTER:
+        turn.sent_at = tx.now
+        return _Need.RESEND
+    evidence = evidence._replace(now=tx.now)
+    if turn.peer != peer:
+        # A holder that has only just answered was not looked at before the fetch.
+        evidence = evidence._replace(view=AgentView())
+    if turn.mixed:
+        evidence = evidence._replace(replies=turns.replies_between(tx, turn.id, 0, turn.last_seq))
+    turn_ending.advance(turn, evidence)
+    return _Need.BARRIER if turn_ending.needs_all_replies(turn, evidence) else None
 
 
 def _are_all_busy(tx: Transaction, sighting: _engine.Sighting) -> bool:

@@ -9,8 +9,8 @@ from typing import TypeGuard
 
 from cotal_sync._engine import CLAIM, Adoption, Delivered, Exchange, Sorting, UnreadDm
 from cotal_sync._rules import asking
-from cotal_sync._rules import turns as rules
-from cotal_sync._rules.turns import Dm, TurnRecord, Unattributed
+from cotal_sync._rules.turn_replies import Dm, Unattributed, add_reply, attribute
+from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._wire import extensions, jsontext
@@ -54,12 +54,12 @@ class StoreMailbox:
         if self._unrecorded(dm, tx.scope) is Sorting.FOREIGN:
             _count_only_tied(tx, [turn for turn in sent if turn.peer == sender])
             return Sorting.FOREIGN
-        turn = rules.attribute(dm, sent)
+        turn = attribute(dm, sent)
         if isinstance(turn, Unattributed):
             return Sorting.TOO_EARLY if turn is Unattributed.TOO_EARLY else Sorting.NOT_A_REPLY
         first_from_holder = turn.peer is None
         was_to_agent = turn.to_agent
-        rules.add_reply(turn, dm)
+        add_reply(turn, dm)
         turns.add_reply(tx, turn.id, dm.seq, dm.envelope)
         turns.save(tx, turn)
         if first_from_holder and not extensions.find_part(dm.envelope, extensions.TASKS_ONLY):

@@ -9,7 +9,6 @@ from time import monotonic
 from cotal_sync._conversations import records
 from cotal_sync._conversations.session import TurnSession, look
 from cotal_sync._engine import now_ms
-from cotal_sync._nats import subjects
 from cotal_sync._rules import turns as rules
 from cotal_sync._rules.agents import is_idle
 from cotal_sync._rules.turns import TurnRecord
@@ -151,12 +150,10 @@ class QuestionSender:
         self, stream: str, subject: str, after: int, deadline: float
     ) -> tuple[int, object] | None:
         """The sequence and the id of a stream's next message on a subject."""
-        request = {"seq": after + 1, "next_by_subj": subject}
-        work = partial(self._engine.broker_info, subjects.message_get(stream), request)
-        found = self._session.call("looking for the question", work, deadline)
-        if found is None:
+        work = partial(self._engine.next_stored, stream, subject, after)
+        stored = self._session.call("looking for the question", work, deadline)
+        if stored is None:
             return None
-        stored = found["message"]
         try:
             return stored["seq"], load_object(base64.b64decode(stored.get("data", ""))).get("id")
         except BadMessageError:

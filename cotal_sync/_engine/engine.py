@@ -152,6 +152,10 @@ class Engine(BaseEngine):
     def turn_events(self) -> int:
         return self._parts.agents.events
 
+    @property
+    def needs_barriers(self) -> bool:
+        return self._parts.replies.needs_barriers
+
     def turn_sender(self) -> Json:
         """The ``from`` of a new turn.
 
@@ -189,9 +193,21 @@ class Engine(BaseEngine):
         subject = subjects.message_get(self.ctx.space.stream("TASK"))
         return await self.broker_info(subject, {"seq": seq}) is not None
 
-    async def read_inbox(self, peer: str | None, patience: float, deadline: float) -> int | None:
+    async def send_barrier(self, turn_id: str, peer: str | None) -> int:
+        send = self._parts.replies.send_barrier
+        return await self.connections.retrying(lambda conn: send(conn, turn_id, peer))
+
+    async def read_inbox(
+        self, peer: str | None, patience: float, deadline: float, barrier: int = 0
+    ) -> int | None:
         read = self._parts.replies.read_inbox
-        return await self.connections.retrying(lambda conn: read(conn, peer, patience, deadline))
+        return await self.connections.retrying(
+            lambda conn: read(conn, peer, patience, deadline, barrier)
+        )
+
+    async def next_stored(self, stream: str, subject: str, after: int) -> Json | None:
+        conn = await self.connections.connection()
+        return await jetstream.next_message(conn, stream, subject, after)
 
     async def read_dms(self, address: str, peer: str | None, after: int) -> replies.Page:
         read = self._parts.replies.read_stream

@@ -108,11 +108,17 @@ async def api(
     return read_answer(subject, await conn.request(subject, payload, timeout))
 
 
+async def store(conn: Connection, subject: str, body: bytes, headers: bytes) -> Json:
+    """Publish a message that has an id, so that a copy of it is harmless. Returns the ack."""
+    reply = await _request_repeatedly(conn, subject, body, REQUEST_TIMEOUT, headers)
+    return read_answer(subject, reply)
+
+
 async def _request_repeatedly(
-    conn: Connection, subject: str, payload: bytes, timeout: float
+    conn: Connection, subject: str, payload: bytes, timeout: float, headers: bytes = b""
 ) -> Reply:
     """The first answer to any copy of a request. One that finds no leader is never answered."""
-    copies = [conn.request(subject, payload, timeout)]
+    copies = [conn.request(subject, payload, timeout, headers=headers)]
     try:
         while True:
             await asyncio.wait(copies, timeout=_REPEAT_AFTER, return_when=asyncio.FIRST_COMPLETED)
@@ -123,7 +129,7 @@ async def _request_repeatedly(
             for copy in copies:
                 if copy.done():
                     return copy.result()
-            copies.append(conn.request(subject, payload, timeout))
+            copies.append(conn.request(subject, payload, timeout, headers=headers))
     finally:
         for copy in copies:
             copy.cancel()
@@ -152,6 +158,19 @@ async def find(conn: Connection, subject: str, body: Json | None = None) -> Json
         if has_code(error, STREAM_NOT_FOUND, CONSUMER_NOT_FOUND, MESSAGE_NOT_FOUND):
             return None
         raise
+
+
+async def next_message(conn: Connection, stream: str, subject: str, after: int) -> Json | None:
+    """A stream's first message on a subject after a sequence, from the stream's leader."""
+    request = {"seq": after + 1, "next_by_subj": subject}
+    found = await find(conn, subjects.message_get(stream), request)
+    return found["message"] if found else None
+
+
+async def last_message(conn: Connection, stream: str, subject: str) -> Json | None:
+    """A stream's last message on a subject, from the stream's leader."""
+    found = await find(conn, subjects.message_get(stream), {"last_by_subj": subject})
+    return found["message"] if found else None
 
 
 async def ensure_stream(conn: Connection, config: Json) -> Json:
@@ -204,11 +223,11 @@ def is_tombstone(headers: bytes) -> bool:
 
 async def read_key(conn: Connection, stream: str, subject: str) -> bytes | None:
     """A bucket's current value for one key, from the stream's leader."""
-    found = await find(conn, subjects.message_get(stream), {"last_by_subj": subject})
-    if found is None:
+    stored = await last_message(conn, stream, subject)
+    if stored is None:
         return None
-    headers = base64.b64decode(found["message"].get("hdrs", ""))
-    return None if is_tombstone(headers) else base64.b64decode(found["message"].get("data", ""))
+    headers = base64.b64decode(stored.get("hdrs", ""))
+    return None if is_tombstone(headers) else base64.b64decode(stored.get("data", ""))
 
 
 def read_time(text: str) -> float:

@@ -14,6 +14,8 @@ ERROR = "cotal-sync.error"
 TRACE = "cotal-sync.trace"
 #: Marks a reply from a role's holder that reads no DMs, so that a conversation cannot stay with it.
 TASKS_ONLY = "cotal-sync.tasks-only"
+#: The only part of a DM that an endpoint sends to itself, to learn when its inbox has caught up.
+BARRIER = "cotal-sync.barrier"
 
 _MAX_ERROR_TEXT = 2000
 
@@ -25,6 +27,10 @@ def find_part(envelope: Json, kind: str) -> Json | None:
         if type(part) is dict and part.get("kind") == kind:
             return part
     return None
+
+
+def is_barrier(dm: Json) -> bool:
+    return bool(dm["from"]["id"] == dm["to"] and dm.get("parts") == [{"kind": BARRIER}])
 
 
 def error_part(exception_type: str | None) -> Json:

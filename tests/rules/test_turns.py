@@ -6,10 +6,12 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cotal_sync._rules import turns
+from cotal_sync._rules import turn_ending, turn_replies, turns
 from cotal_sync._rules.agents import AgentView, Holders, holders_of
+from cotal_sync._rules.turn_ending import Evidence
 from cotal_sync._rules.turn_queue import plan_sends
-from cotal_sync._rules.turns import Dm, Evidence, TurnRecord, Unattributed
+from cotal_sync._rules.turn_replies import Dm, Unattributed
+from cotal_sync._rules.turns import TurnRecord
 
 ME, AGENT = "local.me", "local.agent"
 PROGRESS = {"kind": "cotal-sync.progress"}
@@ -74,15 +76,15 @@ class World:
         """Siblings record DMs in any order."""
         if self.in_flight:
             reply = self.in_flight.pop(choice % len(self.in_flight))
-            turn = turns.attribute(reply, self.sent())
-            turns.add_reply(turn, reply)
+            turn = turn_replies.attribute(reply, self.sent())
+            turn_replies.add_reply(turn, reply)
             self.recorded[turn.id].append(reply)
 
     def poll(self, _):
         read_seq = None if self.in_flight else self.last_seq
         seen = self.rows[: self.rows_seen]
         for turn in self.sent():
-            turns.advance(turn, evidence(*seen, read_seq=read_seq, contended=True))
+            turn_ending.advance(turn, evidence(*seen, read_seq=read_seq, contended=True))
         waiting = [turn for turn in self.turns if turn.phase == "waiting"]
         for turn in list(plan_sends(waiting, self.sent(), {AGENT: seen[-1]}, {}, 0)):
             turns.mark_sent(turn, next(self.seqs))
@@ -126,11 +128,11 @@ def test_a_peers_turn_ends_at_its_first_reply_that_is_not_progress(is_progress, 
         for seq, progress in enumerate(is_progress, 1)
     ]
     for reply in random.sample(replies * 2, 2 * len(replies)):
-        if turns.attribute(reply, [turn]) is turn:
-            turns.add_reply(turn, reply)
-        turns.advance(turn, evidence(read_seq=None))
+        if turn_replies.attribute(reply, [turn]) is turn:
+            turn_replies.add_reply(turn, reply)
+        turn_ending.advance(turn, evidence(read_seq=None))
         assert turn.state == "sent"
-    turns.advance(turn, evidence())
+    turn_ending.advance(turn, evidence())
     assert (turn.state, turn.result_seq) == ("done", is_progress.index(False) + 1)
 
 
@@ -140,30 +142,35 @@ junk = st.none() | st.integers() | st.lists(st.text()) | st.sampled_from(["q", "
 @given(st.booleans(), st.booleans(), junk, junk)
 def test_no_dm_from_another_sender_is_ever_a_reply(to_agent, from_agent, reply_to, context):
     stranger = dm(5, "local.eve", from_agent, replyTo=reply_to, contextId=context)
-    assert turns.attribute(stranger, [open_turn(to_agent=to_agent)]) is Unattributed.NOT_A_REPLY
+    assert (
+        turn_replies.attribute(stranger, [open_turn(to_agent=to_agent)]) is Unattributed.NOT_A_REPLY
+    )
 
 
 def test_with_two_questions_at_an_agent_only_tied_replies_count():
     first, second = open_turn("a", to_agent=True), open_turn("b", to_agent=True)
-    assert turns.attribute(dm(5, replyTo="b"), [first, second]) is second
-    assert turns.attribute(dm(5), [first, second]) is Unattributed.NOT_A_REPLY
+    assert turn_replies.attribute(dm(5, replyTo="b"), [first, second]) is second
+    assert turn_replies.attribute(dm(5), [first, second]) is Unattributed.NOT_A_REPLY
     second.tied_only = True
-    assert turns.attribute(dm(5), [second]) is Unattributed.NOT_A_REPLY
+    assert turn_replies.attribute(dm(5), [second]) is Unattributed.NOT_A_REPLY
 
 
 def test_a_dm_from_before_the_question_is_no_reply_and_one_beside_it_waits():
     assert (
-        turns.attribute(dm(4), [open_turn(to_agent=True, after_seq=5)]) is Unattributed.NOT_A_REPLY
+        turn_replies.attribute(dm(4), [open_turn(to_agent=True, after_seq=5)])
+        is Unattributed.NOT_A_REPLY
     )
     sending = open_turn(to_agent=True, phase="sending", after_seq=None)
-    assert turns.attribute(dm(4), [sending]) is Unattributed.TOO_EARLY
-    assert turns.attribute(dm(4, replyTo="q"), [sending]) is sending
-    assert turns.attribute(dm(4, deliveries=99), [sending]) is Unattributed.NOT_A_REPLY
+    assert turn_replies.attribute(dm(4), [sending]) is Unattributed.TOO_EARLY
+    assert turn_replies.attribute(dm(4, replyTo="q"), [sending]) is sending
+    assert turn_replies.attribute(dm(4, deliveries=99), [sending]) is Unattributed.NOT_A_REPLY
 
 
 def test_an_untied_dm_waits_for_an_untaken_task_only_if_its_sender_holds_the_role():
     def outcome(role, deliveries):
-        return turns.attribute(dm(4, deliveries=deliveries), [open_turn(peer=None, role=role)])
+        return turn_replies.attribute(
+            dm(4, deliveries=deliveries), [open_turn(peer=None, role=role)]
+        )
 
     assert outcome("r", 10) is Unattributed.TOO_EARLY
     assert outcome("r", 99) is outcome("other", 1) is Unattributed.NOT_A_REPLY
@@ -174,9 +181,11 @@ def test_a_failure_from_before_the_question_says_nothing_about_it():
     turn = TurnRecord("q", "context", {"id": ME}, peer=AGENT, to_agent=True)
     list(plan_sends([turn], [], {AGENT: failed}, {}, 0))
     turns.mark_sent(turn, 1)
-    turns.advance(turn, evidence(failed | {"ts": 9000}, now=9))
+    turn_ending.advance(turn, evidence(failed | {"ts": 9000}, now=9))
     assert turn.state == "sent"
-    turns.advance(turn, evidence(failed, row(ts=9500, condition={"code": "auth", "since": 9500})))
+    turn_ending.advance(
+        turn, evidence(failed, row(ts=9500, condition={"code": "auth", "since": 9500}))
+    )
     assert (turn.state, turn.failure["condition"]["code"]) == ("failed", "auth")
 
 
@@ -184,7 +193,7 @@ def test_a_question_that_an_idle_agent_ignores_holds_it_only_while_no_other_wait
     def state_after(seconds, idle_since=1, **options):
         turn = open_turn(to_agent=True, given_up=options.pop("given_up", False))
         idle = row(ts=idle_since) | {"ts": seconds * 1000}
-        turns.advance(turn, evidence(idle, now=seconds, **options))
+        turn_ending.advance(turn, evidence(idle, now=seconds, **options))
         return turn.phase
 
     assert [state_after(1000), state_after(100, contended=True)] == ["open", "open"]
@@ -198,7 +207,7 @@ def test_a_question_that_an_idle_agent_ignores_holds_it_only_while_no_other_wait
 def test_an_agent_with_no_row_is_offline_only_after_a_ttl_and_keeps_the_question():
     turn = open_turn(to_agent=True)
     for now, state in [(100, "sent"), (105, "sent"), (107, "failed")]:
-        turns.advance(turn, evidence(now=now))
+        turn_ending.advance(turn, evidence(now=now))
         assert (turn.state, turn.phase) == (state, "open")
 
 
@@ -230,7 +239,7 @@ def test_a_task_is_passed_over_once_no_agent_can_have_had_it_for_three_seconds()
     def untaken_after(*looks):
         task = open_turn(peer=None, role="r")
         for now, holders, queued in looks:
-            turns.advance_untaken(task, holders, queued=queued, now=now)
+            turn_ending.advance_untaken(task, holders, queued=queued, now=now)
         return task.untaken
 
     idle, working = row() | {"ts": 9000}, row("working")
@@ -245,17 +254,17 @@ def test_a_task_is_passed_over_once_no_agent_can_have_had_it_for_three_seconds()
 def test_a_peer_that_had_no_row_when_asked_may_turn_out_to_be_an_agent():
     turn = open_turn()
     for reply in (dm(2, ts=2), dm(1, ts=1, replyTo="q")):
-        assert turns.attribute(reply, [turn]) is turn
-        turns.add_reply(turn, reply)
-    turns.advance(turn, evidence(row(ts=3)))
+        assert turn_replies.attribute(reply, [turn]) is turn
+        turn_replies.add_reply(turn, reply)
+    turn_ending.advance(turn, evidence(row(ts=3)))
     assert (turn.state, turn.result_seq) == ("done", 2)
 
 
 def test_the_idleness_of_a_restarted_agent_does_not_make_progress_an_answer():
     def state_with_start_at(started_at):
         turn = open_turn(to_agent=True)
-        turns.add_reply(turn, dm(1, ts=50, replyTo="q"))
-        turns.advance(turn, evidence(row(ts=99, runtime={"startedAt": started_at})))
+        turn_replies.add_reply(turn, dm(1, ts=50, replyTo="q"))
+        turn_ending.advance(turn, evidence(row(ts=99, runtime={"startedAt": started_at})))
         return turn.state, turn.phase
 
     assert state_with_start_at(60) == ("failed", "closed")
@@ -274,7 +283,7 @@ def test_a_role_is_judged_by_its_live_holders_or_else_by_those_that_left():
 
 def test_a_peers_later_reply_that_is_noted_before_the_receipt_hides_no_earlier_one():
     turn = open_turn(state="queued", phase="sending", after_seq=None)
-    turns.add_reply(turn, dm(42, from_agent=False, replyTo="q", parts=[PROGRESS]))
+    turn_replies.add_reply(turn, dm(42, from_agent=False, replyTo="q", parts=[PROGRESS]))
     assert turns.unread_after(turn) == 0
     turns.mark_sent(turn, 39)
     turn.question_seq = 39
@@ -283,5 +292,5 @@ def test_a_peers_later_reply_that_is_noted_before_the_receipt_hides_no_earlier_o
 
 def test_a_workers_later_reply_that_is_noted_first_hides_no_earlier_one():
     task = open_turn(peer=None, role="r", after_seq=39, question_seq=1)
-    turns.add_reply(task, dm(42, from_agent=False, replyTo="q", parts=[PROGRESS]))
+    turn_replies.add_reply(task, dm(42, from_agent=False, replyTo="q", parts=[PROGRESS]))
     assert turns.unread_after(task) == 39

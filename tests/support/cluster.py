@@ -1,6 +1,7 @@
 """A real cluster of three nodes, with three replicas of every stream, that is used as a mesh."""
 
 import asyncio
+import contextlib
 import signal
 import time
 
@@ -131,6 +132,30 @@ class Cluster(LocalMesh):
 
         self._until(has_all)
         return chosen
+
+    @contextlib.contextmanager
+    def lagging(self, consumer, stream="DM"):
+        """Have a consumer led by a node whose copy of the stream gets nothing new, for a block."""
+        name = self._space.stream(stream)
+        leader = self.gather_leaders()
+        node = next(node for node in reversed(self.nodes) if node is not leader)
+        info = self._until(lambda conn: jetstream.api(conn, subjects.stream_info(name), timeout=1))
+        denied = {"deny": [f"$NRG.*.{info['cluster']['raft_group']}"]}
+        node.config["cluster"]["permissions"] = {"import": denied, "export": denied}
+        node.restart()
+
+        async def leads(conn):
+            info = await jetstream.api(conn, subjects.consumer_info(name, consumer), timeout=1)
+            if info["cluster"].get("leader") != node.name:
+                subject = f"$JS.API.CONSUMER.LEADER.STEPDOWN.{name}.{consumer}"
+                request = {"placement": {"preferred": node.name}}
+                await jetstream.api(conn, subject, request, timeout=1)
+            return info["cluster"].get("leader") == node.name
+
+        self._until(leads)
+        yield
+        del node.config["cluster"]["permissions"]
+        node.restart()
 
     def consumer_names(self, stream):
         """A stream's consumers, with those on a node that is down."""

@@ -129,7 +129,7 @@ class DmDurable:
         if self.stream_created or identity.private or not identity.actor.startswith("svc_"):
             return None
         subject = self._config(stream)["filter_subject"]
-        if await self._next_dm(conn, subject, 1) is None:
+        if await jetstream.next_message(conn, self.stream, subject, 0) is None:
             return None
         low = 1
         for info in await jetstream.list_consumers(conn, self.stream):
@@ -142,17 +142,12 @@ class DmDurable:
         high = stream["state"]["last_seq"] + 1
         while low < high:
             middle = (low + high) // 2
-            dm = await self._next_dm(conn, subject, middle)
+            dm = await jetstream.next_message(conn, self.stream, subject, middle - 1)
             if dm is None or jetstream.read_time(dm["time"]) > cutoff:
                 high = middle
             else:
                 low = dm["seq"] + 1
         return low
-
-    async def _next_dm(self, conn: Connection, subject: str, seq: int) -> Json | None:
-        request = {"seq": seq, "next_by_subj": subject}
-        found = await jetstream.find(conn, subjects.message_get(self.stream), request)
-        return found["message"] if found else None
 
     async def _create(self, conn: Connection, config: Json) -> Json:
         try:

@@ -8,7 +8,6 @@ import copy
 from functools import partial
 from time import monotonic
 
-from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.presence.agents import AgentTracker
@@ -19,12 +18,13 @@ from cotal_sync._engine.receiving.recorder import Recorder
 from cotal_sync._engine.receiving.unread import DmDispatcher
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn
 from cotal_sync._engine.sending.outbox import Outgoing
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import Match, Sibling
 from cotal_sync._rules.receiving import RecentIds
-from cotal_sync._rules.turns import Dm
+from cotal_sync._rules.turn_replies import Dm
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.identity import shared_address
@@ -185,11 +185,12 @@ class Inbox(DmDispatcher):
         if self._has_successor() or not (self.pool and conn):
             return
         info = await with_timeout(_STOP_PATIENCE, self.consumer.check(conn), "reading the inbox")
-        if info["num_pending"]:
-            last = (await provision.stream_info(conn, self.consumer.stream))["state"]["last_seq"]
-            while info["num_pending"] and info["delivered"]["stream_seq"] < last:
-                await asyncio.sleep(_DRAIN_STEP)
-                info = await self.consumer.check(conn)
+        # The inbox's own count of what is pending can be behind the stream, in a cluster.
+        subject = info["config"]["filter_subject"]
+        last = await jetstream.last_message(conn, self.consumer.stream, subject)
+        while last and info["delivered"]["stream_seq"] < last["seq"]:
+            await asyncio.sleep(_DRAIN_STEP)
+            info = await self.consumer.check(conn)
         await conn.flush()  # The last copies may still be on their way.
         while self.overflow.waiting:
             await asyncio.sleep(_DRAIN_STEP)
@@ -199,6 +200,8 @@ class Inbox(DmDispatcher):
     def _route(self, inbound: InboundMessage) -> None:
         if self._ctx.authed and notice_in(inbound.envelope):
             self._ctx.scope.spawn(self._route_notice(inbound))
+        elif self._ctx.authed and extensions.is_barrier(inbound.envelope):
+            self._done(inbound)
         else:
             self._route_dm(inbound)
 

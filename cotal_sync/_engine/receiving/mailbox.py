@@ -6,7 +6,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from cotal_sync._rules.turns import Dm
+from cotal_sync._rules.turn_replies import Dm
 from cotal_sync._wire.jsontext import Json
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.receiving.mailbox import Adoption, Mailbox, Sorting
-from cotal_sync._rules.turns import Dm
+from cotal_sync._rules.turn_replies import Dm
 from cotal_sync.errors import CotalError
 
 #: Is told what the store made of a DM, or why it could not be asked.

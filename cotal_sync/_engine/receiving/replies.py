@@ -12,11 +12,12 @@ from typing import NamedTuple
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.agents import AgentTracker
+from cotal_sync._engine.receiving.barriers import Barriers
 from cotal_sync._engine.receiving.inbox import Inbox
-from cotal_sync._nats import jetstream, subjects
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._rules.ack_counts import AckCounts
-from cotal_sync._rules.turns import Dm
+from cotal_sync._rules.turn_replies import Dm
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import BadMessageError
@@ -51,6 +52,9 @@ class ReplyReader:
         self._counts = AckCounts()
         #: When the inbox that those are of was created.
         self._counted_inbox = ""
+        self._barriers = Barriers(ctx)
+        #: Whether the inbox is in a cluster, where only a barrier shows that it has no more.
+        self.needs_barriers = False
 
     async def last_seq(self, conn: Connection) -> int:
         return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
@@ -64,14 +68,13 @@ class ReplyReader:
         dms: list[Dm] = []
         size = 0
         for _ in range(_PAGE):
-            request = {"seq": after + 1, "next_by_subj": subject}
-            found = await jetstream.find(conn, subjects.message_get(self._stream), request)
-            if found is None:
+            stored = await jetstream.next_message(conn, self._stream, subject, after)
+            if stored is None:
                 return Page(dms, after, complete=True)
-            after = found["message"]["seq"]
-            size += len(found["message"].get("data", ""))
+            after = stored["seq"]
+            size += len(stored.get("data", ""))
             with contextlib.suppress(BadMessageError):
-                dms.append(self._read_dm(found["message"]))
+                dms.append(self._read_dm(stored))
             if size > _PAGE_BYTES:
                 break
         return Page(dms, after, complete=False)
@@ -96,13 +99,18 @@ class ReplyReader:
             self._subscribed[address] = conn
             conn.subscribe(self._ctx.space.delivery_subject("dm", "*.*", address), on_dm)
 
+    async def send_barrier(self, conn: Connection, turn_id: str, peer: str | None) -> int:
+        """A sequence that follows all that a peer had sent when its row last changed."""
+        return await self._barriers.after(conn, turn_id, self._agents.changed_at(peer))
+
     async def read_inbox(
-        self, conn: Connection, peer: str | None, patience: float, deadline: float
+        self, conn: Connection, peer: str | None, patience: float, deadline: float, barrier: int = 0
     ) -> int | None:
         """Pull until every reply that the inbox held is in the store, whoever put it there.
 
-        Returns the sequence up to which that is so, or None if the patience ran out. Where
-        siblings hold DMs it waits longer, for their next report, but not past the deadline.
+        Returns the sequence up to which that is so, which is never below ``barrier``, or None if
+        the patience ran out. Where siblings hold DMs it waits longer, for their next report, but
+        not past the deadline.
         """
         inbox = self._inbox
         began = monotonic()
@@ -116,15 +124,18 @@ class ReplyReader:
             if info["created"] != self._counted_inbox:
                 self._counted_inbox = info["created"]
                 self._counts = AckCounts()
-            if goal is None and not info["num_pending"]:
-                goal = info["delivered"]["stream_seq"]
+            if jetstream.is_clustered(conn) or "cluster" in info:
+                self.needs_barriers = True
+            delivered = info["delivered"]["stream_seq"]
+            if goal is None and delivered >= barrier and not info["num_pending"]:
+                goal = delivered
             if goal is not None and await self._is_settled(conn, info, goal, asked_at):
                 self._stuck_since = math.inf
                 return goal
             if inbox.held_elsewhere:
                 patience = max(patience, _REPORT_TIME)
             if monotonic() >= min(began + patience, deadline):
-                return self._settled_earlier(peer)
+                return self._settled_earlier(peer, barrier)
             await asyncio.sleep(pause)
             pause = min(0.05, pause * 2)
 
@@ -150,7 +161,7 @@ class ReplyReader:
             await asyncio.sleep(count.at + _RECORDING_TIME - monotonic())
         return True
 
-    def _settled_earlier(self, peer: str | None) -> int | None:
+    def _settled_earlier(self, peer: str | None, barrier: int) -> int | None:
         """What an earlier call's count has shown, if the peer's row has not changed since.
 
         In a busy inbox, a call that is too short for the siblings' reports has nothing else.
@@ -158,7 +169,8 @@ class ReplyReader:
         count = self._counts.explained
         if count is None or count.asked_at <= self._agents.changed_at(peer):
             return None
-        return count.last_seq if count.at < monotonic() - _RECORDING_TIME else None
+        is_recorded = count.at < monotonic() - _RECORDING_TIME
+        return count.last_seq if is_recorded and count.last_seq >= barrier else None
 
     def _reclaim_if_stuck(self, conn: Connection, seqs: range, ours: set[int]) -> None:
         """A DM that no process owns up to went to one that died, and would wait an ack wait."""

@@ -1,0 +1,121 @@
+"""Which turn a DM is a reply in, and what a reply tells of its turn."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cotal_sync._rules.turns import TurnRecord, mark_sent
+from cotal_sync._wire import extensions
+from cotal_sync._wire.jsontext import Json, is_number
+
+
+class Dm(NamedTuple):
+    """A DM that may be a reply."""
+
+    seq: int
+    envelope: Json
+    from_agent: bool
+    #: How often the inbox has offered it. It is infinite for one that cannot be put off.
+    deliveries: float = 1
+
+
+class Unattributed(enum.Enum):
+    """Why a DM has no turn."""
+
+    NOT_A_REPLY = enum.auto()
+    #: It is not yet known where a turn's replies begin, or who has taken a task.
+    TOO_EARLY = enum.auto()
+
+
+# How often a DM is put off, at growing intervals. A process that died may have the tied DM that
+# would settle the matter. The first, some 80 s, outlasts the ack wait. The second, some 10 s, is
+# enough for a process that waits to reclaim it, and a role may always have some task untaken.
+_PUT_OFF_WHILE_SENDING = 90
+_PUT_OFF_WHILE_UNTAKEN = 20
+
+
+def attribute(dm: Dm, turns: Iterable[TurnRecord]) -> TurnRecord | Unattributed:
+    """The turn that a DM is a reply in. ``turns`` are those sending or open, oldest first."""
+    sender = dm.envelope["from"]["id"]
+    asked = [
+        turn
+        for turn in turns
+        if turn.sender["id"] == dm.envelope["to"] and turn.peer in (None, sender)
+    ]
+    tied = _tied_turn(dm, asked)
+    # A peer that had no roster row when it was asked may have turned out to be an agent.
+    with_agent = [turn for turn in asked if turn.to_agent or (turn.peer and dm.from_agent)]
+    if tied is None and len(with_agent) == 1 and not with_agent[0].tied_only:
+        (turn,) = with_agent
+        if turn.after_seq is not None:
+            return turn if dm.seq > turn.after_seq else Unattributed.NOT_A_REPLY
+    elif tied is not None:
+        ended = tied.final_seq is not None and dm.seq > tied.final_seq
+        return Unattributed.NOT_A_REPLY if ended and _ends_at_final(tied) else tied
+    if dm.from_agent and any(_may_yet_claim(turn, dm) for turn in asked):
+        return Unattributed.TOO_EARLY
+    return Unattributed.NOT_A_REPLY
+
+
+def _may_yet_claim(turn: TurnRecord, dm: Dm) -> bool:
+    if turn.untaken:
+        holds_role = dm.envelope["from"].get("role") == turn.role
+        return holds_role and dm.deliveries < _PUT_OFF_WHILE_UNTAKEN
+    return turn.phase == "sending" and dm.deliveries < _PUT_OFF_WHILE_SENDING
+
+
+def _tied_turn(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | None:
+    reply_to = dm.envelope.get("replyTo")
+    for turn in turns:
+        if reply_to == turn.id:
+            return turn
+    if reply_to is not None:
+        return None
+    # A question carries the context too, and a peer may be asking itself.
+    if any(dm.envelope["id"] == turn.id for turn in turns):
+        return None
+    for turn in turns:
+        is_open = turn.final_seq is None or not _ends_at_final(turn)
+        if is_open and not turn.to_agent and dm.envelope.get("contextId") == turn.context_id:
+            return turn
+    return None
+
+
+def _ends_at_final(turn: TurnRecord) -> bool:
+    return not (turn.to_agent or turn.custom_end)
+
+
+def add_reply(turn: TurnRecord, dm: Dm) -> None:
+    """Note a reply. Replies may be noted in any order, and more than once."""
+    envelope = dm.envelope
+    if turn.peer is None:
+        turn.peer = envelope["from"]["id"]
+        # An agent's turn begins at its tied reply. Another peer may have tied earlier ones too.
+        if dm.from_agent:
+            turn.after_seq = None
+    if turn.peer_name is None and type(name := envelope["from"].get("name")) is str:
+        turn.peer_name = name
+    turn.mixed = turn.mixed or answers_plain_message(turn, envelope)
+    turn.to_agent = turn.to_agent or dm.from_agent
+    if turn.after_seq is None or turn.after_seq >= dm.seq:
+        turn.after_seq = dm.seq - 1
+    if turn.phase == "sending":
+        mark_sent(turn, None)
+    if dm.seq > turn.last_seq:
+        turn.last_seq = dm.seq
+        turn.last_ts = envelope["ts"] if is_number(envelope.get("ts")) else turn.asked_ts + 1
+    is_error = extensions.find_part(envelope, extensions.ERROR) is not None
+    if turn.custom_end and not is_error:
+        return
+    is_progress = extensions.find_part(envelope, extensions.PROGRESS) is not None
+    if not is_progress and (turn.final_seq is None or dm.seq < turn.final_seq):
+        turn.final_seq = dm.seq
+        turn.final_is_error = is_error
+
+
+def answers_plain_message(turn: TurnRecord, envelope: Json) -> bool:
+    """Whether a DM is tied to a DM or task of ours that was no turn, and so waited for nothing."""
+    in_conversation = str(envelope.get("contextId")).startswith("chat.")
+    return envelope.get("replyTo") not in (None, turn.id) and not in_conversation
