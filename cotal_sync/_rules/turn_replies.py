@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cotal_sync._rules.turns import TurnRecord, mark_sent
 from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json, is_number
+from cotal_sync._wire.names import fold
 
 
 class Dm(NamedTuple):
@@ -19,13 +20,15 @@ class Dm(NamedTuple):
     from_agent: bool
     #: How often the inbox has offered it. It is infinite for one that cannot be put off.
     deliveries: float = 1
+    #: Whether the roster shows its sender as the only live peer of the name that it gives.
+    holds_name: bool = False
 
 
 class Unattributed(enum.Enum):
     """Why a DM has no turn."""
 
     NOT_A_REPLY = enum.auto()
-    #: It is not yet known where a turn's replies begin, or who has taken a task.
+    #: It is not yet known where a turn's replies begin, who has taken a task, or who has a name.
     TOO_EARLY = enum.auto()
 
 
@@ -34,9 +37,11 @@ class Unattributed(enum.Enum):
 # enough for a process that waits to reclaim it, and a role may always have some task untaken.
 _PUT_OFF_WHILE_SENDING = 90
 _PUT_OFF_WHILE_UNTAKEN = 20
+# Some 3 s, for the roster to show a peer's new id.
+_PUT_OFF_FOR_ROSTER = 10
 
 
-def attribute(dm: Dm, turns: Iterable[TurnRecord]) -> TurnRecord | Unattributed:
+def attribute(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | Unattributed:
     """The turn that a DM is a reply in. ``turns`` are those sending or open, oldest first."""
     sender = dm.envelope["from"]["id"]
     asked = [
@@ -44,7 +49,10 @@ def attribute(dm: Dm, turns: Iterable[TurnRecord]) -> TurnRecord | Unattributed:
         for turn in turns
         if turn.sender["id"] == dm.envelope["to"] and turn.peer in (None, sender)
     ]
-    tied = _tied_turn(dm, asked)
+    inherited = [turn for turn in turns if _is_from_new_id(dm, turn)]
+    if inherited and not dm.holds_name and dm.deliveries < _PUT_OFF_FOR_ROSTER:
+        return Unattributed.TOO_EARLY
+    tied = _tied_turn(dm, inherited if inherited and dm.holds_name else asked)
     # A peer that had no roster row when it was asked may have turned out to be an agent.
     with_agent = [turn for turn in asked if turn.to_agent or (turn.peer and dm.from_agent)]
     if tied is None and len(with_agent) == 1 and not with_agent[0].tied_only:
@@ -57,6 +65,19 @@ def attribute(dm: Dm, turns: Iterable[TurnRecord]) -> TurnRecord | Unattributed:
     if dm.from_agent and any(_may_yet_claim(turn, dm) for turn in asked):
         return Unattributed.TOO_EARLY
     return Unattributed.NOT_A_REPLY
+
+
+def _is_from_new_id(dm: Dm, turn: TurnRecord) -> bool:
+    """Whether a DM answers a turn under its peer's name, and another id.
+
+    A Python peer whose creds were minted again answers what it had stored from its new id.
+    """
+    envelope = dm.envelope
+    name = envelope["from"].get("name")
+    if turn.to_agent or dm.from_agent or turn.peer in (None, envelope["from"]["id"]):
+        return False
+    is_tied = envelope.get("replyTo") == turn.id and envelope.get("contextId") == turn.context_id
+    return is_tied and type(name) is str and fold(name) == fold(turn.peer_name or "") != ""
 
 
 def _may_yet_claim(turn: TurnRecord, dm: Dm) -> bool:

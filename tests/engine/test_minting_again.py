@@ -158,18 +158,43 @@ def test_a_program_that_receives_now_and_then_misses_nothing(
     assert [delivery.text for delivery in desk.deliveries(1.5)] == texts
 
 
-def test_an_ask_by_name_takes_the_answer_that_comes_from_the_new_id(mesh):
+@pytest.mark.parametrize("by_name", [True, False])
+def test_an_ask_and_a_turn_take_the_answers_that_come_from_the_new_id(mesh, by_name):
     creds = mesh.mint(**RIGHTS)
     desk = mesh.connect("desk", creds=creds)
     ann = mesh.connect("ann")
     ann.unicast("desk", "first")
     desk.receive(PATIENCE).ack()
-    asking = ann.futures.ask("desk", "question", timeout=PATIENCE)
-    eventually(lambda: not ann.health()["pending_sends"])
+    target = "desk" if by_name else creds.id
+    asking = ann.futures.ask(target, "question", timeout=PATIENCE)
+    turn = ann.conversation(target).send("another")
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
     desk.receive(PATIENCE).reply("answer")
     assert (asking.result().text, asking.result().sender.id) == ("answer", fresh.id)
+    with desk.receive(PATIENCE) as question:
+        question.progress("on it")
+        question.reply("second answer")
+    assert [(reply.text, reply.sender.id) for reply in turn] == [
+        ("on it", fresh.id),
+        ("second answer", fresh.id),
+    ]
+
+
+def test_a_namesake_of_a_live_peer_cannot_answer_for_it(mesh):
+    desk = mesh.connect("desk")
+    namesake = mesh.connect("desk", creds=mesh.mint(**RIGHTS))
+    ann = mesh.connect("ann")
+    strays = ann.on_dm(Seen())
+    asking = ann.futures.ask(desk.id, "question", timeout=PATIENCE * 2)
+    turn = ann.conversation(desk.id).send("another")
+    questions = [desk.receive(PATIENCE), desk.receive(PATIENCE)]
+    for question in questions:
+        namesake.unicast(ann.id, "forged", reply_to=question.id, context_id=question.context_id)
+    assert [dm.text for dm in strays.wait(2)] == ["forged", "forged"]
+    for question in questions:
+        question.reply("real")
+    assert (asking.result().text, turn.result().text) == ("real", "real")
 
 
 def test_a_caller_that_never_receives_leaves_the_old_inbox_to_its_siblings(mesh):

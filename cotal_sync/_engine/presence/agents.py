@@ -99,6 +99,15 @@ class AgentTracker:
         rows = self._cache.roster.candidates(fold(name), self._ctx.identity.id)
         return [row["card"]["id"] for row in rows if is_live(row)] == [peer]
 
+    def has_replaced(self, peer: str, former: str) -> bool:
+        """Whether a peer now has the name of one that has left, as after a new mint."""
+        row = self._cache.roster.rows.get(former)
+        return row is not None and self.is_sole_holder(peer, row["card"]["name"])
+
+    def follow(self) -> None:
+        """Have the roster followed from now on, without waiting for it."""
+        self._watch.need()
+
     def holds_role(self, role: str) -> bool:
         """Whether an agent holds a role, or was the last to."""
         return self._cached_holders(role) in (Holders.AGENTS, Holders.BOTH)

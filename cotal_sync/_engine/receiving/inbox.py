@@ -305,9 +305,12 @@ class Inbox(DmDispatcher):
 
     def _dm(self, inbound: InboundMessage) -> Dm:
         assert inbound.lease
-        from_agent = self._agents.is_agent(inbound.envelope["from"]["id"])
+        sender = inbound.envelope["from"]
+        from_agent = self._agents.is_agent(sender["id"])
+        name = sender.get("name")
+        holds_name = type(name) is str and self._agents.is_sole_holder(sender["id"], name)
         metadata = inbound.lease.metadata
-        return Dm(metadata.seq, inbound.envelope, from_agent, metadata.deliveries)
+        return Dm(metadata.seq, inbound.envelope, from_agent, metadata.deliveries, holds_name)
 
     def _sorted(
         self, inbound: InboundMessage, match: Match | Sibling, outcome: Sorting | CotalError
@@ -324,6 +327,7 @@ class Inbox(DmDispatcher):
         elif outcome is Sorting.FOREIGN:
             self._leave_to_other_store(inbound, inbound.lease)
         elif outcome is Sorting.TOO_EARLY:
+            self._agents.follow()
             self._hand_back_uncounted(inbound, min(1.0, 0.05 * inbound.lease.metadata.deliveries))
         else:
             self._hand_back_uncounted(inbound, 1.0)

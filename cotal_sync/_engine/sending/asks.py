@@ -54,7 +54,9 @@ class Ask:
         if route.kind == "anycast" or sender == self.message.target:
             return True
         # A peer whose creds were minted again answers what it had stored from its new id.
-        return route.by_name and self._asks.agents.is_sole_holder(sender, route.target)
+        if route.by_name:
+            return self._asks.agents.is_sole_holder(sender, route.target)
+        return self._asks.agents.has_replaced(sender, route.target)
 
     def begin(self) -> bool:
         """The question is about to be written, and its name has been resolved."""
