@@ -1479,14 +1479,15 @@ class CotalEndpoint:
     def list_agents(
         self, *, instance: str | None = None, timeout: float | None = None
     ) -> AgentList:
-        """List the agents that a manager runs. A credential needs the ``admin`` capability.
+        """List the agents that the managers run. A credential needs the ``admin`` capability.
 
         Args:
-            instance: The id of the manager to ask. The default is any one of them.
+            instance: The id of the one manager to ask. By default it asks one, and then each other
+                that has an agent in the roster.
             timeout: Seconds for the whole call. The default is the endpoint's ``timeout`` option.
 
         Returns:
-            That manager's agents.
+            Their agents, by name.
 
         Raises:
             ServiceError: The manager refused, or did not answer.

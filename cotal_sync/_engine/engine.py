@@ -309,7 +309,8 @@ class Engine(BaseEngine):
         """Has the coroutines that start, find and stop agents. Any thread may ask."""
         from cotal_sync._engine.services.manager import ManagerClient
 
-        return ManagerClient(self.ctx, self.services, self._parts.cache, self._parts.resolver)
+        parts = self._parts
+        return ManagerClient(self.ctx, self.services, parts.cache, parts.resolver, parts.agents)
 
     # Diagnosis.
 

@@ -179,3 +179,36 @@ def test_with_two_managers_every_agent_starts_once_and_is_found(mesh):
         assert caller.inspect_agent(agent.name).id == agent.id
         agent.despawn()
     assert [manager.agents for manager in managers] == [{}, {}]
+
+
+def spawn_on_each(caller, managers):
+    """The broker picks a manager at random for each spawn."""
+    for _ in range(40):
+        if all(manager.agents for manager in managers):
+            break
+        caller.spawn("reviewer")
+    assert all(manager.agents for manager in managers)
+
+
+@on_both_meshes
+@pytest.mark.parametrize("watch_presence", [True, False])
+def test_a_list_has_the_agents_of_every_manager(mesh, watch_presence):
+    managers = [mesh.manager({"reviewer": None}) for _ in range(2)]
+    login = {"creds": mesh.mint(capabilities=["admin"])} if mesh.auth else {}
+    spawn_on_each(mesh.endpoint("spawner", timeout=PATIENCE, **login), managers)
+    caller = mesh.endpoint("caller", watch_presence=watch_presence, **login)
+    started = sorted(name for manager in managers for name in manager.agents)
+    assert [agent.name for agent in caller.list_agents()] == started
+
+
+@on_both_meshes
+def test_a_list_does_not_wait_for_a_manager_that_only_the_roster_has(mesh):
+    mesh.manager({"reviewer": None})
+    gone = "a" * 26
+    mesh.connect("orphan", meta={"ai.cotal.manager.instance": gone})
+    login = {"creds": mesh.mint(capabilities=["admin"])} if mesh.auth else {}
+    caller = mesh.endpoint("caller", **login)
+    warnings = listen(caller, "warning")
+    caller.spawn("reviewer")
+    assert [agent.name for agent in caller.list_agents()] == ["reviewer"]
+    assert gone in str(warnings.wait_for_code("manager-skipped"))

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TypeVar
 
 from cotal_sync._engine.context import Context
+from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.resolver import NameResolver
 from cotal_sync._engine.services.client import ServiceClient
@@ -20,7 +21,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import fold, quoted
 from cotal_sync._wire.services import manager
 from cotal_sync._wire.services.values import MANAGER, AgentInfo, Invocation, Target
-from cotal_sync.errors import NotConnectedError, ServiceError
+from cotal_sync.errors import CotalTimeoutError, NotConnectedError, ServiceError
 
 T = TypeVar("T")
 
@@ -30,18 +31,25 @@ Hosted = tuple[AgentInfo, str | None]
 # The manager reports at the end of its readiness window, and the report takes time to arrive.
 _REPORT_MARGIN = 10.0
 _ROSTER_INTERVAL = 0.25
+_OTHER_MANAGER_WAIT = 2.0
 
 
 class ManagerClient:
     """The caller of the manager's commands."""
 
     def __init__(
-        self, ctx: Context, client: ServiceClient, roster: RosterCache, resolver: NameResolver
+        self,
+        ctx: Context,
+        client: ServiceClient,
+        roster: RosterCache,
+        resolver: NameResolver,
+        tracker: AgentTracker,
     ) -> None:
         self._ctx = ctx
         self._client = client
         self._roster = roster
         self._resolver = resolver
+        self._tracker = tracker
 
     async def spawn(self, args: Json, state: CallState, *, extend: bool) -> Hosted:
         """With ``extend``, the deadline moves out to cover the manager's readiness window."""
@@ -114,8 +122,35 @@ class ManagerClient:
             await asyncio.sleep(_ROSTER_INTERVAL)
 
     async def list_agents(self, instance: str | None, state: CallState) -> list[AgentInfo]:
+        """A manager lists only its own agents, and only the roster tells of the other managers."""
         reply = await self._client.invoke(Invocation(MANAGER, "ps", instance=instance), state)
-        return manager.read_rows(reply.data, self._ctx.identity.owner)
+        agents = manager.read_rows(reply.data, self._ctx.identity.owner)
+        if instance is None:
+            await self._tracker.refresh()
+            listed = {agent.id for agent in agents}
+            rows = [row for key, row in self._roster.roster.rows.items() if key not in listed]
+            hosts = set(filter(None, map(_host_of, filter(is_live, rows))))
+            for host in sorted(hosts - {reply.responder.instance_id}):
+                agents += await self._agents_of(host, state)
+        return agents
+
+    async def _agents_of(self, host: str, state: CallState) -> list[AgentInfo]:
+        """Nothing, if that manager does not answer. An agent's row can outlive its manager."""
+        call = await self._aimed_at(Invocation(MANAGER, "ps"), host)
+        patience = min(_OTHER_MANAGER_WAIT, (state.deadline - monotonic()) / 2)
+        try:
+            reply = await with_timeout(patience, self._client.invoke(call, state), "asking it")
+            if reply.responder.instance_id == host:
+                return manager.read_rows(reply.data, self._ctx.identity.owner)
+            why = "only other managers answered"
+        except (ServiceError, CotalTimeoutError) as error:
+            why = str(error)
+        self._ctx.warn(
+            "manager-skipped",
+            f"the list lacks the agents of the manager {host}, which the roster names: {why}",
+            instance=host,
+        )
+        return []
 
     async def inspect(self, name: str, state: CallState) -> Hosted:
         """A manager knows only its own agents, so a miss is taken to the one that has it."""
@@ -133,11 +168,8 @@ class ManagerClient:
         return agent, reply.responder.instance_id
 
     def _host_in_roster(self, name: str) -> str | None:
-        for row in self._roster.roster.named(fold(name), self._ctx.identity.id, live=True):
-            meta = row["card"].get("meta")
-            if type(meta) is dict and manager.INSTANCE_META in meta:
-                return manager.read_instance(meta[manager.INSTANCE_META])
-        return None
+        rows = self._roster.roster.named(fold(name), self._ctx.identity.id, live=True)
+        return next(filter(None, map(_host_of, rows)), None)
 
     async def _aimed_at(self, call: Invocation, host: str | None) -> Invocation:
         """The call pinned to one manager, or bound to it if the credential cannot pin."""
@@ -152,6 +184,12 @@ class ManagerClient:
         args = jsontext.to_text({"graceful": graceful})
         call = Invocation(MANAGER, "despawn", args, target)
         await self._client.invoke(await self._aimed_at(call, host), state)
+
+
+def _host_of(row: Json) -> str | None:
+    """The manager instance that runs a peer, by the peer's own word."""
+    meta = row["card"].get("meta")
+    return manager.read_instance(meta.get(manager.INSTANCE_META)) if type(meta) is dict else None
 
 
 async def _until(deadline: float, work: Awaitable[T]) -> T:
