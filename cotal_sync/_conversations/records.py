@@ -9,9 +9,7 @@ from typing import TypeVar
 from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
-from cotal_sync.errors import (
-    UsageError,
-)
+from cotal_sync.errors import UsageError
 
 T = TypeVar("T")
 

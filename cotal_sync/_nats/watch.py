@@ -101,9 +101,13 @@ class BucketWatch:
     def _abandon(self) -> None:
         """A consumer on a dead node never expires. The cluster drops it, though nobody answers."""
         self._conn.unsubscribe(self._sid)
-        subject = subjects.consumer_delete(self._stream, f"{self._base_name}_{self._serial}")
-        if not self._is_excluded(subject):
+        if subject := self._delete_subject():
             self._conn.request(subject)
+
+    def _delete_subject(self) -> str | None:
+        """The subject that deletes the newest consumer, unless the credential refuses it."""
+        subject = subjects.consumer_delete(self._stream, f"{self._base_name}_{self._serial}")
+        return None if self._is_excluded(subject) else subject
 
     def _create(self) -> asyncio.Task[Json]:
         self._serial += 1
@@ -174,10 +178,10 @@ class BucketWatch:
         self._creating = None
         if creating is None:
             return
-        subject = subjects.consumer_delete(self._stream, f"{self._base_name}_{self._serial}")
+        subject = self._delete_subject()
         await asyncio.wait([creating])
         # Where we cannot delete it, the broker does a second or two later.
-        if self._conn.closed or self._is_excluded(subject):
+        if self._conn.closed or subject is None:
             return
         try:
             await jetstream.find(self._conn, subject)

@@ -11,12 +11,7 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Generic, TypeVar
 
 from cotal_sync._runtime import process
-from cotal_sync._runtime.threads import (
-    OneShotLock,
-    ThreadBackend,
-    new_rlock,
-    worker_lock,
-)
+from cotal_sync._runtime.threads import OneShotLock, ThreadBackend, new_rlock, worker_lock
 
 T = TypeVar("T")
 
@@ -185,6 +180,7 @@ class Executor(Generic[T]):
                         self._idle.pop().release()
                     return None
                 if self._closed or not self._backend.threads_may_idle:
+                    # Counted out before the last look, since submit() reads the count with no lock.
                     self._worker_count -= 1
                     if job := self._take():
                         self._worker_count += 1

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from cotal_sync._engine.channels import history
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
+from cotal_sync._engine.channels.held_posts import HeldPosts
 from cotal_sync._engine.channels.history import HistoryReader, Page
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.permissions import check_subscribe
@@ -104,10 +104,7 @@ class ChannelSubscription:
         self.flowing: Connection | None = None
         #: The last connection that did so. No post made since then can have found us away.
         self._flowed: Connection | None = None
-        self._held: dict[Hashable, tuple[Json, int]] = {}
-        self._held_bytes = 0
-        #: Live posts for which there was no room, and which history has yet to give instead.
-        self._unheld = 0
+        self._held = HeldPosts()
         #: Whether the join is through, though a long replay may be going on in the background.
         self.joined = False
         #: Whether the channel's policy lets a gap be read.
@@ -140,15 +137,14 @@ class ChannelSubscription:
             if conn is self.flowing:
                 self._posts.accept(envelope, len(body))
             else:
-                self._hold(envelope, len(body))
+                self._held.add(envelope, len(body))
 
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
             check_subscribe(self._ctx, self._subject)
             if self._joined_at is None:
                 # The join has no place in the stream yet, so these would be followed by a hole.
-                for key in list(self._held):
-                    self._unhold(key)
+                self._held.clear()
             self._sids[conn] = await conn.subscribe_confirmed(
                 self._subject, on_post, self._on_refusal
             )
@@ -175,11 +171,11 @@ class ChannelSubscription:
         self.release_held()
 
     def release_held(self) -> None:
-        for key in list(self._held):
-            self._posts.accept(*self._unhold(key))
-        if self._unheld:
-            self._posts.count_overflow(self._unheld)
-            self._unheld = 0
+        for key in self._held.all_keys():
+            self._posts.accept(*self._held.take(key))
+        if self._held.left_out:
+            self._posts.count_overflow(self._held.left_out)
+            self._held.left_out = 0
 
     async def catch_up(
         self, conn: Connection, policy: Policy, floor: int | None = None, *, patient: bool = False
@@ -243,7 +239,7 @@ class ChannelSubscription:
             return 0
         # The broker passes a post on before storing it, so read until history meets the live.
         for _ in range(_READS):
-            live = self._held_keys()
+            live = self._held.keys_with_id()
             page = await self._read_replay(conn, policy, info)
             if not live or any(dedupe_key(row.envelope) in live for row in reversed(page.rows)):
                 break
@@ -251,11 +247,11 @@ class ChannelSubscription:
         rows = self._of_others(page)
         # A post that is stored late may be older than the join, unless a connection came between.
         is_unbroken = self._joined_at == StreamPosition.of(info)
-        held = self._held_by_sender()
+        by_source = self._held.by_source()
         for start in range(0, len(rows), _SLICE):
             for row in rows[start : start + _SLICE]:
-                for key in self._held_before(row.envelope, held):
-                    self._posts.accept(*self._unhold(key))
+                for key in self._held.before(row.envelope, by_source):
+                    self._posts.accept(*self._held.take(key))
                 self._deliver(row, historical=is_unbroken or self._is_before_join(row))
             await self._posts.make_room()
         return len(rows)
@@ -270,27 +266,27 @@ class ChannelSubscription:
     async def _read_gap(self, conn: Connection, gap: _GapRead) -> bool:
         """Deliver history page by page, and then the held posts. Returns whether all is through."""
         while True:
-            must_read = gap.unread or self._unheld or self._in_doubt
+            must_read = gap.unread or self._held.left_out or self._in_doubt
             if must_read and not await self._read_page(conn, gap):
                 return False
             if gap.unread or self._in_doubt:
                 continue
-            if not await self._release(list(self._held), gap):
+            if not await self._release(self._held.all_keys(), gap):
                 return False
-            if not (self._held or self._unheld):
+            if not (self._held or self._held.left_out):
                 return True
             # More came while the handlers were busy. Reading it keeps the position up with them.
             gap.unread = True
 
     async def _read_page(self, conn: Connection, gap: _GapRead) -> bool:
         assert self.position
-        if self._unheld or self._in_doubt:
-            if self._unheld:
+        if self._held.left_out or self._in_doubt:
+            if self._held.left_out:
                 gap.begin_another()
-            self._unheld = 0
+            self._held.left_out = 0
             self._in_doubt = False
             gap.info = await self._history.describe(conn)
-        live = self._held_keys()
+        live = self._held.keys_with_id()
         page = await self._history.read_next(conn, self._subject, gap.info, self.position.seq)
         rows = self._of_others(page)
         if conn is self._flowed:
@@ -298,10 +294,10 @@ class ChannelSubscription:
             rows = [row for row in rows if row.envelope["id"]]
         if gap.is_first_loss([row for row in rows if not self._is_before_join(row)]):
             self.warn_of_gap("more were made than the broker keeps")
-        held = self._held_by_sender()
+        by_source = self._held.by_source()
         for number, row in enumerate(rows, 1):
             # A burst can push its own start out of history, which must not overtake that.
-            if not await self._release(self._held_before(row.envelope, held), gap):
+            if not await self._release(self._held.before(row.envelope, by_source), gap):
                 return False
             if not await self._wait_for_room(row.envelope, gap):
                 return False
@@ -323,9 +319,9 @@ class ChannelSubscription:
 
     async def _release(self, keys: Iterable[Hashable], gap: _GapRead) -> bool:
         for key in keys:
-            if not await self._wait_for_room(self._held[key][0], gap):
+            if not await self._wait_for_room(self._held.envelope(key), gap):
                 return False
-            self._posts.accept(*self._unhold(key))
+            self._posts.accept(*self._held.take(key))
         return True
 
     async def _wait_for_room(self, envelope: Json, gap: _GapRead) -> bool:
@@ -338,25 +334,6 @@ class ChannelSubscription:
     def _reach(self, seq: int) -> None:
         if self.position and seq > self.position.seq:
             self.position = StreamPosition(seq, self.position.created)
-
-    def _held_keys(self) -> set[Hashable]:
-        return {key for key, (envelope, _) in self._held.items() if envelope["id"]}
-
-    def _held_by_sender(self) -> dict[tuple[str, str], deque[Hashable]]:
-        keys: dict[tuple[str, str], deque[Hashable]] = defaultdict(deque)
-        for key, (envelope, _) in self._held.items():
-            keys[envelope["from"]["id"], envelope["channel"]].append(key)
-        return keys
-
-    def _held_before(
-        self, envelope: Json, held: dict[tuple[str, str], deque[Hashable]]
-    ) -> Iterator[Hashable]:
-        """The held posts that came live before this one, from its sender on its channel."""
-        key = dedupe_key(envelope)
-        earlier = held[envelope["from"]["id"], envelope["channel"]]
-        while key in self._held and earlier and (first := earlier.popleft()) != key:
-            if first in self._held:
-                yield first
 
     def _has_seen(self, envelope: Json) -> bool:
         return dedupe_key(envelope) in self._held or self._posts.knows(envelope)
@@ -371,19 +348,6 @@ class ChannelSubscription:
         key = dedupe_key(row.envelope)
         if key in self._held:
             # It has also arrived live, so it was posted after we joined and is no replay.
-            self._unhold(key)
+            self._held.take(key)
             historical = False
         self._posts.accept(row.envelope, row.size, historical=historical)
-
-    def _hold(self, envelope: Json, size: int) -> None:
-        # Once one has been left out, holding a later one would let it overtake that.
-        if self._unheld or len(self._held) >= MAX_QUEUED or self._held_bytes > MAX_QUEUED_BYTES:
-            self._unheld += 1
-        elif (key := dedupe_key(envelope)) not in self._held:
-            self._held[key] = envelope, size
-            self._held_bytes += size
-
-    def _unhold(self, key: Hashable) -> tuple[Json, int]:
-        envelope, size = self._held.pop(key)
-        self._held_bytes -= size
-        return envelope, size
