@@ -111,3 +111,14 @@ def test_a_lookup_on_a_slow_link_is_not_repeated(linked):
     endpoint("worker", role="slow").start()
     assert pings
     assert len(asked) == 1
+
+
+def test_a_reconnecting_peer_beats_before_it_looks_for_its_consumers(linked):
+    proxy, endpoint = linked
+    # With so long an interval, the only heartbeat is that of the reconnect.
+    worker = endpoint("worker", heartbeat_interval=600, presence_ttl=1800).start()
+    subjects = []
+    proxy.to_broker = lambda frame: subjects.append(frame.subject) or True
+    worker.reconnect()
+    steps = [each for each in subjects if each.startswith(("$KV.", "$JS.API.CONSUMER.INFO.DM"))]
+    assert steps[0].startswith("$KV.cotal_presence_main.") and "CONSUMER.INFO" in steps[-1]
