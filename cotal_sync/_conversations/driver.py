@@ -233,7 +233,9 @@ class TurnDriver:
         )
         need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
         if need is _Need.BARRIER:
-            work = partial(reader.engine.send_barrier, turn.id, turn.peer)
+            current, _ = self.load(turn.id, evidence.read_seq or 0)
+            spell = turn_ending.deciding_spell(current, evidence.view)
+            work = partial(reader.engine.send_barrier, (turn.id, spell))
             barrier = reader.call("reading the inbox", work, deadline)
             read_seq = self._fetch(turn, deadline, patience, barrier)
             evidence = evidence._replace(read_seq=read_seq, is_all=True)
@@ -319,8 +321,9 @@ class TurnDriver:
         after = rules.unread_after(turn)
         if after is None:
             return None
+        peer = None if turn.may_change_hands else turn.peer
         while True:
-            read = partial(self._engine.read_dms, turn.sender["id"], turn.peer, after)
+            read = partial(self._engine.read_dms, turn.sender["id"], peer, after)
             page = self._session.call("reading the replies", read, deadline)
             if page.dms:
                 with self._store.transaction() as tx:

@@ -57,12 +57,12 @@ class StoreMailbox:
         turn = attribute(dm, sent)
         if isinstance(turn, Unattributed):
             return Sorting.TOO_EARLY if turn is Unattributed.TOO_EARLY else Sorting.NOT_A_REPLY
-        first_from_holder = turn.peer is None
+        is_new_holder = turn.peer is None or (turn.is_task and turn.peer != sender)
         was_to_agent = turn.to_agent
         add_reply(turn, dm)
         turns.add_reply(tx, turn.id, dm.seq, dm.envelope)
         turns.save(tx, turn)
-        if first_from_holder and not extensions.find_part(dm.envelope, extensions.TASKS_ONLY):
+        if is_new_holder and not extensions.find_part(dm.envelope, extensions.TASKS_ONLY):
             turns.pin(tx, turn.context_id, sender)
         if turn.to_agent and not was_to_agent:
             rivals = [other for other in sent if other.peer == sender]

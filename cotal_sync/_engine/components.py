@@ -26,6 +26,7 @@ from cotal_sync._engine.presence.resolver import NameResolver
 from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._engine.presence.writer import PresenceWriter, RowSource
 from cotal_sync._engine.receiving.attempts import HandlerRegistry, PendingReceives
+from cotal_sync._engine.receiving.barriers import Barriers
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.mailbox import Mailbox
 from cotal_sync._engine.receiving.replies import ReplyReader
@@ -64,6 +65,7 @@ class Components:
         self.pools = HandlerRegistry(ctx)
         self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, mailbox)
         self.replies = ReplyReader(ctx, self.inbox, self.agents)
+        self.barriers = Barriers(ctx)
         self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
         self.posts = ChannelDispatcher(ctx, self.receives)
         self.registry = ChannelRegistry(ctx)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -193,9 +193,9 @@ class Engine(BaseEngine):
         subject = subjects.message_get(self.ctx.space.stream("TASK"))
         return await self.broker_info(subject, {"seq": seq}) is not None
 
-    async def send_barrier(self, turn_id: str, peer: str | None) -> int:
-        send = self._parts.replies.send_barrier
-        return await self.connections.retrying(lambda conn: send(conn, turn_id, peer))
+    async def send_barrier(self, occasion: Hashable) -> int:
+        seq_for = self._parts.barriers.seq_for
+        return await self.connections.retrying(lambda conn: seq_for(conn, occasion))
 
     async def read_inbox(
         self, peer: str | None, patience: float, deadline: float, barrier: int = 0

@@ -14,7 +14,10 @@ from cotal_sync._engine.calls import Calls
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import stopped_error
+from cotal_sync._engine.receiving.barriers import may_lag
+from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import poll
+from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 
 #: Seconds for senders to see the new roster row, and for calls that have begun to reach the loop.
@@ -43,6 +46,8 @@ class Succession:
         self._unsettled = 0
         #: Whether this process handles or receives DMs. If not, they may be a sibling's to read.
         self._reads_dms = False
+        #: In a cluster: whether a barrier has come through the old inbox.
+        self._has_caught_up = False
 
     async def check_successor(self) -> None:
         """Prove that the new creds work. Until this returns, nothing has changed."""
@@ -151,6 +156,18 @@ class Succession:
             return
         self._unsettled = max(self._unsettled, 1)
         with contextlib.suppress(CotalError):
-            info = await self._old.inbox.consumer.check(self._old.ctx.connections.connected())
-            is_past_old = info["ack_floor"]["stream_seq"] >= self._last_old_seq
-            self._unsettled = 0 if is_past_old else info["num_pending"] + info["num_ack_pending"]
+            conn = self._old.ctx.connections.connected()
+            info = await self._old.inbox.consumer.check(conn)
+            count = info["num_pending"] + info["num_ack_pending"]
+            if info["ack_floor"]["stream_seq"] >= self._last_old_seq:
+                self._unsettled = 0
+            elif count or not await self._may_be_behind(conn, info):
+                self._unsettled = count
+
+    async def _may_be_behind(self, conn: Connection, info: Json) -> bool:
+        """Whether the old inbox, which looks empty, may have yet to get DMs from its stream."""
+        if self._has_caught_up or not (self._reads_dms and may_lag(conn, info)):
+            return False
+        barrier = await self._old.barriers.seq_for(conn, "succession")
+        self._has_caught_up = info["delivered"]["stream_seq"] >= barrier
+        return not self._has_caught_up

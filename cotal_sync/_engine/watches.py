@@ -27,6 +27,8 @@ class BucketWatches:
         self.created: str | None = None
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic one.
         self.begun = 0.0, 0.0
+        #: The highest revision that any watch has delivered from this bucket.
+        self.last_revision = 0
         self._failure: CotalError | None = None
         self._live: set[BucketWatch] = set()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -59,6 +61,8 @@ class BucketWatches:
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000
+        if info["created"] != self.created or info["state"]["last_seq"] < self.last_revision:
+            self.last_revision = 0
         watch = await self._start(conn)
         if self.current:
             self._retire(conn, self.current)
@@ -87,6 +91,7 @@ class BucketWatches:
         # A watch that was only silent needs no successor, and nothing would try for one again.
         self._failure = None
         self._on_entry(entry)
+        self.last_revision = max(self.last_revision, entry.revision)
 
     def _check_in_use(self, conn: Connection) -> None:
         if conn is self._retired or conn is not self._conn:

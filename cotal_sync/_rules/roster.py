@@ -142,7 +142,7 @@ class RosterState:
         For a signed-in user it stands for that user's own actor, or else for a peer of theirs
         with that display name. It never crosses owners.
         """
-        owner = own_id.partition(".")[0]
+        owner = names.owner_of(own_id)
         keys: Iterable[str] = self._ids.get((folded_name, live), ())
         if owner != "local":
             actors = self._ids_by_folded_id.get(f"{owner}.{folded_name}", keys)
@@ -160,7 +160,7 @@ class RosterState:
 
     def of_other_owners(self, folded_name: str, own_id: str) -> list[str]:
         """The ids of the peers that a name would stand for, if names crossed owners."""
-        own_prefix = own_id.partition(".")[0] + "."
+        own_prefix = names.owner_of(own_id) + "."
         keys = [key for live in (True, False) for key in self._ids.get((folded_name, live), ())]
         keys += [key for key in self.rows if key.lower().partition(".")[2] == folded_name]
         others = (key for key in dict.fromkeys(keys) if not key.startswith(own_prefix))

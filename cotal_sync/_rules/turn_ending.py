@@ -57,7 +57,9 @@ def advance(turn: TurnRecord, evidence: Evidence) -> None:
     """Move an open turn on, as far as the evidence allows."""
     if turn.phase != "open" or evidence.read_seq is None:
         return
-    turn.read_seq = max(turn.read_seq, min(evidence.read_seq, turn.last_seq))
+    # A task's replies are looked for among all senders' DMs, which should be read only once.
+    reached = evidence.read_seq if turn.may_change_hands else min(evidence.read_seq, turn.last_seq)
+    turn.read_seq = max(turn.read_seq, reached)
     turn.to_agent = turn.to_agent or is_agent(evidence.view.row)
     if turn.peer is None:
         if turn.after_seq is not None:
@@ -80,6 +82,13 @@ def needs_all_replies(turn: TurnRecord, evidence: Evidence) -> bool:
     trial = evolve(turn)
     advance(trial, evidence._replace(is_all=True))
     return (trial.state, trial.phase) != (turn.state, turn.phase)
+
+
+def deciding_spell(turn: TurnRecord, view: AgentView) -> float:
+    """The agent's stamp on the status at which a turn would end. Its replies came before that."""
+    row = ending_row(turn, view) if turn.last_seq and not turn.mixed else None
+    row = row or view.row
+    return status_since(row) if row else 0
 
 
 def advance_untaken(turn: TurnRecord, holders: Sequence[Json], *, queued: bool, now: float) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cotal_sync._rules.turns import TurnRecord, mark_sent
 from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json, is_number
-from cotal_sync._wire.names import fold
+from cotal_sync._wire.names import fold, owner_of
 
 
 class Dm(NamedTuple):
@@ -49,10 +49,15 @@ def attribute(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | Unattributed:
         for turn in turns
         if turn.sender["id"] == dm.envelope["to"] and turn.peer in (None, sender)
     ]
-    inherited = [turn for turn in turns if _is_from_new_id(dm, turn)]
-    if inherited and not dm.holds_name and dm.deliveries < _PUT_OFF_FOR_ROSTER:
-        return Unattributed.TOO_EARLY
-    tied = _tied_turn(dm, inherited if inherited and dm.holds_name else asked)
+    for turn in turns:
+        if not _is_answered_by_another(turn, dm):
+            continue
+        is_namesake = _is_from_namesake(dm, turn)
+        if turn.may_change_hands or (is_namesake and dm.holds_name):
+            asked.append(turn)
+        elif is_namesake and dm.deliveries < _PUT_OFF_FOR_ROSTER:
+            return Unattributed.TOO_EARLY
+    tied = _tied_turn(dm, asked)
     # A peer that had no roster row when it was asked may have turned out to be an agent.
     with_agent = [turn for turn in asked if turn.to_agent or (turn.peer and dm.from_agent)]
     if tied is None and len(with_agent) == 1 and not with_agent[0].tied_only:
@@ -67,17 +72,21 @@ def attribute(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | Unattributed:
     return Unattributed.NOT_A_REPLY
 
 
-def _is_from_new_id(dm: Dm, turn: TurnRecord) -> bool:
-    """Whether a DM answers a turn under its peer's name, and another id.
-
-    A Python peer whose creds were minted again answers what it had stored from its new id.
-    """
+def _is_answered_by_another(turn: TurnRecord, dm: Dm) -> bool:
+    """Whether a DM is from a Python peer that has had a turn's question, and is not its peer."""
     envelope = dm.envelope
-    name = envelope["from"].get("name")
     if turn.to_agent or dm.from_agent or turn.peer in (None, envelope["from"]["id"]):
         return False
-    is_tied = envelope.get("replyTo") == turn.id and envelope.get("contextId") == turn.context_id
-    return is_tied and type(name) is str and fold(name) == fold(turn.peer_name or "") != ""
+    return envelope.get("replyTo") == turn.id and envelope.get("contextId") == turn.context_id
+
+
+def _is_from_namesake(dm: Dm, turn: TurnRecord) -> bool:
+    """A peer whose creds were minted again answers what it had stored from its new id."""
+    sender = dm.envelope["from"]
+    if type(sender.get("name")) is not str or not (turn.peer and turn.peer_name):
+        return False
+    is_same_name = fold(sender["name"]) == fold(turn.peer_name)
+    return is_same_name and owner_of(sender["id"]) == owner_of(turn.peer)
 
 
 def _may_yet_claim(turn: TurnRecord, dm: Dm) -> bool:
@@ -112,6 +121,7 @@ def add_reply(turn: TurnRecord, dm: Dm) -> None:
     """Note a reply. Replies may be noted in any order, and more than once."""
     envelope = dm.envelope
     if turn.peer is None:
+        turn.is_task = True
         turn.peer = envelope["from"]["id"]
         # An agent's turn begins at its tied reply. Another peer may have tied earlier ones too.
         if dm.from_agent:

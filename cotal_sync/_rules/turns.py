@@ -46,6 +46,8 @@ class TurnRecord:
     #: The question's sequence in its own stream.
     question_seq: int | None = None
     to_agent: bool = False
+    #: It went to the role's queue. If the first worker to reply then fails, another may answer.
+    is_task: bool = False
     #: The agent has another question of ours, so a DM that is not tied could be for either.
     tied_only: bool = False
     #: The application's ``until`` takes the place of the usual end.
@@ -95,6 +97,11 @@ class TurnRecord:
     def untaken(self) -> bool:
         """Whether it is a task that an agent may yet take, or may have without our knowing."""
         return self.peer is None and self.phase in ("sending", "open") and not self.passed_over
+
+    @property
+    def may_change_hands(self) -> bool:
+        """Whether a holder other than ``peer`` may yet reply."""
+        return self.is_task and not self.to_agent
 
 
 def unread_after(turn: TurnRecord) -> int | None:

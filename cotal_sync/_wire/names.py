@@ -128,6 +128,10 @@ def space_token(space: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", lambda m: "_" * (1 + (m[0] > "\uffff")), trim(space)) or "_"
 
 
+def owner_of(principal: str) -> str:
+    return principal.partition(".")[0]
+
+
 def is_principal(text: str) -> bool:
     return len(text) <= 2 * MAX_TOKEN and _PRINCIPAL.fullmatch(text) is not None
 

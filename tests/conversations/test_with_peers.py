@@ -203,3 +203,51 @@ def test_a_transcript_shows_everything_and_escapes_it(mesh, caller):
         assert f"&lt;img&gt;\n{long}" in page
         assert not any(tag in page for tag in ("<img", "<bob", "<script", "<b>", "<i>"))
     assert "&lt;b&gt;why?" in chat._repr_html_() and "&lt;i&gt;" in chat._repr_html_()
+
+
+@on_both_meshes
+@pytest.mark.parametrize("next_name", ["first", "second"])
+def test_a_task_that_fails_after_its_progress_is_answered_by_the_next_holder(
+    mesh, caller, next_name
+):
+    first = mesh.connect("first", role="crew")
+    first.on_dm(work)
+    chat = caller().conversation(role="crew")
+    turn = chat.send("a")
+    task = first.receive(PATIENCE)
+    first_id = first.id
+    task.progress("on it")
+    assert next(iter(turn)).text == "on it"
+    first.stop()
+    login = {"creds": mesh.mint(role="crew")} if mesh.auth else {"identity": "another"}
+    second = mesh.connect(next_name, role="crew", **login)
+    second.on_dm(lambda dm: dm.reply("by DM"))
+    second.on_task(lambda task: task.reply("by task"))
+    replies = [(reply.text, reply.sender.id) for reply in turn.stream(PATIENCE)]
+    assert replies == [("on it", first_id), ("by task", second.id)]
+    assert chat.ask("b").text == "by DM"
+
+
+def test_on_an_open_mesh_a_namesakes_dm_is_left_to_the_handler(mesh, caller):
+    bob, web = mesh.connect("bob"), caller().start()
+    others = web.on_dm(Seen())
+    turn = web.conversation(bob.id).send("?")
+    question = bob.receive(PATIENCE)
+    bob.stop()
+    namesake = mesh.connect("bob")
+    namesake.unicast(question.sender.id, "mine", reply_to=turn.id, context_id=question.context_id)
+    assert (others.wait()[0].text, turn.replies()) == ("mine", [])
+
+
+def test_a_peer_of_another_owner_is_not_answered_for_by_a_namesake_of_ours(mesh):
+    ours, theirs = "u_" + "a" * 26, "u_" + "b" * 26
+    desk = mesh.connect("desk", owner=theirs)
+    namesake = mesh.connect("desk", owner=ours)
+    ann = mesh.connect("ann", owner=ours)
+    others = ann.on_dm(Seen())
+    asking = ann.futures.ask(desk.id, "?", timeout=PATIENCE)
+    question = desk.receive(PATIENCE)
+    desk.stop()
+    eventually(lambda: [peer.status for peer in ann.roster()].count("offline") == 1)
+    namesake.unicast(ann.id, "mine", reply_to=question.id, context_id=question.context_id)
+    assert (others.wait()[0].text, asking.done()) == ("mine", False)

@@ -1,9 +1,12 @@
 """An inbox whose leader is a node that has not yet got the newest DMs from the stream's leader."""
 
+from concurrent.futures import wait
+
 import pytest
 
 from cotal_sync.errors import NoReplyError
 from tests.conversations.scripts import Paused, texts
+from tests.engine.test_minting_again import RIGHTS, is_retired, mint_again
 from tests.support import Seen, eventually
 from tests.support.cluster import ELECTION, Cluster
 from tests.support.wire import validate
@@ -11,17 +14,24 @@ from tests.support.wire import validate
 pytestmark = pytest.mark.timeout(400)
 
 
-def test_a_turn_does_not_end_before_its_last_reply_has_reached_the_inbox(make_wire):
+def barriers(wire):
+    stored = [message for *_, message in wire.stored("DM")]
+    return [dm for dm in stored if dm["parts"] == [{"kind": "cotal-sync.barrier"}]]
+
+
+@pytest.mark.parametrize("watch_presence", [True, False])
+def test_a_turn_does_not_end_before_its_last_reply_has_reached_the_inbox(make_wire, watch_presence):
     with Cluster(auth=True) as cluster:
         cluster.agent("claude", script := Paused())
-        web = cluster.endpoint("web", timeout=ELECTION)
+        web = cluster.endpoint("web", timeout=ELECTION, watch_presence=watch_presence)
         turn = web.conversation("claude").send("why?")
         assert next(iter(turn)).text == "on it"
         with cluster.lagging(make_wire(cluster).inbox(web)["name"]):
             script.go.set()
             eventually(lambda: web.wait_for_peer("claude").status == "idle", ELECTION)
             with pytest.raises(NoReplyError):
-                turn.result(timeout=1)
+                turn.result(timeout=2)
+            assert len(barriers(make_wire(cluster))) <= 1
         assert turn.result(ELECTION).text == "answer to: why?"
         assert texts(turn.replies()) == ["on it", "answer to: why?"]
 
@@ -34,14 +44,13 @@ def test_a_turn_costs_one_barrier_which_no_handler_sees(make_wire):
         sibling = cluster.endpoint("web", creds=creds, timeout=ELECTION)
         dms = sibling.on_dm(Seen())
         sibling.start()
-        for number in range(10):
-            assert web.ask("claude", str(number)).text == f"answer to: {number}"
+        asks = [web.futures.ask("claude", str(number)) for number in range(10)]
+        assert [ask.result().text for ask in asks] == [f"answer to: {n}" for n in range(10)]
         web.unicast(web.id, "last")
         assert dms.wait()[0].text == "last"
-        stored = [message for *_, message in make_wire(cluster).stored("DM")]
-        barriers = [dm for dm in stored if dm["parts"] == [{"kind": "cotal-sync.barrier"}]]
-        assert len(barriers) == 10
-        validate(barriers[0])
+        sent = barriers(make_wire(cluster))
+        assert len(sent) == 10
+        validate(sent[0])
         assert cluster.permission_violations() == []
 
 
@@ -53,7 +62,22 @@ def test_a_stop_handles_the_dms_that_a_private_inbox_has_yet_to_get(make_wire, b
         with cluster.lagging(make_wire(cluster).inbox(script)["name"]):
             sender.unicast(script.id, "just in time")
             stopping = background(script.stop, timeout=ELECTION)
-            with pytest.raises(TimeoutError):
-                stopping.result(1)
+            assert not wait([stopping], timeout=3).done
         stopping.result(ELECTION)
         assert dms.texts == ["just in time"]
+
+
+def test_an_old_inbox_is_not_left_before_it_has_caught_up(make_wire):
+    with Cluster(auth=True) as cluster:
+        creds = cluster.mint(**RIGHTS)
+        desk = cluster.connect("desk", creds=creds, timeout=ELECTION)
+        dms = desk.on_dm(Seen())
+        sender = cluster.connect("sender", timeout=ELECTION)
+        wire = make_wire(cluster)
+        with cluster.lagging(wire.inbox(desk)["name"]):
+            sender.unicast(creds.id, "before the mint")
+            mint_again(cluster, creds)
+            eventually(lambda: desk.id != creds.id, ELECTION)
+            eventually(lambda: is_retired(desk) or barriers(make_wire(cluster)), ELECTION)
+        eventually(lambda: is_retired(desk), ELECTION)
+        eventually(lambda: dms.texts == ["before the mint"])

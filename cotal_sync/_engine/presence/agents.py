@@ -19,7 +19,7 @@ from cotal_sync._rules import agents
 from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent, is_idle
 from cotal_sync._rules.roster import is_live
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.names import fold
+from cotal_sync._wire.names import fold, owner_of
 from cotal_sync.errors import CotalError
 
 _IDLE_ROWS = 32
@@ -102,7 +102,9 @@ class AgentTracker:
     def has_replaced(self, peer: str, former: str) -> bool:
         """Whether a peer now has the name of one that has left, as after a new mint."""
         row = self._cache.roster.rows.get(former)
-        return row is not None and self.is_sole_holder(peer, row["card"]["name"])
+        if row is None or is_live(row) or owner_of(peer) != owner_of(former):
+            return False
+        return self.is_sole_holder(peer, row["card"]["name"])
 
     def follow(self) -> None:
         """Have the roster followed from now on, without waiting for it."""

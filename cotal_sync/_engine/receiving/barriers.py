@@ -8,45 +8,65 @@ delivered, so has every DM before it.
 
 from __future__ import annotations
 
+import asyncio
 import uuid
+from collections.abc import Coroutine, Hashable
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.scope import shielded
 from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import EnvelopeEncoder, id_header, seal
+from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 
 _MAX_REMEMBERED = 256
-#: Seconds for which one barrier is waited for. A purge of the stream may have taken it.
-_USED_FOR = 10.0
+#: Seconds after which another is sent, since a purge of the stream may have taken the first.
+_REPEAT_AFTER = 10.0
 
 
 class _Barrier(NamedTuple):
-    seq: int
+    seq: asyncio.Task[int]
     sent_at: float
 
 
+def may_lag(conn: Connection, inbox_info: Json) -> bool:
+    """Whether an inbox is in a cluster, which a leaf node's own greeting does not say."""
+    return jetstream.is_clustered(conn) or "cluster" in inbox_info
+
+
 class Barriers:
-    """The newest barrier of each turn that this endpoint has tried to end."""
+    """The barriers that this endpoint has sent, each for one occasion."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._newest: dict[str, _Barrier] = {}
+        self._sent: dict[Hashable, _Barrier] = {}
 
-    async def after(self, conn: Connection, turn_id: str, moment: float) -> int:
-        """The sequence of a barrier that was sent after a monotonic time, or 0 if none may be."""
-        barrier = self._newest.get(turn_id)
-        if barrier is None or barrier.sent_at <= max(moment, monotonic() - _USED_FOR):
-            sent_at = monotonic()
-            barrier = _Barrier(await self._send(conn), sent_at)
-            if len(self._newest) >= _MAX_REMEMBERED:
-                del self._newest[next(iter(self._newest))]
-            self._newest[turn_id] = barrier
-        return barrier.seq
+    async def seq_for(self, conn: Connection, occasion: Hashable) -> int:
+        """A sequence after every DM that was stored when this occasion was first given.
+
+        It is 0 if the broker refuses barriers.
+        """
+        barrier = self._sent.get(occasion)
+        if barrier is None or _has_failed(barrier.seq):
+            barrier = self._begin(occasion, self._send(conn))
+        elif barrier.seq.done() and monotonic() - barrier.sent_at > _REPEAT_AFTER:
+            barrier = self._begin(occasion, self._repeat(conn, barrier.seq.result()))
+        return await shielded(barrier.seq)
+
+    def _begin(self, occasion: Hashable, sending: Coroutine[Any, Any, int]) -> _Barrier:
+        if len(self._sent) >= _MAX_REMEMBERED:
+            del self._sent[next(iter(self._sent))]
+        self._sent[occasion] = _Barrier(self._ctx.scope.task(sending), monotonic())
+        return self._sent[occasion]
+
+    async def _repeat(self, conn: Connection, earlier: int) -> int:
+        # An inbox that stays behind would never reach the newest. A new stream starts lower.
+        return min(earlier, await self._send(conn))
 
     async def _send(self, conn: Connection) -> int:
         ctx = self._ctx
@@ -65,3 +85,7 @@ class Barriers:
             # The stream is full, or the credential is narrower than Cotal's. A turn must still end.
             return 0
         return int(ack["seq"])
+
+
+def _has_failed(task: asyncio.Task[int]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)

@@ -72,6 +72,11 @@ class DmDurable:
         self._position.ack_floor = self.ack_floor
         self._note_stream(stream)
 
+    async def last_dm_seq(self, conn: Connection, info: Json) -> int:
+        """The sequence of the stream's last DM for the inbox that ``info`` describes, or 0."""
+        last = await jetstream.last_message(conn, self.stream, info["config"]["filter_subject"])
+        return int(last["seq"]) if last else 0
+
     async def delete_if_private(self, conn: Connection) -> None:
         if self._ctx.identity.private and self.exists:
             await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))

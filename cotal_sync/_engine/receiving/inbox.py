@@ -18,7 +18,6 @@ from cotal_sync._engine.receiving.recorder import Recorder
 from cotal_sync._engine.receiving.unread import DmDispatcher
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn
 from cotal_sync._engine.sending.outbox import Outgoing
-from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, with_timeout
 from cotal_sync._rules import asking
@@ -184,11 +183,14 @@ class Inbox(DmDispatcher):
         conn = self._ctx.connections.conn
         if self._has_successor() or not (self.pool and conn):
             return
+        answered_by = monotonic() + _STOP_PATIENCE
         info = await with_timeout(_STOP_PATIENCE, self.consumer.check(conn), "reading the inbox")
-        # The inbox's own count of what is pending can be behind the stream, in a cluster.
-        subject = info["config"]["filter_subject"]
-        last = await jetstream.last_message(conn, self.consumer.stream, subject)
-        while last and info["delivered"]["stream_seq"] < last["seq"]:
+        # In a cluster the inbox can be behind the stream, so its own count is the second choice.
+        last = None
+        with contextlib.suppress(CotalError):
+            reading = self.durable.last_dm_seq(conn, info)
+            last = await with_timeout(answered_by - monotonic(), reading, "reading the DM stream")
+        while info["num_pending"] if last is None else info["delivered"]["stream_seq"] < last:
             await asyncio.sleep(_DRAIN_STEP)
             info = await self.consumer.check(conn)
         await conn.flush()  # The last copies may still be on their way.
@@ -307,7 +309,8 @@ class Inbox(DmDispatcher):
         assert inbound.lease
         sender = inbound.envelope["from"]
         from_agent = self._agents.is_agent(sender["id"])
-        name = sender.get("name")
+        # Only a credential's DMs pass to a new id.
+        name = sender.get("name") if self._ctx.authed else None
         holds_name = type(name) is str and self._agents.is_sole_holder(sender["id"], name)
         metadata = inbound.lease.metadata
         return Dm(metadata.seq, inbound.envelope, from_agent, metadata.deliveries, holds_name)

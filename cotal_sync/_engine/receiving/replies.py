@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.agents import AgentTracker
-from cotal_sync._engine.receiving.barriers import Barriers
+from cotal_sync._engine.receiving.barriers import may_lag
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
@@ -52,7 +52,6 @@ class ReplyReader:
         self._counts = AckCounts()
         #: When the inbox that those are of was created.
         self._counted_inbox = ""
-        self._barriers = Barriers(ctx)
         #: Whether the inbox is in a cluster, where only a barrier shows that it has no more.
         self.needs_barriers = False
 
@@ -99,10 +98,6 @@ class ReplyReader:
             self._subscribed[address] = conn
             conn.subscribe(self._ctx.space.delivery_subject("dm", "*.*", address), on_dm)
 
-    async def send_barrier(self, conn: Connection, turn_id: str, peer: str | None) -> int:
-        """A sequence that follows all that a peer had sent when its row last changed."""
-        return await self._barriers.after(conn, turn_id, self._agents.changed_at(peer))
-
     async def read_inbox(
         self, conn: Connection, peer: str | None, patience: float, deadline: float, barrier: int = 0
     ) -> int | None:
@@ -124,7 +119,7 @@ class ReplyReader:
             if info["created"] != self._counted_inbox:
                 self._counted_inbox = info["created"]
                 self._counts = AckCounts()
-            if jetstream.is_clustered(conn) or "cluster" in info:
+            if may_lag(conn, info):
                 self.needs_barriers = True
             delivered = info["delivered"]["stream_seq"]
             if goal is None and delivered >= barrier and not info["num_pending"]:
