@@ -159,6 +159,7 @@ class Turn:
             The replies so far, in order.
 
         Raises:
+            CotalTimeoutError: The broker did not answer within the endpoint's ``timeout``.
             StoreError: The store cannot be used.
         """
         self._poll()
@@ -175,7 +176,7 @@ class Turn:
 
         Raises:
             NoReplyError: The turn has not ended in time. It goes on, and can be waited for again.
-            PeerFailedError: The agent ended its turn with a failure, or went offline.
+            PeerFailedError: The agent failed or went offline, or its replies cannot be read.
             RemoteError: The peer's handler failed for good.
             TurnCancelledError: The turn was cancelled.
             StoreError: The store cannot be used.
@@ -336,6 +337,11 @@ class Turn:
                 why += "; that may have been a later turn, for another asker, so see replies()"
         elif reason == "stream lost":
             why = "was asked before the broker lost its DMs, so its answer cannot be followed"
+        elif reason == "inbox lost":
+            why = (
+                "was asked before the creds were minted again, and what it said since is in an "
+                "inbox that only the old ones could read; see replies(), and ask again"
+            )
         elif reason == "offline":
             why = "is offline"
         elif reason == "restarted":

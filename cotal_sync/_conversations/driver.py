@@ -221,6 +221,9 @@ class TurnDriver:
         if turn.phase == "sending" and not self._engine.credential:
             turn = self._sender.search_for_question(turn, deadline)
         reader = self._session.reader_of(turn.sender["id"])
+        if self._is_stranded(turn, reader):
+            self.change(turn.id, turn_ending.note_stranded)
+            return
         patience = _THOROUGH if thorough else _BRIEF
         evidence = Evidence(
             sighting.view_of(turn.peer),
@@ -230,6 +233,7 @@ class TurnDriver:
             presence_ttl=self._session.settings.presence_ttl,
             moved_on_ts=self._moved_on_ts(turn, sighting, deadline),
             is_all=not reader.engine.needs_barriers,
+            inbox_start=reader.engine.inbox_start if self._engine.credential else 1,
         )
         need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
         if need is _Need.BARRIER:
@@ -244,6 +248,15 @@ class TurnDriver:
             self._sender.send_all([turn], deadline)
         if turn.role and not sighting.views:
             self._note_unlisted_worker(turn.id)
+
+    def _is_stranded(self, turn: TurnRecord, reader: TurnSession) -> bool:
+        """Whether a turn's replies go to an id for which this process has no creds."""
+        is_ours = turn.sender["id"] == reader.engine.turn_sender()["id"]
+        return (
+            bool(self._engine.credential)
+            and not (is_ours or turn.finished)
+            and turn.phase == "open"
+        )
 
     def _is_from_lost_stream(self, turn: TurnRecord) -> bool:
         """Whether a turn's sequences are those of an earlier broker at this address."""

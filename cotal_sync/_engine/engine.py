@@ -153,8 +153,12 @@ class Engine(BaseEngine):
         return self._parts.agents.events
 
     @property
+    def inbox_start(self) -> int:
+        return self._parts.inbox.durable.start
+
+    @property
     def needs_barriers(self) -> bool:
-        return self._parts.replies.needs_barriers
+        return self.ctx.authed and self._parts.inbox.durable.may_lag
 
     def turn_sender(self) -> Json:
         """The ``from`` of a new turn.

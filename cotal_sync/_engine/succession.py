@@ -14,7 +14,6 @@ from cotal_sync._engine.calls import Calls
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import stopped_error
-from cotal_sync._engine.receiving.barriers import may_lag
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import poll
 from cotal_sync._wire.jsontext import Json
@@ -44,8 +43,10 @@ class Succession:
         self._last_old_seq = math.inf
         #: The DMs in the old inbox that have not been acknowledged, at the last count.
         self._unsettled = 0
-        #: Whether this process handles or receives DMs. If not, they may be a sibling's to read.
+        #: Whether this process reads DMs, or is a peer that yet may. If not, they are a sibling's.
         self._reads_dms = False
+        #: When what is left may move to the store. A peer that has never read lets siblings try.
+        self._move_from = 0.0
         #: In a cluster: whether a barrier has come through the old inbox.
         self._has_caught_up = False
 
@@ -53,9 +54,9 @@ class Succession:
         """Prove that the new creds work. Until this returns, nothing has changed."""
         conn = await self._new.ctx.connections.connection()
         if self._features.consume:
-            info = await self._new.inbox.consumer.check(conn)
+            await self._new.inbox.consumer.check(conn)
             if self._same_id:
-                self._last_old_seq = info["config"].get("opt_start_seq", 1) - 1
+                self._last_old_seq = self._new.inbox.durable.start - 1
         for channel in self._old.channels.joined:
             check_subscribe(self._new.ctx, self._new.ctx.space.channel_filter(channel))
         self._new.posts.share_history_with(self._old.posts)
@@ -76,7 +77,9 @@ class Succession:
         ``receives`` says whether the application has ever called ``receive``.
         """
         old = self._old
-        self._reads_dms = receives or old.inbox.pool is not None
+        has_read = receives or old.inbox.pool is not None
+        self._reads_dms = has_read or old.ctx.lifecycle.peer
+        self._move_from = monotonic() + (0 if has_read else _STALL_TIMEOUT)
         old.channels.stop()
         old.taps.stop()
         old.tasks.stop()
@@ -85,21 +88,21 @@ class Succession:
             # The two have shared one row, as processes on one credential do, so it stays live.
             await self._stop_presence()
         await asyncio.sleep(_SETTLE_TIME)
-        await self._await_empty_inbox()
+        await self._await_empty_inbox(has_read=has_read)
         # A handler never runs for both sessions at once. Its retries reach it through the store.
         old.inbox.release_handler()
         await poll(lambda: not old.pools.load, math.inf)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
         self._new.inbox.overflow.waiting = True
 
-    async def _await_empty_inbox(self) -> None:
+    async def _await_empty_inbox(self, *, has_read: bool) -> None:
         """Or until it has stalled, on DMs that await a retry or that are not acknowledged."""
         old = self._old
         give_up_at = monotonic() + _STALL_TIMEOUT
         while monotonic() < give_up_at:
             before = self._unsettled
             await self._count_unsettled()
-            has_dms = self._reads_dms and self._unsettled
+            has_dms = has_read and self._unsettled
             has_posts = old.posts.parked and old.receives.polling
             is_running = old.pools.load and not self._same_id
             if not (has_dms or has_posts or is_running):
@@ -119,7 +122,7 @@ class Succession:
         old = self._old
         await self._count_unsettled()
         has_dms = self._reads_dms and (self._unsettled or self._holds_dms())
-        if has_dms:
+        if has_dms and monotonic() >= self._move_from:
             old.inbox.move_unread_to_store()
         # One of the running calls is this one.
         has_calls = self._old_calls.running > 1 or old.inbox.asks.questions.open
@@ -127,7 +130,7 @@ class Succession:
 
     def report_leftovers(self) -> None:
         old = self._old.ctx
-        if (old.lifecycle.peer or self._reads_dms) and (self._unsettled or self.has_expired()):
+        if self._reads_dms and (self._unsettled or self.has_expired()):
             what = "any DMs" if self.has_expired() else f"{self._unsettled} DM(s)"
             self._new.ctx.warn(
                 "old-inbox-left",
@@ -166,7 +169,7 @@ class Succession:
 
     async def _may_be_behind(self, conn: Connection, info: Json) -> bool:
         """Whether the old inbox, which looks empty, may have yet to get DMs from its stream."""
-        if self._has_caught_up or not (self._reads_dms and may_lag(conn, info)):
+        if self._has_caught_up or not (self._reads_dms and self._old.inbox.durable.may_lag):
             return False
         barrier = await self._old.barriers.seq_for(conn, "succession")
         self._has_caught_up = info["delivered"]["stream_seq"] >= barrier

@@ -235,7 +235,7 @@ class ChannelList(_Table[ChannelInfo]):
 
 @frozen
 class AgentList(_Table[AgentInfo]):
-    """The agents that one manager runs, sorted by name."""
+    """The agents of the managers that answered, sorted by name."""
 
     def records(self) -> list[dict[str, Any]]:
         """Flatten the rows, for ``pandas.DataFrame``.

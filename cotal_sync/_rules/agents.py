@@ -117,6 +117,13 @@ def explain_peer(view: AgentView, *, sent_untied: bool) -> Explanation:
     return UNEXPLAINED
 
 
+def explain_replaced(successor: str) -> Explanation:
+    return Explanation(
+        "offline",
+        f"it is offline, and its name now belongs to {successor}; ask by name to reach that",
+    )
+
+
 def explain_role(role: str, rows: Iterable[Json]) -> Explanation:
     """``rows`` is the whole of a fresh roster."""
     cards = [row["card"] for row in rows if row["status"] != "offline"]

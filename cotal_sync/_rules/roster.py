@@ -158,6 +158,11 @@ class RosterState:
                 return others
         return []
 
+    def sole_holder(self, folded_name: str, own_id: str) -> str | None:
+        """The id of the live peer that a name means, if there is exactly one."""
+        rows = self.candidates(folded_name, own_id)
+        return str(rows[0]["card"]["id"]) if len(rows) == 1 and is_live(rows[0]) else None
+
     def of_other_owners(self, folded_name: str, own_id: str) -> list[str]:
         """The ids of the peers that a name would stand for, if names crossed owners."""
         own_prefix = names.owner_of(own_id) + "."

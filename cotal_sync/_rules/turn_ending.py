@@ -27,6 +27,8 @@ from cotal_sync._wire.jsontext import Json, is_number
 GIVEN_UP_PATIENCE = 3.0
 #: The same for a question that somebody may still want. It outlasts a redelivery to the agent.
 IGNORED_PATIENCE = 120.0
+#: Seconds for which a sibling that still has the creds from before a mint may read their inbox.
+STRANDED_PATIENCE = 15.0
 _HEARTBEAT = 2.0
 #: Milliseconds within which an idle agent turns to a message that is waiting for it.
 _NEXT_TURN_MS = 1000
@@ -51,6 +53,8 @@ class Evidence(NamedTuple):
     replies: Sequence[tuple[int, Json]] = ()
     #: Whether the broker is known to have had none after ``read_seq``, when the view was taken.
     is_all: bool = True
+    #: The first sequence that the inbox can have had. Each mint makes a new one.
+    inbox_start: int = 1
 
 
 def advance(turn: TurnRecord, evidence: Evidence) -> None:
@@ -60,6 +64,8 @@ def advance(turn: TurnRecord, evidence: Evidence) -> None:
     # A task's replies are looked for among all senders' DMs, which should be read only once.
     reached = evidence.read_seq if turn.may_change_hands else min(evidence.read_seq, turn.last_seq)
     turn.read_seq = max(turn.read_seq, reached)
+    if evidence.inbox_start <= max(turn.read_seq, turn.after_seq or 0) + 1 or turn.peer is None:
+        turn.stranded_since = None
     turn.to_agent = turn.to_agent or is_agent(evidence.view.row)
     if turn.peer is None:
         if turn.after_seq is not None:
@@ -73,6 +79,15 @@ def advance(turn: TurnRecord, evidence: Evidence) -> None:
         turn.phase = "closed"
         turn.result_seq = turn.final_seq
         turn.state = "failed" if turn.final_is_error else "done"
+
+
+def note_stranded(turn: TurnRecord, now: float) -> None:
+    """Fail a turn whose replies we cannot read, unless a process that can soon does."""
+    if turn.stranded_since is None:
+        turn.stranded_since = now
+    if now - turn.stranded_since >= STRANDED_PATIENCE:
+        turn.read_seq = max(turn.read_seq, turn.last_seq)
+        fail(turn, "inbox lost")
 
 
 def needs_all_replies(turn: TurnRecord, evidence: Evidence) -> bool:
@@ -206,6 +221,9 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
     elif not turn.finished:
         unwatched = evidence.now - turn.watched_at > IGNORED_PATIENCE
         if turn.custom_end and not (evidence.contended and (unwatched or turn.given_up)):
+            return
+        if turn.read_seq + 1 < evidence.inbox_start:
+            note_stranded(turn, evidence.now)
             return
         turn.state = "done"
         turn.result_seq = turn.last_seq

@@ -64,6 +64,8 @@ class TurnRecord:
     watched_at: float = 0
     #: Since when the agent has had no roster row.
     missing_since: float | None = None
+    #: Since when its replies may have been in an inbox from before a mint, with nobody reading it.
+    stranded_since: float | None = None
     #: For an untaken task: since when no agent can have had it, and whether that is settled.
     unattended_since: float | None = None
     passed_over: bool = False

@@ -48,7 +48,7 @@ class SpawnedAgent:
 
     @property
     def name(self) -> str:
-        """Its name on the mesh. The manager numbers one that is taken, as in ``reviewer_2``."""
+        """Its name on the mesh. Unless one was given, it may be numbered, as in ``reviewer_2``."""
         return self._info.name
 
     @property

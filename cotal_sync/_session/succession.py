@@ -23,10 +23,14 @@ from functools import partial
 from time import monotonic
 
 from cotal_sync._config.options import STOP_TIMEOUT
+from cotal_sync._conversations import records
+from cotal_sync._conversations.driver import TurnDriver
 from cotal_sync._engine import Handler
+from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._runtime.threads import Latch
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync._store import turns
+from cotal_sync._store.store import Transaction
 from cotal_sync.errors import CotalError, StoreError
 
 # The rest describe the connection and the roster, for which the successor now speaks.
@@ -45,6 +49,7 @@ class Succession:
         self._engines = old.engine.succession(new.engine)
         self._registrations = new.registrations
         self._has_left_roster = False
+        self._has_handed_over = False
         #: The channels that the successor joined at its start.
         self._channels: tuple[str, ...] = ()
         #: Set once the old inbox is empty, and no handler of the old session is running.
@@ -114,7 +119,7 @@ class Succession:
         try:
             while monotonic() < leave_at and not self._engines.has_expired():
                 is_busy = old.call("retiring", self._engines.finish_work, math.inf)
-                if not (self._fetch_replies() or is_busy):
+                if not (self._follow_turns() or is_busy):
                     break
                 old.closed.wait(monotonic() + _POLL_INTERVAL)
             old.read(self._engines.report_leftovers)
@@ -159,24 +164,51 @@ class Succession:
         self.new.waits_for = None
         self.drained.set()
 
-    def _fetch_replies(self) -> bool:
-        """Store what has come for turns under the old id. Returns whether any is open."""
+    def _follow_turns(self) -> bool:
+        """Move on the turns whose replies come to the old inbox. Returns whether any still do."""
         old = self.old
         try:
             if not (old.features.consume and old.store.exists()):
                 return False
             with old.store.transaction(write=False) as tx:
-                sent = turns.all_sent(tx)
-            if not any(turn.sender["id"] == old.sender["id"] for turn in sent):
+                sent = [
+                    turn for turn in turns.all_sent(tx) if turn.sender["id"] == old.sender["id"]
+                ]
+            if not sent:
                 return False
-            read_inbox = partial(
-                old.engine.read_inbox, None, _POLL_INTERVAL, monotonic() + _POLL_INTERVAL
-            )
-            old.call("reading the inbox", read_inbox, old.deadline(None))
+            if old.sender["id"] == self.new.sender["id"]:
+                self._has_handed_over = self._has_handed_over or self._hand_over_turns(sent)
+                return not self._has_handed_over
+            driver = TurnDriver(self.new)
+            for turn in sent:
+                driver.step(turn, old.deadline(None), thorough=False)
         except CotalError:
-            return not old.lifecycle.stop_requested
-        # With the same id, all that comes from now on is in the new inbox as well.
-        return bool(old.sender["id"] != self.new.sender["id"])
+            return not (old.lifecycle.stop_requested or self.new.lifecycle.stop_requested)
+        return True
+
+    def _hand_over_turns(self, sent: list[TurnRecord]) -> bool:
+        """With the same id, the new inbox has all that the old one has yet to get.
+
+        Returns whether the replies from before that are in the store, and the turns say so.
+        """
+        old = self.old
+        deadline = old.deadline(None)
+        barrier = 0
+        if old.engine.needs_barriers:
+            send = partial(old.engine.send_barrier, "succession")
+            barrier = old.call("reading the inbox", send, deadline)
+        until = monotonic() + _POLL_INTERVAL
+        read = partial(old.engine.read_inbox, None, _POLL_INTERVAL, until, barrier)
+        if old.call("reading the inbox", read, deadline) is None:
+            return False
+        last_old_seq = self.new.engine.inbox_start - 1
+
+        def note_read(turn: TurnRecord, _: Transaction) -> None:
+            turn.read_seq = max(turn.read_seq, last_old_seq)
+
+        for turn in sent:
+            records.change(old.store, turn.id, note_read)
+        return True
 
 
 def _with_listeners(registrations: Registrations, events: tuple[str, ...]) -> Registrations:

@@ -10,9 +10,18 @@ import pytest
 from cotal_sync._engine import succession
 from cotal_sync._engine.connection import credentials
 from cotal_sync._engine.presence import resolver
+from cotal_sync._rules import turn_ending
 from cotal_sync._session.succession import Succession
-from cotal_sync.errors import CotalError, CotalTimeoutError, CredentialExpiredError
+from cotal_sync.errors import (
+    CotalError,
+    CotalTimeoutError,
+    CredentialExpiredError,
+    NoReplyError,
+    PeerFailedError,
+)
 from cotal_sync.testing._minting import Minted
+from tests.conversations.scripts import Paused
+from tests.conversations.scripts import texts as texts_of
 from tests.support import PATIENCE, Seen, echo, eventually, listen
 from tests.support.logins import logins, make_due
 
@@ -470,3 +479,63 @@ def test_a_name_that_has_only_old_ids_waits_for_its_new_one(mesh, monkeypatch):
     assert not wait([sending], 0.5).done
     desk = mesh.connect("desk")
     assert sending.result(PATIENCE).message.to == desk.id
+
+
+def is_idle(onlooker, name):
+    return onlooker.wait_for_peer(name).status == "idle"
+
+
+@pytest.mark.parametrize("same_key", [False, True])
+def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(mesh, monkeypatch, tmp_path, same_key):
+    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 0.5)
+    mesh.agent("claude", script := Paused())
+    creds = mesh.mint(**RIGHTS)
+    options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
+    web = mesh.endpoint("web", **options)
+    eventually(web.conversation("claude", id="1").send("q").replies)
+    web.stop()
+    onlooker = mesh.endpoint("onlooker")
+    script.go.set()
+    eventually(lambda: is_idle(onlooker, "claude"))
+    mint_again(mesh, creds, same_key=same_key)
+    chat = mesh.endpoint("web", **options).conversation("claude", id="1")
+    with pytest.raises(PeerFailedError, match="minted again"):
+        chat.turns[0].result(PATIENCE)
+    assert texts_of(chat.turns[0].replies()) == ["on it"]
+    assert chat.ask("again", timeout=PATIENCE).text == "answer to: again"
+
+
+@pytest.mark.parametrize("same_key", [False, True])
+def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, tmp_path, same_key):
+    mesh.agent("claude", script := Paused())
+    creds = mesh.mint(**RIGHTS)
+    options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
+    older = mesh.endpoint("web", **options)
+    eventually(older.conversation("claude", id="1").send("q").replies)
+    time.sleep(2)  # So that it has stopped pulling.
+    script.go.set()
+    eventually(lambda: is_idle(older, "claude"))
+    mint_again(mesh, creds, same_key=same_key)
+    (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
+    assert turn.result(PATIENCE).text == "answer to: q"
+    eventually(lambda: is_retired(older))
+
+
+def test_a_peer_that_has_yet_to_read_its_first_dm_loses_none(mesh, monkeypatch):
+    monkeypatch.setattr(succession, "_STALL_TIMEOUT", 1)
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.connect("desk", creds=creds)
+    mesh.endpoint("ann").unicast(creds.id, "early")
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: desk.id == fresh.id and is_retired(desk))
+    assert desk.receive(PATIENCE).text == "early"
+
+
+def test_an_ask_to_an_old_id_names_the_new_one(mesh):
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.connect("desk", creds=creds)
+    ann = mesh.connect("ann")
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: desk.id == fresh.id and is_retired(desk))
+    with pytest.raises(NoReplyError, match=f"its name now belongs to {fresh.id}"):
+        ann.ask(creds.id, "?", timeout=1)

@@ -202,3 +202,29 @@ def test_setting_our_own_clock_takes_nobody_offline(mesh, wire, monkeypatch):
     put_row(wire, "local.ben")
     assert drain_events(wire, events)[-2:] == [("join", "ann"), ("join", "ben")]
     assert all(view.fresh for view in views)
+
+
+def test_a_replayed_goodbye_takes_no_peer_offline_that_has_come_back(mesh, proxy, wire):
+    make_bucket(wire)
+    put_row(wire, "local.ann", status="offline")
+    put_row(wire, "local.ann")
+    me = mesh.endpoint("me", servers=proxy.url, **ONLOOKER)
+    events = listen(me, "presence")
+    me.start()
+    events.wait()
+
+    def stand_in_for_a_replica_that_is_behind(frame):
+        if frame.subject != ROWS + "local.ann":
+            return True
+        verb, subject, sid, reply, *_ = frame.line.split()
+        tokens = reply.split(b".")
+        tokens[-4] = b"1"
+        body = frame.body.replace(b'"idle"', b'"offline"')
+        line = b" ".join((verb, subject, sid, b".".join(tokens), b"%d" % len(body)))
+        return line + b"\r\n" + body + b"\r\n"
+
+    proxy.to_client = stand_in_for_a_replica_that_is_behind
+    me.reconnect()
+    put_row(wire, "local.ben")
+    assert [event.type for event in events.wait(2)] == ["join", "join"]
+    assert statuses(me.roster()) == {"ann": "idle", "ben": "idle"}

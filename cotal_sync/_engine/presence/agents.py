@@ -96,15 +96,19 @@ class AgentTracker:
 
     def is_sole_holder(self, peer: str, name: str) -> bool:
         """Whether a question for this name would go to this peer now."""
-        rows = self._cache.roster.candidates(fold(name), self._ctx.identity.id)
-        return [row["card"]["id"] for row in rows if is_live(row)] == [peer]
+        return peer == self._sole_holder(name)
 
     def has_replaced(self, peer: str, former: str) -> bool:
         """Whether a peer now has the name of one that has left, as after a new mint."""
+        return peer == self._successor_of(former)
+
+    def _successor_of(self, former: str) -> str | None:
         row = self._cache.roster.rows.get(former)
-        if row is None or is_live(row) or owner_of(peer) != owner_of(former):
-            return False
-        return self.is_sole_holder(peer, row["card"]["name"])
+        holder = self._sole_holder(row["card"]["name"]) if row and not is_live(row) else None
+        return holder if holder and owner_of(holder) == owner_of(former) else None
+
+    def _sole_holder(self, name: str) -> str | None:
+        return self._cache.roster.sole_holder(fold(name), self._ctx.identity.id)
 
     def follow(self) -> None:
         """Have the roster followed from now on, without waiting for it."""
@@ -152,6 +156,8 @@ class AgentTracker:
 
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
         """Why a question that was asked at this monotonic time has had no answer."""
+        if peer and (successor := self._successor_of(peer)):
+            return agents.explain_replaced(successor)
         if peer:
             untied = self._untied.get(peer, -1) >= asked_at and not self.is_agent(peer)
             return agents.explain_peer(self.look(peer, None).view_of(peer), sent_untied=untied)

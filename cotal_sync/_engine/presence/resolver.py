@@ -59,11 +59,7 @@ class NameResolver:
 
     def live_id(self, name: str) -> str | None:
         """The id, if a running watch shows exactly one live peer of that name."""
-        if self._is_following():
-            rows = self._roster.candidates(name, self._own_id)
-            if len(rows) == 1 and is_live(rows[0]):
-                return str(rows[0]["card"]["id"])
-        return None
+        return self._roster.sole_holder(name, self._own_id) if self._is_following() else None
 
     def has_all(self, mentions: Iterable[str]) -> bool:
         return self._is_following() and not self._unknown(mentions)
@@ -134,8 +130,7 @@ class NameResolver:
         """
 
         def all_live() -> bool:
-            rows = self._roster.candidates(name, self._own_id)
-            found = not name or (len(rows) == 1 and is_live(rows[0]))
+            found = not name or self._roster.sole_holder(name, self._own_id) is not None
             return found and not self._unknown(mentions)
 
         undecided_until = monotonic() + _SUCCESSOR_WAIT

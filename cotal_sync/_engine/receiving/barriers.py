@@ -21,7 +21,6 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import shielded
 from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import EnvelopeEncoder, id_header, seal
-from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 
 _MAX_REMEMBERED = 256
@@ -32,11 +31,6 @@ _REPEAT_AFTER = 10.0
 class _Barrier(NamedTuple):
     seq: asyncio.Task[int]
     sent_at: float
-
-
-def may_lag(conn: Connection, inbox_info: Json) -> bool:
-    """Whether an inbox is in a cluster, which a leaf node's own greeting does not say."""
-    return jetstream.is_clustered(conn) or "cluster" in inbox_info
 
 
 class Barriers:

@@ -31,6 +31,10 @@ class DmDurable:
         self._position = ctx.inbox_position if ctx.identity.private else InboxPosition()
         self.ack_floor = self._position.ack_floor
         self._created: str | None = None
+        #: The sequence at which the inbox begins, once it has been found.
+        self.start = 1
+        #: Whether it has been found in a cluster, where it can be behind its stream.
+        self.may_lag = False
         self._last_delivery = 0
         self.stream_created = self._position.stream_created
         self._info_subject = subjects.consumer_info(self.stream, self.name)
@@ -42,8 +46,11 @@ class DmDurable:
             info = await self._find_or_create(conn)
         if info["created"] != self._created:
             self._created = info["created"]
-            self.ack_floor = AckFloor(info["config"].get("opt_start_seq", 1))
+            self.start = info["config"].get("opt_start_seq", 1)
+            self.ack_floor = AckFloor(self.start)
             self._position.ack_floor = self.ack_floor
+        # A leaf node's greeting does not say that its hub is a cluster.
+        self.may_lag = self.may_lag or jetstream.is_clustered(conn) or "cluster" in info
         floor = info["ack_floor"]["stream_seq"]
         delivered = info["delivered"]["consumer_seq"]
         self._last_delivery = delivered

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.agents import AgentTracker
-from cotal_sync._engine.receiving.barriers import may_lag
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
@@ -52,8 +51,6 @@ class ReplyReader:
         self._counts = AckCounts()
         #: When the inbox that those are of was created.
         self._counted_inbox = ""
-        #: Whether the inbox is in a cluster, where only a barrier shows that it has no more.
-        self.needs_barriers = False
 
     async def last_seq(self, conn: Connection) -> int:
         return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
@@ -119,8 +116,6 @@ class ReplyReader:
             if info["created"] != self._counted_inbox:
                 self._counted_inbox = info["created"]
                 self._counts = AckCounts()
-            if may_lag(conn, info):
-                self.needs_barriers = True
             delivered = info["delivered"]["stream_seq"]
             if goal is None and delivered >= barrier and not info["num_pending"]:
                 goal = delivered
