@@ -24,6 +24,8 @@ _SETTLE_TIME = 1.0
 _POLL_INTERVAL = 0.1
 #: Seconds without progress after which the old inbox no longer holds up the new one.
 _STALL_TIMEOUT = 10.0
+#: The same for a sibling that has a DM in hand, since its handler may be slow.
+_SLOWEST_SIBLING = 600.0
 
 
 class Succession:
@@ -45,8 +47,13 @@ class Succession:
         self._unsettled = 0
         #: Whether this process reads DMs, or is a peer that yet may. If not, they are a sibling's.
         self._reads_dms = False
-        #: When what is left may move to the store. A peer that has never read lets siblings try.
-        self._move_from = 0.0
+        #: Whether it takes them now: it has read one before, or no sibling is reading them.
+        self._takes_dms = False
+        #: The old inbox's ack floor, when that last moved, and whether a sibling may hold a DM.
+        self._ack_floor = -1
+        self._progressed_at = monotonic()
+        self._is_held_elsewhere = False
+        self._draining: asyncio.Task[None] | None = None
         #: In a cluster: whether a barrier has come through the old inbox.
         self._has_caught_up = False
 
@@ -71,15 +78,22 @@ class Succession:
         self._old.ctx.features = self._features
         await self._old.ctx.connections.replace()
 
-    async def drain(self, *, receives: bool) -> None:
-        """Return once the handlers, and ``receive``, may turn to the new inbox.
+    async def drain(self, timeout: float, *, receives: bool) -> bool:
+        """Whether the handlers, and ``receive``, may turn to the new inbox. A later call goes on.
 
         ``receives`` says whether the application has ever called ``receive``.
         """
+        if self._draining is None:
+            self._draining = self._old.ctx.scope.task(self._drain(receives=receives))
+        if not (await asyncio.wait([self._draining], timeout=timeout))[0]:
+            return False
+        self._draining.result()
+        return True
+
+    async def _drain(self, *, receives: bool) -> None:
         old = self._old
-        has_read = receives or old.inbox.pool is not None
-        self._reads_dms = has_read or old.ctx.lifecycle.peer
-        self._move_from = monotonic() + (0 if has_read else _STALL_TIMEOUT)
+        self._takes_dms = receives or old.inbox.pool is not None
+        self._reads_dms = self._takes_dms or old.ctx.lifecycle.peer
         old.channels.stop()
         old.taps.stop()
         old.tasks.stop()
@@ -88,21 +102,21 @@ class Succession:
             # The two have shared one row, as processes on one credential do, so it stays live.
             await self._stop_presence()
         await asyncio.sleep(_SETTLE_TIME)
-        await self._await_empty_inbox(has_read=has_read)
+        await self._await_empty_inbox()
         # A handler never runs for both sessions at once. Its retries reach it through the store.
         old.inbox.release_handler()
         await poll(lambda: not old.pools.load, math.inf)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
         self._new.inbox.overflow.waiting = True
 
-    async def _await_empty_inbox(self, *, has_read: bool) -> None:
+    async def _await_empty_inbox(self) -> None:
         """Or until it has stalled, on DMs that await a retry or that are not acknowledged."""
         old = self._old
         give_up_at = monotonic() + _STALL_TIMEOUT
         while monotonic() < give_up_at:
             before = self._unsettled
             await self._count_unsettled()
-            has_dms = has_read and self._unsettled
+            has_dms = self._takes_dms and self._unsettled
             has_posts = old.posts.parked and old.receives.polling
             is_running = old.pools.load and not self._same_id
             if not (has_dms or has_posts or is_running):
@@ -122,7 +136,10 @@ class Succession:
         old = self._old
         await self._count_unsettled()
         has_dms = self._reads_dms and (self._unsettled or self._holds_dms())
-        if has_dms and monotonic() >= self._move_from:
+        # A peer that has never read a DM must not take those that a sibling is working through.
+        patience = _SLOWEST_SIBLING if self._is_held_elsewhere else _STALL_TIMEOUT
+        self._takes_dms = self._takes_dms or monotonic() - self._progressed_at >= patience
+        if has_dms and self._takes_dms:
             old.inbox.move_unread_to_store()
         # One of the running calls is this one.
         has_calls = self._old_calls.running > 1 or old.inbox.asks.questions.open
@@ -161,11 +178,18 @@ class Succession:
         with contextlib.suppress(CotalError):
             conn = self._old.ctx.connections.connected()
             info = await self._old.inbox.consumer.check(conn)
+            self._note_progress(info)
             count = info["num_pending"] + info["num_ack_pending"]
             if info["ack_floor"]["stream_seq"] >= self._last_old_seq:
                 self._unsettled = 0
             elif count or not await self._may_be_behind(conn, info):
                 self._unsettled = count
+
+    def _note_progress(self, info: Json) -> None:
+        self._is_held_elsewhere = info["num_ack_pending"] > len(self._old.inbox.known_not_replies())
+        if info["ack_floor"]["stream_seq"] != self._ack_floor:
+            self._ack_floor = info["ack_floor"]["stream_seq"]
+            self._progressed_at = monotonic()
 
     async def _may_be_behind(self, conn: Connection, info: Json) -> bool:
         """Whether the old inbox, which looks empty, may have yet to get DMs from its stream."""

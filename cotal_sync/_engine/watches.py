@@ -14,6 +14,8 @@ from cotal_sync._nats.watch import BucketWatch, Entry
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, NotConnectedError
 
+_MAX_KEYS = 16_384
+
 
 class BucketWatches:
     """The watches on one bucket: the current one, and any being made or ended."""
@@ -27,8 +29,8 @@ class BucketWatches:
         self.created: str | None = None
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic one.
         self.begun = 0.0, 0.0
-        #: The highest revision that any watch has delivered from this bucket.
-        self.last_revision = 0
+        #: The newest revision that any watch has delivered of each key, oldest first.
+        self._revisions: dict[str, int] = {}
         self._failure: CotalError | None = None
         self._live: set[BucketWatch] = set()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -61,8 +63,9 @@ class BucketWatches:
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000
-        if info["created"] != self.created or info["state"]["last_seq"] < self.last_revision:
-            self.last_revision = 0
+        newest = max(self._revisions.values(), default=0)
+        if info["created"] != self.created or info["state"]["last_seq"] < newest:
+            self._revisions.clear()
         watch = await self._start(conn)
         if self.current:
             self._retire(conn, self.current)
@@ -90,8 +93,14 @@ class BucketWatches:
     def _deliver(self, entry: Entry) -> None:
         # A watch that was only silent needs no successor, and nothing would try for one again.
         self._failure = None
+        self._revisions[entry.key] = max(entry.revision, self._revisions.pop(entry.key, 0))
+        if len(self._revisions) > _MAX_KEYS:
+            self._revisions = dict(list(self._revisions.items())[_MAX_KEYS // 4 :])
         self._on_entry(entry)
-        self.last_revision = max(self.last_revision, entry.revision)
+
+    def is_superseded(self, entry: Entry) -> bool:
+        """Whether a newer entry of its key came first. A new watch may be on a lagging replica."""
+        return entry.revision < self._revisions[entry.key]
 
     def _check_in_use(self, conn: Connection) -> None:
         if conn is self._retired or conn is not self._conn:

@@ -64,7 +64,7 @@ def advance(turn: TurnRecord, evidence: Evidence) -> None:
     # A task's replies are looked for among all senders' DMs, which should be read only once.
     reached = evidence.read_seq if turn.may_change_hands else min(evidence.read_seq, turn.last_seq)
     turn.read_seq = max(turn.read_seq, reached)
-    if evidence.inbox_start <= max(turn.read_seq, turn.after_seq or 0) + 1 or turn.peer is None:
+    if turn.peer is None or not _may_have_missed_replies(turn, evidence):
         turn.stranded_since = None
     turn.to_agent = turn.to_agent or is_agent(evidence.view.row)
     if turn.peer is None:
@@ -76,18 +76,33 @@ def advance(turn: TurnRecord, evidence: Evidence) -> None:
     elif turn.finished:
         turn.phase = "closed"
     elif turn.final_seq is not None and turn.final_seq <= turn.read_seq:
-        turn.phase = "closed"
-        turn.result_seq = turn.final_seq
-        turn.state = "failed" if turn.final_is_error else "done"
+        _end_at_final(turn)
+
+
+def _end_at_final(turn: TurnRecord) -> None:
+    turn.phase = "closed"
+    turn.result_seq = turn.final_seq
+    turn.state = "failed" if turn.final_is_error else "done"
 
 
 def note_stranded(turn: TurnRecord, now: float) -> None:
     """Fail a turn whose replies we cannot read, unless a process that can soon does."""
     if turn.stranded_since is None:
         turn.stranded_since = now
-    if now - turn.stranded_since >= STRANDED_PATIENCE:
+    if turn.final_seq is not None and not turn.to_agent:
         turn.read_seq = max(turn.read_seq, turn.last_seq)
+        _end_at_final(turn)
+    elif now - turn.stranded_since < STRANDED_PATIENCE:
+        return
+    elif turn.read_seq < turn.last_seq:
+        turn.read_seq = turn.last_seq  # The application's ``until`` may yet accept one of these.
+    else:
         fail(turn, "inbox lost")
+
+
+def _may_have_missed_replies(turn: TurnRecord, evidence: Evidence) -> bool:
+    """Whether the inbox was made after the last that we know of a turn."""
+    return max(turn.read_seq, turn.after_seq or 0) + 1 < evidence.inbox_start
 
 
 def needs_all_replies(turn: TurnRecord, evidence: Evidence) -> bool:
@@ -222,7 +237,7 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
         unwatched = evidence.now - turn.watched_at > IGNORED_PATIENCE
         if turn.custom_end and not (evidence.contended and (unwatched or turn.given_up)):
             return
-        if turn.read_seq + 1 < evidence.inbox_start:
+        if _may_have_missed_replies(turn, evidence):
             note_stranded(turn, evidence.now)
             return
         turn.state = "done"
@@ -272,6 +287,8 @@ def _advance_unanswered(turn: TurnRecord, row: Json, evidence: Evidence) -> None
         return
     if condition := _new_failure(turn, row):
         fail(turn, "condition", condition)
+    elif _may_have_missed_replies(turn, evidence) and not turn.finished:
+        note_stranded(turn, evidence.now)
     elif waited < IGNORED_PATIENCE and _idle_since_asked(turn, row):
         # The question was lost on its way, and the agent will get it after the ack wait.
         return

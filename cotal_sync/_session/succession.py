@@ -105,8 +105,9 @@ class Succession:
         try:
             self._repeat_standing_calls()
             self._repeat_channel_changes()
-            drain = partial(self._engines.drain, receives=receives)
-            self.old.call("draining the old inbox", drain, math.inf)
+            drain = partial(self._engines.drain, _POLL_INTERVAL, receives=receives)
+            while not self.old.call("draining the old inbox", drain, math.inf):
+                self._follow_turns()
         finally:
             self._unblock_successor()
             # A receive() that is waiting on the old session now starts again, on the new one.
@@ -119,7 +120,8 @@ class Succession:
         try:
             while monotonic() < leave_at and not self._engines.has_expired():
                 is_busy = old.call("retiring", self._engines.finish_work, math.inf)
-                if not (self._follow_turns() or is_busy):
+                # The session before it reaches the store's turns through this one.
+                if not (self._follow_turns() or is_busy or old.predecessor):
                     break
                 old.closed.wait(monotonic() + _POLL_INTERVAL)
             old.read(self._engines.report_leftovers)
@@ -179,8 +181,9 @@ class Succession:
             if old.sender["id"] == self.new.sender["id"]:
                 self._has_handed_over = self._has_handed_over or self._hand_over_turns(sent)
                 return not self._has_handed_over
+            self._read_old_inbox(barrier=0)
             driver = TurnDriver(self.new)
-            for turn in sent:
+            for turn in filter(_may_move_on, sent):
                 driver.step(turn, old.deadline(None), thorough=False)
         except CotalError:
             return not (old.lifecycle.stop_requested or self.new.lifecycle.stop_requested)
@@ -192,14 +195,11 @@ class Succession:
         Returns whether the replies from before that are in the store, and the turns say so.
         """
         old = self.old
-        deadline = old.deadline(None)
         barrier = 0
         if old.engine.needs_barriers:
             send = partial(old.engine.send_barrier, "succession")
-            barrier = old.call("reading the inbox", send, deadline)
-        until = monotonic() + _POLL_INTERVAL
-        read = partial(old.engine.read_inbox, None, _POLL_INTERVAL, until, barrier)
-        if old.call("reading the inbox", read, deadline) is None:
+            barrier = old.call("reading the inbox", send, old.deadline(None))
+        if not self._read_old_inbox(barrier):
             return False
         last_old_seq = self.new.engine.inbox_start - 1
 
@@ -209,6 +209,17 @@ class Succession:
         for turn in sent:
             records.change(old.store, turn.id, note_read)
         return True
+
+    def _read_old_inbox(self, barrier: int) -> bool:
+        """Whether all of its replies have reached the store."""
+        until = monotonic() + _POLL_INTERVAL
+        read = partial(self.old.engine.read_inbox, None, _POLL_INTERVAL, until, barrier)
+        return self.old.call("reading the inbox", read, self.old.deadline(None)) is not None
+
+
+def _may_move_on(turn: TurnRecord) -> bool:
+    """Whether a step could change a turn. Those that only wait for a Python peer may be many."""
+    return turn.to_agent or turn.last_seq > turn.read_seq or turn.stranded_since is not None
 
 
 def _with_listeners(registrations: Registrations, events: tuple[str, ...]) -> Registrations:

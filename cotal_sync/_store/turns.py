@@ -239,10 +239,11 @@ def has_reply(tx: Transaction, seq: int, message_id: str, sender: str) -> bool:
     """Whether a DM has been recorded already. A broker that was wiped uses a sequence again."""
     rows = tx.execute(
         "SELECT envelope FROM cotal_replies WHERE seq = ? AND EXISTS "
-        "(SELECT 1 FROM cotal_turns WHERE id = turn_id AND scope = ? AND peer = ?)",
-        [seq, tx.scope, sender],
+        "(SELECT 1 FROM cotal_turns WHERE id = turn_id AND scope = ?)",
+        [seq, tx.scope],
     )
-    return any(jsontext.load_object(row[0])["id"] == message_id for row in rows)
+    recorded = (jsontext.load_object(row[0]) for row in rows)
+    return any(dm["id"] == message_id and dm["from"]["id"] == sender for dm in recorded)
 
 
 def replies_of(tx: Transaction, turn: TurnRecord, after: int = 0) -> list[tuple[int, Json]]:

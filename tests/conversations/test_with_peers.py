@@ -212,7 +212,8 @@ def test_a_task_that_fails_after_its_progress_is_answered_by_the_next_holder(
 ):
     first = mesh.connect("first", role="crew")
     first.on_dm(work)
-    chat = caller().conversation(role="crew")
+    web = caller()
+    chat = web.conversation(role="crew")
     turn = chat.send("a")
     task = first.receive(PATIENCE)
     first_id = first.id
@@ -226,6 +227,8 @@ def test_a_task_that_fails_after_its_progress_is_answered_by_the_next_holder(
     replies = [(reply.text, reply.sender.id) for reply in turn.stream(PATIENCE)]
     assert replies == [("on it", first_id), ("by task", second.id)]
     assert chat.ask("b").text == "by DM"
+    second.unicast(web.id, "the first that is no reply")
+    assert web.receive(PATIENCE).text == "the first that is no reply"
 
 
 def test_on_an_open_mesh_a_namesakes_dm_is_left_to_the_handler(mesh, caller):

@@ -486,14 +486,20 @@ def is_idle(onlooker, name):
 
 
 @pytest.mark.parametrize("same_key", [False, True])
-def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(mesh, monkeypatch, tmp_path, same_key):
+@pytest.mark.parametrize("seen", [[], ["on it"]])
+def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(
+    mesh, monkeypatch, tmp_path, same_key, seen
+):
     monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 0.5)
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
     web = mesh.endpoint("web", **options)
-    eventually(web.conversation("claude", id="1").send("q").replies)
+    turn = web.conversation("claude", id="1").send("q")
+    if seen:
+        eventually(turn.replies)
     web.stop()
+    script.began.wait()
     onlooker = mesh.endpoint("onlooker")
     script.go.set()
     eventually(lambda: is_idle(onlooker, "claude"))
@@ -501,20 +507,22 @@ def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(mesh, monkeypatch, 
     chat = mesh.endpoint("web", **options).conversation("claude", id="1")
     with pytest.raises(PeerFailedError, match="minted again"):
         chat.turns[0].result(PATIENCE)
-    assert texts_of(chat.turns[0].replies()) == ["on it"]
+    assert texts_of(chat.turns[0].replies()) == seen
     assert chat.ask("again", timeout=PATIENCE).text == "answer to: again"
 
 
 @pytest.mark.parametrize("same_key", [False, True])
-def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, tmp_path, same_key):
+def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, wire, tmp_path, same_key):
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
     older = mesh.endpoint("web", **options)
     eventually(older.conversation("claude", id="1").send("q").replies)
-    time.sleep(2)  # So that it has stopped pulling.
+    inbox = wire.inbox(older)["name"]
+    eventually(lambda: not wire.api(f"CONSUMER.INFO.DM_main.{inbox}")["num_waiting"])
     script.go.set()
     eventually(lambda: is_idle(older, "claude"))
+    assert wire.api(f"CONSUMER.INFO.DM_main.{inbox}")["num_pending"] == 1
     mint_again(mesh, creds, same_key=same_key)
     (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
     assert turn.result(PATIENCE).text == "answer to: q"
@@ -539,3 +547,90 @@ def test_an_ask_to_an_old_id_names_the_new_one(mesh):
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
     with pytest.raises(NoReplyError, match=f"its name now belongs to {fresh.id}"):
         ann.ask(creds.id, "?", timeout=1)
+
+
+@pytest.mark.parametrize("until", [None, lambda reply: reply.text == "final"])
+def test_an_answer_that_was_stored_before_a_mint_ends_its_turn(
+    mesh, wire, monkeypatch, tmp_path, until
+):
+    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 0.5)
+    bob = mesh.connect("bob")
+    creds = mesh.mint(**RIGHTS)
+    options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
+    web = mesh.connect("web", **options)
+    web.on_dm(Seen())
+    web.conversation("bob", id="1", until=until).send("q")
+    answer = bob.receive(PATIENCE).reply("final")
+    eventually(lambda: wire.inbox(web)["ack_floor"]["stream_seq"] == answer.seq)
+    web.stop()
+    mint_again(mesh, creds)
+    (turn,) = mesh.endpoint("web", **options).conversation("bob", id="1", until=until).turns
+    assert turn.result(PATIENCE).text == "final"
+
+
+@pytest.mark.parametrize("same_key", [False, True])
+def test_a_slow_handler_holds_up_no_turn(mesh, monkeypatch, tmp_path, same_key):
+    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 5)
+    finish, release, began = threading.Event(), threading.Event(), Seen()
+
+    def answer_and_go_on(turn):
+        turn.say("the answer")
+        finish.wait(PATIENCE)
+
+    def handle_slowly(dm):
+        began(dm)
+        release.wait(2 * PATIENCE)
+
+    mesh.agent("claude", answer_and_go_on)
+    creds = mesh.mint(**RIGHTS)
+    options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
+    web = mesh.connect("web", **options)
+    adopted = listen(web, "creds-adopted")
+    web.on_dm(handle_slowly)
+    eventually(web.conversation("claude", id="1").send("q").replies)
+    mesh.endpoint("ann").unicast(creds.id, "slow")
+    began.wait()
+    mint_again(mesh, creds, same_key=same_key)
+    adopted.wait()
+    finish.set()
+    (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
+    try:
+        assert turn.result(PATIENCE).text == "the answer"
+    finally:
+        release.set()
+
+
+def test_a_turn_outlives_two_mints(mesh):
+    bob = mesh.connect("bob")
+    creds = mesh.mint(**RIGHTS)
+    web = mesh.connect("web", creds=creds)
+    turn = web.conversation("bob").send("q")
+    question = bob.receive(PATIENCE)
+    for _ in range(2):
+        fresh = mint_again(mesh, creds)
+        eventually(lambda fresh=fresh: web.id == fresh.id)
+    eventually(lambda: all(each.drained.is_set for each in web._sessions._successions))
+    time.sleep(1)  # A session with nothing to stay for would have left by now.
+    question.reply("final")
+    assert turn.result(PATIENCE).text == "final"
+    eventually(lambda: is_retired(web))
+
+
+def test_a_peer_that_never_reads_leaves_the_old_inbox_to_a_sibling_that_does(mesh, monkeypatch):
+    monkeypatch.setattr(succession, "_STALL_TIMEOUT", 1)
+    creds = mesh.mint(**RIGHTS)
+    silent = mesh.connect("desk", creds=creds, store=":memory:")
+    reader = mesh.connect("desk", creds=creds)
+    dms = Seen()
+
+    @reader.on_dm
+    def handle_slowly(dm):
+        time.sleep(0.06)
+        dms(dm)
+
+    ann = mesh.endpoint("ann")
+    for number in range(80):
+        ann.unicast(creds.id, str(number))
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: silent.id == fresh.id and is_retired(silent))
+    assert dms.wait(80) and dms.texts == [str(number) for number in range(80)]

@@ -204,14 +204,13 @@ def test_setting_our_own_clock_takes_nobody_offline(mesh, wire, monkeypatch):
     assert all(view.fresh for view in views)
 
 
-def test_a_replayed_goodbye_takes_no_peer_offline_that_has_come_back(mesh, proxy, wire):
+@pytest.mark.parametrize(("old", "new"), [("offline", "idle"), ("idle", "offline")])
+def test_an_old_row_from_a_lagging_replica_changes_nothing(mesh, proxy, wire, old, new):
     make_bucket(wire)
-    put_row(wire, "local.ann", status="offline")
-    put_row(wire, "local.ann")
+    put_row(wire, "local.ann", status=old)
+    put_row(wire, "local.ann", status=new)
     me = mesh.endpoint("me", servers=proxy.url, **ONLOOKER)
-    events = listen(me, "presence")
-    me.start()
-    events.wait()
+    assert statuses(me.start().roster()) == {"ann": new}
 
     def stand_in_for_a_replica_that_is_behind(frame):
         if frame.subject != ROWS + "local.ann":
@@ -219,12 +218,12 @@ def test_a_replayed_goodbye_takes_no_peer_offline_that_has_come_back(mesh, proxy
         verb, subject, sid, reply, *_ = frame.line.split()
         tokens = reply.split(b".")
         tokens[-4] = b"1"
-        body = frame.body.replace(b'"idle"', b'"offline"')
+        body = frame.body.replace(new.encode(), old.encode())
         line = b" ".join((verb, subject, sid, b".".join(tokens), b"%d" % len(body)))
         return line + b"\r\n" + body + b"\r\n"
 
     proxy.to_client = stand_in_for_a_replica_that_is_behind
     me.reconnect()
     put_row(wire, "local.ben")
-    assert [event.type for event in events.wait(2)] == ["join", "join"]
-    assert statuses(me.roster()) == {"ann": "idle", "ben": "idle"}
+    me.wait_for_peer("ben")
+    assert statuses(me.roster()) == {"ann": new, "ben": "idle"}

@@ -16,7 +16,7 @@ from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer
 from cotal_sync._nats.watch import BucketWatch, Entry
-from cotal_sync._rules.roster import Moment, is_live
+from cotal_sync._rules.roster import Moment
 from cotal_sync._wire.presence import MAINTENANCE_KEY
 from cotal_sync.errors import CotalError
 
@@ -123,7 +123,7 @@ class PresenceWatch:
         cache = self._cache
         watch = self._watches.current
         now = steady_ms()
-        if entry.key != MAINTENANCE_KEY:
+        if entry.key != MAINTENANCE_KEY and not self._watches.is_superseded(entry):
             self._apply(entry, now)
         if not self._freshness.populated and watch:
             self._freshness.populated = watch.complete
@@ -138,11 +138,9 @@ class PresenceWatch:
             self._freshness.calibrate(steady_time, broker_time)
             as_of = max(as_of, broker_time)
         moment = Moment(as_of, now_ms(), self._freshness.heard(now, as_of))
-        # A new watch may be on a replica that is behind, where a peer that is back has still gone.
-        is_old = entry.revision <= self._watches.last_revision
         if entry.value is None:
-            change = None if is_old else cache.roster.remove(entry.key)
-        elif (row := cache.decode(entry.key, entry.value)) and (is_live(row) or not is_old):
+            change = cache.roster.remove(entry.key)
+        elif row := cache.decode(entry.key, entry.value):
             change = cache.roster.put(entry.key, row, entry.stored, moment)
             if entry.key == self._ctx.identity.id:
                 self._writer.observe(row, entry, moment)

@@ -19,6 +19,7 @@ from cotal_sync._engine.receiving.unread import DmDispatcher
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.jetstream import is_transient
 from cotal_sync._nats.scope import Timer, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import Match, Sibling
@@ -190,9 +191,13 @@ class Inbox(DmDispatcher):
         with contextlib.suppress(CotalError):
             reading = self.durable.last_dm_seq(conn, info)
             last = await with_timeout(answered_by - monotonic(), reading, "reading the DM stream")
-        while info["num_pending"] if last is None else info["delivered"]["stream_seq"] < last:
+        while _has_undelivered(info, last):
             await asyncio.sleep(_DRAIN_STEP)
-            info = await self.consumer.check(conn)
+            try:
+                info = await self.consumer.check(conn)
+            except CotalError as error:
+                if conn.closed or not is_transient(error):
+                    raise
         await conn.flush()  # The last copies may still be on their way.
         while self.overflow.waiting:
             await asyncio.sleep(_DRAIN_STEP)
@@ -373,3 +378,10 @@ class Inbox(DmDispatcher):
         attempt = DeliveryAttempt(inbound, self, None)
         attempt.settled = True
         return attempt
+
+
+def _has_undelivered(info: Json, last_seq: int | None) -> bool:
+    """Whether an inbox has yet to deliver a DM: its stream's last for it, if that is known."""
+    if last_seq is None:
+        return bool(info["num_pending"])
+    return bool(info["delivered"]["stream_seq"] < last_seq)
