@@ -228,7 +228,7 @@ class TurnDriver:
         evidence = Evidence(
             sighting.view_of(turn.peer),
             read_seq=self._fetch(turn, deadline, patience),
-            now=0,
+            now=0,  # The transaction that weighs it has the store's clock.
             contended=contended,
             presence_ttl=self._session.settings.presence_ttl,
             moved_on_ts=self._moved_on_ts(turn, sighting, deadline),
@@ -237,10 +237,7 @@ class TurnDriver:
         )
         need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
         if need is _Need.BARRIER:
-            current, _ = self.load(turn.id, evidence.read_seq or 0)
-            spell = turn_ending.deciding_spell(current, evidence.view)
-            work = partial(reader.engine.send_barrier, (turn.id, spell))
-            barrier = reader.call("reading the inbox", work, deadline)
+            barrier = self._send_barrier(reader, turn.id, evidence.view, deadline)
             read_seq = self._fetch(turn, deadline, patience, barrier)
             evidence = evidence._replace(read_seq=read_seq, is_all=True)
             need = records.change(self._store, turn.id, partial(_weigh, evidence, turn.peer))
@@ -251,12 +248,18 @@ class TurnDriver:
 
     def _is_stranded(self, turn: TurnRecord, reader: TurnSession) -> bool:
         """Whether a turn's replies go to an id for which this process has no creds."""
-        is_ours = turn.sender["id"] == reader.engine.turn_sender()["id"]
-        return (
-            bool(self._engine.credential)
-            and not (is_ours or turn.finished)
-            and turn.phase == "open"
-        )
+        if not self._engine.credential or turn.finished or turn.phase != "open":
+            return False
+        return bool(turn.sender["id"] != reader.engine.turn_sender()["id"])
+
+    def _send_barrier(
+        self, reader: TurnSession, turn_id: str, view: AgentView, deadline: float
+    ) -> int:
+        """Every try at ending a turn at one status of its agent's shares one barrier."""
+        with self._store.transaction(write=False) as tx:
+            spell = turn_ending.deciding_spell(records.get(tx, turn_id), view)
+        work = partial(reader.engine.send_barrier, (turn_id, spell))
+        return reader.call("reading the inbox", work, deadline)
 
     def _is_from_lost_stream(self, turn: TurnRecord) -> bool:
         """Whether a turn's sequences are those of an earlier broker at this address."""

@@ -87,6 +87,8 @@ def _end_at_final(turn: TurnRecord) -> None:
 
 def note_stranded(turn: TurnRecord, now: float) -> None:
     """Fail a turn whose replies we cannot read, unless a process that can soon does."""
+    if turn.finished:
+        return
     if turn.stranded_since is None:
         turn.stranded_since = now
     if turn.final_seq is not None and not turn.to_agent:
