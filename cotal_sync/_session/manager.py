@@ -394,6 +394,7 @@ class SessionManager:
             return
         for each in stopping:
             each.runner.await_stop(deadline)
+            each.store.close()
         self._report_stop(session)
 
     def _report_stop(self, session: Session) -> None:

@@ -233,3 +233,4 @@ def _with_listeners(registrations: Registrations, events: tuple[str, ...]) -> Re
 def _stop(session: Session) -> None:
     session.runner.begin_stop(STOP_TIMEOUT)
     session.closed.wait(math.inf)
+    session.store.close()

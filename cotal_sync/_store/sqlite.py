@@ -18,6 +18,7 @@ from cotal_sync._runtime.threads import new_rlock
 from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
 
 _RETRY = 0.002
+_CLOSE_PATIENCE = 0.1
 
 
 class _ProcessLock:
@@ -99,9 +100,13 @@ class SqliteDatabase:
             raise DatabaseError(str(error)) from error
 
     def close(self) -> None:
-        if self._path is not None:
-            with _process.lock:
+        # A stop has a deadline, which another store's transaction must not use up.
+        lock = _process.lock
+        if self._path is not None and lock.acquire(timeout=_CLOSE_PATIENCE):
+            try:
                 self._drop_connection()
+            finally:
+                lock.release()
 
     def _try_begin(self, write: bool, deadline: float) -> sqlite3.Connection | None:
         """None if another process is in the way, and there is time to try again."""

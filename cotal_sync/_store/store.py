@@ -99,6 +99,7 @@ class Store:
         return True
 
     def close(self) -> None:
+        """Let go of the connections that are not in use. A later transaction opens another."""
         if self._database:
             self._database.close()
 

@@ -9,6 +9,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import cotal_sync
@@ -17,7 +18,7 @@ from cotal_sync._engine import Exchange, UnreadDm
 from cotal_sync._store import schema
 from cotal_sync._store.location import locate
 from cotal_sync._store.store import Store
-from tests.support import PATIENCE
+from tests.support import PATIENCE, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 fork = multiprocessing.get_context("fork")
@@ -181,3 +182,22 @@ def test_the_unread_dms_of_a_random_address_go_once_its_inbox_is_30_days_old(sto
             4,
             5,
         ]
+
+
+def test_a_stopped_endpoint_leaves_its_store_closed(mesh, store_location):
+    def open_handles():
+        if not store_location.startswith("postgresql://"):
+            return [each for each in psutil.Process().open_files() if each.path == store_location]
+        import psycopg
+
+        others = "datname = current_database() AND application_name = 'cotal-sync'"
+        with psycopg.connect(store_location) as connection:
+            return connection.execute(f"SELECT pid FROM pg_stat_activity WHERE {others}").fetchall()
+
+    mesh.agent("claude")
+    web = mesh.endpoint("web", store=store_location)
+    answer = web.ask("claude", "q")  # It keeps its session from being collected.
+    assert open_handles()
+    web.stop()
+    eventually(lambda: not open_handles())
+    assert answer.text == "answer to: q"
