@@ -53,7 +53,8 @@ def attribute(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | Unattributed:
         if not _is_answered_by_another(turn, dm):
             continue
         is_namesake = _is_from_namesake(dm, turn)
-        if turn.may_change_hands or (is_namesake and dm.holds_name):
+        is_next_holder = turn.may_change_hands and _holds_role(dm, turn)
+        if is_next_holder or (is_namesake and dm.holds_name):
             asked.append(turn)
         elif is_namesake and dm.deliveries < _PUT_OFF_FOR_ROSTER:
             return Unattributed.TOO_EARLY
@@ -89,10 +90,13 @@ def _is_from_namesake(dm: Dm, turn: TurnRecord) -> bool:
     return is_same_name and owner_of(sender["id"]) == owner_of(turn.peer)
 
 
+def _holds_role(dm: Dm, turn: TurnRecord) -> bool:
+    return bool(dm.envelope["from"].get("role") == turn.role)
+
+
 def _may_yet_claim(turn: TurnRecord, dm: Dm) -> bool:
     if turn.untaken:
-        holds_role = dm.envelope["from"].get("role") == turn.role
-        return holds_role and dm.deliveries < _PUT_OFF_WHILE_UNTAKEN
+        return _holds_role(dm, turn) and dm.deliveries < _PUT_OFF_WHILE_UNTAKEN
     return turn.phase == "sending" and dm.deliveries < _PUT_OFF_WHILE_SENDING
 
 

@@ -144,7 +144,7 @@ class Checker:
         """A turn that is done has had them all, and any other has had the first few."""
         replies = _grouped(self._streams.replies, lambda reply: reply.answers)
         for turn in self._history[TurnEnded]:
-            expected = _replies_due(turn, replies[turn.number])
+            expected = _replies_due(replies[turn.number])
             seqs = tuple(reply.seq for reply in expected)
             if turn.state == "done":
                 right = turn.seqs == seqs and any(reply.last for reply in expected)
@@ -326,19 +326,17 @@ class Checker:
         )
 
 
-def _replies_due(turn, replies):
-    """The replies to a turn's question from the peer that first reached it, up to its answer.
+def _replies_due(replies):
+    """The replies to a turn's question, up to its first answer.
 
     A worker that is killed in the middle of a question leaves it to be run again, perhaps by the
     other, so there can be more.
     """
-    first = next((reply for reply in replies if reply.seq in turn.seqs), None)
     due = []
     for reply in replies:
-        if first is None or reply.sender == first.sender:
-            due.append(reply)
-            if reply.last:
-                break
+        due.append(reply)
+        if reply.last:
+            break
     return due
 
 

@@ -40,7 +40,6 @@ class StoredReply(NamedTuple):
 
     seq: int
     answers: int
-    sender: str
     last: bool
 
 
@@ -126,8 +125,7 @@ class Auditor:
             key = data.get("number", envelope["id"])
             dms.append(StoredDm(seq, key, seq <= floors.get(envelope["to"], 0)))
             if "answers" in data:
-                sender = envelope["from"]["name"]
-                replies.append(StoredReply(seq, data["answers"], sender, data["last"]))
+                replies.append(StoredReply(seq, data["answers"], data["last"]))
         return StreamContents(
             dms=dms,
             replies=replies,

@@ -50,7 +50,7 @@ SOUND = [
     *(START, START._replace(actor="worker1"), *BEATS, STOPPED),
 ]
 ROWS = [StoredDm(1, 0, True), StoredDm(2, 2, True), StoredDm(3, "an answer", False)]
-REPLIES = [StoredReply(seq, 5, "worker0", last=seq == 13) for seq in TURN.seqs]
+REPLIES = [StoredReply(seq, 5, last=seq == 13) for seq in TURN.seqs]
 STREAMS = StreamContents(ROWS, REPLIES, [], tasks_stored=1, posts_stored=4, leftover_consumers=[])
 
 STALL = Injected("stall_link", "sender0", 16.0, 19.0)
@@ -124,9 +124,6 @@ PLANTED = {
         "a turn with its replies out of order": changed(TURN, seqs=(12, 11, 13)),
         "a turn with a reply twice": changed(TURN, seqs=(11, 11, 12, 13)),
         "a failed turn with a gap": changed(TURN, state="failed", seqs=(12,)),
-        "a turn with two holders' replies": {
-            "replies": [REPLIES[0]._replace(sender="worker1"), *REPLIES[1:]]
-        },
     },
     "durable_posts_reach_every_member": {"a durable post that one misses": {"remove": [SEEN[3]]}},
     "live_posts_have_no_gaps": {
@@ -186,9 +183,7 @@ ALLOWED = {
     "a message handled twice": {"add": [Handled(0, 3.0)]},
     "an unconfirmed DM that was stored": {"add": [Handled(4, 3.0)]} | also_stored(4, True),
     "a failed turn with its first reply": changed(TURN, state="failed", seqs=(11,)),
-    "a question that is answered again": {
-        "replies": [*REPLIES, StoredReply(14, 5, "worker0", last=True)]
-    },
+    "a question that is answered again": {"replies": [*REPLIES, StoredReply(14, 5, last=True)]},
     "a live post that is made during a restart": {
         "remove": SEEN[1:3],
         "add": [*RESTART, SEEN[2]._replace(session=3.0, at=4.0)],

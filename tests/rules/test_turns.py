@@ -294,3 +294,14 @@ def test_a_workers_later_reply_that_is_noted_first_hides_no_earlier_one():
     task = open_turn(peer=None, role="r", after_seq=39, question_seq=1)
     turn_replies.add_reply(task, dm(42, from_agent=False, replyTo="q", parts=[PROGRESS]))
     assert turns.unread_after(task) == 39
+
+
+def test_only_a_holder_of_its_role_takes_a_task_over_and_nobody_takes_over_a_dm():
+    def outcome(role, **members):
+        turn = open_turn(peer="local.first", role=role, **members)
+        answer = dm(5, "local.next", from_agent=False, replyTo="q", contextId="context")
+        return turn_replies.attribute(answer, [turn]) is turn
+
+    assert outcome("r", is_task=True)
+    assert not outcome("another", is_task=True)
+    assert not outcome("r", is_task=False)
