@@ -37,6 +37,8 @@ from cotal_sync.errors import (
 )
 from cotal_sync.types import Health
 
+#: The most seconds by which a failed start overruns its deadline, to leave no thread behind.
+_TIDYING_OVERRUN = 0.25
 _HEALTH_TIMEOUT = 1.0
 
 
@@ -376,7 +378,7 @@ class SessionManager:
         # Tidying up comes out of the same deadline, and a stalled link uses all it gets.
         left = 0 if isinstance(error, KeyboardInterrupt) else deadline - monotonic()
         session.runner.begin_stop(min(0.5, max(0.1, left)))
-        session.runner.await_stop(monotonic())
+        session.runner.await_stop_until(monotonic() + min(2.0, max(0, left) + _TIDYING_OVERRUN))
 
     def stop(self, timeout: float | None) -> None:
         timeout = self._stop_timeout() if timeout is None else check_timeout(timeout)

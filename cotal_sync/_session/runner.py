@@ -66,6 +66,13 @@ class EngineRunner:
         if self.closed.wait(deadline + GRACE):
             self._join_threads(max(0.05, min(GRACE, deadline - monotonic())))
 
+    def await_stop_until(self, deadline: float) -> None:
+        """Like ``await_stop``, for a caller that has no grace to give. The stop goes on alone."""
+        if self.closed.wait(deadline):
+            self.workers.join(deadline)
+            if self._ends_loop:
+                self._portal.join(deadline)
+
     def stop_when_dropped(self, session: object) -> None:
         finalizer = weakref.finalize(session, self.stop_dropped)
         finalizer.atexit = False

@@ -1,7 +1,9 @@
 """Callers, peers, and what a stop does with each kind of unfinished work."""
 
+import math
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cotal_sync
+from cotal_sync._engine.engine import Engine
+from cotal_sync._nats.scope import poll
+from cotal_sync._session import runner
 from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate, lasting, send_all
 
@@ -253,3 +258,23 @@ def test_an_exception_in_read_state_is_reported(mesh):
     bob.serve_liveness("manager", lambda: {}["missing"])
     assert bob.probe_liveness("manager", PATIENCE).responder == "unknown"
     assert repr(errors.wait()[0]) == "KeyError('missing')"
+
+
+def test_a_start_that_times_out_does_not_wait_for_a_slow_tidying_up(
+    mesh, proxy, monkeypatch, background
+):
+    may_stop = threading.Event()
+    stop = Engine.stop
+
+    async def stop_slowly(engine, timeout, *, exiting):
+        await poll(may_stop.is_set, math.inf)
+        await stop(engine, timeout, exiting=exiting)
+
+    monkeypatch.setattr(Engine, "stop", stop_slowly)
+    monkeypatch.setattr(runner, "GRACE", 10 * PATIENCE)
+    proxy.to_client = lambda frame: False
+    starting = background(mesh.endpoint("web", servers=proxy.url).start, 0.3)
+    try:
+        assert isinstance(starting.exception(PATIENCE), cotal_sync.CotalError)
+    finally:
+        may_stop.set()
