@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from cotal_sync.testing import LocalMesh
 from tests.support import postgres
+from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
 from tests.support.wire import Wire
 
@@ -75,7 +76,15 @@ def make_mesh(cleanup):
 
 @pytest.fixture
 def make_wire(cleanup):
-    return lambda mesh, **options: cleanup.enter_context(contextlib.closing(Wire(mesh, **options)))
+    def make(mesh, **options):
+        wire = Wire(mesh, **options)
+        closer = cleanup.enter_context(contextlib.ExitStack())
+        closer.callback(wire.close)
+        if isinstance(mesh, Cluster):
+            mesh.before_stop.push(closer)
+        return wire
+
+    return make
 
 
 @pytest.fixture

@@ -78,6 +78,6 @@ def test_an_old_inbox_is_not_left_before_it_has_caught_up(make_wire):
             sender.unicast(creds.id, "before the mint")
             mint_again(cluster, creds)
             eventually(lambda: desk.id != creds.id, ELECTION)
-            eventually(lambda: is_retired(desk) or barriers(make_wire(cluster)), ELECTION)
+            eventually(lambda: is_retired(desk) or barriers(wire), ELECTION)
         eventually(lambda: is_retired(desk), ELECTION)
         eventually(lambda: dms.texts == ["before the mint"])

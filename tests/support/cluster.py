@@ -81,6 +81,8 @@ class Cluster(LocalMesh):
     def __init__(self, *args, node_config=lambda index: {}, advertise=True, **options):
         self._advertise = advertise
         self.nodes = []
+        #: For plain nats-py clients, which can fail or spin if the nodes end one after another.
+        self.before_stop = contextlib.ExitStack()
         self._node_config = node_config
         self._program = options.get("server") or find_server()
         super().__init__(*args, **options)
@@ -88,6 +90,10 @@ class Cluster(LocalMesh):
     @property
     def urls(self):
         return [node.url for node in self.nodes]
+
+    def stop(self):
+        self.before_stop.close()
+        super().stop()
 
     def node_of(self, endpoint):
         """The node that an endpoint is connected to, or None."""

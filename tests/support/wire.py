@@ -50,8 +50,6 @@ class Wire:
     def __init__(self, mesh, **options):
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        # nats-py's own task can fail if a cluster's nodes end one after another as it reconnects.
-        self._loop.set_exception_handler(lambda *_: None)
         self._thread.start()
         self._folder = tempfile.TemporaryDirectory()
         if mesh.auth:
