@@ -137,8 +137,8 @@ class Turn:
     def confirmed(self) -> bool:
         """Whether the turn has ended, and it is known how.
 
-        An agent's row shows only how its latest turn ended. So this is False if no process was
-        watching then: a ``done`` turn may have been cut short, and a failure may be another
+        An agent's row shows only how its latest turn ended. So this is False if no process saw
+        the row then: a ``done`` turn may have been cut short, and a failure may be another
         asker's.
         """
         return self.done() and not self._record.end_unseen

@@ -277,7 +277,7 @@ class TurnDriver:
         if self._engine.credential or not any(map(failure_in, view.idle_rows)):
             return None
         turn, _ = self.load(turn.id, turn.read_seq)
-        if not turn.last_seq or view.followed_since <= turn.last_ts:
+        if not turn.last_seq or view.saw_all(turn.last_ts):
             return None
         read = partial(self._engine.read_dms, _ANYBODY, turn.peer, turn.last_seq)
         for dm in self._session.call("reading the DM stream", read, deadline).dms:

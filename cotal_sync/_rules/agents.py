@@ -28,8 +28,21 @@ class AgentView(NamedTuple):
     idle_rows: tuple[Json, ...] = ()
     #: Whether the roster is fresh, so that a row's presence or absence can be believed.
     trusted: bool = False
-    #: The peer's stamp from which ``idle_rows`` is complete. Presence keeps no history.
+    #: The peer's stamp from which it has been watched. Presence keeps no history.
     followed_since: float = math.inf
+    #: Its stamps on the statuses just before which the watch may have missed an idle spell.
+    gaps: tuple[float, ...] = ()
+    #: Those of ``gaps`` at which it went back to work after a moment. A wait for a person is
+    #: hardly so brief, so it had very likely ended a turn.
+    resumptions: tuple[float, ...] = ()
+
+    def saw_all(self, since: float, until: float = math.inf) -> bool:
+        """Whether ``idle_rows`` has every idle spell between two of the peer's stamps."""
+        return self.followed_since <= since and not any(since <= gap <= until for gap in self.gaps)
+
+    def turn_ends(self) -> list[float]:
+        """The stamps at which the peer is known or likely to have ended a turn, in order."""
+        return sorted([*map(status_since, self.idle_rows), *self.resumptions])
 
     def is_current(self, idle: Json) -> bool:
         """Whether the peer is still in the spell of idleness that this row shows."""

@@ -179,7 +179,7 @@ def _leave_out_later_turns(
 ) -> None:
     """Make the last of ``replies`` that came in the question's own turn the turn's last."""
     first_ts = replies[0][1]["ts"]
-    for ended in map(status_since, view.idle_rows):
+    for ended in view.turn_ends():
         if ended <= first_ts:
             continue
         seq, ts = max((seq, each["ts"]) for seq, each in replies if each["ts"] <= ended)
@@ -187,7 +187,7 @@ def _leave_out_later_turns(
         if not _may_be_unread(evolve(turn, last_ts=ts), view):
             turn.last_seq = seq
             turn.last_ts = ts
-            turn.end_unseen = view.followed_since > first_ts
+            turn.end_unseen = not view.saw_all(min(turn.busy_ts or first_ts, first_ts), ended)
             return
 
 
@@ -207,7 +207,7 @@ def _may_be_unread(turn: TurnRecord, view: AgentView) -> bool:
     """Whether every reply came while the agent was still at work on another message."""
     if not turn.busy_ts or view.followed_since > turn.last_ts:
         return False
-    return not any(turn.busy_ts < status_since(row) < turn.last_ts for row in view.idle_rows)
+    return not any(turn.busy_ts < ended < turn.last_ts for ended in view.turn_ends())
 
 
 def _has_stayed_idle(row: Json) -> bool:
@@ -228,7 +228,8 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
     view = evidence.view
     was_finished = turn.finished
     first = _first_idle_since_reply(turn, view) or idle
-    unseen = view.followed_since > turn.last_ts or status_since(idle) > status_since(first)
+    ended = status_since(idle)
+    unseen = ended > status_since(first) or not view.saw_all(turn.last_ts, ended)
     condition = _new_failure(turn, idle)
     if condition and not (unseen and _had_moved_on(turn, idle, evidence)):
         fail(turn, "condition", condition)
@@ -249,13 +250,16 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
 
 
 def _had_moved_on(turn: TurnRecord, idle: Json, evidence: Evidence) -> bool:
-    """Whether the agent had answered us, and turned to another asker, before it failed.
+    """Whether the agent had answered us, and turned to another message, before it failed.
 
     A lone reply may be a mere "on it", and what failed one turn has often failed the one before.
     """
-    if evidence.moved_on_ts is None or turn.final_seq in (None, turn.last_seq):
+    if turn.final_seq in (None, turn.last_seq):
         return False
-    return evidence.moved_on_ts <= status_since(idle)
+    ended = status_since(idle)
+    if evidence.moved_on_ts is not None and evidence.moved_on_ts <= ended:
+        return True
+    return any(turn.last_ts <= resumed <= ended for resumed in evidence.view.resumptions)
 
 
 def _started_at(row: Json) -> float:

@@ -7,7 +7,8 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import texts
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support.wire import now_ms
 
 pytestmark = on_both_meshes
 
@@ -18,8 +19,10 @@ class Slow:
     def __init__(self):
         self.began = threading.Event()
         self.go = threading.Event()
+        self.starts = Seen()
 
     def __call__(self, turn):
+        self.starts(now_ms())
         time.sleep(0.01)  # The agent's stamps count in milliseconds.
         turn.say("on it")
         if turn.text == "question":
@@ -34,6 +37,7 @@ class Slow:
 def test_the_answer_to_a_later_plain_message_is_not_the_result(mesh, caller, kind, looks_late):
     agent = mesh.agent("claude", script := Slow(), role="helper")
     web = caller().start()
+    events = listen(web, "presence")
     turn = web.conversation("claude").send("question")
     assert script.began.wait(PATIENCE)
     web.unicast("claude", "plain") if kind == "dm" else web.anycast("helper", "plain")
@@ -41,7 +45,15 @@ def test_the_answer_to_a_later_plain_message_is_not_the_result(mesh, caller, kin
     script.go.set()
     if looks_late:
         time.sleep(0.5)
-    assert (turn.result(PATIENCE).text, turn.confirmed) == ("answer to: question", True)
+    assert turn.result(PATIENCE).text == "answer to: question"
+
+    def idle_rows():
+        rows = [event.presence for event in events if event.type == "update"]
+        return [row for row in rows if row.card.id == agent.id and row.status == "idle"]
+
+    # Now and then the broker overwrites the idle row between the two before it has delivered it.
+    _, second_start = script.starts.wait(2)
+    assert turn.confirmed == (eventually(idle_rows)[0].status_since <= second_start)
 
 
 def test_a_failure_on_a_later_plain_message_does_not_fail_the_turn(mesh, caller):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
@@ -13,16 +12,15 @@ from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.reader import PresenceReader
 from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._nats import subjects
-from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules import agents
 from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent, is_idle
 from cotal_sync._rules.roster import is_live
+from cotal_sync._rules.status_history import StatusHistory
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import fold, owner_of
 from cotal_sync.errors import CotalError
 
-_IDLE_ROWS = 32
 _SNAPSHOT_WAIT = 5.0
 _MAX_REMEMBERED = 4096
 _MAX_DEPARTED = 16
@@ -56,10 +54,8 @@ class AgentTracker:
         self.has_looked = False
         self._ctx = ctx
         self._cache = cache
-        self._idle_rows: dict[str, deque[Json]] = {}
-        #: Each agent's ``followed_since``, which holds for one connection.
-        self._followed_since: dict[str, float] = {}
-        self._followed_on: Connection | None = None
+        #: By id, with the agent that has been silent longest first.
+        self._histories: dict[str, StatusHistory] = {}
         #: For each role that was asked: who holds it, and when we looked.
         self._roles: dict[str, tuple[Holders, float]] = {}
         #: The roles whose tasks have been answered by a worker that has no roster row.
@@ -72,6 +68,7 @@ class AgentTracker:
         self.events = 0
         self.changed = Condition()
         cache.on_change = self._on_change
+        cache.on_watched = self._on_watched
 
     async def first_look(self) -> None:
         if not self.has_looked:
@@ -192,22 +189,20 @@ class AgentTracker:
         return holders_of(rows, has_unlisted_worker=role in self._unlisted_workers)
 
     def _view(self, row: Json, trusted: bool) -> AgentView:
-        peer = row["card"]["id"]
-        idle_rows = tuple(self._idle_rows.get(peer, ()))
-        since = self._followed_since.get(peer, math.inf)
-        if len(idle_rows) == _IDLE_ROWS:
-            since = max(since, idle_rows[0]["ts"])
-        return AgentView(row, (*idle_rows, row) if is_idle(row) else idle_rows, trusted, since)
+        if history := self._histories.get(row["card"]["id"]):
+            return history.view(row, trusted=trusted)
+        return AgentView(row, (row,) if is_idle(row) else (), trusted)
 
-    def _note_followed(self, row: Json) -> None:
-        conn = self._ctx.connections.conn
-        # While a link is being set up there is none, and its snapshot may arrive then.
-        is_broken = self._followed_on is not None and self._followed_on is not conn
-        if is_broken or len(self._followed_since) > _MAX_REMEMBERED:
-            self._followed_since.clear()
-        self._followed_on = conn
-        if self._cache.watching:
-            self._followed_since.setdefault(row["card"]["id"], agents.status_since(row))
+    def _on_watched(self, row: Json, skipped: int) -> None:
+        if not is_agent(row):
+            return
+        peer = row["card"]["id"]
+        history = self._histories.pop(peer, None)
+        if history and history.add(row, skipped):
+            self.note_event()
+        self._histories[peer] = history or StatusHistory(row, skipped)
+        if len(self._histories) > _MAX_REMEMBERED:
+            del self._histories[next(iter(self._histories))]
 
     def _on_change(self, row: Json) -> None:
         role = row["card"].get("role", "")
@@ -217,14 +212,9 @@ class AgentTracker:
                 del self._roles[role]
             return
         peer = row["card"]["id"]
-        self._note_followed(row)
         if len(self._changes) > _MAX_REMEMBERED:
             self._changes.clear()
         self._changes[peer] = row, monotonic()
-        if is_idle(row):
-            if len(self._idle_rows) > _MAX_REMEMBERED:
-                del self._idle_rows[next(iter(self._idle_rows))]
-            self._idle_rows.setdefault(peer, deque(maxlen=_IDLE_ROWS)).append(row)
         self._roles.pop(role, None)
         self._unlisted_workers.discard(role)
         self.note_event()

@@ -45,6 +45,8 @@ class PresenceWatch:
         self._repair: asyncio.Task[None] | None = None
         #: Whether an empty bucket was within reach at the last look, so that peers could write.
         self._was_reachable = False
+        #: A running count of the bucket's entries that were overwritten before they reached us.
+        self._skipped = 0
 
     @property
     def failure(self) -> CotalError | None:
@@ -123,6 +125,7 @@ class PresenceWatch:
         cache = self._cache
         watch = self._watches.current
         now = steady_ms()
+        self._skipped += entry.skipped
         if entry.key != MAINTENANCE_KEY and not self._watches.is_superseded(entry):
             self._apply(entry, now)
         if not self._freshness.populated and watch:
@@ -142,6 +145,8 @@ class PresenceWatch:
             change = cache.roster.remove(entry.key)
         elif row := cache.decode(entry.key, entry.value):
             change = cache.roster.put(entry.key, row, entry.stored, moment)
+            if cache.roster.rows.get(entry.key) is row:  # An offline row is stored as a copy.
+                cache.on_watched(row, self._skipped)
             if entry.key == self._ctx.identity.id:
                 self._writer.observe(row, entry, moment)
         else:
