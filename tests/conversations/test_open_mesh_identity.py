@@ -68,6 +68,25 @@ def test_a_service_whose_inbox_was_evicted_gets_what_came_since_and_nothing_twic
     assert first_dm_of_a_restart(mesh, wire, watch_presence=False) == "meanwhile"
 
 
+def test_a_dm_that_arrives_while_its_inbox_is_being_evicted_is_not_lost(mesh, wire, proxy):
+    mesh.connect("sets up the space").stop()
+    wire.limit_inboxes(4)
+    desk = handle_one_and_stop(mesh, wire, watch_presence=False)
+    for name in "abc":
+        service(mesh, name, watch_presence=False)[0].start().stop()
+    deletion = f"$JS.API.CONSUMER.DELETE.DM_main.{wire.inbox(desk)['name']}"
+
+    def send_before_the_deletion(frame):
+        if frame.subject == deletion:
+            wire.dm(desk.id, "just then")
+        return True
+
+    proxy.to_broker = send_before_the_deletion
+    service(mesh, "newcomer", servers=proxy.url, watch_presence=False)[0].start().stop()
+    assert wire.inbox(desk) is None
+    assert first_dm_of_a_restart(mesh, wire, watch_presence=False) == "just then"
+
+
 def test_a_new_lifecycle_of_a_service_gets_none_of_the_old_ones_dms(mesh, wire):
     handle_one_and_stop(mesh, wire)
     assert first_dm_of_a_restart(mesh, wire, lifecycle_uid="a" * 32) == "after the start"

@@ -81,3 +81,24 @@ def test_an_old_inbox_is_not_left_before_it_has_caught_up(make_wire):
             eventually(lambda: is_retired(desk) or barriers(wire), ELECTION)
         eventually(lambda: is_retired(desk), ELECTION)
         eventually(lambda: dms.texts == ["before the mint"])
+
+
+def test_an_inbox_that_has_yet_to_get_a_dm_is_not_evicted_as_empty(make_wire):
+    with Cluster() as cluster:
+
+        def run_service(name):
+            service = cluster.endpoint(name, timeout=ELECTION, watch_presence=False)
+            service.on_dm(Seen())
+            service.start().stop()
+            return service
+
+        cluster.connect("sets up the space", timeout=ELECTION).stop()
+        make_wire(cluster).limit_inboxes(4)
+        cluster.heal()
+        desk, *others = map(run_service, ["desk", "a", "b", "c"])
+        with cluster.lagging(make_wire(cluster).inbox(desk)["name"]):
+            make_wire(cluster).dm(desk.id)
+            run_service("newcomer")
+            names = " ".join(cluster.consumer_names("DM_main"))
+        kept = [each.id.replace(".", "-") in names for each in (desk, *others)]
+        assert (kept[0], kept.count(False)) == (True, 2)

@@ -16,7 +16,7 @@ _MAX_RECLAIMED = 4096
 # Nobody inherits a private inbox, and its own endpoint creates it again after a long outage.
 _PRIVATE_THRESHOLD = 10.0
 _LASTING_THRESHOLD = 24 * 3600.0
-#: A consumer that nobody reads. It starts where the DM stream ended at the latest eviction.
+#: A consumer that nobody reads. It starts after every DM that an evicted inbox has had.
 _EVICTION_MARK = "cotal_sync_evicted"
 
 
@@ -135,7 +135,7 @@ class DmDurable:
         """For a service that starts with no inbox: the first DM that no inbox can have had.
 
         An inbox expires only after a time without use, so it has had none that is newer than
-        that. One that was evicted has had none since the eviction.
+        that. One that was evicted has had none since the eviction mark.
         """
         identity = self._ctx.identity
         if self.stream_created or identity.private or not identity.actor.startswith("svc_"):
@@ -176,13 +176,18 @@ class DmDurable:
         A service that has a new name for each run leaves one behind every time, for a day.
         """
         consumers = await jetstream.list_consumers(conn, self.stream)
-        unused = sorted(filter(_is_unused, consumers), key=_last_used)
-        is_marked = any(info["name"] == _EVICTION_MARK for info in consumers)
-        evicted = unused[: (1 if is_marked else 2) + len(consumers) // 10]
-        for info in evicted:
-            await jetstream.find(conn, subjects.consumer_delete(self.stream, info["name"]))
+        marks = [info for info in consumers if info["name"] == _EVICTION_MARK]
+        wanted = (1 if marks else 2) + len(consumers) // 10
+        evicted: list[Json] = []
+        for info in sorted(filter(_is_unused, consumers), key=_last_used):
+            # In a cluster an inbox can be behind its stream, and only look empty.
+            if await self.last_dm_seq(conn, info) <= _last_seq_passed(info):
+                await jetstream.find(conn, subjects.consumer_delete(self.stream, info["name"]))
+                evicted.append(info)
+            if len(evicted) == wanted:
+                break
         if evicted:
-            await self._mark_eviction(conn)
+            await self._mark_eviction(conn, max(map(_last_seq_passed, evicted + marks)) + 1)
             self._ctx.warn(
                 "inboxes-evicted",
                 f"{self.stream} had as many consumers as the broker allows, so {len(evicted)} "
@@ -190,10 +195,9 @@ class DmDurable:
                 "in each run, or a shorter inactive_threshold",
             )
 
-    async def _mark_eviction(self, conn: Connection) -> None:
+    async def _mark_eviction(self, conn: Connection, start: int) -> None:
         """Keep an evicted service from being given again the DMs that it has handled."""
         ctx = self._ctx
-        start = (await provision.stream_info(conn, self.stream))["state"]["last_seq"] + 1
         nobody = f"local.{_EVICTION_MARK}"
         config = streams.dm_durable(ctx.space, _EVICTION_MARK, nobody, ctx.settings.ack_wait, start)
         config["inactive_threshold"] = streams.nanos(_LASTING_THRESHOLD)
@@ -225,6 +229,11 @@ def _is_unused(info: Json) -> bool:
     by_default = info["config"].get("inactive_threshold") == streams.nanos(_LASTING_THRESHOLD)
     in_use = info["num_waiting"] or info["num_pending"] or info["num_ack_pending"]
     return by_default and info["name"].startswith("dm_") and not in_use
+
+
+def _last_seq_passed(info: Json) -> int:
+    """The stream's sequence up to which a consumer has nothing more to deliver."""
+    return int(max(info["delivered"]["stream_seq"], info["config"].get("opt_start_seq", 1) - 1))
 
 
 def _last_used(info: Json) -> float:
