@@ -26,6 +26,8 @@ _POLL_INTERVAL = 0.1
 _STALL_TIMEOUT = 10.0
 #: The same for a sibling that has a DM in hand, since its handler may be slow.
 _SLOWEST_SIBLING = 600.0
+#: Seconds before the old creds expire at which no sibling is waited for any longer.
+_LAST_CALL = 60.0
 
 
 class Succession:
@@ -136,14 +138,21 @@ class Succession:
         old = self._old
         await self._count_unsettled()
         has_dms = self._reads_dms and (self._unsettled or self._holds_dms())
-        # A peer that has never read a DM must not take those that a sibling is working through.
-        patience = _SLOWEST_SIBLING if self._is_held_elsewhere else _STALL_TIMEOUT
-        self._takes_dms = self._takes_dms or monotonic() - self._progressed_at >= patience
+        self._takes_dms = self._takes_dms or monotonic() - self._progressed_at >= self._patience()
         if has_dms and self._takes_dms:
             old.inbox.move_unread_to_store()
         # One of the running calls is this one.
         has_calls = self._old_calls.running > 1 or old.inbox.asks.questions.open
         return bool(has_dms or has_calls or old.pending_sends() or old.pools.load)
+
+    def _patience(self) -> float:
+        """For how long a peer that has never read a DM leaves a stalled inbox to its siblings."""
+        has_reader = self._new.inbox.pool or self._new.receives.polling
+        credential = self._old.ctx.credential
+        is_last_call = credential and credential.expired(time.time() + _LAST_CALL)
+        if self._is_held_elsewhere and not (has_reader or is_last_call):
+            return _SLOWEST_SIBLING
+        return _STALL_TIMEOUT
 
     def report_leftovers(self) -> None:
         old = self._old.ctx
@@ -186,7 +195,10 @@ class Succession:
                 self._unsettled = count
 
     def _note_progress(self, info: Json) -> None:
-        self._is_held_elsewhere = info["num_ack_pending"] > len(self._old.inbox.known_not_replies())
+        inbox = self._old.inbox
+        is_alone = inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
+        unexplained = info["num_ack_pending"] - len(inbox.known_not_replies())
+        self._is_held_elsewhere = unexplained > 0 and not is_alone
         if info["ack_floor"]["stream_seq"] != self._ack_floor:
             self._ack_floor = info["ack_floor"]["stream_seq"]
             self._progressed_at = monotonic()

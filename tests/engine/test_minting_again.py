@@ -634,3 +634,36 @@ def test_a_peer_that_never_reads_leaves_the_old_inbox_to_a_sibling_that_does(mes
     fresh = mint_again(mesh, creds)
     eventually(lambda: silent.id == fresh.id and is_retired(silent))
     assert dms.wait(80) and dms.texts == [str(number) for number in range(80)]
+
+
+def test_dms_that_an_ask_handed_back_are_not_taken_to_be_a_siblings(mesh, wire, monkeypatch):
+    monkeypatch.setattr(succession, "_STALL_TIMEOUT", 1)
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.connect("desk", creds=creds)
+    mesh.connect("ann").on_dm(echo)
+    wire.dm(creds.id, "unread")
+    desk.ask("ann", "q")
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: desk.id == fresh.id and is_retired(desk))
+    assert desk.receive(PATIENCE).text == "unread"
+
+
+@pytest.mark.parametrize("reason", ["it begins to read", "the old creds will expire"])
+def test_a_sibling_that_died_with_a_dm_is_not_waited_for(mesh, wire, monkeypatch, reason):
+    monkeypatch.setattr(succession, "_STALL_TIMEOUT", 1)
+    will_expire = reason == "the old creds will expire"
+    creds = mesh.mint(**RIGHTS, ttl=55 if will_expire else None)
+    desk = mesh.connect("desk", creds=creds)
+    wire.dm(creds.id, "taken by the sibling")
+    wire.dm(creds.id, "unread")
+    taken = wire.subscribe("_INBOX.sibling")
+    pull = f"$JS.API.CONSUMER.MSG.NEXT.DM_main.{wire.inbox(desk)['name']}"
+    wire.publish(pull, b"1", reply="_INBOX.sibling")
+    taken.wait()
+    fresh = mint_again(mesh, creds)
+    eventually(lambda: desk.id == fresh.id)
+    if will_expire:
+        eventually(lambda: is_retired(desk))
+    else:
+        eventually(lambda: all(each.drained.is_set for each in desk._sessions._successions))
+    assert "unread" in (desk.receive(PATIENCE).text for _ in range(2))
