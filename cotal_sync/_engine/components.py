@@ -313,10 +313,17 @@ class Components:
     async def say_goodbye(self, conn: Connection, deadline: float) -> None:
         self._end_rebinds()
         await asyncio.gather(
-            self.writer.say_goodbye(conn),
+            self._leave_roster(conn),
             self._leave(conn, deadline),
             self._close_inbox(conn, deadline),
         )
+
+    async def _leave_roster(self, conn: Connection) -> None:
+        if self.writer.learns_from_watch:
+            await self.writer.say_goodbye(conn)
+            await self.watch.retire()
+        else:
+            await asyncio.gather(self.writer.say_goodbye(conn), self.watch.retire())
 
     async def _close_inbox(self, conn: Connection, deadline: float) -> None:
         await self.inbox.overflow.flush(deadline)
@@ -324,7 +331,7 @@ class Components:
         await best_effort(conn.flush(), deadline)
 
     async def _leave(self, conn: Connection, deadline: float) -> None:
-        """End the watches, and see that the broker has read every ack."""
-        await best_effort(asyncio.gather(self.watch.retire(), self.registry.retire()), deadline)
+        """End the registry's watch, and see that the broker has read every ack."""
+        await best_effort(self.registry.retire(), deadline)
         await best_effort(conn.outlast_pulls(), deadline)
         await best_effort(conn.flush(), deadline)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,9 +134,16 @@ def test_a_killed_sibling_takes_its_status_with_it_after_a_ttl(mesh, wire, start
 
 
 @pytest.mark.mesh(auth=True)
-def test_siblings_that_may_not_read_the_bucket_learn_from_their_watches(mesh, wire):
+def test_siblings_that_may_not_read_the_bucket_learn_from_their_watches(mesh, proxy, wire):
+    def deliver_rows_late(frame):
+        if frame.subject.startswith(ROWS):
+            time.sleep(0.05)
+        return True
+
     creds = mesh.mint(without=["$JS.API.DIRECT.GET."])
-    first, second = (mesh.connect("web", creds=creds) for _ in range(2))
+    first = mesh.connect("web", creds=creds)
+    second = mesh.connect("web", creds=creds, servers=proxy.url)
+    proxy.to_client = deliver_rows_late
     first.set_status("working")
     second.stop()
     assert wire.get("presence", creds.id)["status"] == "working"

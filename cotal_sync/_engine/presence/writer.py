@@ -79,6 +79,11 @@ class PresenceWriter:
             self._ctx.settings.heartbeat_interval, lambda: self._beat(conn)
         )
 
+    @property
+    def learns_from_watch(self) -> bool:
+        """Whether a write needs the watch to find out what a sibling has just written."""
+        return not self._may_read
+
     def pause(self) -> None:
         self._conn = None
         self._health = None
