@@ -14,6 +14,7 @@ from tests.support.presence import (
     drain_events,
     is_entry,
     make_bucket,
+    put_delivered_row,
     put_row,
     row_of,
     statuses,
@@ -83,10 +84,13 @@ def test_transitions_are_announced_and_plain_beats_are_not(mesh, wire):
     me = mesh.connect("me", **ONLOOKER)
     events, rosters = listen(me, "presence"), listen(me, "roster")
     runtime = {"id": "one", "startedAt": 1, "source": "endpoint-process"}
-    put_row(wire, "local.ann", runtime=runtime)
-    put_row(wire, "local.ann", runtime=runtime, activeAt=5)
-    put_row(wire, "local.ann", runtime=runtime | {"id": "two"})
-    put_row(wire, "local.ann", status="working", ts=now_ms() - 601_000)
+    for members in (
+        {"runtime": runtime},
+        {"runtime": runtime, "activeAt": 5},
+        {"runtime": runtime | {"id": "two"}},
+        {"status": "working", "ts": now_ms() - 601_000},
+    ):
+        put_delivered_row(wire, "local.ann", **members)
     put_row(wire, "local.Ben", ts=now_ms() - 601_000)
     assert drain_events(wire, events) == [("join", "ann"), ("update", "ann")]
     assert events[1].presence.runtime.id == "two"

@@ -27,6 +27,16 @@ def put_row(wire, key, name=None, **members):
     return wire.put("presence", key, presence_row(key, name, **members))
 
 
+def put_delivered_row(wire, key, **members):
+    """Write a row, and wait until the watches have it. The next could otherwise overwrite it."""
+    seq = put_row(wire, key, **members)
+
+    def reached():
+        return [info["delivered"]["stream_seq"] for info in wire.consumers("KV_cotal_presence")]
+
+    eventually(lambda: min(reached()) >= seq)
+
+
 def beat_until(wire, key, check):
     """Write a peer's row again and again, as a running peer does, until ``check()`` holds."""
     return eventually(lambda: put_row(wire, key) and check())

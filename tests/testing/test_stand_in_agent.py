@@ -1,11 +1,14 @@
 """The stand-in agent ties its DMs, and shows its turns, as a connector does."""
 
+import itertools
+import json
 import threading
 
 import pytest
 
 from cotal_sync import AmbiguousPeerError, UnknownPeerError, UsageError
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support.presence import ROWS
 
 
 def silent(turn):
@@ -110,22 +113,28 @@ def test_an_old_connector_ties_nothing_and_needs_a_row(mesh):
 
 @on_both_meshes
 @pytest.mark.parametrize("need", ["approval", "input"])
-def test_presence_follows_each_turn_in_order(mesh, need):
+def test_presence_follows_each_turn_in_order(mesh, wire, need):
     def script(turn):
         if turn.text == "fail":
             turn.fail("rate_limit")
         with turn.wait_for_approval() if need == "approval" else turn.wait_for_input():
             pass
 
+    def written():
+        rows = [json.loads(each.data) for each in list(writes) if each.subject == ROWS + agent.id]
+        pairs = [(row["status"], row.get("condition", {}).get("code")) for row in rows]
+        return [pair for pair, _ in itertools.groupby(pairs)]
+
     user = mesh.connect("user")
-    events = listen(user, "presence")
+    # A watch can skip a row that is overwritten at once, where a subscription gets every write.
+    writes = wire.subscribe(ROWS + ">")
     agent = mesh.agent("claude", script)
     user.unicast("claude", "fail")
     user.unicast("claude", "approve")
-    eventually(lambda: len(states(events, agent)) == 9)
+    eventually(lambda: len(written()) == 9)
     agent.stop()
-    eventually(lambda: len(states(events, agent)) == 10)
-    assert states(events, agent) == [
+    eventually(lambda: len(written()) == 10)
+    assert written() == [
         ("idle", None),
         ("working", None),
         ("working", "rate_limit"),
