@@ -137,9 +137,8 @@ class Turn:
     def confirmed(self) -> bool:
         """Whether the turn has ended, and it is known how.
 
-        An agent's row shows only how its latest turn ended. So this is False if no process saw
-        the row then: a ``done`` turn may have been cut short, and a failure may be another
-        asker's.
+        The end of an agent's turn is inferred from its status, and this is False if that left a
+        doubt. A ``done`` turn may then have been cut short, and a failure may be another asker's.
         """
         return self.done() and not self._record.end_unseen
 
@@ -334,7 +333,7 @@ class Turn:
             detail = f": {names.quoted(condition.message)}" if condition.message else ""
             why = f"ended its turn with the condition {condition.code}{detail}"
             if self._record.end_unseen:
-                why += "; that may have been a later turn, for another asker, so see replies()"
+                why += "; that may have been its turn for another message, so see replies()"
         elif reason == "stream lost":
             why = "was asked before the broker lost its DMs, so its answer cannot be followed"
         elif reason == "inbox lost":

@@ -97,7 +97,7 @@ def test_the_web_apps_routes_answer(mesh, tmp_path, monkeypatch, cleanup):
 
     assert browser.get("/review?text=x").json == {"review": "looks safe"}
     assert browser.post("/tickets/17", data={"text": "Help"}).status_code == 202
-    answered = {"state": "done", "replies": ["on it", "answer to: Help"]}
+    answered = {"state": "done", "confirmed": True, "replies": ["on it", "answer to: Help"]}
     eventually(lambda: browser.get("/tickets/17").json == answered)
 
 

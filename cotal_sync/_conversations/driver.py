@@ -19,7 +19,7 @@ from cotal_sync._conversations import records
 from cotal_sync._conversations.sending import QuestionSender
 from cotal_sync._conversations.session import TurnSession, look
 from cotal_sync._engine import stopped_error
-from cotal_sync._rules import asking, turn_ending
+from cotal_sync._rules import agent_turns, asking, turn_ending
 from cotal_sync._rules import turns as rules
 from cotal_sync._rules.agents import AgentView, Explanation, explain_unsent, failure_in, is_agent
 from cotal_sync._rules.roster import is_live
@@ -257,7 +257,8 @@ class TurnDriver:
     ) -> int:
         """Every try at ending a turn at one status of its agent's shares one barrier."""
         with self._store.transaction(write=False) as tx:
-            spell = turn_ending.deciding_spell(records.get(tx, turn_id), view)
+            turn = records.get(tx, turn_id)
+            spell = turn_ending.deciding_spell(turn, view, _replies_to_weigh(tx, turn, view))
         work = partial(reader.engine.send_barrier, (turn_id, spell))
         return reader.call("reading the inbox", work, deadline)
 
@@ -274,7 +275,7 @@ class TurnDriver:
         Only an open mesh lets us read its DMs to others.
         """
         view = sighting.view_of(turn.peer)
-        if self._engine.credential or not any(map(failure_in, view.idle_rows)):
+        if self._engine.credential or not any(failure_in(each.row) for each in view.idle_spells):
             return None
         turn, _ = self.load(turn.id, turn.read_seq)
         if not turn.last_seq or view.saw_all(turn.last_ts):
@@ -399,6 +400,8 @@ class TurnDriver:
             sent += turns.sent_to_holders(tx, role)
         planned = list(plan_sends(waiting, sent, rows, pinned, tx.now, sighting.worker_roles))
         for each in planned if save else ():
+            if each.to_agent and each.peer and (previous := turns.last_closed(tx, each.peer)):
+                each.plain_ahead = agent_turns.plain_left_by(previous, sighting.view_of(each.peer))
             turns.save(tx, each)
             if each.role and each.peer:
                 turns.pin(tx, each.context_id, each.peer)
@@ -421,10 +424,15 @@ def _weigh(evidence: Evidence, peer: str | None, turn: TurnRecord, tx: Transacti
     if turn.peer != peer:
         # A holder that has only just answered was not looked at before the fetch.
         evidence = evidence._replace(view=AgentView())
-    if turn.mixed:
-        evidence = evidence._replace(replies=turns.replies_between(tx, turn.id, 0, turn.last_seq))
+    evidence = evidence._replace(replies=_replies_to_weigh(tx, turn, evidence.view))
     turn_ending.advance(turn, evidence)
     return _Need.BARRIER if turn_ending.needs_all_replies(turn, evidence) else None
+
+
+def _replies_to_weigh(tx: Transaction, turn: TurnRecord, view: AgentView) -> list[tuple[int, Json]]:
+    if not agent_turns.may_have_ended(turn, view):
+        return []
+    return turns.replies_between(tx, turn.id, 0, turn.last_seq)
 
 
 def _are_all_busy(tx: Transaction, sighting: _engine.Sighting) -> bool:

@@ -18,36 +18,62 @@ from cotal_sync.types import WaitReason
 _FAILURES = frozenset(
     ("rate_limit", "overloaded", "auth", "billing", "budget", "request", "model", "server")
 ) | {"context", "failed"}
+#: Milliseconds within which an idle agent turns to a message that is waiting for it.
+_NEXT_TURN_MS = 1000
+
+
+class IdleSpell(NamedTuple):
+    """A time for which an agent was idle. ``until`` is as far as it is known to have lasted."""
+
+    row: Json
+    began: float
+    until: float
+    ongoing: bool = False
+
+    @classmethod
+    def shown_by(cls, row: Json) -> IdleSpell:
+        """The spell in which an idle row was written."""
+        return cls(row, status_since(row), row["ts"])
+
+    @property
+    def has_lasted(self) -> bool:
+        """Whether it was long enough to show that no message was waiting."""
+        return self.until - self.began >= _NEXT_TURN_MS
+
+    def follows(self, ts: float) -> bool:
+        """Whether it began after something that the agent stamped, even in the same millisecond."""
+        return ts < self.began or (ts == self.began and (self.ongoing or ts < self.until))
 
 
 class AgentView(NamedTuple):
-    """One peer, as this process has seen it."""
+    """One peer, as this process has seen it. Times are the peer's own stamps."""
 
     row: Json | None = None
-    #: Its recent rows with the status ``idle``, oldest first.
-    idle_rows: tuple[Json, ...] = ()
+    #: Its recent idle spells, oldest first.
+    idle_spells: tuple[IdleSpell, ...] = ()
     #: Whether the roster is fresh, so that a row's presence or absence can be believed.
     trusted: bool = False
-    #: The peer's stamp from which it has been watched. Presence keeps no history.
+    #: Since when it has been watched. Presence keeps no history.
     followed_since: float = math.inf
-    #: Its stamps on the statuses just before which the watch may have missed an idle spell.
+    #: The starts of the statuses just before which the watch may have missed an idle spell.
     gaps: tuple[float, ...] = ()
     #: Those of ``gaps`` at which it went back to work after a moment. A wait for a person is
-    #: hardly so brief, so it had very likely ended a turn.
+    #: seldom so brief, so it had most likely ended a turn.
     resumptions: tuple[float, ...] = ()
 
+    @classmethod
+    def unwatched(cls, row: Json, *, trusted: bool) -> AgentView:
+        """A peer of which only the present row is known."""
+        if not is_idle(row):
+            return cls(row, (), trusted)
+        spell = IdleSpell.shown_by(row)._replace(ongoing=True)
+        if not is_number(row.get("statusSince")):
+            spell = spell._replace(until=math.inf)  # No later look could tell that it has lasted.
+        return cls(row, (spell,), trusted)
+
     def saw_all(self, since: float, until: float = math.inf) -> bool:
-        """Whether ``idle_rows`` has every idle spell between two of the peer's stamps."""
+        """Whether ``idle_spells`` has every one between two of the peer's stamps."""
         return self.followed_since <= since and not any(since <= gap <= until for gap in self.gaps)
-
-    def turn_ends(self) -> list[float]:
-        """The stamps at which the peer is known or likely to have ended a turn, in order."""
-        return sorted([*map(status_since, self.idle_rows), *self.resumptions])
-
-    def is_current(self, idle: Json) -> bool:
-        """Whether the peer is still in the spell of idleness that this row shows."""
-        row = self.row
-        return row is not None and is_idle(row) and row["ts"] == idle["ts"]
 
 
 def is_agent(row: Json | None) -> bool:

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections import deque
 
-from cotal_sync._rules.agents import AgentView, is_idle, status_since
+from cotal_sync._rules.agents import AgentView, IdleSpell, is_idle, status_since
 from cotal_sync._wire.jsontext import Json, is_number
 
 _KEPT = 32
 #: A heartbeat and a half. A status that lasted longer would have been written again.
 _BRIEF_SPELL_MS = 3000
-_SPELL_MEMBERS = ("status", "statusSince", "condition", "runtime")
+_SPELL_MEMBERS = ("status", "statusSince", "runtime")
 _ACTIVITY_MEMBERS = ("activity", "activitySince")
 
 
@@ -26,40 +26,58 @@ class StatusHistory:
         self._followed_since = status_since(first)
         self._last = first
         self._skipped = skipped
-        self._idle_rows = deque([first] if is_idle(first) else [], maxlen=_KEPT)
+        self._spells = deque([IdleSpell.shown_by(first)] if is_idle(first) else [], maxlen=_KEPT)
         self._gaps: deque[float] = deque(maxlen=_KEPT)
         self._resumptions: deque[float] = deque(maxlen=_KEPT)
 
     def add(self, row: Json, skipped: int) -> bool:
-        """Note the agent's next live row. Returns whether it is more than a heartbeat.
+        """Note the agent's next live row. Returns whether it begins a status.
 
         ``skipped`` is a running count of the bucket's entries that the watch has not delivered.
         """
         before = self._last
+        missed = skipped - self._skipped
+        self._last = row
+        self._skipped = skipped
+        self._note_gap(before, row, missed)
+        # With no stamp on a status, only the count of entries tells a heartbeat from a new spell.
+        may_repeat = missed > 0 and "statusSince" not in row
+        is_new_spell = may_repeat or not _are_alike(before, row, _SPELL_MEMBERS)
+        if is_idle(before) and not is_new_spell:
+            self._extend_spell(row)
+        elif is_idle(before) and not (missed or is_idle(row)):
+            self._spells[-1] = self._spells[-1]._replace(until=status_since(row))
+        elif is_idle(row):
+            self._spells.append(IdleSpell.shown_by(row))
+        return is_new_spell
+
+    def _note_gap(self, before: Json, row: Json, missed: int) -> None:
         since = status_since(row)
         if _has_resumed(before, row):
             self._gaps.append(since)
             if since - before["ts"] < _BRIEF_SPELL_MS:
                 self._resumptions.append(since)
-        elif _may_hide_idle_spell(before, row, skipped - self._skipped):
+        elif _may_hide_idle_spell(before, row, missed):
             self._gaps.append(since)
-        self._last = row
-        self._skipped = skipped
-        is_news = not _are_alike(before, row, _SPELL_MEMBERS)
-        if is_news and is_idle(row):
-            self._idle_rows.append(row)
-        return is_news
+
+    def _extend_spell(self, row: Json) -> None:
+        spell = self._spells[-1]
+        # A connector may write a turn's failure just after its status.
+        shown = spell.row if _are_alike(spell.row, row, ("condition",)) else row
+        self._spells[-1] = spell._replace(row=shown, until=row["ts"])
 
     def view(self, row: Json, *, trusted: bool) -> AgentView:
         """The agent, whose row in the roster is ``row``."""
+        spells = list(self._spells)
+        if row is self._last and is_idle(row):
+            spells[-1] = spells[-1]._replace(row=row, ongoing=True)
         since = self._followed_since
-        if len(self._idle_rows) == _KEPT:
-            since = max(since, self._idle_rows[0]["ts"])
+        if len(spells) == _KEPT:
+            since = max(since, spells[0].began)
         if len(self._gaps) == _KEPT:
             since = max(since, self._gaps[0])
-        idle_rows = (*self._idle_rows, row) if is_idle(row) else tuple(self._idle_rows)
         return AgentView(
-            row, idle_rows, trusted, since, tuple(self._gaps), tuple(self._resumptions)
+            row, tuple(spells), trusted, since, tuple(self._gaps), tuple(self._resumptions)
         )
 
 

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from attrs import evolve
 
+from cotal_sync._rules.agent_turns import LONGEST_QUEUE, Ending, find_ending, has_answered
 from cotal_sync._rules.agents import (
     AgentView,
+    IdleSpell,
     failure_in,
     failure_mark,
     is_agent,
     is_idle,
     status_since,
 )
-from cotal_sync._rules.turn_replies import answers_plain_message
 from cotal_sync._rules.turns import TurnRecord, fail
 from cotal_sync._wire.jsontext import Json, is_number
 
@@ -30,8 +31,8 @@ IGNORED_PATIENCE = 120.0
 #: Seconds for which a sibling that still has the creds from before a mint may read their inbox.
 STRANDED_PATIENCE = 15.0
 _HEARTBEAT = 2.0
-#: Milliseconds within which an idle agent turns to a message that is waiting for it.
-_NEXT_TURN_MS = 1000
+#: Seconds for which an agent that has failed is given the chance to turn to our question.
+_REST = 0.5
 
 
 class Evidence(NamedTuple):
@@ -49,7 +50,7 @@ class Evidence(NamedTuple):
     presence_ttl: float
     #: The agent's stamp on its first answer to another asker since its last reply, if known.
     moved_on_ts: float | None = None
-    #: For a ``mixed`` turn, its replies in order, each with its sequence.
+    #: For an agent's turn that may have ended, its replies in order, each with its sequence.
     replies: Sequence[tuple[int, Json]] = ()
     #: Whether the broker is known to have had none after ``read_seq``, when the view was taken.
     is_all: bool = True
@@ -116,11 +117,12 @@ def needs_all_replies(turn: TurnRecord, evidence: Evidence) -> bool:
     return (trial.state, trial.phase) != (turn.state, turn.phase)
 
 
-def deciding_spell(turn: TurnRecord, view: AgentView) -> float:
+def deciding_spell(turn: TurnRecord, view: AgentView, replies: Sequence[tuple[int, Json]]) -> float:
     """The agent's stamp on the status at which a turn would end. Its replies came before that."""
-    row = ending_row(turn, view) if turn.last_seq and not turn.mixed else None
-    row = row or view.row
-    return status_since(row) if row else 0
+    ending = find_ending(turn, view, replies)
+    if ending and not ending.plain_behind:
+        return ending.spells[-1].began
+    return status_since(view.row) if view.row else 0
 
 
 def advance_untaken(turn: TurnRecord, holders: Sequence[Json], *, queued: bool, now: float) -> None:
@@ -145,95 +147,21 @@ def advance_untaken(turn: TurnRecord, holders: Sequence[Json], *, queued: bool, 
 
 def _advance_with_agent(turn: TurnRecord, evidence: Evidence) -> None:
     view = evidence.view
-    has_replied = _sort_out_plain_messages(turn, evidence) if turn.mixed else turn.last_seq > 0
-    if has_replied and (idle := ending_row(turn, view)):
-        _end_after_replies(turn, idle, evidence)
+    if ending := find_ending(turn, view, evidence.replies):
+        _end_after_replies(turn, ending, evidence)
     elif _is_offline(turn, evidence):
         # It stays open, since an agent that was only cut off will still answer.
         fail(turn, "offline")
-    elif not has_replied and view.row is not None:
+    elif view.row is not None and not has_answered(turn, evidence.replies):
         _advance_unanswered(turn, view.row, evidence)
 
 
-def _sort_out_plain_messages(turn: TurnRecord, evidence: Evidence) -> bool:
-    """Tell the agent's turn for the question from those for our plain messages.
-
-    Returns whether the question has had a reply. A tie does not say what a DM is about: after
-    "on it" has used up the question's, the answer goes out tied to whatever else is waiting. But
-    the order of the ties is the order in which the agent took the messages.
-    """
-    replies = [(seq, each) for seq, each in evidence.replies if is_number(each.get("ts"))]
-    ties = (n for n, (_, each) in enumerate(replies) if each.get("replyTo") == turn.id)
-    first = next(ties, len(replies))
-    for _, envelope in replies[:first]:
-        if answers_plain_message(turn, envelope):
-            turn.busy_ts = max(turn.busy_ts, envelope["ts"])
-    own = replies[first:]
-    if not turn.custom_end and any(answers_plain_message(turn, each) for _, each in own):
-        _leave_out_later_turns(turn, evidence.view, own)
-    return bool(own)
-
-
-def _leave_out_later_turns(
-    turn: TurnRecord, view: AgentView, replies: Sequence[tuple[int, Json]]
-) -> None:
-    """Make the last of ``replies`` that came in the question's own turn the turn's last."""
-    first_ts = replies[0][1]["ts"]
-    for ended in view.turn_ends():
-        if ended <= first_ts:
-            continue
-        seq, ts = max((seq, each["ts"]) for seq, each in replies if each["ts"] <= ended)
-        ts = min(ts, ended - 1)  # The spell came after the reply, even within one millisecond.
-        if not _may_be_unread(evolve(turn, last_ts=ts), view):
-            turn.last_seq = seq
-            turn.last_ts = ts
-            turn.end_unseen = not view.saw_all(min(turn.busy_ts or first_ts, first_ts), ended)
-            return
-
-
-def ending_row(turn: TurnRecord, view: AgentView) -> Json | None:
-    """The idle row that ends a turn which has had a reply."""
-    idle = _first_idle_since_reply(turn, view)
-    if idle is None or not _may_be_unread(turn, view):
-        return idle
-    # An agent that has yet to read the question is idle only for a moment.
-    began = status_since(idle)
-    later = (row for row in view.idle_rows if row["ts"] >= idle["ts"])
-    settled = (row for row in later if status_since(row) > began or _has_stayed_idle(row))
-    return next(settled, None)
-
-
-def _may_be_unread(turn: TurnRecord, view: AgentView) -> bool:
-    """Whether every reply came while the agent was still at work on another message."""
-    if not turn.busy_ts or view.followed_since > turn.last_ts:
-        return False
-    return not any(turn.busy_ts < ended < turn.last_ts for ended in view.turn_ends())
-
-
-def _has_stayed_idle(row: Json) -> bool:
-    return bool(row["ts"] - status_since(row) >= _NEXT_TURN_MS)
-
-
-def _first_idle_since_reply(turn: TurnRecord, view: AgentView) -> Json | None:
-    for row in view.idle_rows:
-        if row["ts"] > turn.last_ts:
-            return row
-        # In the reply's own millisecond it counts if the agent has gone on to nothing since.
-        if row["ts"] == turn.last_ts and row["ts"] > turn.asked_ts and view.is_current(row):
-            return row
-    return None
-
-
-def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None:
-    view = evidence.view
+def _end_after_replies(turn: TurnRecord, ending: Ending, evidence: Evidence) -> None:
     was_finished = turn.finished
-    first = _first_idle_since_reply(turn, view) or idle
-    ended = status_since(idle)
-    unseen = ended > status_since(first) or not view.saw_all(turn.last_ts, ended)
-    condition = _new_failure(turn, idle)
-    if condition and not (unseen and _had_moved_on(turn, idle, evidence)):
-        fail(turn, "condition", condition)
-    elif _started_at(idle) > turn.last_ts:
+    failed = _first_failure(turn, ending.spells)
+    if failed and (ending.is_certain or not _had_moved_on(turn, ending, failed, evidence)):
+        fail(turn, "condition", failure_in(failed.row))
+    elif _started_at(ending.spells[-1].row) > ending.last.ts:
         # This is another process. The one that replied may have died halfway.
         fail(turn, "restarted")
     elif not turn.finished:
@@ -244,22 +172,25 @@ def _end_after_replies(turn: TurnRecord, idle: Json, evidence: Evidence) -> None
             note_stranded(turn, evidence.now)
             return
         turn.state = "done"
-        turn.result_seq = turn.last_seq
-    turn.end_unseen = (unseen or turn.end_unseen) and not was_finished
+        turn.result_seq = ending.last.seq
+    if not was_finished:
+        turn.end_unseen = not ending.is_certain
+    turn.plain_left = ending.plain_left
     turn.phase = "closed"
 
 
-def _had_moved_on(turn: TurnRecord, idle: Json, evidence: Evidence) -> bool:
+def _had_moved_on(turn: TurnRecord, ending: Ending, failed: IdleSpell, evidence: Evidence) -> bool:
     """Whether the agent had answered us, and turned to another message, before it failed.
 
     A lone reply may be a mere "on it", and what failed one turn has often failed the one before.
     """
-    if turn.final_seq in (None, turn.last_seq):
+    if turn.final_seq in (None, ending.last.seq):
         return False
-    ended = status_since(idle)
-    if evidence.moved_on_ts is not None and evidence.moved_on_ts <= ended:
+    if evidence.moved_on_ts is not None and evidence.moved_on_ts <= failed.began:
         return True
-    return any(turn.last_ts <= resumed <= ended for resumed in evidence.view.resumptions)
+    # By itself a resumption may be a wait for approval, and a false success is the worse mistake.
+    resumptions = evidence.view.resumptions if ending.plain_behind else ()
+    return any(ending.last.ts < resumed <= failed.began for resumed in resumptions)
 
 
 def _started_at(row: Json) -> float:
@@ -284,16 +215,18 @@ def _advance_unanswered(turn: TurnRecord, row: Json, evidence: Evidence) -> None
     """With no reply, a turn of the agent's that ends may have been another sender's."""
     waited = min(evidence.now - turn.sent_at, _longest_idle(row))
     settled = evidence.view.trusted and is_idle(row) and waited >= GIVEN_UP_PATIENCE
-    if turn.asked_idle:
-        ended = [each for each in evidence.view.idle_rows if each["ts"] >= turn.asked_ts]
-        failures = filter(None, (_new_failure(turn, each) for each in ended))
-        if condition := next(failures, None):
-            fail(turn, "condition", condition)
+    since_asked = [each for each in evidence.view.idle_spells if each.row["ts"] >= turn.asked_ts]
+    if failed := _first_failure(turn, since_asked[::-1]):
+        has_had_question = settled or len(since_asked) > LONGEST_QUEUE
+        if not turn.finished and (has_had_question or _rests_after(failed, turn, evidence.now)):
+            fail(turn, "condition", failure_in(failed.row))
+            turn.end_unseen = True
+        if has_had_question:
+            turn.phase = "closed"
+        return
     if not settled:
         return
-    if condition := _new_failure(turn, row):
-        fail(turn, "condition", condition)
-    elif _may_have_missed_replies(turn, evidence) and not turn.finished:
+    if _may_have_missed_replies(turn, evidence) and not turn.finished:
         note_stranded(turn, evidence.now)
     elif waited < IGNORED_PATIENCE and _idle_since_asked(turn, row):
         # The question was lost on its way, and the agent will get it after the ack wait.
@@ -302,6 +235,19 @@ def _advance_unanswered(turn: TurnRecord, row: Json, evidence: Evidence) -> None
         fail(turn, "ignored")
     if turn.finished:
         turn.phase = "closed"
+
+
+def _rests_after(failed: IdleSpell, turn: TurnRecord, now: float) -> bool:
+    """Whether an agent that was idle when asked has turned to nothing since it failed.
+
+    It may have been idle only between two turns, with other senders' messages ahead of ours.
+    """
+    if not (turn.asked_idle and failed.ongoing):
+        return False
+    if turn.failure_ts != failed.began:
+        turn.failure_ts = failed.began
+        turn.failure_seen_at = now
+    return failed.has_lasted or now - turn.failure_seen_at >= _REST
 
 
 def _idle_since_asked(turn: TurnRecord, row: Json) -> bool:
@@ -315,6 +261,7 @@ def _longest_idle(row: Json) -> float:
     return float(row["ts"] - since) / 1000 + _HEARTBEAT if is_number(since) else float("inf")
 
 
-def _new_failure(turn: TurnRecord, row: Json) -> Json | None:
+def _first_failure(turn: TurnRecord, spells: Sequence[IdleSpell]) -> IdleSpell | None:
     """A condition from before our question says nothing about it."""
-    return failure_in(row) if failure_mark(row) != turn.asked_failure else None
+    failures = (spell for spell in spells if failure_in(spell.row))
+    return next((each for each in failures if failure_mark(each.row) != turn.asked_failure), None)

@@ -73,10 +73,16 @@ class TurnRecord:
     asked_ts: float = 0
     asked_idle: bool = False
     asked_failure: str | None = None
-    #: The agent's latest stamp at which it is known to have been at work on another message.
+    #: The stamp on the agent's row when the question was sent, if it was at work.
     busy_ts: float = 0
+    #: The agent's stamp on its latest failure before any reply, and when we first saw that.
+    failure_ts: float = 0
+    failure_seen_at: float = 0
     #: One of its replies is tied to a plain message of ours, which did not wait its turn.
     mixed: bool = False
+    #: The plain messages that the agent may still have had when this turn began, and at its end.
+    plain_ahead: int = 0
+    plain_left: int = 0
     #: The newest reply, and the agent's stamp on it.
     last_seq: int = 0
     last_ts: float = 0
@@ -88,7 +94,7 @@ class TurnRecord:
     result_seq: int | None = None
     #: Why it failed: a ``reason``, and the agent's ``condition`` if it gave one.
     failure: Json | None = None
-    #: The agent's row that ended it may be that of a later turn, for another asker.
+    #: The agent's row that ended it may be that of its turn for another message.
     end_unseen: bool = False
 
     @property

@@ -176,6 +176,15 @@ def sent_to(tx: Transaction, peers: Collection[str]) -> list[TurnRecord]:
     return [turn for peer in peers for turn in _some_sent(tx, "peer = ?", [peer])]
 
 
+def last_closed(tx: Transaction, peer: str) -> TurnRecord | None:
+    """The newest of the turns that were sent to a peer, and that take no more replies."""
+    where = (
+        "scope = ? AND phase = 'closed' AND peer = ? AND after_seq IS NOT NULL "
+        "ORDER BY phase DESC, peer DESC, number DESC LIMIT 1"
+    )
+    return next(iter(_select(tx, where, [tx.scope, peer])), None)
+
+
 def unanswered_tasks(tx: Transaction, role: str | None = None) -> list[TurnRecord]:
     """The newest few of the tasks that no holder has replied to, for one role or for any."""
     if role is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -24,6 +25,8 @@ from cotal_sync.testing._peers import Recorder
 from cotal_sync.types import ConditionCode, LiveStatus
 
 _STOP_TIMEOUT = 2.0
+#: Seconds that a harness takes to begin a turn. Without any, two turns can share one stamp.
+_BETWEEN_TURNS = 0.002
 
 _log = logging.getLogger("cotal_sync")
 
@@ -244,6 +247,8 @@ class StandInAgent(Recorder):
             if failure := self._run_script(AgentTurn(self, message)):
                 self._show_condition(failure)
             self._show_status("idle")
+            if self._unread:
+                time.sleep(_BETWEEN_TURNS)
 
     def _run_script(self, turn: AgentTurn) -> Condition | None:
         """Returns the condition that the turn failed with, if it did."""

@@ -78,17 +78,22 @@ def test_the_answer_to_a_plain_message_is_still_not_the_result(mesh, wire, calle
 
 
 @pytest.mark.parametrize("sender", ["web", "other"])
-def test_the_next_turns_failure_does_not_fail_an_answered_turn(mesh, wire, caller, sender):
+def test_the_next_turns_failure_is_not_put_down_to_an_answered_turn(mesh, wire, caller, sender):
     web = caller().start()
     next_sender = web if sender == "web" else mesh.endpoint("other")
     turn = miss_the_idle_row(mesh, wire, web, TwoTurns(failing=["next"]), next_sender)
-    assert (turn.result(PATIENCE).text, turn.confirmed) == ("answer to: question", False)
+    if mesh.auth and sender == "other":  # A credential cannot read the agent's DMs to others.
+        with pytest.raises(cotal_sync.PeerFailedError, match="its turn for another message"):
+            turn.result(PATIENCE)
+    else:
+        assert turn.result(PATIENCE).text == "answer to: question"
+    assert not turn.confirmed
 
 
 def test_the_next_turns_failure_fails_a_turn_that_has_a_lone_reply(mesh, wire, caller):
     script = TwoTurns(failing=["question", "next"])
     turn = miss_the_idle_row(mesh, wire, caller().start(), script, mesh.endpoint("other"))
-    with pytest.raises(cotal_sync.PeerFailedError, match="may have been a later turn"):
+    with pytest.raises(cotal_sync.PeerFailedError, match="its turn for another message"):
         turn.result(PATIENCE)
 
 
@@ -101,27 +106,68 @@ def test_a_turn_whose_failure_was_missed_is_not_confirmed(mesh, wire, caller, wh
     assert (texts(turn.replies()), turn.confirmed) == (["on it"], False)
 
 
-def test_a_missed_wait_for_approval_does_not_end_the_turn(mesh, wire, caller):
-    asked, approve, approved, go = (threading.Event() for _ in range(4))
+class NeedsApproval:
+    """A script whose turn for one text has a brief wait for approval, and may then fail."""
 
-    def script(turn):
+    def __init__(self, text, *, fails=False):
+        self._text = text
+        self._fails = fails
+        self.asked, self.approve, self.approved, self.go = (threading.Event() for _ in range(4))
+
+    def __call__(self, turn):
+        time.sleep(0.01)  # The agent's stamps count in milliseconds.
         turn.say("on it")
-        asked.set()
-        approve.wait(PATIENCE)
-        with turn.wait_for_approval():
-            time.sleep(0.01)
-        approved.set()
-        go.wait(PATIENCE)
-        return "the answer"
+        if turn.text == self._text:
+            turn.say("about to deploy")
+            self.asked.set()
+            self.approve.wait(PATIENCE)
+            with turn.wait_for_approval():
+                time.sleep(0.01)
+            self.approved.set()
+            self.go.wait(PATIENCE)
+            if self._fails:
+                turn.fail("rate_limit")
+        else:
+            time.sleep(0.3)
+        return f"answer to: {turn.text}"
 
-    mesh.agent("claude", script)
+    def miss_the_wait(self, wire, web):
+        assert self.asked.wait(PATIENCE)
+        with rows_missed(wire, web):
+            self.approve.set()
+            assert self.approved.wait(PATIENCE)
+
+
+def test_a_missed_wait_for_approval_does_not_end_the_turn(mesh, wire, caller):
+    mesh.agent("claude", script := NeedsApproval("question"))
     web = caller().start()
     turn = web.conversation("claude").send("question")
-    assert asked.wait(PATIENCE)
-    with rows_missed(wire, web):
-        approve.set()
-        assert approved.wait(PATIENCE)
+    script.miss_the_wait(wire, web)
     with pytest.raises(cotal_sync.NoReplyError):
         turn.result(0.5)
-    go.set()
-    assert (turn.result(PATIENCE).text, turn.confirmed) == ("the answer", True)
+    script.go.set()
+    assert (turn.result(PATIENCE).text, turn.confirmed) == ("answer to: question", True)
+
+
+def test_a_missed_wait_for_approval_hides_no_failure(mesh, wire, caller):
+    mesh.agent("claude", script := NeedsApproval("question", fails=True))
+    web = caller().start()
+    turn = web.conversation("claude").send("question")
+    script.miss_the_wait(wire, web)
+    script.go.set()
+    with pytest.raises(cotal_sync.PeerFailedError, match="rate_limit"):
+        turn.result(PATIENCE)
+
+
+def test_a_missed_wait_in_an_earlier_plain_messages_turn_is_no_new_turn(mesh, wire, caller):
+    sent = threading.Event()
+    script = NeedsApproval("plain")
+    agent = mesh.agent("claude", lambda turn: sent.wait(PATIENCE) and script(turn))
+    web = caller().start()
+    web.unicast("claude", "plain")
+    turn = web.conversation("claude").send("question")
+    agent.wait(2)
+    sent.set()
+    script.miss_the_wait(wire, web)
+    script.go.set()
+    assert turn.result(PATIENCE).text == "answer to: question"

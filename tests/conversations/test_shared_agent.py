@@ -1,5 +1,6 @@
 """Turns with an agent that has other work, that restarts, or that nobody was watching."""
 
+import contextlib
 import threading
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import Paused, texts
-from tests.support import PATIENCE, Seen, eventually, on_both_meshes
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 
 pytestmark = on_both_meshes
 
@@ -53,7 +54,7 @@ def test_a_turn_whose_end_was_watched_is_confirmed(mesh, caller):
 def test_another_askers_later_failure_is_not_put_down_to_an_answered_turn(mesh, caller):
     turn = look_later(mesh, caller, "fine", "too much")
     if mesh.auth:  # A credential cannot read the agent's DMs to others.
-        with pytest.raises(cotal_sync.PeerFailedError, match="may have been a later turn"):
+        with pytest.raises(cotal_sync.PeerFailedError, match="its turn for another message"):
             turn.result(PATIENCE)
     else:
         assert turn.result(PATIENCE).text == "answer to: fine"
@@ -119,3 +120,88 @@ def test_asks_work_after_a_turn_that_failed_before_it_said_anything(mesh, caller
         web.ask("claude", "first", timeout=PATIENCE)
     for text in ("again", "and again"):
         assert web.ask("claude", text, timeout=PATIENCE).text == f"answer to: {text}"
+
+
+def keep_busy(mesh, cleanup, *texts):
+    """Have other askers put one question after another to the agent, until the test ends."""
+    stop = threading.Event()
+
+    def ask_again_and_again(asker, text):
+        for _ in range(1000):
+            with contextlib.suppress(cotal_sync.PeerFailedError):
+                asker.ask("claude", text, timeout=PATIENCE)
+            if stop.is_set():
+                return
+
+    for number, text in enumerate(texts):
+        asker = mesh.endpoint(f"other-{number}")
+        thread = threading.Thread(target=ask_again_and_again, args=(asker, text))
+        thread.start()
+        cleanup.callback(thread.join)
+    cleanup.callback(stop.set)
+
+
+def takes_a_moment(turn):
+    turn.say("on it")
+    time.sleep(0.03)
+    if turn.text == "too much":
+        turn.fail("rate_limit")
+    return f"answer to: {turn.text}"
+
+
+def confirmed_results(turns):
+    """A row that the broker skips leaves a turn unconfirmed, but hardly ever."""
+    results = {turn.question.text: turn.result().text for turn in turns if turn.confirmed}
+    assert len(results) >= len(turns) - 3
+    return results
+
+
+def test_a_plain_message_to_a_busy_agent_shifts_no_later_answer(mesh, caller, cleanup):
+    agent = mesh.agent("claude", takes_a_moment)
+    web = caller()
+    keep_busy(mesh, cleanup, "one", "two")
+    agent.wait(3)
+    turns = []
+    for text in numbers(12):
+        turns.append(web.conversation("claude").send(text))
+        if text in ("1", "6"):
+            web.unicast("claude", "plain")
+        turns[-1].result(PATIENCE)
+    assert all(result == f"answer to: {text}" for text, result in confirmed_results(turns).items())
+
+
+def test_other_askers_failures_fail_no_turn_that_was_watched(mesh, caller, cleanup):
+    agent = mesh.agent("claude", takes_a_moment)
+    web = caller()
+    keep_busy(mesh, cleanup, "too much", "too much")
+    agent.wait(3)
+    turns = []
+    for text in numbers(20):
+        turns.append(web.conversation("claude").send(text))
+        eventually(turns[-1].done)
+    assert all(result == f"answer to: {text}" for text, result in confirmed_results(turns).items())
+
+
+def test_a_silent_failure_between_other_askers_turns_fails_the_turn(mesh, caller):
+    go = threading.Event()
+
+    def script(turn):
+        go.wait(PATIENCE)
+        if turn.text == "too much":
+            turn.fail("rate_limit")
+        return f"answer to: {turn.text}"
+
+    agent = mesh.agent("claude", script)
+    web, other = caller().start(), mesh.endpoint("other")
+    events = listen(web, "presence")
+    other.unicast("claude", "before")
+    eventually(lambda: [row for row in web.roster() if row.status == "working"])
+    turn = web.conversation("claude").send("too much")
+    agent.wait(2)
+    go.set()
+    eventually(lambda: [e for e in events if e.presence.status == "idle" and e.presence.condition])
+    other.unicast("claude", "after")
+    with pytest.raises(cotal_sync.PeerFailedError, match="rate_limit"):
+        turn.result(PATIENCE)
+    assert not turn.confirmed
+    assert web.ask("claude", "again", timeout=PATIENCE).text == "answer to: again"

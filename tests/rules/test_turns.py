@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cotal_sync._rules import turn_ending, turn_replies, turns
 from cotal_sync._rules.agents import AgentView, Holders, holders_of
+from cotal_sync._rules.status_history import StatusHistory
 from cotal_sync._rules.turn_ending import Evidence
 from cotal_sync._rules.turn_queue import plan_sends
 from cotal_sync._rules.turn_replies import Dm, Unattributed
@@ -32,9 +33,17 @@ def open_turn(turn_id="q", **members):
     return TurnRecord(turn_id, "context", {"id": ME}, **defaults | members)
 
 
+def watched(rows):
+    if not rows:
+        return AgentView(trusted=True)
+    history = StatusHistory(rows[0], 0)
+    for each in rows[1:]:
+        history.add(each, 0)
+    return history.view(rows[-1], trusted=True)
+
+
 def evidence(*rows, read_seq=1000, now=0, contended=False):
-    idle = tuple(each for each in rows if each["status"] == "idle")
-    return Evidence(AgentView(rows[-1] if rows else None, idle, True), read_seq, now, contended, 6)
+    return Evidence(watched(rows), read_seq, now, contended, 6)
 
 
 class World:
@@ -183,10 +192,24 @@ def test_a_failure_from_before_the_question_says_nothing_about_it():
     turns.mark_sent(turn, 1)
     turn_ending.advance(turn, evidence(failed | {"ts": 9000}, now=9))
     assert turn.state == "sent"
-    turn_ending.advance(
-        turn, evidence(failed, row(ts=9500, condition={"code": "auth", "since": 9500}))
-    )
+    failed_again = row(ts=9500, condition={"code": "auth", "since": 9500})
+    for now in (9.5, 10):
+        turn_ending.advance(turn, evidence(failed, failed_again, now=now))
     assert (turn.state, turn.failure["condition"]["code"]) == ("failed", "auth")
+
+
+def test_a_failure_before_any_reply_is_not_ours_while_the_agent_has_more_to_do():
+    def state_after(*rows):
+        turn = open_turn(to_agent=True, asked_idle=True)
+        for now in (0, 1):
+            turn_ending.advance(turn, evidence(row(), *rows, now=now))
+        return turn.state
+
+    failed = row(ts=20, condition={"code": "rate_limit", "since": 20})
+    assert state_after(failed) == "failed"
+    assert state_after(failed, row("working", 21)) == "sent"
+    others = [row(status, ts) for ts in range(30, 200, 10) for status in ("idle", "working")]
+    assert state_after(failed, *others) == "failed"
 
 
 def test_a_question_that_an_idle_agent_ignores_holds_it_only_while_no_other_waits_or_briefly():

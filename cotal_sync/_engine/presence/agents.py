@@ -14,7 +14,7 @@ from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._nats import subjects
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules import agents
-from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent, is_idle
+from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent
 from cotal_sync._rules.roster import is_live
 from cotal_sync._rules.status_history import StatusHistory
 from cotal_sync._wire.jsontext import Json
@@ -191,7 +191,7 @@ class AgentTracker:
     def _view(self, row: Json, trusted: bool) -> AgentView:
         if history := self._histories.get(row["card"]["id"]):
             return history.view(row, trusted=trusted)
-        return AgentView(row, (row,) if is_idle(row) else (), trusted)
+        return AgentView.unwatched(row, trusted=trusted)
 
     def _on_watched(self, row: Json, skipped: int) -> None:
         if not is_agent(row):
