@@ -657,13 +657,12 @@ def test_a_sibling_that_died_with_a_dm_is_not_waited_for(mesh, wire, monkeypatch
     wire.dm(creds.id, "taken by the sibling")
     wire.dm(creds.id, "unread")
     taken = wire.subscribe("_INBOX.sibling")
-    pull = f"$JS.API.CONSUMER.MSG.NEXT.DM_main.{wire.inbox(desk)['name']}"
-    wire.publish(pull, b"1", reply="_INBOX.sibling")
+    old_inbox = f"DM_main.{wire.inbox(desk)['name']}"
+    wire.publish(f"$JS.API.CONSUMER.MSG.NEXT.{old_inbox}", b"1", reply="_INBOX.sibling")
     taken.wait()
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id)
+    eventually(lambda: all(each.drained.is_set for each in desk._sessions._successions))
     if will_expire:
-        eventually(lambda: is_retired(desk))
-    else:
-        eventually(lambda: all(each.drained.is_set for each in desk._sessions._successions))
-    assert "unread" in (desk.receive(PATIENCE).text for _ in range(2))
+        eventually(lambda: not wire.api(f"CONSUMER.INFO.{old_inbox}")["num_pending"])
+    assert desk.receive(PATIENCE).text == "unread"
