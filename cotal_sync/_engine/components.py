@@ -42,6 +42,8 @@ from cotal_sync.errors import CotalError
 _EXIT_PATIENCE = 0.25
 # How long a reconnect to a cluster waits for the features whose streams are not answering.
 _REBIND_PATIENCE = 1.0
+#: Seconds for which the watches stay, for a goodbye that needs them.
+_GOODBYE = 0.5
 _REBIND_AGAIN_AFTER = 0.5
 
 _Bind = Callable[[Connection], Awaitable[object]]
@@ -312,18 +314,12 @@ class Components:
 
     async def say_goodbye(self, conn: Connection, deadline: float) -> None:
         self._end_rebinds()
-        await asyncio.gather(
-            self._leave_roster(conn),
-            self._leave(conn, deadline),
-            self._close_inbox(conn, deadline),
-        )
+        await asyncio.gather(self._sign_off(conn, deadline), self._close_inbox(conn, deadline))
 
-    async def _leave_roster(self, conn: Connection) -> None:
+    async def _sign_off(self, conn: Connection, deadline: float) -> None:
         if self.writer.learns_from_watch:
-            await self.writer.say_goodbye(conn)
-            await self.watch.retire()
-        else:
-            await asyncio.gather(self.writer.say_goodbye(conn), self.watch.retire())
+            await best_effort(self.writer.say_goodbye(conn), min(deadline, monotonic() + _GOODBYE))
+        await asyncio.gather(self.writer.say_goodbye(conn), self._leave(conn, deadline))
 
     async def _close_inbox(self, conn: Connection, deadline: float) -> None:
         await self.inbox.overflow.flush(deadline)
@@ -331,7 +327,7 @@ class Components:
         await best_effort(conn.flush(), deadline)
 
     async def _leave(self, conn: Connection, deadline: float) -> None:
-        """End the registry's watch, and see that the broker has read every ack."""
-        await best_effort(self.registry.retire(), deadline)
+        """End the watches, and see that the broker has read every ack."""
+        await best_effort(asyncio.gather(self.watch.retire(), self.registry.retire()), deadline)
         await best_effort(conn.outlast_pulls(), deadline)
         await best_effort(conn.flush(), deadline)

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import cotal_sync
-from tests.conversations.scripts import texts
+from tests.conversations.scripts import Paused, texts
 from tests.support import PATIENCE, eventually, on_both_meshes
 
 pytestmark = on_both_meshes
@@ -16,14 +16,8 @@ PRESENCE = "KV_cotal_presence"
 
 
 @contextlib.contextmanager
-def rows_missed(wire, web):
+def watches_paused(wire):
     """The broker delivers no row, as happens for a moment whenever it is short of CPU."""
-
-    def agent_row():
-        return next(row for row in web.roster() if row.card.name == "claude")
-
-    eventually(lambda: agent_row().status == "working")
-    first_spell = agent_row().status_since
     names = [consumer["name"] for consumer in wire.consumers(PRESENCE)]
 
     def pause(request):
@@ -32,6 +26,17 @@ def rows_missed(wire, web):
     assert all(answer["paused"] for answer in pause({"pause_until": "2200-01-01T00:00:00Z"}))
     yield
     pause({})
+
+
+@contextlib.contextmanager
+def rows_missed(wire, web):
+    def agent_row():
+        return next(row for row in web.roster() if row.card.name == "claude")
+
+    eventually(lambda: agent_row().status == "working")
+    first_spell = agent_row().status_since
+    with watches_paused(wire):
+        yield
     eventually(lambda: agent_row().status_since != first_spell)
 
 
@@ -171,3 +176,17 @@ def test_a_missed_wait_in_an_earlier_plain_messages_turn_is_no_new_turn(mesh, wi
     script.miss_the_wait(wire, web)
     script.go.set()
     assert turn.result(PATIENCE).text == "answer to: question"
+
+
+def test_an_agent_whose_reply_overtakes_its_first_row_is_known_for_one(
+    mesh, wire, caller, background
+):
+    turn = caller().start().conversation(role="helper").send("question")
+    result = background(turn.result, PATIENCE)
+    with watches_paused(wire):
+        agent = mesh.agent("claude", script := Paused(), role="helper")
+        script.began.wait()
+        time.sleep(0.3)
+    agent.endpoint.set_activity("thinking")  # The broker resumes at the next write.
+    script.go.set()
+    assert result.result().text == "answer to: question"

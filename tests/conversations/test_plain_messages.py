@@ -28,7 +28,7 @@ class Slow:
         if turn.text == "question":
             self.began.set()
             self.go.wait(PATIENCE)
-        time.sleep(0.01)
+        time.sleep(0.1)
         return f"answer to: {turn.text}"
 
 

@@ -103,7 +103,7 @@ def test_an_offline_record_a_delete_and_a_purge_each_take_a_peer_offline(mesh, w
     events = listen(me, "presence")
     names = ["left", "deleted", "purged"]
     for name in names:
-        put_row(wire, f"local.{name}", statusSince=1)
+        put_delivered_row(wire, f"local.{name}", statusSince=1)
     put_row(wire, "local.left", status="offline", statusSince=1)
     wire.put("presence", "local.deleted", b"", {"KV-Operation": "DEL"})
     wire.put("presence", "local.purged", b"", {"KV-Operation": "PURGE", "Nats-Rollup": "sub"})

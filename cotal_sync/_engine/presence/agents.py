@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
@@ -12,16 +13,18 @@ from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.reader import PresenceReader
 from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._nats import subjects
-from cotal_sync._nats.scope import Condition
+from cotal_sync._nats.scope import Condition, with_timeout
 from cotal_sync._rules import agents
 from cotal_sync._rules.agents import AgentView, Explanation, Holders, holders_of, is_agent
 from cotal_sync._rules.roster import is_live
 from cotal_sync._rules.status_history import StatusHistory
+from cotal_sync._rules.turn_replies import Dm
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import fold, owner_of
 from cotal_sync.errors import CotalError
 
 _SNAPSHOT_WAIT = 5.0
+_CATCH_UP_WAIT = 1.0
 _MAX_REMEMBERED = 4096
 _MAX_DEPARTED = 16
 _ROLE_CACHE_SECONDS = 1.0
@@ -60,6 +63,8 @@ class AgentTracker:
         self._roles: dict[str, tuple[Holders, float]] = {}
         #: The roles whose tasks have been answered by a worker that has no roster row.
         self._unlisted_workers: set[str] = set()
+        #: The peers that had no row when they answered, and have been looked for.
+        self._unlisted_peers: set[str] = set()
         #: When each peer last sent a DM that was tied to nothing, while we were waiting.
         self._untied: dict[str, float] = {}
         #: For each agent: the row that last changed it, and when that came.
@@ -87,6 +92,26 @@ class AgentTracker:
                 await self._reader.read(conn)
         self.has_looked = not conn.closed or self.has_looked
         self._roles.clear()
+
+    async def identify(self, dms: Sequence[Dm]) -> list[Dm]:
+        """The DMs, with ``from_agent`` set for an agent whose answer has overtaken its first row.
+
+        Taken for a Python peer, it would end its turn with "on it".
+        """
+        answerers = {_sender(dm) for dm in dms if "replyTo" in dm.envelope}
+        rows = self._cache.roster.rows
+        if unknown := {peer for peer in answerers if peer not in rows} - self._unlisted_peers:
+            with contextlib.suppress(CotalError):
+                await with_timeout(_CATCH_UP_WAIT, self._catch_up(), "reading the roster")
+            if len(self._unlisted_peers) > _MAX_REMEMBERED:
+                self._unlisted_peers.clear()
+            self._unlisted_peers |= unknown
+        return [dm._replace(from_agent=dm.from_agent or self.is_agent(_sender(dm))) for dm in dms]
+
+    async def _catch_up(self) -> None:
+        await self.refresh()
+        if self._cache.watching:
+            await self._watch.catch_up(self._ctx.connections.connected())
 
     def is_agent(self, peer: str) -> bool:
         return is_agent(self._cache.roster.rows.get(peer))
@@ -218,3 +243,7 @@ class AgentTracker:
         self._roles.pop(role, None)
         self._unlisted_workers.discard(role)
         self.note_event()
+
+
+def _sender(dm: Dm) -> str:
+    return str(dm.envelope["from"]["id"])

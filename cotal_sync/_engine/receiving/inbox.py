@@ -57,7 +57,7 @@ class Inbox(DmDispatcher):
         super().__init__(ctx, receives, mailbox)
         self._daemon = daemon
         self._agents = agents
-        self._recorder = Recorder(ctx, mailbox, agents.note_event)
+        self._recorder = Recorder(ctx, mailbox, agents)
         self.asks = Asks(ctx, agents, self._asks_changed, self.blocked_reason)
         self._questions = self.asks.questions
         self.asker = self._questions.asker

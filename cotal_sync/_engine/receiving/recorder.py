@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from cotal_sync._engine.context import Context
+from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.mailbox import Adoption, Mailbox, Sorting
 from cotal_sync._rules.turn_replies import Dm
 from cotal_sync.errors import CotalError
@@ -18,10 +19,10 @@ OnSorted = Callable[[Sorting | CotalError], None]
 class Recorder:
     """The DMs that are waiting for the store to say whether they are replies."""
 
-    def __init__(self, ctx: Context, mailbox: Mailbox, on_recorded: Callable[[], None]) -> None:
+    def __init__(self, ctx: Context, mailbox: Mailbox, agents: AgentTracker) -> None:
         self._ctx = ctx
         self._mailbox = mailbox
-        self._on_recorded = on_recorded
+        self._agents = agents
         self._queue: list[tuple[Dm, Adoption | None, OnSorted]] = []
         self._task: asyncio.Task[None] | None = None
 
@@ -43,7 +44,9 @@ class Recorder:
             self._task = None
 
     async def _record(self, batch: list[tuple[Dm, Adoption | None, OnSorted]]) -> None:
-        work = partial(self._mailbox.record, [(dm, adoption) for dm, adoption, _ in batch])
+        dms = await self._agents.identify([dm for dm, _, _ in batch])
+        adoptions = [adoption for _, adoption, _ in batch]
+        work = partial(self._mailbox.record, list(zip(dms, adoptions, strict=True)))
         outcomes: list[Sorting | CotalError]
         try:
             outcomes = list(await self._ctx.host.offload(work))
@@ -54,4 +57,4 @@ class Recorder:
         for (_, _, on_sorted), outcome in zip(batch, outcomes, strict=True):
             on_sorted(outcome)
         if Sorting.RECORDED in outcomes:
-            self._on_recorded()
+            self._agents.note_event()

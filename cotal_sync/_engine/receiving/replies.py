@@ -63,17 +63,18 @@ class ReplyReader:
         subject = self._ctx.space.delivery_subject("dm", peer or "*.*", address)
         dms: list[Dm] = []
         size = 0
+        stored = None
         for _ in range(_PAGE):
             stored = await jetstream.next_message(conn, self._stream, subject, after)
             if stored is None:
-                return Page(dms, after, complete=True)
+                break
             after = stored["seq"]
             size += len(stored.get("data", ""))
             with contextlib.suppress(BadMessageError):
                 dms.append(self._read_dm(stored))
             if size > _PAGE_BYTES:
                 break
-        return Page(dms, after, complete=False)
+        return Page(await self._agents.identify(dms), after, complete=stored is None)
 
     def _read_dm(self, stored: Json) -> Dm:
         headers = base64.b64decode(stored.get("hdrs", ""))
