@@ -1,5 +1,7 @@
 """Who an endpoint is on an open mesh, and what it leaves on the broker."""
 
+import contextlib
+
 import pytest
 
 import cotal_sync
@@ -85,6 +87,29 @@ def test_a_dm_that_arrives_while_its_inbox_is_being_evicted_is_not_lost(mesh, wi
     service(mesh, "newcomer", servers=proxy.url, watch_presence=False)[0].start().stop()
     assert wire.inbox(desk) is None
     assert first_dm_of_a_restart(mesh, wire, watch_presence=False) == "just then"
+
+
+def test_a_slow_eviction_does_not_undo_a_later_one(mesh, wire, proxy):
+    mesh.connect("sets up the space").stop()
+    wire.limit_inboxes(6)
+    for name in "abc":
+        handle_one_and_stop(mesh, wire, name=name, watch_presence=False)
+    desk = handle_one_and_stop(mesh, wire, watch_presence=False)
+    for name in "de":
+        handle_one_and_stop(mesh, wire, name=name, watch_presence=False)
+    newcomers = ["w", "x", "y", "z"]
+
+    def let_others_evict_first(frame):
+        while ".CONSUMER.DELETE." in frame.subject and newcomers:
+            service(mesh, newcomers.pop(), watch_presence=False)[0].start().stop()
+        return True
+
+    proxy.to_broker = let_others_evict_first
+    # The others have taken the room that it makes.
+    with contextlib.suppress(cotal_sync.BrokerError):
+        service(mesh, "slow", servers=proxy.url, watch_presence=False)[0].start().stop()
+    assert wire.inbox(desk) is None
+    assert first_dm_of_a_restart(mesh, wire, watch_presence=False) == "meanwhile"
 
 
 def test_a_new_lifecycle_of_a_service_gets_none_of_the_old_ones_dms(mesh, wire):

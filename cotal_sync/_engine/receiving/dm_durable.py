@@ -176,8 +176,8 @@ class DmDurable:
         A service that has a new name for each run leaves one behind every time, for a day.
         """
         consumers = await jetstream.list_consumers(conn, self.stream)
-        marks = [info for info in consumers if info["name"] == _EVICTION_MARK]
-        wanted = (1 if marks else 2) + len(consumers) // 10
+        is_marked = any(info["name"] == _EVICTION_MARK for info in consumers)
+        wanted = (1 if is_marked else 2) + len(consumers) // 10
         evicted: list[Json] = []
         for info in sorted(filter(_is_unused, consumers), key=_last_used):
             # In a cluster an inbox can be behind its stream, and only look empty.
@@ -187,7 +187,7 @@ class DmDurable:
             if len(evicted) == wanted:
                 break
         if evicted:
-            await self._mark_eviction(conn, max(map(_last_seq_passed, evicted + marks)) + 1)
+            await self._mark_eviction(conn, max(map(_last_seq_passed, evicted)) + 1)
             self._ctx.warn(
                 "inboxes-evicted",
                 f"{self.stream} had as many consumers as the broker allows, so {len(evicted)} "
@@ -198,6 +198,10 @@ class DmDurable:
     async def _mark_eviction(self, conn: Connection, start: int) -> None:
         """Keep an evicted service from being given again the DMs that it has handled."""
         ctx = self._ctx
+        mark = await jetstream.find(conn, subjects.consumer_info(self.stream, _EVICTION_MARK))
+        if mark:
+            # Another newcomer may have evicted later inboxes since we listed them.
+            start = max(start, _last_seq_passed(mark) + 1)
         nobody = f"local.{_EVICTION_MARK}"
         config = streams.dm_durable(ctx.space, _EVICTION_MARK, nobody, ctx.settings.ack_wait, start)
         config["inactive_threshold"] = streams.nanos(_LASTING_THRESHOLD)
