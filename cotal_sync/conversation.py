@@ -257,7 +257,9 @@ class Turn:
         return seal(driver.question_of(record), "anycast", str(record.role))
 
     def _poll(self) -> None:
-        if self._record.phase == "closed":
+        record = self._record
+        has_unjudged = self._until and record.may_be_accepted and self._judged_seq < record.last_seq
+        if record.phase == "closed" and not has_unjudged:
             return
         deadline = self._access.deadline(None)
         driver = self._access.driver(deadline)
@@ -278,7 +280,7 @@ class Turn:
 
     def _judge(self, driver: TurnDriver, until: Until) -> None:
         for seq, envelope in self._load(driver, self._judged_seq):
-            if self._record.finished or extensions.find_part(envelope, extensions.ERROR):
+            if not self._record.may_be_accepted or extensions.find_part(envelope, extensions.ERROR):
                 return
             if until(self._access.reply(seq, envelope)):
                 break

@@ -19,7 +19,9 @@ from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._wire.jsontext import Json, is_number
 
 #: The most turns of other askers that are taken to be ahead of our question at the agent.
-LONGEST_QUEUE = 16
+_LONGEST_QUEUE = 16
+#: The end of the turn that the agent was in, and that of its next.
+_THIS_AND_NEXT = 2
 
 
 class Said(NamedTuple):
@@ -31,6 +33,18 @@ class Said(NamedTuple):
     is_tied_to_plain: bool = False
 
 
+class _Order(NamedTuple):
+    """Where the question stands among our plain messages."""
+
+    #: The reply that is tied to it, or else the first.
+    first: Said
+    #: The plain messages that replies before and after that one are tied to.
+    tied_ahead: int
+    behind: int
+    #: Whether the replies began in the turn that the agent was in when asked. None if not known.
+    was_unread: bool | None
+
+
 class Ending(NamedTuple):
     """How the agent's turn for the question ended."""
 
@@ -39,6 +53,8 @@ class Ending(NamedTuple):
     spells: Sequence[IdleSpell]
     #: Whether the replies, and the first of ``spells``, are known to be the question's.
     is_certain: bool
+    #: The start of the latest spell on which this rests.
+    decided_at: float
     #: How many plain messages came behind the question, and how many have yet to have a turn.
     plain_behind: int = 0
     plain_left: int = 0
@@ -66,34 +82,65 @@ def find_ending(
         return None
     said = [_read(turn, *reply) for reply in replies] or [Said(turn.last_seq, turn.last_ts)]
     first = next((each for each in said if each.is_tied), said[0])
-    plain = [each for each in said if each.is_tied_to_plain]
-    behind = sum(each.seq > first.seq for each in plain)
-    was_unread = _came_before_reading(turn, view, said[0].ts)
-    ahead = len(plain) - behind + max(turn.plain_ahead, int(bool(was_unread)))
-    groups = _by_turn(said, view.idle_spells, view.resumptions)
-    own = next(index for index, group in enumerate(groups) if first in group)
-    if behind and not ahead:
-        ending = _ending_at(groups[own], turn, view)
-        left = max(0, behind - _count_ended(groups[own + 1 :], turn, view))
-        is_certain = was_unread is not None and view.saw_all(first.ts, groups[own][-1].ts)
-        return ending and Ending(*ending[:2], ending.is_certain and is_certain, behind, left)
+    order = _Order(
+        first,
+        tied_ahead=sum(each.is_tied_to_plain and each.seq < first.seq for each in said),
+        behind=sum(each.is_tied_to_plain and each.seq > first.seq for each in said),
+        was_unread=_came_before_reading(turn, view, said[0].ts),
+    )
+    is_first = order.was_unread is False and not (order.tied_ahead or turn.plain_ahead)
+    if order.behind and is_first:
+        return _end_of_first_turn(turn, view, said, order)
+    return _end_after_all_turns(turn, view, said, order)
 
+
+def _end_of_first_turn(
+    turn: TurnRecord, view: AgentView, said: Sequence[Said], order: _Order
+) -> Ending | None:
+    """For a question that the agent took first. The next question waits for the rest."""
+    own, *later = _turns_from(order.first, said, view)
+    ending = _ending_at(own[-1], turn, view)
+    if ending is None:
+        return None
+    ended = sum(bool(_spells_after(replies[-1].ts, turn, view)) for replies in later)
+    return ending._replace(
+        is_certain=ending.is_certain and view.saw_all(order.first.ts, own[-1].ts),
+        plain_behind=order.behind,
+        plain_left=max(0, order.behind - ended),
+    )
+
+
+def _end_after_all_turns(
+    turn: TurnRecord, view: AgentView, said: Sequence[Said], order: _Order
+) -> Ending | None:
+    """Once each of our messages has had a turn, or the agent has nothing more to turn to."""
     # A resumption may be a wait for approval, so it proves no turn.
     count = len(_by_turn(said, view.idle_spells))
-    expected = ahead + 1 + behind
-    if count < expected:
-        # Either the question is still waiting, or the agent dealt with two messages at once.
-        spells = _until_free(said[-1], LONGEST_QUEUE, turn, view)
-    elif was_unread is None and count == 1 and view.followed_since <= said[-1].ts:
-        spells = _until_free(said[-1], 2, turn, view)
+    known = order.tied_ahead + turn.plain_ahead + 1 + order.behind
+    # The turn that the agent was in when asked may be for a message that is counted already.
+    most = known + int(order.was_unread is not False and not turn.plain_ahead)
+    if count >= most or (count >= known and view.followed_since > said[-1].ts):
+        patience = 1
+    elif count < known or order.behind or (order.was_unread and count == 1):
+        patience = _LONGEST_QUEUE
     else:
-        spells = _spells_after(said[-1].ts, turn, view)[:1]
-    ending = _ending_at(groups[max(own, len(groups) - 1 - behind)], turn, view)
+        patience = _THIS_AND_NEXT
+    spells = _until_free(said[-1], patience, turn, view)
+    # The last turns are those of the messages behind the question.
+    candidates = _turns_from(order.first, said, view)
+    own = candidates[max(0, len(candidates) - 1 - order.behind)]
+    ending = _ending_at(own[-1], turn, view)
     if not (spells and ending):
         return None
-    if behind:
-        return Ending(*ending[:2], ending.is_certain and count == expected, behind)
-    return Ending(ending.last, spells, ending.is_certain and count <= expected and len(spells) == 1)
+    ending = ending._replace(decided_at=spells[-1].began, plain_behind=order.behind)
+    if order.behind:
+        return ending._replace(is_certain=ending.is_certain and count == most)
+    # A silent turn, which may have failed, is the question's only if it may have had no other.
+    if count < known:
+        ending = ending._replace(spells=spells)
+    elif count == 1:
+        ending = ending._replace(spells=spells[:_THIS_AND_NEXT])
+    return ending._replace(is_certain=ending.is_certain and count <= most and len(spells) == 1)
 
 
 def plain_left_by(previous: TurnRecord, view: AgentView) -> int:
@@ -126,8 +173,10 @@ def _by_turn(
     return [list(group) for _, group in itertools.groupby(said, ends_to_come)]
 
 
-def _count_ended(groups: Sequence[Sequence[Said]], turn: TurnRecord, view: AgentView) -> int:
-    return sum(bool(_spells_after(group[-1].ts, turn, view)) for group in groups)
+def _turns_from(first: Said, said: Sequence[Said], view: AgentView) -> list[list[Said]]:
+    """The replies of the agent's turn in which it said ``first``, and of each later one."""
+    turns = _by_turn(said, view.idle_spells, view.resumptions)
+    return [replies for replies in turns if replies[-1].seq >= first.seq]
 
 
 def _spells_after(ts: float, turn: TurnRecord, view: AgentView) -> list[IdleSpell]:
@@ -139,15 +188,15 @@ def _spells_after(ts: float, turn: TurnRecord, view: AgentView) -> list[IdleSpel
     ]
 
 
-def _ending_at(group: Sequence[Said], turn: TurnRecord, view: AgentView) -> Ending | None:
-    """The end of the agent's turn in which it said these."""
-    last = group[-1]
+def _ending_at(last: Said, turn: TurnRecord, view: AgentView) -> Ending | None:
+    """The end of the agent's turn whose last reply this is."""
     spells = _spells_after(last.ts, turn, view)[:1]
     if not spells:
         return None
     # Within one millisecond the stamps do not tell which turn a reply was in.
     is_close = any(each.began == last.ts and not each.follows(last.ts) for each in view.idle_spells)
-    return Ending(last, spells, view.saw_all(last.ts, spells[0].began) and not is_close)
+    ended = spells[0].began
+    return Ending(last, spells, view.saw_all(last.ts, ended) and not is_close, decided_at=ended)
 
 
 def _until_free(last: Said, most: int, turn: TurnRecord, view: AgentView) -> list[IdleSpell]:

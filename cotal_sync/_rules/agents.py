@@ -31,9 +31,11 @@ class IdleSpell(NamedTuple):
     ongoing: bool = False
 
     @classmethod
-    def shown_by(cls, row: Json) -> IdleSpell:
-        """The spell in which an idle row was written."""
-        return cls(row, status_since(row), row["ts"])
+    def found_in(cls, row: Json) -> IdleSpell:
+        """The spell that an agent is in, when an idle row is the first that we see of it."""
+        # With no stamp on its start, a process that looks only once could never see it last.
+        until = row["ts"] if is_number(row.get("statusSince")) else math.inf
+        return cls(row, status_since(row), until)
 
     @property
     def has_lasted(self) -> bool:
@@ -64,12 +66,8 @@ class AgentView(NamedTuple):
     @classmethod
     def unwatched(cls, row: Json, *, trusted: bool) -> AgentView:
         """A peer of which only the present row is known."""
-        if not is_idle(row):
-            return cls(row, (), trusted)
-        spell = IdleSpell.shown_by(row)._replace(ongoing=True)
-        if not is_number(row.get("statusSince")):
-            spell = spell._replace(until=math.inf)  # No later look could tell that it has lasted.
-        return cls(row, (spell,), trusted)
+        spells = (IdleSpell.found_in(row)._replace(ongoing=True),) if is_idle(row) else ()
+        return cls(row, spells, trusted)
 
     def saw_all(self, since: float, until: float = math.inf) -> bool:
         """Whether ``idle_spells`` has every one between two of the peer's stamps."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import deque
 
-from cotal_sync._rules.agents import AgentView, IdleSpell, is_idle, status_since
+from cotal_sync._rules.agents import AgentView, IdleSpell, failure_in, is_idle, status_since
 from cotal_sync._wire.jsontext import Json, is_number
 
 _KEPT = 32
@@ -26,7 +26,7 @@ class StatusHistory:
         self._followed_since = status_since(first)
         self._last = first
         self._skipped = skipped
-        self._spells = deque([IdleSpell.shown_by(first)] if is_idle(first) else [], maxlen=_KEPT)
+        self._spells = deque([IdleSpell.found_in(first)] if is_idle(first) else [], maxlen=_KEPT)
         self._gaps: deque[float] = deque(maxlen=_KEPT)
         self._resumptions: deque[float] = deque(maxlen=_KEPT)
 
@@ -44,11 +44,14 @@ class StatusHistory:
         may_repeat = missed > 0 and "statusSince" not in row
         is_new_spell = may_repeat or not _are_alike(before, row, _SPELL_MEMBERS)
         if is_idle(before) and not is_new_spell:
-            self._extend_spell(row)
-        elif is_idle(before) and not (missed or is_idle(row)):
-            self._spells[-1] = self._spells[-1]._replace(until=status_since(row))
-        elif is_idle(row):
-            self._spells.append(IdleSpell.shown_by(row))
+            self._continue_spell(row)
+            return False
+        if is_idle(before):
+            is_next = not (missed or is_idle(row))
+            until = status_since(row) if is_next else before["ts"]
+            self._spells[-1] = self._spells[-1]._replace(until=until)
+        if is_idle(row):
+            self._spells.append(IdleSpell(row, status_since(row), row["ts"]))
         return is_new_spell
 
     def _note_gap(self, before: Json, row: Json, missed: int) -> None:
@@ -60,11 +63,16 @@ class StatusHistory:
         elif _may_hide_idle_spell(before, row, missed):
             self._gaps.append(since)
 
-    def _extend_spell(self, row: Json) -> None:
+    def _continue_spell(self, row: Json) -> None:
         spell = self._spells[-1]
-        # A connector may write a turn's failure just after its status.
-        shown = spell.row if _are_alike(spell.row, row, ("condition",)) else row
-        self._spells[-1] = spell._replace(row=shown, until=row["ts"])
+        failure = failure_in(spell.row)
+        if failure and failure != failure_in(row):
+            # A connector clears a failure, still idle, just before its next turn. It must be kept.
+            self._spells[-1] = spell._replace(until=row["ts"])
+            self._spells.append(IdleSpell(row, row["ts"], row["ts"]))
+        else:
+            shown = row if failure_in(row) and not failure else spell.row
+            self._spells[-1] = spell._replace(row=shown, until=max(spell.until, row["ts"]))
 
     def view(self, row: Json, *, trusted: bool) -> AgentView:
         """The agent, whose row in the roster is ``row``."""
@@ -92,8 +100,13 @@ def _has_resumed(before: Json, row: Json) -> bool:
 def _may_hide_idle_spell(before: Json, row: Json, skipped: int) -> bool:
     """Whether so many unseen entries, which may be any peer's, could hold a turn's end."""
     # Beside an idle row, it takes a further entry at work to set another idle spell apart.
-    needed = 1 + sum(map(is_idle, (before, row)))
+    needed = 1 + int(is_idle(before)) + int(is_idle(row) and not _may_be_cleared(row))
     return skipped >= needed and status_since(row) != status_since(before)
+
+
+def _may_be_cleared(idle: Json) -> bool:
+    """Whether an earlier row of the same spell may have shown a failure."""
+    return not failure_in(idle) and idle["ts"] > status_since(idle)
 
 
 def _are_alike(before: Json, row: Json, members: tuple[str, ...]) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from attrs import evolve
 
-from cotal_sync._rules.agent_turns import LONGEST_QUEUE, Ending, find_ending, has_answered
+from cotal_sync._rules.agent_turns import Ending, find_ending, has_answered
 from cotal_sync._rules.agents import (
     AgentView,
     IdleSpell,
@@ -120,8 +120,8 @@ def needs_all_replies(turn: TurnRecord, evidence: Evidence) -> bool:
 def deciding_spell(turn: TurnRecord, view: AgentView, replies: Sequence[tuple[int, Json]]) -> float:
     """The agent's stamp on the status at which a turn would end. Its replies came before that."""
     ending = find_ending(turn, view, replies)
-    if ending and not ending.plain_behind:
-        return ending.spells[-1].began
+    if ending:
+        return ending.decided_at
     return status_since(view.row) if view.row else 0
 
 
@@ -217,11 +217,10 @@ def _advance_unanswered(turn: TurnRecord, row: Json, evidence: Evidence) -> None
     settled = evidence.view.trusted and is_idle(row) and waited >= GIVEN_UP_PATIENCE
     since_asked = [each for each in evidence.view.idle_spells if each.row["ts"] >= turn.asked_ts]
     if failed := _first_failure(turn, since_asked[::-1]):
-        has_had_question = settled or len(since_asked) > LONGEST_QUEUE
-        if not turn.finished and (has_had_question or _rests_after(failed, turn, evidence.now)):
+        if not turn.finished and (settled or _rests_after(failed, turn, evidence.now)):
             fail(turn, "condition", failure_in(failed.row))
             turn.end_unseen = True
-        if has_had_question:
+        if settled:
             turn.phase = "closed"
         return
     if not settled:

@@ -102,6 +102,14 @@ class TurnRecord:
         return self.state in ("done", "failed", "cancelled")
 
     @property
+    def may_be_accepted(self) -> bool:
+        """Whether the application's ``until`` may yet end it.
+
+        That outranks a failure from the roster, which may have been noted before it was asked.
+        """
+        return not self.finished or (self.custom_end and self.failure is not None)
+
+    @property
     def untaken(self) -> bool:
         """Whether it is a task that an agent may yet take, or may have without our knowing."""
         return self.peer is None and self.phase in ("sending", "open") and not self.passed_over
@@ -143,9 +151,11 @@ def cancel(turn: TurnRecord) -> bool:
 
 def finish(turn: TurnRecord, result_seq: int) -> None:
     """End a turn at the reply that the application's ``until`` has accepted."""
-    if not turn.finished:
+    if turn.may_be_accepted:
         turn.state = "done"
         turn.result_seq = result_seq
+        turn.failure = None
+        turn.end_unseen = False
         if not turn.to_agent:
             turn.phase = "closed"
 

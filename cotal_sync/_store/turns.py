@@ -178,11 +178,12 @@ def sent_to(tx: Transaction, peers: Collection[str]) -> list[TurnRecord]:
 
 def last_closed(tx: Transaction, peer: str) -> TurnRecord | None:
     """The newest of the turns that were sent to a peer, and that take no more replies."""
+    # Given "peer = ?", PostgreSQL walks every newer turn, of any peer.
     where = (
-        "scope = ? AND phase = 'closed' AND peer = ? AND after_seq IS NOT NULL "
+        "scope = ? AND phase = 'closed' AND peer BETWEEN ? AND ? AND after_seq IS NOT NULL "
         "ORDER BY phase DESC, peer DESC, number DESC LIMIT 1"
     )
-    return next(iter(_select(tx, where, [tx.scope, peer])), None)
+    return next(iter(_select(tx, where, [tx.scope, peer, peer])), None)
 
 
 def unanswered_tasks(tx: Transaction, role: str | None = None) -> list[TurnRecord]:

@@ -20,12 +20,12 @@ def limited(turn):
     return f"answer to: {turn.text}"
 
 
-def look_later(mesh, caller, ours, theirs):
+def look_later(mesh, caller, ours, theirs, until=None):
     """Our turn, in a process that starts once the agent has had another asker's as well."""
     script = Paused()
     agent = mesh.agent("claude", lambda turn: script.go.wait(PATIENCE) and limited(turn))
     web = caller()
-    web.conversation("claude", id="1").send(ours)
+    web.conversation("claude", id="1").send(ours, until=until)
     web.stop()
     script.go.set()
     agent.wait()
@@ -33,7 +33,7 @@ def look_later(mesh, caller, ours, theirs):
     time.sleep(0.01)  # The agent's stamps count in milliseconds.
     other = mesh.endpoint("other").conversation("claude").send(theirs)
     eventually(other.done)
-    return caller().conversation("claude", id="1").turns[0]
+    return caller().conversation("claude", id="1", until=until).turns[0]
 
 
 def test_a_turn_whose_end_nobody_saw_is_not_confirmed(mesh, caller):
@@ -59,6 +59,16 @@ def test_another_askers_later_failure_is_not_put_down_to_an_answered_turn(mesh, 
     else:
         assert turn.result(PATIENCE).text == "answer to: fine"
     assert (texts(turn.replies()), turn.confirmed) == (["on it", "answer to: fine"], False)
+
+
+@pytest.mark.parametrize("is_failed_first", [False, True])
+def test_a_marked_answer_outranks_another_askers_failure(mesh, caller, is_failed_first):
+    turn = look_later(mesh, caller, "fine", "too much", lambda reply: "answer" in reply.text)
+    if is_failed_first and mesh.auth:  # An open mesh shows that the agent had moved on.
+        without_until = caller().conversation("claude", id="1").turns[0]
+        eventually(lambda: without_until.state == "failed")
+    eventually(turn.done)
+    assert (turn.state, turn.result().text, turn.confirmed) == ("done", "answer to: fine", True)
 
 
 def test_a_lone_reply_before_a_failure_is_no_answer(mesh, caller):
@@ -204,4 +214,17 @@ def test_a_silent_failure_between_other_askers_turns_fails_the_turn(mesh, caller
     with pytest.raises(cotal_sync.PeerFailedError, match="rate_limit"):
         turn.result(PATIENCE)
     assert not turn.confirmed
+    assert web.ask("claude", "again", timeout=PATIENCE).text == "answer to: again"
+
+
+def test_a_failure_counts_although_the_agent_clears_it_before_its_next_turn(mesh, caller):
+    agent = mesh.agent("claude", takes_a_moment)
+    web = caller().start()
+    turn = web.conversation("claude").send("too much")
+    eventually(lambda: [row for row in web.roster() if row.status == "idle" and row.condition])
+    agent.endpoint.set_condition(None)
+    eventually(lambda: not any(row.condition for row in web.roster()))
+    mesh.endpoint("other").ask("claude", "next", timeout=PATIENCE)
+    with pytest.raises(cotal_sync.PeerFailedError, match="rate_limit"):
+        turn.result(PATIENCE)
     assert web.ask("claude", "again", timeout=PATIENCE).text == "answer to: again"

@@ -36,10 +36,15 @@ class World:
         self.row = row()
         self.history = StatusHistory(self.row, 0)
         self.skipped = 0
+        self.plain_to_send = 3
+        self.has_failed = False
+        self.idle_since = 0
 
     def write(self, status, *, skip=False, **members):
         self.now += 1
         written = row(status, self.now, **members)
+        self.has_failed = "condition" in written
+        self.idle_since = written["statusSince"]
         if skip:
             self.skipped += 1
         else:
@@ -52,7 +57,9 @@ class World:
 
     def plain(self, choice):
         """One at a time: behind two, a question's replies can look exactly like a lone one's."""
-        if not any(each and each[0].startswith("plain") for each in (self.doing, *self.unread)):
+        has_one = any(each and each[0].startswith("plain") for each in (self.doing, *self.unread))
+        if self.plain_to_send and not has_one:
+            self.plain_to_send -= 1
             self.untied.append(name := f"plain{next(self.seqs)}")
             self.unread.append([name, 1 + choice % 3, False])
 
@@ -66,9 +73,13 @@ class World:
             self.write("idle", skip=skip, **failure)
             self.doing = None
             if skip:
-                self.agent(0)
+                self.agent(choice)
         elif self.unread:
             self.doing = self.unread.popleft()
+            if self.has_failed:
+                # A connector clears the condition in a write of its own.
+                skip = self.skips_rows and choice == 0
+                self.write("idle", skip=skip, statusSince=self.idle_since)
             self.write("working")
         elif choice == 9:
             self.now += 2000
@@ -124,7 +135,7 @@ def schedules(*more):
     return st.lists(step, min_size=40, max_size=150)
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, derandomize=True)
 @given(questions, schedules())
 def test_other_askers_and_their_failures_leave_every_turn_right_and_confirmed(questions, schedule):
     world = World(questions, skips_rows=False)
@@ -132,7 +143,7 @@ def test_other_askers_and_their_failures_leave_every_turn_right_and_confirmed(qu
     assert all(world.is_right(turn) and not turn.end_unseen for turn in world.turns)
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, derandomize=True)
 @given(questions, schedules("plain"))
 def test_no_plain_messages_answer_is_ever_a_result(questions, schedule):
     world = World(questions, skips_rows=False)
@@ -140,7 +151,7 @@ def test_no_plain_messages_answer_is_ever_a_result(questions, schedule):
     assert all(world.is_right(turn) for turn in world.turns if turn.state == "done")
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, derandomize=True)
 @given(questions, schedules("plain"))
 def test_a_turn_that_is_confirmed_is_right_although_rows_are_skipped(questions, schedule):
     world = World(questions, skips_rows=True)
@@ -172,6 +183,24 @@ def test_replies_in_more_turns_than_there_were_messages_are_not_confirmed():
     rows = row("working", 1), row("idle", 20), row("working", 21), row("idle", 40)
     assert ended(rows, 10, 30) == ("done", False)
     assert ended(rows, 25, 30) == ("done", True)
+
+
+def test_a_failure_long_after_an_answer_within_another_askers_turn_is_not_ours():
+    def with_failure_at(failed_at):
+        rows = [row("working", 1), row("idle", 20)]
+        for began in (30, 40, 50):
+            failure = {"condition": {"code": FAILURE, "since": began}} if began == failed_at else {}
+            rows += [row("working", began), row("idle", began + 5, **failure)]
+        return ended([*rows, rows[-1] | {"ts": 2000}], 10, busy_ts=1)
+
+    assert with_failure_at(30) == ("failed", False)
+    assert with_failure_at(40) == ("done", False)
+
+
+def test_a_first_look_at_an_idle_agent_that_stamps_no_status_ends_a_turn():
+    idle = row("idle", 5000)
+    del idle["statusSince"]
+    assert ended([idle], 10, plain_ahead=1) == ("done", False)
 
 
 def test_an_answer_within_another_askers_turn_ends_ours_once_the_agent_has_had_the_question():

@@ -208,8 +208,8 @@ def test_a_failure_before_any_reply_is_not_ours_while_the_agent_has_more_to_do()
     failed = row(ts=20, condition={"code": "rate_limit", "since": 20})
     assert state_after(failed) == "failed"
     assert state_after(failed, row("working", 21)) == "sent"
-    others = [row(status, ts) for ts in range(30, 200, 10) for status in ("idle", "working")]
-    assert state_after(failed, *others) == "failed"
+    others = [row(status, ts) for ts in range(30, 300, 10) for status in ("idle", "working")]
+    assert state_after(failed, *others) == "sent"
 
 
 def test_a_question_that_an_idle_agent_ignores_holds_it_only_while_no_other_waits_or_briefly():
