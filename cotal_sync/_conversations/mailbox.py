@@ -47,7 +47,7 @@ class StoreMailbox:
         return [self._record_one(tx, dm) for dm in dms]
 
     def _record_one(self, tx: Transaction, dm: Dm) -> Sorting:
-        sender = dm.envelope["from"]["id"]
+        sender = dm.sender
         if turns.has_reply(tx, dm.seq, dm.envelope["id"], sender):
             return Sorting.RECORDED
         sent = _possible_turns(tx, dm)
@@ -125,12 +125,12 @@ def _possible_turns(tx: Transaction, dm: Dm) -> list[TurnRecord]:
     if _is_plain(reply_to):
         named = turns.get(tx, reply_to)
         if named and named.phase in ("sending", "open"):
-            if not (named.to_agent or dm.from_agent) and named.peer == dm.envelope["from"]["id"]:
+            if not (named.to_agent or dm.from_agent) and named.peer == dm.sender:
                 return [named]
             found.append(named)
     elif _is_plain(context_id):
         found += turns.sent_in(tx, [context_id])
-    found += turns.sent_to(tx, [dm.envelope["from"]["id"]])
+    found += turns.sent_to(tx, [dm.sender])
     if dm.from_agent:
         found += turns.unanswered_tasks(tx)
     return list({turn.id: turn for turn in found}.values())

@@ -202,7 +202,9 @@ def _ending_at(last: Said, turn: TurnRecord, view: AgentView) -> Ending | None:
 def _until_free(last: Said, most: int, turn: TurnRecord, view: AgentView) -> list[IdleSpell]:
     """The spells from a reply until the agent has had nothing to turn to, or none before that."""
     spells = _spells_after(last.ts, turn, view)
-    for count, spell in enumerate(spells, 1):
-        if spell.has_lasted or count == most:
-            return spells[:count]
+    turns = 0
+    for index, spell in enumerate(spells):
+        turns += int(spell.ends_turn or not index)
+        if spell.has_lasted or turns == most:
+            return spells[: index + 1]
     return []

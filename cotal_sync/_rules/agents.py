@@ -29,6 +29,8 @@ class IdleSpell(NamedTuple):
     began: float
     until: float
     ongoing: bool = False
+    #: False for the rest of a spell, after the agent has cleared the failure that it began with.
+    ends_turn: bool = True
 
     @classmethod
     def found_in(cls, row: Json) -> IdleSpell:

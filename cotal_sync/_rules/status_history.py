@@ -69,7 +69,7 @@ class StatusHistory:
         if failure and failure != failure_in(row):
             # A connector clears a failure, still idle, just before its next turn. It must be kept.
             self._spells[-1] = spell._replace(until=row["ts"])
-            self._spells.append(IdleSpell(row, row["ts"], row["ts"]))
+            self._spells.append(IdleSpell(row, row["ts"], row["ts"], ends_turn=False))
         else:
             shown = row if failure_in(row) and not failure else spell.row
             self._spells[-1] = spell._replace(row=shown, until=max(spell.until, row["ts"]))

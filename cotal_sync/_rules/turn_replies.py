@@ -23,6 +23,10 @@ class Dm(NamedTuple):
     #: Whether the roster shows its sender as the only live peer of the name that it gives.
     holds_name: bool = False
 
+    @property
+    def sender(self) -> str:
+        return str(self.envelope["from"]["id"])
+
 
 class Unattributed(enum.Enum):
     """Why a DM has no turn."""
@@ -43,11 +47,10 @@ _PUT_OFF_FOR_ROSTER = 10
 
 def attribute(dm: Dm, turns: Sequence[TurnRecord]) -> TurnRecord | Unattributed:
     """The turn that a DM is a reply in. ``turns`` are those sending or open, oldest first."""
-    sender = dm.envelope["from"]["id"]
     asked = [
         turn
         for turn in turns
-        if turn.sender["id"] == dm.envelope["to"] and turn.peer in (None, sender)
+        if turn.sender["id"] == dm.envelope["to"] and turn.peer in (None, dm.sender)
     ]
     for turn in turns:
         if not _is_answered_by_another(turn, dm):

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import cotal_sync
-from tests.conversations.scripts import Paused, texts
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.conversations.scripts import texts
+from tests.support import PATIENCE, Seen, eventually, on_both_meshes
 
 pytestmark = on_both_meshes
 
@@ -178,15 +178,16 @@ def test_a_missed_wait_in_an_earlier_plain_messages_turn_is_no_new_turn(mesh, wi
     assert turn.result(PATIENCE).text == "answer to: question"
 
 
-def test_an_agent_whose_reply_overtakes_its_first_row_is_known_for_one(
+def test_an_agent_whose_replies_overtake_its_first_row_is_known_for_one(
     mesh, wire, caller, background
 ):
-    turn = caller().start().conversation(role="helper").send("question")
-    result = background(turn.result, PATIENCE)
+    web = caller()
+    dms = web.on_dm(Seen())
+    turn = web.start().conversation(role="helper").send("question")
+    # The watch stays stalled until the endpoint makes it again.
     with watches_paused(wire):
-        agent = mesh.agent("claude", script := Paused(), role="helper")
-        script.began.wait()
-        time.sleep(0.3)
-    agent.endpoint.set_activity("thinking")  # The broker resumes at the next write.
-    script.go.set()
-    assert result.result().text == "answer to: question"
+        result = background(turn.result, PATIENCE)
+        agent = mesh.agent("claude", role="helper")
+        assert result.result().text == "answer to: question"
+    agent.say(web.id, "no reply")
+    assert dms.wait()[0].text == "no reply"

@@ -197,6 +197,14 @@ def test_a_failure_long_after_an_answer_within_another_askers_turn_is_not_ours()
     assert with_failure_at(40) == ("done", False)
 
 
+def test_the_clearing_of_a_failure_is_not_the_end_of_another_turn():
+    rows = [row("working", 1)]
+    for began in range(20, 120, 10):
+        failed = row("idle", began, condition={"code": FAILURE, "since": began})
+        rows += [failed, row("idle", began + 1, statusSince=began), row("working", began + 2)]
+    assert ended(rows, 10, plain_ahead=1)[0] == "sent"
+
+
 def test_a_first_look_at_an_idle_agent_that_stamps_no_status_ends_a_turn():
     idle = row("idle", 5000)
     del idle["statusSince"]

@@ -24,7 +24,8 @@ from cotal_sync._wire.names import fold, owner_of
 from cotal_sync.errors import CotalError
 
 _SNAPSHOT_WAIT = 5.0
-_CATCH_UP_WAIT = 1.0
+#: Long enough for a watch that has stalled to be noticed, and made again.
+_CATCH_UP_WAIT = 3.0
 _MAX_REMEMBERED = 4096
 _MAX_DEPARTED = 16
 _ROLE_CACHE_SECONDS = 1.0
@@ -98,7 +99,7 @@ class AgentTracker:
 
         Taken for a Python peer, it would end its turn with "on it".
         """
-        answerers = {_sender(dm) for dm in dms if "replyTo" in dm.envelope}
+        answerers = {dm.sender for dm in dms if "replyTo" in dm.envelope}
         rows = self._cache.roster.rows
         if unknown := {peer for peer in answerers if peer not in rows} - self._unlisted_peers:
             with contextlib.suppress(CotalError):
@@ -106,7 +107,7 @@ class AgentTracker:
             if len(self._unlisted_peers) > _MAX_REMEMBERED:
                 self._unlisted_peers.clear()
             self._unlisted_peers |= unknown
-        return [dm._replace(from_agent=dm.from_agent or self.is_agent(_sender(dm))) for dm in dms]
+        return [dm._replace(from_agent=dm.from_agent or self.is_agent(dm.sender)) for dm in dms]
 
     async def _catch_up(self) -> None:
         await self.refresh()
@@ -243,7 +244,3 @@ class AgentTracker:
         self._roles.pop(role, None)
         self._unlisted_workers.discard(role)
         self.note_event()
-
-
-def _sender(dm: Dm) -> str:
-    return str(dm.envelope["from"]["id"])

@@ -216,7 +216,7 @@ class Inbox(DmDispatcher):
         envelope = inbound.envelope
         sender = envelope["from"]["id"]
         from_agent = self._agents.is_agent(sender)
-        in_turn = from_agent or sender in self._peers_asked
+        in_turn = from_agent or sender in self._peers_asked or sender in self._recorder.senders
         if "contextId" not in envelope and "replyTo" not in envelope:
             if in_turn or self._questions.open:
                 self._agents.note_untied(sender)

@@ -24,10 +24,13 @@ class Recorder:
         self._mailbox = mailbox
         self._agents = agents
         self._queue: list[tuple[Dm, Adoption | None, OnSorted]] = []
+        #: Who sent them. A later DM of theirs must wait its turn, since it may be a reply too.
+        self.senders: set[str] = set()
         self._task: asyncio.Task[None] | None = None
 
     def add(self, dm: Dm, adoption: Adoption | None, on_sorted: OnSorted) -> None:
         self._queue.append((dm, adoption, on_sorted))
+        self.senders.add(dm.sender)
         if self._task is None:
             self._task = self._ctx.scope.spawn(self._run())
 
@@ -54,6 +57,7 @@ class Recorder:
             self._ctx.warn_sparingly("store-failed", str(error))
             outcomes = [error for _ in batch]
         del self._queue[: len(batch)]
+        self.senders = {dm.sender for dm, _, _ in self._queue}
         for (_, _, on_sorted), outcome in zip(batch, outcomes, strict=True):
             on_sorted(outcome)
         if Sorting.RECORDED in outcomes:
