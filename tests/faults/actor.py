@@ -90,6 +90,14 @@ class Actor:
             problem = f"never recovered: it sees {self._online()}, and {self._endpoint.health()}"
             self._journal.note(Unexpected(self._name, problem))
 
+    def await_posts(self):
+        """Live posts wait behind a read of history, which an election holds up for seconds.
+
+        Any that have not come by the end of this are left to the checker.
+        """
+        if self._name in plan.WORKERS:
+            _within(_PATIENCE, self._has_newest_post)
+
     def await_offline(self):
         """The peer whose clock is ahead has been cut off, so its last row looks recent."""
         silent = plan.FAST_CLOCK
@@ -187,6 +195,12 @@ class Actor:
 
     def _online(self):
         return {row.card.name for row in self._endpoint.roster() if row.status != "offline"}
+
+    def _has_newest_post(self):
+        with contextlib.suppress(CotalError):
+            newest = self._endpoint.channel_history("live", limit=1)
+            return all(post.data["number"] in self._worker.recent_posts for post in newest)
+        return False
 
     def _has_recovered(self):
         with contextlib.suppress(CotalError):

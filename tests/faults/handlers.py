@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import deque
 
 from tests.faults.history import Handled, LargeReceived, PostHandled
 
@@ -37,6 +38,7 @@ class Worker:
         self._journal = journal
         self._actor = actor
         self.session = 0.0
+        self.recent_posts = deque(maxlen=1000)
 
     def handle(self, delivery):
         data = delivery.data
@@ -54,6 +56,7 @@ class Worker:
         number = post.data["number"]
         note_if_large(self._journal, number, post.data)
         self._journal.note(PostHandled(self._actor, self.session, number, time.monotonic()))
+        self.recent_posts.append(number)
 
 
 def agent_script(journal):

@@ -117,6 +117,7 @@ class Run:
         self._tell_all("stop_traffic")
         self._auditor.wait_until_drained(self._setup.ack_wait, self._deadline)
         self._tell_all("await_recovery")
+        self._tell_all("await_posts")
         self._links[plan.FAST_CLOCK].cut()
         self._tell_all("await_offline")
         self._links[plan.FAST_CLOCK].mend()
