@@ -228,3 +228,20 @@ def test_watches_that_were_put_on_a_dead_node_are_not_left_there():
             list(pool.map(lambda member: member.start().roster(), members))
             list(pool.map(lambda member: member.stop(), members))
         eventually(lambda: not cluster.consumer_names("KV_cotal_presence_main"))
+
+
+def test_a_history_consumer_that_outlives_its_threshold_gives_up_its_name(make_wire):
+    with Cluster() as cluster:
+        wire = make_wire(cluster)
+        reader = cluster.connect("reader", timeout=ELECTION)
+        reader.multicast("general", "hello")
+        name = wire.inbox(reader)["name"].replace("dm_", "chathist_", 1)
+        config = {"name": name, "filter_subject": "cotal.main.chat.local.nobody.none"}
+        config |= {"ack_policy": "none", "inactive_threshold": 2 * 10**9}
+        request = {"stream_name": "CHAT_main", "config": config}
+        assert "error" not in wire.api(f"CONSUMER.CREATE.CHAT_main.{name}", request)
+        # An open pull keeps it, as does an election in which the request to delete it is lost.
+        wire.subscribe("_INBOX.stuck")
+        pull = {"batch": 1, "expires": 600 * 10**9}
+        wire.publish(f"$JS.API.CONSUMER.MSG.NEXT.CHAT_main.{name}", pull, reply="_INBOX.stuck")
+        assert [post.text for post in reader.channel_history("general", timeout=30)] == ["hello"]

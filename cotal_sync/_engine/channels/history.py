@@ -34,6 +34,8 @@ from cotal_sync.errors import BadMessageError, BrokerError, PermissionDeniedErro
 
 _TURN_EXPIRES = 2.0
 _LONGEST_TURN_EXPIRES = 32.0
+#: The most seconds that the broker adds to a consumer's lifetime.
+_EXPIRY_JITTER = 1.0
 _DELETE_TIME = 0.25
 _BATCH = 4096
 _LEAST_PULL_BYTES = 128 * 1024
@@ -135,6 +137,9 @@ class HistoryReader:
         self._turn = asyncio.Lock()
         self._slots = itertools.cycle(range(_READER_SLOTS))
         self._pull_bytes = _LEAST_PULL_BYTES
+        #: Which consumer last had our name and how far it had got, and since when that has stood.
+        self._rival_progress: tuple[str, int] | None = None
+        self._rival_progressed_at = 0.0
 
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
@@ -275,13 +280,30 @@ class HistoryReader:
         return None
 
     async def _is_alive(self, conn: Connection, name: str) -> bool:
-        """False for a consumer whose node is down, and which therefore never expires."""
+        """False for a consumer that should have expired, and has not.
+
+        One whose node is down never does. One that expires during an election stays for up to a
+        minute, until its node asks the new leader to delete it.
+        """
         looking = self._ctx.scope.task(
             jetstream.find(conn, subjects.consumer_info(self._stream, name))
         )
         is_answered = await jetstream.is_answered(conn, looking, _TURN_EXPIRES)
         looking.cancel()
-        return is_answered and not looking.exception()
+        if not is_answered or looking.exception():
+            return False
+        info = looking.result()
+        return info is None or not self._is_overdue(info)
+
+    def _is_overdue(self, info: Json) -> bool:
+        """Whether the consumer that has our name has delivered nothing for its whole lifetime."""
+        progress = info["created"], info["delivered"]["consumer_seq"]
+        if progress != self._rival_progress:
+            self._rival_progress = progress
+            self._rival_progressed_at = time.monotonic()
+        lifetime = info["config"].get("inactive_threshold", 0) / 1e9
+        still_for = time.monotonic() - self._rival_progressed_at
+        return bool(still_for > max(lifetime, _TURN_EXPIRES) + _EXPIRY_JITTER)
 
     async def _free_name(self, conn: Connection, name: str) -> None:
         """The cluster drops the consumer even if its own node is not there to answer."""
