@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import dedupe_key
@@ -15,11 +16,22 @@ def _source(envelope: Json) -> tuple[str, str]:
     return envelope["from"]["id"], envelope["channel"]
 
 
+class _Held(NamedTuple):
+    envelope: Json
+    size: int
+    #: The number of the oldest connection that has brought it.
+    connection: int
+
+
 class HeldPosts:
-    """Posts and their sizes, by their dedupe keys, in the order in which they came."""
+    """Posts and their sizes, by their dedupe keys, in the order in which they were sent.
+
+    That is the order in which they came on each connection. An old connection that was held up can
+    bring earlier posts after a new one has brought later ones, so an older connection's go first.
+    """
 
     def __init__(self) -> None:
-        self._posts: dict[Hashable, tuple[Json, int]] = {}
+        self._posts: dict[Hashable, _Held] = {}
         self._bytes = 0
         #: How many there was no room for, which history has yet to give instead.
         self.left_out = 0
@@ -30,19 +42,22 @@ class HeldPosts:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._posts
 
-    def add(self, envelope: Json, size: int) -> None:
+    def add(self, envelope: Json, size: int, connection: int) -> None:
+        key = dedupe_key(envelope)
         # Once one has been left out, holding a later one would let it overtake that.
         if self.left_out or len(self._posts) >= MAX_QUEUED or self._bytes > MAX_QUEUED_BYTES:
             self.left_out += 1
-        elif (key := dedupe_key(envelope)) not in self._posts:
-            self._posts[key] = envelope, size
+        elif key not in self._posts:
+            self._posts[key] = _Held(envelope, size, connection)
             self._bytes += size
+        elif connection < self._posts[key].connection:
+            self._posts[key] = self._posts.pop(key)._replace(connection=connection)
 
     def envelope(self, key: Hashable) -> Json:
-        return self._posts[key][0]
+        return self._posts[key].envelope
 
     def take(self, key: Hashable) -> tuple[Json, int]:
-        envelope, size = self._posts.pop(key)
+        envelope, size, _ = self._posts.pop(key)
         self._bytes -= size
         return envelope, size
 
@@ -51,17 +66,17 @@ class HeldPosts:
         self._bytes = 0
 
     def all_keys(self) -> list[Hashable]:
-        return list(self._posts)
+        return sorted(self._posts, key=lambda key: self._posts[key].connection)
 
     def keys_with_id(self) -> set[Hashable]:
         """Those of the posts that can be recognised in history."""
-        return {key for key, (envelope, _) in self._posts.items() if envelope["id"]}
+        return {key for key, held in self._posts.items() if held.envelope["id"]}
 
     def by_source(self) -> dict[tuple[str, str], deque[Hashable]]:
         """The keys as ``before`` needs them. It uses them up, so that a page takes one pass."""
         keys: dict[tuple[str, str], deque[Hashable]] = defaultdict(deque)
-        for key, (envelope, _) in self._posts.items():
-            keys[_source(envelope)].append(key)
+        for key in self.all_keys():
+            keys[_source(self.envelope(key))].append(key)
         return keys
 
     def before(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -105,6 +106,7 @@ class ChannelSubscription:
         #: The last connection that did so. No post made since then can have found us away.
         self._flowed: Connection | None = None
         self._held = HeldPosts()
+        self._connection_numbers = itertools.count()
         #: Whether the join is through, though a long replay may be going on in the background.
         self.joined = False
         #: Whether the channel's policy lets a gap be read.
@@ -120,6 +122,7 @@ class ChannelSubscription:
     async def listen(self, conn: Connection) -> None:
         spread_by = monotonic() + _SPREADING if jetstream.is_clustered(conn) else 0
         heard: set[str] = set()
+        number = next(self._connection_numbers)
 
         def on_post(subject: str, _reply: str, headers: bytes, body: bytes) -> None:
             try:
@@ -137,7 +140,7 @@ class ChannelSubscription:
             if conn is self.flowing:
                 self._posts.accept(envelope, len(body))
             else:
-                self._held.add(envelope, len(body))
+                self._held.add(envelope, len(body), number)
 
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
