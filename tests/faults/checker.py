@@ -309,6 +309,15 @@ class Checker:
         )
         return verdict.actor in plan.ASKERS and rebound and emptied
 
+    def _was_killed(self, peer, since, until):
+        """Whether the peer's process was killed before ``until``, and was not back by ``since``."""
+        beats = [beat.at for beat in self._history[Heartbeat] if beat.peer == peer]
+        return any(
+            kill.began <= until and not any(kill.at < beat <= since for beat in beats)
+            for kill in self._history[Injected]
+            if kill.kind == "kill_worker" and plan.address(kill.target) == peer
+        )
+
     def _was_live(self, peer, since, until):
         """Whether the peer kept up its heartbeats for as long as there was a broker."""
         beats = [b for b in self._history[Heartbeat] if b.peer == peer and since <= b.at]
@@ -317,6 +326,8 @@ class Checker:
             return False
         # The auditor's own node may be frozen or going down, and then it hears no goodbye.
         if any(since <= stop.at and stop.began <= until for stop in self._stops[peer]):
+            return False
+        if self._was_killed(peer, since, until):
             return False
         outages = [fault for fault in self._history[Injected] if fault.kind in _OUTAGES]
         moments = [since, *(beat.at for beat in beats if beat.at <= until), until]

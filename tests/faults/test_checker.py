@@ -159,6 +159,9 @@ PLANTED = {
             "add": [STALL._replace(kind="freeze_broker"), OFFLINE],
             "remove": BEATS[33:38],
         },
+        "blamed long after it was killed and came back": {
+            "add": [STALL, OFFLINE, Injected("kill_worker", "worker0", 5.0, 5.2)]
+        },
         "blamed by a caller for a brief freeze": {
             "add": [WIPE._replace(kind="freeze_broker"), CALLER_OFFLINE, REBIND]
         },
@@ -204,6 +207,14 @@ ALLOWED = {
         "add": [STALL, OFFLINE, LifecycleCall("worker0", "stop", "ok", 19.4, 21.4, 19.6)],
     },
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
+    "a peer that was killed just before the broker froze": {
+        "add": [
+            Injected("kill_worker", "worker0", 16.6, 16.8),
+            Injected("freeze_broker", "broker", 17.0, 19.0),
+            OFFLINE,
+        ],
+        "remove": BEATS[34:40],
+    },
     "a peer that said goodbye": {"add": [STALL, OFFLINE, Heartbeat(PEER, "offline", 16.2)]},
     "a caller that rebinds to an empty bucket": {"add": [WIPE, CALLER_OFFLINE, REBIND]},
     "a caller that finds every row expired": {
