@@ -27,6 +27,8 @@ class BucketWatches:
         self.current: BucketWatch | None = None
         #: When the bucket under the current watch was created.
         self.created: str | None = None
+        #: Whether the bucket could be written to, when it was last described.
+        self.has_leader = True
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic one.
         self.begun = 0.0, 0.0
         #: The newest revision that any watch has delivered of each key, oldest first.
@@ -54,12 +56,16 @@ class BucketWatches:
         """Bind a new watch, and only then end the old one."""
         async with self._one_at_a_time:
             try:
-                info = await provision.open_bucket(self._ctx, conn, self._kind)
-                return await self._install(conn, info)
+                return await self._install(conn, await self._describe(conn))
             except CotalError as error:
                 if conn is self._conn:
                     self._failure = error
                 raise
+
+    async def _describe(self, conn: Connection) -> Json:
+        info = await provision.open_bucket(self._ctx, conn, self._kind)
+        self.has_leader = jetstream.has_leader(info)
+        return info
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000
@@ -109,7 +115,7 @@ class BucketWatches:
     async def catch_up(self, conn: Connection) -> BucketWatch:
         """Return the watch, once it has delivered everything that is in the bucket now."""
         while True:
-            info = await provision.open_bucket(self._ctx, conn, self._kind)
+            info = await self._describe(conn)
             async with self._one_at_a_time:
                 self._check_in_use(conn)
                 watch = self.current

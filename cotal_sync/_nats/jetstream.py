@@ -135,6 +135,11 @@ async def _request_repeatedly(
             copy.cancel()
 
 
+def has_leader(stream: Json) -> bool:
+    """False if a replica has described the stream during an election, when it stores nothing."""
+    return "cluster" not in stream or bool(stream["cluster"].get("leader"))
+
+
 async def is_answered(conn: Connection, request: asyncio.Future[Any], patience: float) -> bool:
     """Wait for a request, but in a cluster only for so long after the broker has read it.
 

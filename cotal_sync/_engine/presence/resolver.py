@@ -49,8 +49,8 @@ class NameResolver:
         self._own_id = ctx.identity.id
         self._ttl = ctx.settings.presence_ttl
         self._return_time = min(self._ttl, _RETURN_TIME)
-        #: Whether the latest look found a bucket that had just been wiped.
-        self._wiped = False
+        #: Whether the latest look found a bucket that had just been wiped, or had no leader.
+        self._lacks_rows = False
         #: When a miss was last checked against the bucket, and the bucket for a wipe.
         self._judged_at = -math.inf
 
@@ -120,7 +120,7 @@ class NameResolver:
         return SendTimeoutError(f"the send timed out: {why}")
 
     def _is_trusted(self) -> bool:
-        return self._cache.view().fresh and not self._wiped
+        return self._cache.view().fresh and not self._lacks_rows
 
     async def look_up(self, name: str, mentions: tuple[str, ...]) -> str:
         """Check the mentions, and give the id for the name, if there is one.
@@ -214,7 +214,8 @@ class NameResolver:
         if bucket:
             age = jetstream.read_time(bucket["ts"]) - jetstream.read_time(bucket["created"])
         young = age < _TTLS_AFTER_WIPE * self._ttl
-        self._wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
+        is_wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
+        self._lacks_rows = is_wiped or bool(bucket and not jetstream.has_leader(bucket))
         self._judged_at = monotonic()
         return self._is_trusted() and age >= self._return_time and self._has_listened()
 

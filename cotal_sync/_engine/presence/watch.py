@@ -193,7 +193,7 @@ class PresenceWatch:
         """The bucket is empty. Look again once every running peer has had a TTL to write."""
         self._freshness.hold_empty()
         self._freshness.postpone_rebind(steady_ms())
-        self._was_reachable = True
+        self._was_reachable = self._watches.has_leader
 
     async def _check_hold(self, conn: Connection) -> None:
         # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
@@ -206,9 +206,10 @@ class PresenceWatch:
             return
         if not self._freshness.holding:
             return
-        # A late answer, or a new bucket, means that peers may not have been able to write.
+        # A late answer, an election or a new bucket means that peers may have failed to write.
         is_prompt = monotonic() - began < self._ctx.settings.presence_ttl / 2
-        if self._was_reachable and is_prompt and bucket == self._watches.created:
+        is_reachable = is_prompt and self._watches.has_leader and bucket == self._watches.created
+        if self._was_reachable and is_reachable:
             self._take_all_offline()
         else:
             self._hold_empty()
