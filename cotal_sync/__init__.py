@@ -9,6 +9,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cotal_sync._fork_safety import delay_forks
+
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
@@ -18,7 +20,8 @@ else:
 
     def __getattr__(name):
         if name == "__all__" or not name.startswith("_"):
-            public = import_module("cotal_sync._public")
+            with delay_forks():
+                public = import_module("cotal_sync._public")
             globals().update({key: getattr(public, key) for key in public.__all__})
             globals()["__all__"] = public.__all__
         if name not in globals():

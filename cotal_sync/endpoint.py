@@ -27,6 +27,7 @@ from cotal_sync._config.options import (
     Options,
 )
 from cotal_sync._engine import DEFAULT_MAX_HOLD
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.services import ServiceDescription
 from cotal_sync._notebook.shell import ipython_shell
@@ -240,7 +241,8 @@ class CotalEndpoint:
             CredentialError: The credential is unreadable, or contradicts an option.
         """
         # Here, so that only programs that read the environment pay for importing YAML.
-        from cotal_sync._config.environment import options_from
+        with delay_forks():
+            from cotal_sync._config.environment import options_from
 
         check_known(overrides)
         link, options = options_from(os.environ, overrides, as_agent=as_agent)

@@ -29,6 +29,7 @@ from cotal_sync._engine.receiving.mailbox import (
     UnreadDm,
 )
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
+from cotal_sync._fork_safety import delay_forks
 
 __all__ = [
     "CLAIM",
@@ -58,7 +59,8 @@ else:
 
     def __getattr__(name):
         if not name.startswith("_"):
-            interface = import_module("cotal_sync._engine.interface")
+            with delay_forks():
+                interface = import_module("cotal_sync._engine.interface")
             globals().update({key: getattr(interface, key) for key in interface.__all__})
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

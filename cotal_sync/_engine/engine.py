@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -28,6 +27,7 @@ from cotal_sync._engine.receiving.mailbox import Mailbox
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.outbox import Outgoing, too_large
 from cotal_sync._engine.succession import Succession
+from cotal_sync._fork_safety import delay_forks, lazy_property
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import best_effort
@@ -301,17 +301,19 @@ class Engine(BaseEngine):
 
     # Services. Their code is imported at first use, by the thread that asks and not by the loop.
 
-    @cached_property
+    @lazy_property
     def services(self) -> ServiceClient:
         """Has the coroutines that describe and call services. Any thread may ask."""
-        from cotal_sync._engine.services.client import ServiceClient
+        with delay_forks():
+            from cotal_sync._engine.services.client import ServiceClient
 
         return ServiceClient(self.ctx)
 
-    @cached_property
+    @lazy_property
     def manager(self) -> ManagerClient:
         """Has the coroutines that start, find and stop agents. Any thread may ask."""
-        from cotal_sync._engine.services.manager import ManagerClient
+        with delay_forks():
+            from cotal_sync._engine.services.manager import ManagerClient
 
         parts = self._parts
         return ManagerClient(self.ctx, self.services, parts.cache, parts.resolver, parts.agents)

@@ -25,6 +25,7 @@ from attrs import field, frozen
 from nats.aio.client import Client
 from nats.aio.transport import TcpTransport, WebSocketTransport
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._nats.scope import mark_retrieved, poll, with_timeout
 from cotal_sync._nats.tcp import TLS_FIRST_HINT, TcpDial, is_address, read_info
 from cotal_sync.errors import (
@@ -161,7 +162,8 @@ class Socket:
         transport._io_writer = dial.writer
 
     async def _dial_websocket(self, context: ssl.SSLContext | None) -> None:
-        import aiohttp
+        with delay_forks():
+            import aiohttp
 
         def new_socket(address: tuple[Any, ...]) -> socket.socket:
             self._web_sockets.append(socket.socket(*address[:3]))

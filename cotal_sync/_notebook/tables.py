@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
 
 from cotal_sync import _engine
 from cotal_sync._engine import now_ms
+from cotal_sync._fork_safety import lazy_property
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.markup import to_time
 from cotal_sync._rules.freshness import PresenceView
@@ -74,7 +74,7 @@ class _Peers(Sequence[Presence]):
         self._unsorted = rows
         self._built: dict[int, Presence] = {}
 
-    @cached_property
+    @lazy_property
     def _sorted(self) -> list[Json]:
         return sorted(self._unsorted, key=_by_name)
 
@@ -113,7 +113,7 @@ class Roster(Sequence[Presence]):
     _rows: Sequence[Presence] = field(eq=tuple)
     view: PresenceView
 
-    @cached_property
+    @lazy_property
     def rows(self) -> tuple[Presence, ...]:
         """All the peers, as a tuple."""
         return tuple(self._rows)

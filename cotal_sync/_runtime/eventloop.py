@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import encodings.idna  # noqa: F401 (a fork during a lookup's own import would hang the child's)
+
+# The codecs of host names, which would otherwise be imported where a fork could interrupt.
+import encodings.idna
+import encodings.punycode  # noqa: F401
 import os
 import selectors
 import ssl

@@ -1,4 +1,4 @@
-"""Fork and exit, handled in one place for everything that lives in this process."""
+"""What everything that lives in this process does after a fork, and at exit."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 import weakref
 from typing import Protocol
 
+from cotal_sync import _fork_safety
 from cotal_sync._runtime.threads import new_rlock
 
 
@@ -71,6 +72,7 @@ def notice_fork() -> None:
     with _reset_locks.setdefault(pid, new_rlock()):
         if _pid == pid:
             return
+        _fork_safety.reset()
         keep_forever(_exit_hooks.copy())
         _exit_hooks.clear()
         for forkable in list(_forkables):

@@ -12,7 +12,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from importlib import import_module
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,7 +20,7 @@ from cotal_sync.errors import UsageError
 
 def unpatched(module: str, name: str) -> Any:
     monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module, name) if monkey else getattr(import_module(module), name)
+    return monkey.get_original(module, name) if monkey else getattr(__import__(module), name)
 
 
 def is_green() -> bool:
@@ -77,8 +76,8 @@ class _GreenLock:
     """A one-shot lock for a greenlet, which a real thread may release."""
 
     def __init__(self) -> None:
-        self._hub = import_module("gevent").get_hub()
-        self._opened = import_module("gevent.event").Event()
+        self._hub = sys.modules["gevent"].get_hub()
+        self._opened = sys.modules["gevent.event"].Event()
 
     def acquire(self, blocking: bool, timeout: float, /) -> bool:
         if not self._opened.wait(None if timeout < 0 else timeout):
@@ -105,7 +104,7 @@ class ThreadBackend:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._gevent: Any = import_module("gevent") if is_green() else None
+        self._gevent: Any = sys.modules["gevent"] if is_green() else None
         self._hub: Any = self._gevent.get_hub() if self._gevent else None
         self._anchor: Any = None
         self._uwsgi = sys.modules.get("uwsgi")
@@ -167,7 +166,7 @@ def start_real_thread(name: str, target: Callable[[], None]) -> threading.Thread
 
 def _run_beside_gevent(target: Callable[[], None]) -> None:
     # A patched socket makes a hub for its thread, whose descriptors would outlive the thread.
-    hub = import_module("gevent").get_hub()
+    hub = sys.modules["gevent"].get_hub()
     try:
         target()
     finally:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cotal_sync._arguments import MAX_SECONDS, check_count, check_flag, check_timeout
 from cotal_sync._config.options import ASK_TIMEOUT
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.batching import MAX_WINDOW, BatchWindow, TaskTimeouts
 from cotal_sync._runtime.threads import Waiter
@@ -117,8 +118,9 @@ class Batches:
         batch = _Batch(role, source, options, ask, partial(self._count_holders, role))
         total = len(items) if isinstance(items, Sized) else None
         try:
-            with _progress_bar(role, total) if shown else contextlib.nullcontext() as bar:
-                batch.run(bar.update if bar is not None else lambda: None)
+            no_bar = contextlib.nullcontext(lambda: None)
+            with _progress_bar(role, total) if shown else no_bar as advance:
+                batch.run(advance)
         except BaseException as error:
             batch.give_up()
             self.partial_answers = batch.answers
@@ -269,7 +271,8 @@ class _Batch:
 
 
 def _iterate(items: Any) -> Iterator[Any]:
-    from cotal_sync._wire.unstructure import frame_rows, is_from, without_missing
+    with delay_forks():
+        from cotal_sync._wire.unstructure import frame_rows, is_from, without_missing
 
     if is_from(type(items), "pandas", "DataFrame"):
         return frame_rows(items)
@@ -287,12 +290,28 @@ def _is_watched() -> bool:
     return ipython_shell() is not None or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _progress_bar(role: str, total: int | None) -> Any:
-    from tqdm import tqdm
+@contextlib.contextmanager
+def _progress_bar(role: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """Show a bar, and yield the function that advances it.
 
+    tqdm draws under a lock that all bars share, so a fork waits while it does.
+    """
     # A notebook shows stderr as if it were an error.
     stream = sys.stdout if ipython_shell() else sys.stderr
-    return tqdm(desc=role, total=total, unit="item", file=stream)
+    with delay_forks():
+        from tqdm import tqdm
+
+        bar = tqdm(desc=role, total=total, unit="item", file=stream)
+
+    def advance() -> None:
+        with delay_forks():
+            bar.update()
+
+    try:
+        yield advance
+    finally:
+        with delay_forks():
+            bar.close()
 
 
 def _add_note(error: BaseException, note: str) -> None:

@@ -21,6 +21,7 @@ from cotal_sync._arguments import (
     check_timeout,
 )
 from cotal_sync._engine import Handler
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._runtime import process
@@ -104,7 +105,8 @@ def use(sessions: SessionManager, middleware: Middleware) -> None:
 def instrument(sessions: SessionManager, tracer_provider: Any, meter_provider: Any) -> None:
     try:
         # Here, since OpenTelemetry is optional and slow to import.
-        from cotal_sync._session.telemetry import Telemetry
+        with delay_forks():
+            from cotal_sync._session.telemetry import Telemetry
     except ImportError as error:
         raise UsageError("instrument() needs OpenTelemetry: install cotal-sync[otel]") from error
     telemetry = Telemetry(sessions.config.settings.name, tracer_provider, meter_provider)

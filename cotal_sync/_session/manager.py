@@ -19,6 +19,7 @@ from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._config.options import STOP_TIMEOUT
 from cotal_sync._engine import Handler, InboxPosition, stopped_error
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
@@ -62,8 +63,9 @@ class SessionManager:
     def _reset(self) -> None:
         """Be unused, with the same options, handlers and row."""
         # This loads the loop side: after the import, which stays quick, but before the first use,
-        # where another thread's fork could catch it half done.
-        from cotal_sync._session.factory import SessionFactory
+        # whose deadline it would eat into.
+        with delay_forks():
+            from cotal_sync._session.factory import SessionFactory
 
         self._session: Session | None = None
         #: The changes of creds whose old session has not ended yet, oldest first.

@@ -9,6 +9,7 @@ from typing import Literal
 
 from attrs import field, frozen
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._wire.names import quoted
 
 VARIABLE = "COTAL_SYNC_STORE"
@@ -30,7 +31,8 @@ class Location:
         if self.address:
             return self.address
         # Here, so that a program that never needs its store does not pay for the import.
-        import platformdirs
+        with delay_forks():
+            import platformdirs
 
         return os.path.join(platformdirs.user_state_dir("cotal-sync"), "store.db")
 

@@ -13,33 +13,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from cotal_sync import _fork_safety
 from cotal_sync._runtime import process
-from cotal_sync._runtime.threads import new_rlock
 from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
 
 _RETRY = 0.002
 _CLOSE_PATIENCE = 0.1
-
-
-class _ProcessLock:
-    """The lock that every transaction holds, and that a fork waits for.
-
-    SQLite keeps one record of a file's locks for the whole process. A child that was forked in
-    the middle of a transaction would believe for good that it held them.
-    """
-
-    def __init__(self) -> None:
-        self._after_fork()
-        process.reset_on_fork(self)
-        os.register_at_fork(
-            before=lambda: self.lock.acquire(), after_in_parent=lambda: self.lock.release()
-        )
-
-    def _after_fork(self) -> None:
-        self.lock = new_rlock()
-
-
-_process = _ProcessLock()
 
 
 class _Cursor:
@@ -85,7 +64,7 @@ class SqliteDatabase:
         deadline = time.monotonic() + PATIENCE
         try:
             while True:
-                with _process.lock:
+                with _fork_safety.sqlite_lock:
                     if connection := self._try_begin(write, deadline):
                         try:
                             yield _Cursor(connection)
@@ -101,7 +80,7 @@ class SqliteDatabase:
 
     def close(self) -> None:
         # A stop has a deadline, which another store's transaction must not use up.
-        lock = _process.lock
+        lock = _fork_safety.sqlite_lock
         if self._path is not None and lock.acquire(timeout=_CLOSE_PATIENCE):
             try:
                 self._drop_connection()

@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
+from cotal_sync._fork_safety import delay_forks, lazy_property
 from cotal_sync._store import schema
 from cotal_sync._store.database import Cursor, Database, DatabaseError
 from cotal_sync._store.location import Location
@@ -26,7 +26,7 @@ class Transaction:
         self.execute = cursor.execute
         self.execute_many = cursor.execute_many
 
-    @cached_property
+    @lazy_property
     def now(self) -> float:
         """Epoch seconds by the database's clock, which all of its users share."""
         return self._cursor.now()
@@ -109,12 +109,14 @@ class Store:
             return self._database
         if self.location.kind == "postgres":
             try:
-                from cotal_sync._store.postgres import PostgresDatabase
+                with delay_forks():
+                    from cotal_sync._store.postgres import PostgresDatabase
             except ImportError:
                 raise self._failed("install cotal-sync with its 'postgres' extra") from None
             self._database = PostgresDatabase(self.location.address)
         else:
-            from cotal_sync._store.sqlite import SqliteDatabase, in_memory
+            with delay_forks():
+                from cotal_sync._store.sqlite import SqliteDatabase, in_memory
 
             is_file = self.location.kind == "file"
             self._database = SqliteDatabase(self.location.path) if is_file else in_memory

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from cattrs import BaseConverter, Converter
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._wire import jsontext
 
 T = TypeVar("T")
@@ -20,14 +21,16 @@ def write_data(value: object, path: str, depth: int, converter: BaseConverter | 
             pass
         else:
             return value
-    from cotal_sync._wire.unstructure import to_json
+    with delay_forks():
+        from cotal_sync._wire.unstructure import to_json
 
     return to_json(value, path, depth, converter)
 
 
 def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) -> T:
     """Read a message's data as a type, strictly: the string ``"3"`` is no ``int``."""
-    from cotal_sync._wire.structure import from_json
+    with delay_forks():
+        from cotal_sync._wire.structure import from_json
 
     return from_json(data, cls, check_converter(converter))
 
@@ -38,7 +41,8 @@ def make_converter() -> Converter:
     Returns:
         A new converter, which can be given as ``converter``.
     """
-    from cotal_sync._wire.structure import new_converter
+    with delay_forks():
+        from cotal_sync._wire.structure import new_converter
 
     return new_converter()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import binascii
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync.errors import CredentialError
 
 _SEED = 18 << 3
@@ -26,8 +27,9 @@ class UserKey:
     def __init__(self, seed: str) -> None:
         # PyNaCl is slow to load, and an open mesh does not need it. It imports the first of
         # these from C, where PyInstaller would miss it.
-        import _cffi_backend  # type: ignore[import-untyped]  # noqa: F401
-        from nacl.signing import SigningKey
+        with delay_forks():
+            import _cffi_backend  # type: ignore[import-untyped]  # noqa: F401
+            from nacl.signing import SigningKey
 
         try:
             raw = base64.b32decode(seed + "=" * (-len(seed) % 8))

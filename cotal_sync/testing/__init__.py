@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cotal_sync._fork_safety import delay_forks
+
 __all__ = [
     "AgentTurn",
     "Bearer",
@@ -38,4 +40,5 @@ else:
     def __getattr__(name):
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        with delay_forks():
+            return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

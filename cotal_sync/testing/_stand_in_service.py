@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from cotal_sync._arguments import check_function
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._wire.names import Space, quoted
 from cotal_sync._wire.services.values import check_command, check_endpoint
 from cotal_sync.testing._connections import BackgroundClient, Dialer
@@ -77,7 +78,8 @@ def _command(handler: CommandHandler, schema: Any) -> Command:
     if schema is None:
         return Command(lambda request: handler(request.args), {"type": "object"})
     # Here, so that only a test that gives a schema needs the package.
-    from jsonschema import Draft202012Validator
+    with delay_forks():
+        from jsonschema import Draft202012Validator
 
     Draft202012Validator.check_schema(schema)
     validator = Draft202012Validator(schema)

@@ -30,6 +30,8 @@ class Certificates:
         )
         self.config = {"cert_file": str(folder / "cert.pem"), "key_file": str(folder / "key.pem")}
         self.config["timeout"] = 30
+        self.authority = folder / "ca.pem"
+        self.authority.write_bytes(ca)
         self.context = ssl.create_default_context(cadata=ca.decode())
 
 
