@@ -7,6 +7,7 @@ import pytest
 
 from cotal_sync import BrokerError, SendTimeoutError
 from tests.support import Seen, eventually, listen
+from tests.support.leaderless import LeaderlessReplica
 from tests.support.presence import (
     CREATE,
     ONLOOKER,
@@ -130,23 +131,14 @@ def test_an_onlooker_takes_an_empty_bucket_at_its_word(mesh, watcher, proxy, wir
 def test_a_bucket_that_is_empty_for_want_of_a_leader_says_nothing_of_any_peer(
     mesh, watcher, proxy, wire
 ):
-    described = Seen()
-
-    def stand_in_for_a_replica_with_no_leader(frame):
-        if b"stream_info_response" not in frame.body or STREAM.encode() not in frame.body:
-            return True
-        described(frame)
-        body = json.dumps(json.loads(frame.body) | {"cluster": {"name": "test"}}).encode()
-        return b" ".join([*frame.line.split()[:-1], b"%d\r\n" % len(body)]) + body + b"\r\n"
-
     listen(watcher, "warning")
     watcher.start()
     beat_until(wire, "local.ann", lambda: statuses(watcher.roster()) == {"ann": "idle"})
     proxy.cut(refuse=True)
     wire.api(f"STREAM.PURGE.{STREAM}")
-    proxy.to_client = stand_in_for_a_replica_with_no_leader
+    proxy.to_client = replica = LeaderlessReplica(STREAM)
     proxy.resume()
-    described.wait(5)
+    replica.described.wait(5)
     assert statuses(watcher.roster()) == {"ann": "idle"}
     with pytest.raises(SendTimeoutError):
         watcher.unicast("ben", "hello", timeout=4)

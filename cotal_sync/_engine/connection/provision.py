@@ -15,6 +15,17 @@ _SURVEY_WAIT = 1.0
 
 
 async def stream_info(conn: Connection, stream: str, request: Json | None = None) -> Json:
+    """A stream's description by its leader. A replica may be behind, so its own is an error."""
+    info = await _describe(conn, stream, request)
+    if not jetstream.has_leader(info):
+        raise BrokerError(
+            f"the stream {stream} has no leader; check that most of the cluster's nodes are up",
+            err_code=jetstream.UNAVAILABLE,
+        )
+    return info
+
+
+async def _describe(conn: Connection, stream: str, request: Json | None = None) -> Json:
     if info := await jetstream.find(conn, subjects.stream_info(stream), request):
         return info
     raise BrokerError(
@@ -25,7 +36,7 @@ async def stream_info(conn: Connection, stream: str, request: Json | None = None
 
 async def open_bucket(ctx: Context, conn: Connection, kind: str) -> Json:
     if ctx.authed or ctx.settings.read_once:
-        return await stream_info(conn, ctx.space.bucket_stream(kind))
+        return await _describe(conn, ctx.space.bucket_stream(kind))
     return await jetstream.ensure_stream(conn, _bucket_config(ctx, kind))
 
 
