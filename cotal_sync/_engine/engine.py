@@ -342,6 +342,7 @@ class Engine(BaseEngine):
             add_problems(health, f"presence writes are failing: {failure.error}")
         if parts.watch.failure:
             add_problems(health, f"cannot watch presence: {parts.watch.failure}")
+        add_problems(health, parts.channels.problem())
         if parts.tasks.blocked:
             add_problems(health, f"cannot take tasks: {parts.tasks.blocked}")
         if self.ctx.lifecycle.peer:

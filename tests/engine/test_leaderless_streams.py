@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import echo, on_both_meshes
+from tests.support import echo, eventually, on_both_meshes
 from tests.support.channels import disconnect, receive_until
 from tests.support.leaderless import LeaderlessReplica
 
@@ -30,6 +30,19 @@ def test_a_gap_is_read_although_the_replica_shows_none(mesh, proxy, wire):
     replica.described.wait(3)
     wire.post("general", "end")
     assert [post.text for post in receive_until(me, "end")] == ["missed"]
+
+
+def test_health_fails_for_as_long_as_posts_wait_behind_a_gap(mesh, proxy, wire):
+    me = mesh.connect("me", servers=proxy.url)
+    me.join_channel("general")
+    disconnect(me, proxy)
+    proxy.to_client = LeaderlessReplica("CHAT_main")
+    proxy.resume()
+    eventually(lambda: "'general' are held back" in str(me.health()["problems"]))
+    health = me.health()
+    assert not health["ok"] and "CHAT_main has no leader" in str(health["problems"])
+    proxy.to_client = lambda frame: True
+    eventually(lambda: me.health()["ok"])
 
 
 @pytest.mark.parametrize("stream", ["CHAT_main", "DM_main", "TASK_main"])

@@ -51,12 +51,22 @@ class ChannelManager:
         self._busy: set[str] = set()
         self._freed = Condition()
         self._catching_up: dict[str, asyncio.Task[None]] = {}
+        #: For each channel whose gap is being read: the last failure, and the position then.
+        self._gap_failures: dict[str, tuple[CotalError, StreamPosition | None]] = {}
         self._verifying: asyncio.Task[None] | None = None
         dispatcher.on_milestone = self._on_milestone
 
     @property
     def joined(self) -> tuple[str, ...]:
         return tuple(sorted(self._subscriptions))
+
+    def problem(self) -> str | None:
+        """Why live posts are held back, if a gap before them cannot be read."""
+        for channel, (error, position) in self._gap_failures.items():
+            subscription = self._subscriptions.get(channel)
+            if subscription and subscription.position == position:
+                return f"posts on {channel!r} are held back until its history can be read: {error}"
+        return None
 
     async def join(self, channel: str, deadline: float) -> JoinResult:
         async with self._exclusively(channel):
@@ -170,9 +180,9 @@ class ChannelManager:
     def _read_gap_soon(self, conn: Connection, subscription: ChannelSubscription) -> None:
         if earlier := self._catching_up.get(subscription.channel):
             earlier.cancel()
-        self._catching_up[subscription.channel] = conn.scope.spawn(
-            self._read_gap(conn, subscription)
-        )
+        task = conn.scope.spawn(self._read_gap(conn, subscription))
+        task.add_done_callback(lambda _: self._gap_failures.pop(subscription.channel, None))
+        self._catching_up[subscription.channel] = task
 
     async def _read_gap(self, conn: Connection, subscription: ChannelSubscription) -> None:
         failed_at = subscription.position
@@ -195,6 +205,7 @@ class ChannelManager:
                     subscription.warn_of_gap(error)
                     subscription.flow(conn)
                     return
+                self._gap_failures[subscription.channel] = error, failed_at
             await asyncio.sleep(0.5)
 
     def _verify_later(self, conn: Connection | None) -> None:
