@@ -1,98 +1,139 @@
 """The work that a fork waits for, since a child would inherit a lock that nobody will release.
 
-Only the thread that forks lives on in the child. Python holds a lock for a module while it is
-imported, and so do some libraries for their own state. ``_runtime/process.py`` resets what is ours.
+Only the thread that forks lives on in the child. Python holds a module's lock while it imports it,
+and OpenSSL, the resolver and SQLite have locks for the whole process. A child cannot mend those.
+What it can mend is reset by ``_runtime/process.py``.
 
 The package imports this before anything else, so that its hook is there for the first deferred
-import. It therefore needs the standard library alone, and only locks that gevent leaves real.
+import. It therefore uses the standard library alone.
 """
 
 from __future__ import annotations
 
+# Fork hooks run newest first. Ours must run before those of the thread pools and of logging, which
+# would hold their locks while we wait.
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 
 # The codecs that we name, which would otherwise be imported where a fork could interrupt.
 import encodings.utf_8_sig
 import encodings.utf_16_le  # noqa: F401
-
-# Fork hooks run newest first. Ours must precede logging's, whose lock an import may need.
 import logging  # noqa: F401
 import os
-from _thread import RLock
+import signal
+import sys
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-#: Seconds that a fork and a block wait for each other, in case the application's locks tie them.
-_PATIENCE = 10
 
-#: Held for each SQLite transaction. SQLite keeps one record of a file's locks for the whole
-#: process, so a child that was forked during one would believe for good that it held them.
-sqlite_lock = RLock()
-#: Held from when a fork has found no block running, until it has happened.
-_fork_lock = RLock()
-#: A lock for each running block of ``delay_forks``, which its thread holds.
-_blocks: set[RLock] = set()
+def unpatched(module: str, name: str) -> Any:
+    """A member of a standard module, as it is without gevent."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original(module, name) if monkey else getattr(__import__(module), name)
+
+
+_thread_id: Callable[[], int] = unpatched("_thread", "get_ident")
+_sleep: Callable[[float], None] = unpatched("time", "sleep")
+
+#: The most seconds that a fork waits for blocks, in case one is itself waiting for the fork.
+_PATIENCE = 10.0
+#: The seconds of a block that takes its locks at once, and may then wait long for something else.
+BRIEFLY = 1.0
+# Waits poll, because Ctrl-C could leave a lock held between its acquire and its release.
+_POLL = 0.001
+
+#: Held for each SQLite transaction, and by a fork. SQLite keeps one record of a file's locks for
+#: the whole process, so a child that was forked during one would believe for good that it had them.
+sqlite_lock: Any = unpatched("_thread", "RLock")()
+#: The thread that is about to fork. There is at most one, since it holds ``sqlite_lock``.
+_forking: set[int] = set()
+#: The running blocks of ``delay_forks``: each one's thread, and until when a fork waits for it.
+_blocks: dict[object, tuple[int, float]] = {}
 
 
 @contextlib.contextmanager
-def delay_forks() -> Iterator[None]:
-    """Make other threads' forks wait for a short block, such as an import within a function.
+def delay_forks(seconds: float = _PATIENCE) -> Iterator[None]:
+    """Make other threads' forks wait until a block ends, or has run for ``seconds``."""
+    block = object()
+    try:
+        # The block is recorded first and the fork announced first, so one always sees the other.
+        _blocks[block] = _thread_id(), monotonic() + seconds
+        if _forking:
+            _give_way(block, seconds)
+        yield
+    finally:
+        _blocks.pop(block, None)
 
-    Blocks may nest, and never wait for each other.
-    """
-    block = RLock()
-    with block:
+
+def _give_way(block: object, seconds: float) -> None:
+    """Let a waiting fork go first, or blocks that overlap could keep it waiting for good."""
+    thread = _thread_id()
+    is_nested = sum(owner == thread for owner, _ in _blocks.copy().values()) > 1
+    if is_nested or thread in _forking:
+        return
+    # Not for long, since this thread may hold a lock that the fork or another block needs.
+    deadline = monotonic() + BRIEFLY
+    while _forking and monotonic() < deadline:
+        _blocks.pop(block, None)
+        _sleep(_POLL)
+        _blocks[block] = thread, monotonic() + seconds
+
+
+def _is_delayed() -> bool:
+    thread = _thread_id()
+    now = monotonic()
+    return any(owner != thread and now < until for owner, until in _blocks.copy().values())
+
+
+def _wait_to_fork() -> None:
+    # First, because a transaction may enter a block, and may be slow to end.
+    if not sqlite_lock._is_owned():
+        sqlite_lock.acquire()
+    _forking.add(_thread_id())
+    deadline = monotonic() + _PATIENCE
+    while _is_delayed() and monotonic() < deadline:
+        _sleep(_POLL)
+
+
+def _before_fork() -> None:
+    """Python forks whatever a hook raises, so a signal's handler must not cut the wait short."""
+    # A thread that is in a transaction takes the lock once more, for the release after the fork.
+    sqlite_lock.acquire(blocking=False)
+    interruption: BaseException | None = None
+    while True:
         try:
-            _blocks.add(block)
-            _await_release(_fork_lock)
-            yield
-        finally:
-            _blocks.discard(block)
+            _wait_to_fork()
+            break
+        except (KeyboardInterrupt, SystemExit) as error:
+            interruption = error
+    if isinstance(interruption, KeyboardInterrupt):
+        unpatched("_thread", "start_new_thread")(_interrupt_after_fork, ())
+    elif interruption:
+        raise interruption  # Python reports it.
+
+
+def _interrupt_after_fork() -> None:
+    while _forking:
+        _sleep(_POLL)
+    _sleep(0.05)  # Other hooks run after ours, and would swallow it too.
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 def reset() -> None:
     """Forget the parent's threads, in a child."""
-    global sqlite_lock, _fork_lock
-    sqlite_lock = RLock()
-    _fork_lock = RLock()
+    sqlite_lock._at_fork_reinit()
+    _forking.clear()
     _blocks.clear()
 
 
-def _await_release(lock: RLock) -> None:
-    """Wait until no other thread holds a lock."""
-    if lock.acquire(timeout=_PATIENCE):
-        lock.release()
-
-
-def _before_fork() -> None:
-    # First, because a transaction may enter a block, and no block begins a transaction.
-    sqlite_lock.acquire()
-    awaited: set[RLock] = set()
-    while True:
-        _fork_lock.acquire()
-        running = _blocks.copy() - awaited
-        if not running:
-            return
-        # A block may have to enter another before it can end.
-        _fork_lock.release()
-        for block in running:
-            _await_release(block)
-        awaited |= running
-
-
-def _after_fork_in_parent() -> None:
-    for lock in (_fork_lock, sqlite_lock):
-        # Python forks even if Ctrl-C has cut the wait short.
-        with contextlib.suppress(RuntimeError):
-            lock.release()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=reset
-    )
+    os.register_at_fork(before=_before_fork, after_in_child=reset)
+    # These are built-ins, which a signal that came during the fork cannot interrupt.
+    os.register_at_fork(after_in_parent=_forking.clear)
+    os.register_at_fork(after_in_parent=sqlite_lock.release)
 
 
 class lazy_property(Generic[T]):

@@ -16,6 +16,7 @@ from typing import Any
 from cotal_sync._arguments import check_flag
 from cotal_sync._config.agent_file import read_agent_file
 from cotal_sync._config.sources import is_creds_text
+from cotal_sync._fork_safety import BRIEFLY, delay_forks
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError, UsageError
 
@@ -217,9 +218,11 @@ def _bearer_command(command: list[str]) -> Callable[[], str]:
     def run() -> str:
         # The arguments may hold a secret, so no message repeats them.
         try:
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_TIMEOUT
-            )
+            # A child that was forked as the command starts would keep its pipes open.
+            with delay_forks(BRIEFLY):
+                done = subprocess.run(
+                    command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_TIMEOUT
+                )
         except subprocess.TimeoutExpired:
             raise CredentialError(f"the bearer command took over {_COMMAND_TIMEOUT} s") from None
         if done.returncode == _RATE_LIMITED and (asked := _RETRY_AFTER.search(done.stdout)):

@@ -27,7 +27,7 @@ from nats.aio.transport import TcpTransport, WebSocketTransport
 
 from cotal_sync._fork_safety import delay_forks
 from cotal_sync._nats.scope import mark_retrieved, poll, with_timeout
-from cotal_sync._nats.tcp import TLS_FIRST_HINT, TcpDial, is_address, read_info
+from cotal_sync._nats.tcp import TLS_FIRST_HINT, TcpDial, default_context, is_address, read_info
 from cotal_sync.errors import (
     AuthenticationError,
     BrokerUnreachableError,
@@ -137,7 +137,7 @@ class Socket:
     async def _connect(self, login: Login) -> None:
         context = login.tls if isinstance(login.tls, ssl.SSLContext) else None
         if context is None and (login.tls or self.server.url.startswith(("tls:", "wss:"))):
-            context = ssl.create_default_context()
+            context = default_context()
         await (self._dial_websocket if self._websocket else self._dial_tcp)(context)
         if login.jwt and "nonce" not in self.info:
             raise AuthenticationError(

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohappyeyeballs
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._nats.scope import mark_retrieved
 from cotal_sync.errors import BrokerUnreachableError, TlsError
 
@@ -23,6 +24,12 @@ _TLS_FIRST_AFTER = 0.5
 _LONGEST_GREETING = 1024 * 1024
 
 TLS_FIRST_HINT = "a broker set to handshake_first needs cotals:// or tls=True"
+
+
+def default_context() -> ssl.SSLContext:
+    """A TLS context that trusts the system's authorities."""
+    with delay_forks():
+        return ssl.create_default_context()
 
 
 def is_address(host: str | None) -> bool:
@@ -143,7 +150,7 @@ class TcpDial:
 
     async def _start_tls(self) -> None:
         assert self._tcp
-        context = self._context or ssl.create_default_context()
+        context = self._context or default_context()
         # A new reader, so that no byte that came in the clear passes for an encrypted one.
         self._new_reader()
         outer = await self._loop.start_tls(

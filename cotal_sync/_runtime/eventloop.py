@@ -18,7 +18,8 @@ from select import POLLIN
 from time import monotonic
 from typing import Any
 
-from cotal_sync._runtime.threads import start_real_thread, unpatched
+from cotal_sync._fork_safety import BRIEFLY, delay_forks, unpatched
+from cotal_sync._runtime.threads import start_real_thread
 
 _WIND_DOWN = 0.5
 _LONGEST_POLL = 3600.0
@@ -42,6 +43,25 @@ async def finish_other_tasks() -> None:
         for task in leftovers:
             task.cancel()
         await asyncio.wait(leftovers, timeout=0.01)
+
+
+def _fork_safe(context: ssl.SSLContext) -> ssl.SSLContext:
+    """A context that makes this one's connections, and delays forks while they are in OpenSSL.
+
+    It is a new one also because asyncio refuses a context from before gevent replaced the class.
+    """
+
+    @delay_forks()
+    def wrap_bio(*args: Any, **options: Any) -> ssl.SSLObject:
+        connection = context.wrap_bio(*args, **options)
+        for name in ("do_handshake", "read", "write", "unwrap"):
+            setattr(connection, name, delay_forks()(getattr(connection, name)))
+        return connection
+
+    with delay_forks():
+        outer = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    outer.wrap_bio = wrap_bio  # type: ignore[method-assign]
+    return outer
 
 
 class _Selector(selectors.PollSelector):
@@ -123,12 +143,14 @@ class EventLoop(asyncio.SelectorEventLoop):
     async def start_tls(
         self, transport: Any, protocol: Any, sslcontext: Any, **options: Any
     ) -> Any:
-        # Once gevent has replaced the class, asyncio refuses a context that was made before.
-        if not isinstance(sslcontext, ssl.SSLContext):
-            earlier = sslcontext
-            sslcontext = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            sslcontext.wrap_bio = earlier.wrap_bio
-        return await super().start_tls(transport, protocol, sslcontext, **options)
+        return await super().start_tls(transport, protocol, _fork_safe(sslcontext), **options)
+
+    def _make_ssl_transport(
+        self, sock: Any, protocol: Any, sslcontext: Any, *args: Any, **options: Any
+    ) -> Any:
+        """asyncio's other way to TLS, which a websocket takes."""
+        make = super()._make_ssl_transport  # type: ignore[misc]
+        return make(sock, protocol, _fork_safe(sslcontext), *args, **options)
 
     async def getaddrinfo(self, host: Any, port: Any, **hints: Any) -> Any:
         # asyncio's own executor would hold up exit, and under gevent its threads never run.
@@ -141,7 +163,8 @@ class EventLoop(asyncio.SelectorEventLoop):
 
         def look_up() -> None:
             try:
-                outcome = found.set_result, resolve(host, port, **hints)
+                with delay_forks(BRIEFLY):
+                    outcome = found.set_result, resolve(host, port, **hints)
             except (OSError, UnicodeError) as error:
                 outcome = found.set_exception, error
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.

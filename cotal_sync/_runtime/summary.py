@@ -7,6 +7,8 @@ from collections.abc import Hashable
 
 from attrs import define
 
+from cotal_sync._fork_safety import BRIEFLY, delay_forks
+
 #: How many records of one fault are logged in full, until it has been quiet for a period.
 _IN_FULL = 5
 #: Seconds between summaries.
@@ -44,7 +46,8 @@ class FaultLog:
         fault = self._faults.setdefault(key, _Fault(level))
         fault.total += 1
         if fault.total <= _IN_FULL:
-            _log.log(level, "%s", text, exc_info=error)
+            with delay_forks(BRIEFLY):  # Python imports modules to format a traceback.
+                _log.log(level, "%s", text, exc_info=error)
         else:
             fault.unlogged += 1
             fault.latest = text

@@ -15,12 +15,8 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
+from cotal_sync._fork_safety import unpatched
 from cotal_sync.errors import UsageError
-
-
-def unpatched(module: str, name: str) -> Any:
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original(module, name) if monkey else getattr(__import__(module), name)
 
 
 def is_green() -> bool:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.batching import MAX_WINDOW, BatchWindow, TaskTimeouts
-from cotal_sync._runtime.threads import Waiter
+from cotal_sync._runtime.threads import Waiter, new_rlock
 from cotal_sync._session import presence
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
@@ -118,9 +120,8 @@ class Batches:
         batch = _Batch(role, source, options, ask, partial(self._count_holders, role))
         total = len(items) if isinstance(items, Sized) else None
         try:
-            no_bar = contextlib.nullcontext(lambda: None)
-            with _progress_bar(role, total) if shown else no_bar as advance:
-                batch.run(advance)
+            with _progress_bar(role, total) if shown else contextlib.nullcontext() as bar:
+                batch.run(bar.update if bar is not None else lambda: None)
         except BaseException as error:
             batch.give_up()
             self.partial_answers = batch.answers
@@ -290,28 +291,21 @@ def _is_watched() -> bool:
     return ipython_shell() is not None or (sys.stderr is not None and sys.stderr.isatty())
 
 
-@contextlib.contextmanager
-def _progress_bar(role: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Show a bar, and yield the function that advances it.
-
-    tqdm draws under a lock that all bars share, so a fork waits while it does.
-    """
+def _progress_bar(role: str, total: int | None) -> Any:
     # A notebook shows stderr as if it were an error.
     stream = sys.stdout if ipython_shell() else sys.stderr
+    with delay_forks():  # tqdm imports more to measure the terminal.
+        return _bar_class(os.getpid())(desc=role, total=total, unit="item", file=stream, miniters=1)
+
+
+@cache
+def _bar_class(pid: int) -> Any:
+    """A process's own kind of bar. tqdm's lock spans forks, and a killed child can keep it."""
     with delay_forks():
         from tqdm import tqdm
 
-        bar = tqdm(desc=role, total=total, unit="item", file=stream)
-
-    def advance() -> None:
-        with delay_forks():
-            bar.update()
-
-    try:
-        yield advance
-    finally:
-        with delay_forks():
-            bar.close()
+    state = {"_lock": new_rlock(), "_instances": weakref.WeakSet(), "monitor_interval": 0}
+    return type("Bar", (tqdm,), state)
 
 
 def _add_note(error: BaseException, note: str) -> None:

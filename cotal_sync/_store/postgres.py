@@ -14,6 +14,7 @@ import psycopg
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
+from cotal_sync._fork_safety import BRIEFLY, delay_forks
 from cotal_sync._runtime import process
 from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
 
@@ -165,10 +166,12 @@ class PostgresDatabase:
             # The server may have restarted since this one was last used.
             with contextlib.suppress(psycopg.OperationalError):
                 return connection.begin(write)
-        connection = _Connection.connect(
-            autocommit=True, prepare_threshold=None, **self._parameters()
-        )
-        self._open.add(connection)
+        # Connecting takes the resolver's locks, and OpenSSL's.
+        with delay_forks(BRIEFLY):
+            connection = _Connection.connect(
+                autocommit=True, prepare_threshold=None, **self._parameters()
+            )
+            self._open.add(connection)
         return connection.begin(write)
 
     def _parameters(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from cotal_sync import _fork_safety
+from cotal_sync._fork_safety import sqlite_lock
 from cotal_sync._runtime import process
 from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
 
@@ -64,7 +64,7 @@ class SqliteDatabase:
         deadline = time.monotonic() + PATIENCE
         try:
             while True:
-                with _fork_safety.sqlite_lock:
+                with sqlite_lock:
                     if connection := self._try_begin(write, deadline):
                         try:
                             yield _Cursor(connection)
@@ -80,12 +80,11 @@ class SqliteDatabase:
 
     def close(self) -> None:
         # A stop has a deadline, which another store's transaction must not use up.
-        lock = _fork_safety.sqlite_lock
-        if self._path is not None and lock.acquire(timeout=_CLOSE_PATIENCE):
+        if self._path is not None and sqlite_lock.acquire(timeout=_CLOSE_PATIENCE):
             try:
                 self._drop_connection()
             finally:
-                lock.release()
+                sqlite_lock.release()
 
     def _try_begin(self, write: bool, deadline: float) -> sqlite3.Connection | None:
         """None if another process is in the way, and there is time to try again."""

@@ -1,4 +1,7 @@
-"""Typed values in a message's ``data``. The code that converts them loads at its first use."""
+"""Typed values in a message's ``data``. The code that converts them loads at its first use.
+
+So do parts of pandas and the like, which is why a fork waits for the whole conversion.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def write_data(value: object, path: str, depth: int, converter: BaseConverter | 
     with delay_forks():
         from cotal_sync._wire.unstructure import to_json
 
-    return to_json(value, path, depth, converter)
+        return to_json(value, path, depth, converter)
 
 
 def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) -> T:
@@ -32,7 +35,7 @@ def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) 
     with delay_forks():
         from cotal_sync._wire.structure import from_json
 
-    return from_json(data, cls, check_converter(converter))
+        return from_json(data, cls, check_converter(converter))
 
 
 def make_converter() -> Converter:

@@ -21,6 +21,7 @@ from uuid import UUID
 import attrs
 import cattrs
 
+from cotal_sync._fork_safety import delay_forks
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json, spell_path, type_name
 
@@ -58,8 +59,9 @@ def frame_rows(frame: Any) -> Iterator[Json]:
 
 def without_missing(table: Any) -> list[Any]:
     """The values of a Series or a DataFrame, with None for each missing one."""
-    values = table.astype(object).to_numpy(copy=True)
-    values[table.isna().to_numpy(dtype=bool)] = None
+    with delay_forks():  # pandas imports parts of numpy here.
+        values = table.astype(object).to_numpy(copy=True)
+        values[table.isna().to_numpy(dtype=bool)] = None
     return list(values.tolist())
 
 

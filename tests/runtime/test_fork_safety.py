@@ -1,10 +1,9 @@
 """What a fork waits for, and what it does not."""
 
 import ast
-import os
-import signal
+import subprocess
+import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,50 +12,105 @@ import pytest
 import cotal_sync
 from cotal_sync import _fork_safety
 from cotal_sync._fork_safety import delay_forks, lazy_property
-from tests.support import PATIENCE
+from tests.support import PATIENCE, eventually
+from tests.support.forks import holds_in_a_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
-
-def holds_in_a_child(check):
-    if (child := os.fork()) == 0:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(PATIENCE)
-        try:
-            os._exit(not check())
-        finally:
-            os._exit(1)
-    return os.waitpid(child, 0)[1] == 0
+FOR_GOOD = 10 * PATIENCE
 
 
-def test_a_fork_waits_for_a_block_which_may_enter_another_meanwhile(monkeypatch):
-    monkeypatch.setattr(_fork_safety, "_PATIENCE", 10 * PATIENCE)
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A wait that is cut short by a limit would pass for one that has ended."""
+    monkeypatch.setattr(_fork_safety, "_PATIENCE", FOR_GOOD)
+    monkeypatch.setattr(_fork_safety, "BRIEFLY", FOR_GOOD)
+
+
+def await_fork():
+    eventually(lambda: _fork_safety._forking)
+
+
+def test_a_fork_waits_for_a_block_which_may_enter_another_meanwhile():
     steps = []
     with ThreadPoolExecutor(1) as pool:
-        with delay_forks():
+        with delay_forks(FOR_GOOD):
             forked = pool.submit(holds_in_a_child, lambda: steps == ["inner", "outer"])
-            time.sleep(0.2)
+            await_fork()
             with delay_forks():
                 steps.append("inner")
             steps.append("outer")
         assert forked.result(PATIENCE)
 
 
-def test_a_thread_may_fork_within_its_own_block_and_the_child_may_enter_one(monkeypatch):
-    monkeypatch.setattr(_fork_safety, "_PATIENCE", 10 * PATIENCE)
+def test_a_new_block_gives_way_to_a_fork_that_is_waiting():
+    entered = threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        with delay_forks(FOR_GOOD):
+            forked = pool.submit(holds_in_a_child, lambda: not entered.is_set())
+            await_fork()
+            pool.submit(delay_forks()(entered.set))
+            assert not entered.wait(0.2)
+        assert forked.result(PATIENCE) and entered.wait(PATIENCE)
 
-    @delay_forks()
-    def enter():
-        return True
 
-    with delay_forks():
-        assert holds_in_a_child(lambda: ThreadPoolExecutor(1).submit(enter).result())
+def test_a_thread_may_fork_within_its_own_block_and_transaction():
+    def go_on():
+        with delay_forks(), _fork_safety.sqlite_lock:
+            return True
+
+    def on_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(go_on).result()
+
+    with delay_forks(FOR_GOOD), _fork_safety.sqlite_lock:
+        assert holds_in_a_child(on_another_thread)
+    assert on_another_thread()
 
 
-def test_a_block_that_waits_for_a_fork_does_not_hold_it_up_for_good(monkeypatch):
-    monkeypatch.setattr(_fork_safety, "_PATIENCE", 0.1)
-    with ThreadPoolExecutor(1) as pool, delay_forks():
-        assert pool.submit(holds_in_a_child, lambda: True).result(PATIENCE)
+@pytest.mark.parametrize(("block", "fork"), [(0.1, FOR_GOOD), (FOR_GOOD, 0.1)])
+def test_a_block_that_waits_for_a_fork_does_not_hold_it_up_for_good(monkeypatch, block, fork):
+    monkeypatch.setattr(_fork_safety, "_PATIENCE", fork)
+    with ThreadPoolExecutor(1) as pool, delay_forks(block):
+        assert pool.submit(holds_in_a_child, lambda: not _fork_safety._blocks).result(PATIENCE)
+
+
+@pytest.mark.parametrize("held", ["delay_forks(600)", "sqlite_lock"])
+def test_ctrl_c_does_not_cut_the_wait_short_and_is_raised_after_the_fork(held):
+    program = f"""
+import os, signal, sys, threading, time
+from cotal_sync._fork_safety import delay_forks, sqlite_lock
+
+def interrupt(*_):
+    interrupted.set()
+    raise KeyboardInterrupt
+
+def work():
+    with {held}:
+        began.set()
+        main = threading.main_thread().ident
+        while sys._current_frames()[main].f_code.co_name != "_wait_to_fork":
+            time.sleep(0.01)
+        while not interrupted.wait(0.2):
+            signal.pthread_kill(main, signal.SIGINT)
+        time.sleep(0.2)
+        ended.set()
+
+began, interrupted, ended = (threading.Event() for _ in range(3))
+signal.signal(signal.SIGINT, interrupt)
+threading.Thread(target=work, daemon=True).start()
+began.wait()
+try:
+    if os.fork() == 0:
+        os._exit(not ended.is_set())
+    for _ in range(3000):
+        time.sleep(0.01)
+except KeyboardInterrupt:
+    print(os.wait()[1], sqlite_lock._is_owned())
+"""
+    command = [sys.executable, "-W", "ignore", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert (done.stdout, done.stderr) == ("0 False\n", "")
 
 
 class Slow:
@@ -86,7 +140,7 @@ def test_threads_that_compute_a_lazy_property_at_once_get_one_value():
 
 def unguarded_imports(node, in_function=False):
     """The lines of imports that are within a function, and not within ``delay_forks()``."""
-    if isinstance(node, ast.With) and ast.unparse(node.items[0]) == "delay_forks()":
+    if isinstance(node, ast.With) and ast.unparse(node.items[0]).startswith("delay_forks("):
         return
     is_call = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module")
     if in_function and (is_call or isinstance(node, ast.Import | ast.ImportFrom)):
