@@ -68,7 +68,7 @@ class Succession:
                 self._last_old_seq = self._new.inbox.durable.start - 1
         for channel in self._old.channels.joined:
             check_subscribe(self._new.ctx, self._new.ctx.space.channel_filter(channel))
-        self._new.posts.share_history_with(self._old.posts)
+        self._new.posts.wait_behind(self._old.posts)
 
     async def leave_roster(self) -> None:
         """Two live rows with one name would make that name ambiguous."""
@@ -100,6 +100,7 @@ class Succession:
         old.taps.stop()
         old.tasks.stop()
         old.posts.stop()
+        self.take_over_posts()
         if self._same_id:
             # The two have shared one row, as processes on one credential do, so it stays live.
             await self._stop_presence()
@@ -129,6 +130,9 @@ class Succession:
             if self._unsettled != before or old.pools.load:
                 give_up_at = monotonic() + _STALL_TIMEOUT
             await asyncio.sleep(_POLL_INTERVAL)
+
+    def take_over_posts(self) -> None:
+        self._new.posts.take_over()
 
     def end_receives(self) -> None:
         self._old.receives.fail_all(stopped_error())

@@ -110,6 +110,7 @@ class Succession:
                 self._follow_turns()
         finally:
             self._unblock_successor()
+            self.new.post(self._engines.take_over_posts)  # In case the drain never began.
             # A receive() that is waiting on the old session now starts again, on the new one.
             self.old.post(self._engines.end_receives)
 

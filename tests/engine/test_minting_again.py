@@ -4,10 +4,12 @@ import itertools
 import threading
 import time
 from concurrent.futures import wait
+from functools import partial
 
 import pytest
 
 from cotal_sync._engine import succession
+from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.connection import credentials
 from cotal_sync._engine.presence import resolver
 from cotal_sync._rules import turn_ending
@@ -54,6 +56,39 @@ def live_rows(onlooker, name):
 
 def is_retired(endpoint):
     return not endpoint._sessions._successions
+
+
+@pytest.mark.parametrize("ending", ["drain", "stop"])
+def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypatch, ending):
+    mesh.set_channel("news", delivery_class="live")
+    creds = mesh.mint(**RIGHTS)
+    copies, posts, go = Seen(), Seen(), threading.Event()
+    accept = ChannelDispatcher.accept
+    monkeypatch.setattr(ChannelDispatcher, "accept", lambda *copy: copies(copy))
+    monkeypatch.setattr(Succession, "_repeat_standing_calls", lambda _: go.wait(PATIENCE))
+    desk = mesh.endpoint("desk", creds=creds)
+    desk.on_channel("news", posts)
+    adopted = listen(desk, "creds-adopted")
+    old = desk.start().id
+    new = mint_again(mesh, creds).id
+    adopted.wait()
+    ann = mesh.connect("ann")
+    for text in "abc":
+        ann.multicast("news", text)
+    by_session = {
+        (copy[0]._ctx.identity.id, copy[1]["parts"][0]["text"]): copy for copy in copies.wait(6)
+    }
+    session = desk._sessions.running()
+    # The old session never gets the last.
+    for arrival in [(new, "a"), (old, "a"), (old, "b"), (new, "b"), (new, "c")]:
+        session.read(partial(accept, *by_session[arrival]))
+    posts.wait(2)
+    if ending == "stop":
+        desk._sessions._request_stop(PATIENCE)
+    go.set()
+    posts.wait(3)
+    desk.stop()
+    assert posts.texts == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("same_key", [False, True])

@@ -48,6 +48,10 @@ class ChannelDispatcher:
         self._matches: dict[str, list[HandlerPool]] = {}
         self._open: dict[Hashable, InboundMessage] = {}
         self._handled = RecentIds(MAX_QUEUED)
+        #: While creds are replaced: the dispatcher that has first claim to each post, or the one
+        #: that is waiting behind this one. Its handlers run later, so it must have the later posts.
+        self._predecessor: ChannelDispatcher | None = None
+        self._successor: ChannelDispatcher | None = None
         self._open_elsewhere: Container[Hashable] = ()
         self._replayed = RecentIds(MAX_QUEUED)
         self._handled_count = 0
@@ -85,6 +89,8 @@ class ChannelDispatcher:
         if key not in self._open and key not in self._handled and key not in self._open_elsewhere:
             inbound = InboundMessage("channel", envelope, key, size, lease, historical)
             self._open[key] = inbound
+            if self._successor:
+                self._successor._drop_copy(key)
             self._route(inbound)
             return
         if not historical and self._was_replayed(key):
@@ -100,11 +106,27 @@ class ChannelDispatcher:
         elif lease:
             self._leases.ack(lease)
 
-    def share_history_with(self, other: ChannelDispatcher) -> None:
+    def wait_behind(self, predecessor: ChannelDispatcher) -> None:
+        """Park each post until ``take_over``, and drop those that the predecessor gets too."""
+        self._handled = predecessor._handled
+        self._open_elsewhere = predecessor._open
+        self._predecessor = predecessor
+        predecessor._successor = self
+
+    def take_over(self) -> None:
         """From now on, a post that both get is handled by the one that got it first."""
-        self._handled = other._handled
-        self._open_elsewhere = other._open
-        other._open_elsewhere = self._open
+        if predecessor := self._predecessor:
+            self._predecessor = None
+            predecessor._successor = None
+            predecessor._open_elsewhere = self._open
+            self.set_pools(self._pools)
+
+    def _drop_copy(self, key: Hashable) -> None:
+        if parked := self._open.get(key):
+            if parked.lease:
+                self._leases.ack(parked.lease)
+            self._unpark(parked)
+            self._release(parked)
 
     def knows(self, envelope: Json) -> bool:
         key = dedupe_key(envelope)
@@ -118,7 +140,7 @@ class ChannelDispatcher:
                 for pool in pools
             )
         # Posts that nobody is coming for must not hold up those that have handlers.
-        if self._pools and not self._receives.polling:
+        if self._pools and not (self._receives.polling or self._predecessor):
             return True
         return len(self.parked) < MAX_QUEUED // 2 and self._parked_bytes < MAX_QUEUED_BYTES // 2
 
@@ -211,6 +233,7 @@ class ChannelDispatcher:
 
     def stop(self) -> None:
         """Give back what a successor can have. Queued live posts exist only here, so they stay."""
+        self.take_over()
         self.durable_posts.consumer.stop()
         for attempt in list(self._retries):
             self._retry(attempt)
@@ -250,6 +273,8 @@ class ChannelDispatcher:
                 self._route(inbound)
 
     def _pools_for(self, inbound: InboundMessage) -> list[HandlerPool]:
+        if self._predecessor:
+            return []
         channel = inbound.envelope["channel"]
         pools = self._matches.get(channel)
         if pools is None:
@@ -292,7 +317,7 @@ class ChannelDispatcher:
             self._release(inbound)
 
     def _lend(self, inbound: InboundMessage) -> bool:
-        if not self._receives.waiting:
+        if not self._receives.waiting or self._predecessor:
             return False
         attempt = DeliveryAttempt(inbound, self, None, inbound.failures)
         attempt.number += inbound.failures
@@ -408,7 +433,7 @@ class ChannelDispatcher:
         window = min(_DURABLE_WINDOW, self.durable_posts.consumer.capacity())
         if self._receives.polling:
             return window
-        if not self._pools:
+        if not self._pools or self._predecessor:
             return 0
         # Copies are read even behind a backlog of live posts, before dedupe forgets their ids.
         loads = (len(pool.attempts) for pool in self._pools)
