@@ -44,6 +44,7 @@ _PATIENCE = 10.0
 BRIEFLY = 1.0
 # Waits poll, because Ctrl-C could leave a lock held between its acquire and its release.
 _POLL = 0.001
+_MAX_INTERRUPTIONS = 100
 
 #: Held for each SQLite transaction, and by a fork. SQLite keeps one record of a file's locks for
 #: the whole process, so a child that was forked during one would believe for good that it had them.
@@ -103,11 +104,11 @@ def _before_fork() -> None:
     # A thread that is in a transaction takes the lock once more, for the release after the fork.
     sqlite_lock.acquire(blocking=False)
     interruption: BaseException | None = None
-    while True:
+    for _ in range(_MAX_INTERRUPTIONS):
         try:
             _wait_to_fork()
             break
-        except (KeyboardInterrupt, SystemExit) as error:
+        except BaseException as error:
             interruption = error
     if isinstance(interruption, KeyboardInterrupt):
         unpatched("_thread", "start_new_thread")(_interrupt_after_fork, ())

@@ -99,8 +99,8 @@ class Succession:
         old.channels.stop()
         old.taps.stop()
         old.tasks.stop()
-        old.posts.stop()
         self.take_over_posts()
+        old.posts.stop()
         if self._same_id:
             # The two have shared one row, as processes on one credential do, so it stays live.
             await self._stop_presence()
@@ -109,6 +109,7 @@ class Succession:
         # A handler never runs for both sessions at once. Its retries reach it through the store.
         old.inbox.release_handler()
         await poll(lambda: not old.pools.load, math.inf)
+        self._new.posts.inherit_parked(old.posts)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
         self._new.inbox.overflow.waiting = True
 
@@ -132,6 +133,7 @@ class Succession:
             await asyncio.sleep(_POLL_INTERVAL)
 
     def take_over_posts(self) -> None:
+        self._old.posts.is_replaced = True
         self._new.posts.take_over()
 
     def end_receives(self) -> None:

@@ -45,18 +45,27 @@ async def finish_other_tasks() -> None:
         await asyncio.wait(leftovers, timeout=0.01)
 
 
+class _ForkSafeTls:
+    """An ``SSLObject`` whose calls into OpenSSL delay forks."""
+
+    def __init__(self, inner: ssl.SSLObject) -> None:
+        self._inner = inner
+        for name in ("do_handshake", "read", "write", "unwrap"):
+            setattr(self, name, delay_forks()(getattr(inner, name)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
 def _fork_safe(context: ssl.SSLContext) -> ssl.SSLContext:
-    """A context that makes this one's connections, and delays forks while they are in OpenSSL.
+    """A context that makes this one's connections, each as a ``_ForkSafeTls``.
 
     It is a new one also because asyncio refuses a context from before gevent replaced the class.
     """
 
-    @delay_forks()
-    def wrap_bio(*args: Any, **options: Any) -> ssl.SSLObject:
-        connection = context.wrap_bio(*args, **options)
-        for name in ("do_handshake", "read", "write", "unwrap"):
-            setattr(connection, name, delay_forks()(getattr(connection, name)))
-        return connection
+    def wrap_bio(*args: Any, **options: Any) -> Any:
+        with delay_forks():
+            return _ForkSafeTls(context.wrap_bio(*args, **options))
 
     with delay_forks():
         outer = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -25,6 +25,7 @@ from cotal_sync.testing._minting import Minted
 from tests.conversations.scripts import Paused
 from tests.conversations.scripts import texts as texts_of
 from tests.support import PATIENCE, Seen, echo, eventually, listen
+from tests.support.channels import receive_until
 from tests.support.logins import logins, make_due
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -87,6 +88,43 @@ def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypa
         desk._sessions._request_stop(PATIENCE)
     go.set()
     posts.wait(3)
+    desk.stop()
+    assert posts.texts == ["a", "b", "c"]
+
+
+def test_posts_that_no_receive_has_come_for_carry_over(mesh):
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.endpoint("desk", creds=creds, channels=["news"])
+    adopted = listen(desk, "creds-adopted")
+    desk.start()
+    ann = mesh.connect("ann")
+    ann.multicast("news", "before")
+    eventually(lambda: desk.health()["unclaimed"])
+    mint_again(mesh, creds)
+    adopted.wait()
+    ann.multicast("news", "during")
+    eventually(lambda: is_retired(desk))
+    ann.multicast("news", "end")
+    assert [post.text for post in receive_until(desk, "end")] == ["before", "during"]
+
+
+def test_a_stop_in_the_midst_of_it_handles_the_posts_whose_copies_only_the_old_creds_read(mesh):
+    creds = mesh.mint(**RIGHTS)
+    desk = mesh.endpoint("desk", creds=creds)
+    posts, go = Seen(), threading.Event()
+    desk.on_channel("news", lambda post: (go.wait(PATIENCE), posts(post)))
+    adopted = listen(desk, "creds-adopted")
+    old = desk.start()._sessions.running()
+    ann = mesh.connect("ann")
+    for text in "abc":
+        ann.multicast("news", text)
+    copies = old.engine._parts.posts.durable_posts.consumer.leases
+    eventually(lambda: len(copies.held) == 3)
+    mint_again(mesh, creds)
+    adopted.wait()
+    desk._sessions._request_stop(PATIENCE)
+    eventually(lambda: old.lifecycle.draining)
+    go.set()
     desk.stop()
     assert posts.texts == ["a", "b", "c"]
 

@@ -53,6 +53,8 @@ class ChannelDispatcher:
         self._predecessor: ChannelDispatcher | None = None
         self._successor: ChannelDispatcher | None = None
         self._open_elsewhere: Container[Hashable] = ()
+        #: Whether the creds have been replaced, so that nobody will read our durable copies again.
+        self.is_replaced = False
         self._replayed = RecentIds(MAX_QUEUED)
         self._handled_count = 0
         #: Called many times over before a handled post is forgotten.
@@ -120,6 +122,21 @@ class ChannelDispatcher:
             predecessor._successor = None
             predecessor._open_elsewhere = self._open
             self.set_pools(self._pools)
+            self.unpark()
+
+    def inherit_parked(self, predecessor: ChannelDispatcher) -> None:
+        """Take the posts that no ``receive`` has come for, which are older than ours."""
+        inherited = list(predecessor.parked)
+        for inbound in inherited:
+            predecessor._unpark(inbound)
+            predecessor._release(inbound)
+            inbound.lease = None
+            self._open[inbound.key] = inbound
+        ours = list(self.parked)
+        for inbound in ours:
+            self._unpark(inbound)
+        for inbound in inherited + ours:
+            self._route(inbound)
 
     def _drop_copy(self, key: Hashable) -> None:
         if parked := self._open.get(key):
@@ -220,7 +237,7 @@ class ChannelDispatcher:
     def take_back(self, attempt: DeliveryAttempt) -> None:
         inbound = attempt.inbound
         failed = self._retrying.pop(attempt, None)
-        if self._ctx.lifecycle.draining and failed and inbound.lease is None:
+        if self._ctx.lifecycle.draining and failed and not self._can_come_again(inbound):
             self._give_up(failed, "stopped")
         elif self._ctx.lifecycle.draining:
             self._miss(inbound)
@@ -232,14 +249,14 @@ class ChannelDispatcher:
             self._route(inbound)
 
     def stop(self) -> None:
-        """Give back what a successor can have. Queued live posts exist only here, so they stay."""
+        """Give back what a successor can have. Other queued posts exist only here, so they stay."""
         self.take_over()
         self.durable_posts.consumer.stop()
         for attempt in list(self._retries):
             self._retry(attempt)
         for pool in self._pools:
             for attempt in pool.recall():
-                if attempt.inbound.lease:
+                if self._can_come_again(attempt.inbound):
                     self.take_back(attempt)
                 else:
                     pool.add(attempt)
@@ -250,6 +267,10 @@ class ChannelDispatcher:
             running = inbound.attempts and inbound not in self._lent and not exiting
             if inbound.lease:
                 (self._leases.forget if running else self._leases.nak)(inbound.lease)
+
+    def _can_come_again(self, inbound: InboundMessage) -> bool:
+        """Whether a post that is handed back has a durable copy that a later run will read."""
+        return inbound.lease is not None and not (self.is_replaced or self._successor)
 
     def _was_replayed(self, key: Hashable) -> bool:
         if inbound := self._open.get(key):
@@ -347,7 +368,7 @@ class ChannelDispatcher:
     def _reason_not_to_wait(self, attempt: DeliveryAttempt) -> FailureReason | None:
         """Why the post cannot wait here for a retry. This makes room if it can."""
         if self._ctx.lifecycle.draining:
-            return None if attempt.inbound.lease else "stopped"
+            return None if self._can_come_again(attempt.inbound) else "stopped"
         waiting = max(len(self._retrying), len(self._retries))
         if waiting < _MAX_RETRYING and not (
             attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2
@@ -401,7 +422,7 @@ class ChannelDispatcher:
 
     def _miss(self, inbound: InboundMessage) -> None:
         inbound.complete = False
-        if inbound.lease is None and not inbound.historical:
+        if not (self._can_come_again(inbound) or inbound.historical):
             self._ctx.counts["abandoned"] += 1
         self._end_attempt(inbound)
 
@@ -433,7 +454,7 @@ class ChannelDispatcher:
         window = min(_DURABLE_WINDOW, self.durable_posts.consumer.capacity())
         if self._receives.polling:
             return window
-        if not self._pools or self._predecessor:
+        if not self._pools:
             return 0
         # Copies are read even behind a backlog of live posts, before dedupe forgets their ids.
         loads = (len(pool.attempts) for pool in self._pools)
