@@ -7,7 +7,7 @@ import pytest
 
 import cotal_sync
 from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
-from tests.support.messaging import Gate, lasting, pulls, send_all
+from tests.support.messaging import Gate, is_pulling, lasting, pulls, send_all
 
 
 @on_both_meshes
@@ -19,10 +19,9 @@ def test_nothing_is_pulled_without_a_handler_a_receive_or_an_ask(mesh, proxy, wi
     assert pulls(proxy, "TASK") == []
     with pytest.raises(TimeoutError):
         bob.receive(0.05)
-    bob.unicast("local.other", "the broker has seen the pulls by this one's receipt")
-    eventually(
-        lambda: not any(c["num_waiting"] for c in [wire.inbox(bob), *wire.consumers("TASK")])
-    )
+    bob.unicast("local.other", "the proxy has seen the pulls by this one's receipt")
+    eventually(lambda: not is_pulling(proxy))
+    bob.unicast("local.other", "and the broker has seen their end by this one's")
     alice.unicast("bob", "waits"), alice.anycast("r", "waits")
     eventually(
         lambda: wire.inbox(bob)["num_pending"] == wire.consumers("TASK")[0]["num_pending"] == 1

@@ -21,6 +21,19 @@ def pulls(proxy, stream):
     return proxy.published(f"$JS.API.CONSUMER.MSG.NEXT.{stream}_main.")
 
 
+def is_pulling(proxy):
+    """Whether the client still listens for any pull's messages.
+
+    The broker's ``num_waiting`` can be zero for a moment after it has read a pull.
+    """
+    sent = list(proxy.sent)
+    ended = {frame.line.split()[1] for frame in sent if frame.op == "UNSUB"}
+    subscribed = [frame.line.split() for frame in sent if frame.op == "SUB"]
+    listening = {words[1] for words in subscribed if words[-1] not in ended}
+    replies = {frame.line.split()[2] for frame in sent if ".MSG.NEXT." in frame.subject}
+    return bool(replies & listening)
+
+
 def verdicts(proxy, stream="DM"):
     """The acks, naks and terms that went through the proxy, without the renewals."""
     bodies = [frame.body for frame in proxy.published(f"$JS.ACK.{stream}_main.")]
