@@ -10,21 +10,23 @@ import. It therefore uses the standard library alone.
 
 from __future__ import annotations
 
-# Fork hooks run newest first. Ours must run before those of the thread pools and of logging, which
-# would hold their locks while we wait.
-import concurrent.futures.thread  # noqa: F401
 import contextlib
 
 # The codecs that we name, which would otherwise be imported where a fork could interrupt.
 import encodings.utf_8_sig
 import encodings.utf_16_le  # noqa: F401
-import logging  # noqa: F401
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, Generic, TypeVar
+
+# Fork hooks run newest first. Ours must run before those of this module and of logging, which it
+# imports, or they would hold their locks while we wait. It refuses to load once the main thread has
+# ended.
+with contextlib.suppress(RuntimeError):
+    import concurrent.futures.thread  # noqa: F401
 
 T = TypeVar("T")
 

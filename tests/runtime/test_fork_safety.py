@@ -113,6 +113,21 @@ except KeyboardInterrupt:
     assert (done.stdout, done.stderr) == ("0 False\n", "")
 
 
+def test_a_thread_that_outlives_the_main_one_can_import_the_package():
+    program = """
+import threading
+
+def late():
+    threading.main_thread().join()
+    import cotal_sync
+    print(cotal_sync.CotalEndpoint.__name__)
+
+threading.Thread(target=late).start()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
+    assert printed == "CotalEndpoint\n"
+
+
 class Slow:
     def __init__(self, compute):
         self.compute = compute
