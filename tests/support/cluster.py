@@ -106,7 +106,8 @@ class Cluster(LocalMesh):
         subject = subjects.consumer_info(name, consumer) if consumer else subjects.stream_info(name)
 
         async def find(conn):
-            leader = (await jetstream.api(conn, subject, timeout=1))["cluster"].get("leader")
+            info = await jetstream.api(conn, subject, timeout=1)
+            leader = info.get("cluster", {}).get("leader")
             return next((node for node in self.nodes if node.name == leader and node.pid), None)
 
         return self._until(find)
@@ -152,6 +153,8 @@ class Cluster(LocalMesh):
 
         async def leads(conn):
             info = await jetstream.api(conn, subjects.consumer_info(name, consumer), timeout=1)
+            if "cluster" not in info:
+                return False  # The restarted node has answered for a consumer that it lacks yet.
             if info["cluster"].get("leader") != node.name:
                 subject = f"$JS.API.CONSUMER.LEADER.STEPDOWN.{name}.{consumer}"
                 request = {"placement": {"preferred": node.name}}

@@ -13,13 +13,13 @@ from typing import Protocol
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
 from cotal_sync._nats.connection import Connection, Metadata
-from cotal_sync._nats.jetstream import is_transient
+from cotal_sync._nats.jetstream import UNAVAILABLE, is_clustered, is_transient
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Timer, end_of_turn
 from cotal_sync._rules.backoff import redial_delay
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
-from cotal_sync.errors import CotalError
+from cotal_sync.errors import BrokerError, CotalError
 
 _REMEMBERED_ACKS = 1024
 
@@ -208,6 +208,7 @@ class PullConsumer:
         self._conn: Connection | None = None
         self._puller: Puller | None = None
         self._created: str | None = None
+        self._is_in_cluster = False
         self._found = False
         self._pulling = False
         self._refresh_due = False
@@ -239,6 +240,10 @@ class PullConsumer:
                 self._found = False
             raise
         conn.check_open()
+        if self._is_in_cluster and "cluster" not in info and is_clustered(conn):
+            # A node that has just restarted answers for the consumer with a state of all zeros.
+            raise BrokerError(f"the consumer {self.name} has no leader", err_code=UNAVAILABLE)
+        self._is_in_cluster = "cluster" in info
         if self._created not in (None, info["created"]):
             self.leases.void()
             self.cancel()
