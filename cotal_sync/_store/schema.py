@@ -5,7 +5,12 @@ A released step is never edited: add another. docs/store.md describes the result
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from cotal_sync._store.database import Cursor, DatabaseError
+
+#: A statement, or a function for what SQL alone cannot do.
+Step = str | Callable[[Cursor], None]
 
 _VERSION_1 = (
     """CREATE TABLE cotal_scopes (
@@ -85,7 +90,7 @@ _VERSION_1 = (
     "CREATE INDEX cotal_attempts_age ON cotal_attempts (updated_at)",
 )
 
-MIGRATIONS: tuple[tuple[str, ...], ...] = (_VERSION_1,)
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1,)
 
 
 def version_of(cursor: Cursor) -> int:
@@ -110,7 +115,10 @@ def migrate(cursor: Cursor) -> None:
     if version == 0:
         cursor.execute("CREATE TABLE cotal_schema (version INTEGER NOT NULL)")
         cursor.execute("INSERT INTO cotal_schema VALUES (0)")
-    for step in MIGRATIONS[version:]:
-        for statement in step:
-            cursor.execute(statement.format(**cursor.column_types))
+    for migration in MIGRATIONS[version:]:
+        for step in migration:
+            if isinstance(step, str):
+                cursor.execute(step.format(**cursor.column_types))
+            else:
+                step(cursor)
     cursor.execute("UPDATE cotal_schema SET version = ?", [len(MIGRATIONS)])

@@ -6,12 +6,15 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from cotal_sync._fork_safety import delay_forks, lazy_property
 from cotal_sync._store import schema
 from cotal_sync._store.database import Cursor, Database, DatabaseError
 from cotal_sync._store.location import Location
 from cotal_sync.errors import StoreError
+
+T = TypeVar("T")
 
 
 class Transaction:
@@ -62,6 +65,19 @@ class Store:
         if self.location.kind == "file":
             return os.path.exists(self.location.path)
         return self._open().exists()
+
+    def read(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T:
+        """Run ``work`` in a transaction that only reads, and return its result."""
+        with self.transaction(write=False) as tx:
+            return work(tx)
+
+    def write(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T:
+        """Run ``work`` in a transaction, commit, and return its result.
+
+        ``work`` must be safe to run again, even after a commit whose outcome was not heard.
+        """
+        with self.transaction() as tx:
+            return work(tx)
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Transaction]:
