@@ -1,8 +1,6 @@
 """Every name that ``cotal_sync`` exports."""
 
 from cotal_sync._config.options import DmOnly, HandlerOptions, Options
-from cotal_sync._notebook.services import ServiceDescription
-from cotal_sync._notebook.tables import AgentList, ChannelList, History, Roster, presence_ages
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.write_health import PresenceWriteFailure
 from cotal_sync._session.agents import SpawnedAgent
@@ -97,6 +95,14 @@ from cotal_sync.types import (
     TurnState,
     ViewState,
     WaitReason,
+)
+from cotal_sync.values import (
+    AgentList,
+    ChannelList,
+    History,
+    Roster,
+    ServiceDescription,
+    presence_ages,
 )
 
 __all__ = [

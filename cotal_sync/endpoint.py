@@ -29,9 +29,7 @@ from cotal_sync._config.options import (
 from cotal_sync._engine import DEFAULT_MAX_HOLD
 from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import markup
-from cotal_sync._notebook.services import ServiceDescription
 from cotal_sync._notebook.shell import ipython_shell
-from cotal_sync._notebook.tables import AgentList, ChannelList, History, Roster
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.write_health import PresenceWriteFailure
 from cotal_sync._session import agents, ambient, failures, handlers, presence, services, tasks
@@ -78,6 +76,7 @@ from cotal_sync.types import (
     Plane,
     ResponderState,
 )
+from cotal_sync.values import AgentList, ChannelList, History, Roster, ServiceDescription
 
 F = TypeVar("F", bound=Callable[[Delivery], object])
 M = TypeVar("M", bound=Callable[[Delivery], AbstractContextManager[Any]])

@@ -8,7 +8,6 @@ from typing import Any
 
 from cotal_sync._arguments import deadline_after
 from cotal_sync._config.options import ASK_TIMEOUT
-from cotal_sync._notebook.services import ServiceDescription
 from cotal_sync._session import services
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire.envelopes import (
@@ -23,6 +22,7 @@ from cotal_sync._wire.envelopes import (
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.services.values import Target
 from cotal_sync.delivery import Delivery
+from cotal_sync.values import ServiceDescription
 
 
 class Futures:

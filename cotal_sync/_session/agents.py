@@ -11,7 +11,6 @@ from typing_extensions import Self
 
 from cotal_sync._arguments import check_flag, deadline_after
 from cotal_sync._notebook import markup
-from cotal_sync._notebook.tables import AgentList
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._session.conversations import open_conversation
 from cotal_sync._session.manager import SessionManager
@@ -23,6 +22,7 @@ from cotal_sync._wire.services.values import MANAGER, AgentInfo, Target
 from cotal_sync.conversation import Conversation, Reply
 from cotal_sync.errors import CotalError, CotalWarning, ServiceError
 from cotal_sync.types import DespawnMode
+from cotal_sync.values import AgentList
 
 T = TypeVar("T")
 

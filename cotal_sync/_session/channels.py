@@ -10,7 +10,6 @@ from functools import partial
 from cotal_sync._arguments import check_count, check_function
 from cotal_sync._config.config import Config
 from cotal_sync._engine import MAX_QUEUED
-from cotal_sync._notebook.tables import ChannelList, History
 from cotal_sync._session import invoking
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
@@ -20,6 +19,7 @@ from cotal_sync._wire.messages import read_message
 from cotal_sync._wire.registry import parse_duration
 from cotal_sync.errors import UsageError
 from cotal_sync.types import JoinResult
+from cotal_sync.values import ChannelList, History
 
 
 class Tap:

@@ -24,7 +24,6 @@ from cotal_sync._engine import (
     InboxPosition,
     Source,
 )
-from cotal_sync._notebook.tables import make_roster
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._runtime.events import Listener
 from cotal_sync._session import invoking
@@ -39,6 +38,7 @@ from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import shared_address
 from cotal_sync._wire.presence import PresenceEvent, read_presence
 from cotal_sync.delivery import Delivery
+from cotal_sync.values import make_roster
 
 _PAST_EVERY_POST = 2**53
 

@@ -12,7 +12,6 @@ import attrs
 from cotal_sync._arguments import check_function, check_timeout, deadline_after
 from cotal_sync._config import card
 from cotal_sync._engine import now_ms
-from cotal_sync._notebook.tables import Roster, make_roster
 from cotal_sync._rules.freshness import CURRENT, UNPOPULATED, PresenceView
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._rules.write_health import PresenceWriteFailure
@@ -33,6 +32,7 @@ from cotal_sync.errors import (
     UsageError,
 )
 from cotal_sync.types import Attention, ChannelMode, ConditionCode, LiveStatus, Plane
+from cotal_sync.values import Roster, make_roster
 
 SNAPSHOT_TIMEOUT = 1.0
 PROBE_TIMEOUT = 2.0

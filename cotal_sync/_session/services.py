@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 from attrs import frozen
 
 from cotal_sync._engine import stopped_error
-from cotal_sync._notebook.services import ServiceDescription
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._session.manager import SessionManager
@@ -19,6 +18,7 @@ from cotal_sync._session.session import Session
 from cotal_sync._wire.services import values
 from cotal_sync._wire.services.values import MANAGER, Invocation, Target, not_executed
 from cotal_sync.errors import CotalError, CotalTimeoutError
+from cotal_sync.values import ServiceDescription
 
 T = TypeVar("T")
 

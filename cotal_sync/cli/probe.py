@@ -5,11 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from cotal_sync._nats import subjects
-from cotal_sync._notebook.tables import Roster
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.cli.target import Target
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import CotalTimeoutError
+from cotal_sync.values import Roster
 
 #: The profiles of bearer that may read the roster and the channels.
 ONLOOKERS = ("agent", "observer", "admin")

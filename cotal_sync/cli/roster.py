@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from cotal_sync._notebook.markup import age
-from cotal_sync._notebook.tables import Roster, presence_ages
 from cotal_sync._wire.presence import Presence
 from cotal_sync.cli import output, target
+from cotal_sync.values import Roster, presence_ages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

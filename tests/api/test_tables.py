@@ -17,11 +17,12 @@ from cotal_sync import (
     PresenceView,
     Roster,
     UsageError,
+    values,
 )
-from cotal_sync._notebook import markup, tables
-from cotal_sync._notebook.tables import make_roster
+from cotal_sync._notebook import markup
 from cotal_sync._wire.messages import read_message
 from cotal_sync._wire.presence import read_presence
+from cotal_sync.values import make_roster
 from tests.support.wire import envelope, presence_row
 
 CURRENT = PresenceView("current")
@@ -110,7 +111,7 @@ def test_the_roster_says_what_each_peer_can_do():
 def test_a_roster_builds_only_the_rows_that_are_looked_at_and_is_still_a_value(monkeypatch):
     built = []
     monkeypatch.setattr(
-        tables, "read_presence", lambda row: built.append(row) or read_presence(row)
+        values, "read_presence", lambda row: built.append(row) or read_presence(row)
     )
     roster = make_roster(([presence_row(f"local.{name}") for name in "cab"], CURRENT))
     assert (len(roster), built) == (3, [])

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotal_sync import Card, Condition, Presence, PresenceView, Runtime, presence_ages
-from cotal_sync._notebook.tables import make_roster
 from cotal_sync._rules.roster import Moment, RosterState
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.presence import bad_field, read_presence
 from cotal_sync.errors import BadMessageError
+from cotal_sync.values import make_roster
 
 KEY = "local.a"
 CARD = {"id": KEY, "name": "a", "kind": "agent"}

@@ -1,4 +1,4 @@
-"""The sequences that reads return. Each shows as a table in a notebook and gives flat records."""
+"""The results of reads. Each shows as a table in a notebook and gives flat records."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message
 from cotal_sync._wire.presence import Presence, PresenceAges, ages_at, read_presence
 from cotal_sync._wire.registry import ChannelInfo
-from cotal_sync._wire.services.values import AgentInfo
+from cotal_sync._wire.services.values import AgentInfo, ServiceCommand
 
 T = TypeVar("T")
 
@@ -262,6 +262,48 @@ class AgentList(_Table[AgentInfo]):
         keys = ("name", "role", "harness", "model", "status", "presence", "uptime")
         rows = [row | {"uptime": markup.age(row["uptime"])} for row in self.records()]
         return markup.listing("Agents", "agent", keys, rows)
+
+
+@frozen
+class ServiceDescription:
+    """A service's verified contract, as one of its instances gave it.
+
+    ``commands`` maps each name to its command. One that is listed is not always granted.
+    ``schemas`` maps each ``$ref`` in their schemas to the schema that it names, and ``fields`` is
+    the service's whole descriptor.
+    """
+
+    name: str
+    instance_id: str
+    epoch: int
+    commands: dict[str, ServiceCommand]
+    schemas: dict[str, Any] = field(repr=False)
+    fields: dict[str, Any] = field(repr=False)
+
+    def records(self) -> list[dict[str, Any]]:
+        """Flatten the commands, for ``pandas.DataFrame``.
+
+        Returns:
+            One flat dict for each command.
+        """
+        return [
+            {
+                "command": command.name,
+                "arguments": _argument_names(command.input_schema),
+                "target_modes": ", ".join(command.modes),
+                "capability": command.capability,
+            }
+            for command in self.commands.values()
+        ]
+
+    def _repr_html_(self) -> str:
+        keys = ("command", "arguments", "target_modes", "capability")
+        return markup.listing(self.name, "command", keys, self.records())
+
+
+def _argument_names(schema: Any) -> str:
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return ", ".join(properties) if isinstance(properties, dict) else ""
 
 
 def make_roster(listing: _engine.Listing) -> Roster:
