@@ -9,7 +9,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cotal_sync._fork_safety import delay_forks
+from cotal_sync._runtime.fork_gate import delay_forks
 
 __version__ = "0.2.0"
 

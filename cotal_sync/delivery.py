@@ -9,9 +9,8 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from cattrs import BaseConverter
 
-from cotal_sync import _engine
 from cotal_sync._arguments import check_seconds
-from cotal_sync._engine import Failure, Settings
+from cotal_sync._engine import BaseEngine, DeliveryAttempt, DmOnlyEngine, Failure, Settings
 from cotal_sync._notebook import transcript
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.retrying import OTHER_ATTEMPTS
@@ -42,7 +41,7 @@ NEVER_SETTLED = Failure(
 class DeliverySession(Protocol):
     """What a delivery and its handler need from the ``Session`` that it came through."""
 
-    base_engine: _engine.BaseEngine
+    base_engine: BaseEngine
     settings: Settings
     sender: Json
 
@@ -73,7 +72,7 @@ class Delivery:
 
     __slots__ = ("_attempt", "_envelope", "_session", "_shared")
 
-    def __init__(self, attempt: _engine.DeliveryAttempt, session: DeliverySession) -> None:
+    def __init__(self, attempt: DeliveryAttempt, session: DeliverySession) -> None:
         self._attempt = attempt
         self._envelope = attempt.inbound.envelope
         self._session = session
@@ -312,7 +311,7 @@ class Delivery:
         if not text.strip():
             raise ValueError("fail() needs a text that says why")
         engine = self._session.base_engine
-        if isinstance(engine, _engine.DmOnlyEngine):
+        if isinstance(engine, DmOnlyEngine):
             raise UsageError("a DM-only reader has no failed list; use ack() or nak()")
         self._tell(engine.fail, Failure(text, text, final="rejected"))
 
@@ -377,7 +376,7 @@ class Delivery:
         return f"<Delivery {self.kind}{where} from {sender}: {text}>"
 
 
-def describe(attempt: _engine.DeliveryAttempt) -> str:
+def describe(attempt: DeliveryAttempt) -> str:
     """Which message this is and who sent it, for the log. It says nothing of the content."""
     envelope = attempt.inbound.envelope
     sender = read_sender(envelope["from"])
@@ -388,15 +387,13 @@ def describe(attempt: _engine.DeliveryAttempt) -> str:
     )
 
 
-def log_step(session: DeliverySession, attempt: _engine.DeliveryAttempt, step: str) -> None:
+def log_step(session: DeliverySession, attempt: DeliveryAttempt, step: str) -> None:
     inbound = attempt.inbound
     content = inbound.frame[1].decode() if inbound.frame else repr(inbound.envelope)
     log_message(content, "%r %s %s", session.settings.name, step, describe(attempt))
 
 
-def failure_of(
-    session: DeliverySession, attempt: _engine.DeliveryAttempt, error: BaseException
-) -> Failure:
+def failure_of(session: DeliverySession, attempt: DeliveryAttempt, error: BaseException) -> Failure:
     """What an exception means for its message, by the options of the handler if it has one."""
     handler = attempt.handler
     name = type(error).__name__

@@ -16,6 +16,7 @@ from typing_extensions import Self, Unpack
 from cotal_sync._arguments import deadline_after
 from cotal_sync._config import card
 from cotal_sync._config.config import Config, check_known
+from cotal_sync._config.environment import options_from
 from cotal_sync._config.options import (
     ASK_TIMEOUT,
     CONVERSATION_TTL,
@@ -27,7 +28,6 @@ from cotal_sync._config.options import (
     Options,
 )
 from cotal_sync._engine import DEFAULT_MAX_HOLD
-from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
@@ -239,10 +239,6 @@ class CotalEndpoint:
                 given.
             CredentialError: The credential is unreadable, or contradicts an option.
         """
-        # Here, so that only programs that read the environment pay for importing YAML.
-        with delay_forks():
-            from cotal_sync._config.environment import options_from
-
         check_known(overrides)
         link, options = options_from(os.environ, overrides, as_agent=as_agent)
         channel_modes = options.pop("channel_modes", {})

@@ -7,12 +7,11 @@ from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
 
-from cotal_sync import _engine
-from cotal_sync._engine import now_ms
-from cotal_sync._fork_safety import lazy_property
+from cotal_sync._engine import Listing, now_ms
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.markup import to_time
 from cotal_sync._rules.freshness import PresenceView
+from cotal_sync._runtime.fork_gate import lazy_property
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message
 from cotal_sync._wire.presence import Presence, PresenceAges, ages_at, read_presence
@@ -306,6 +305,6 @@ def _argument_names(schema: Any) -> str:
     return ", ".join(properties) if isinstance(properties, dict) else ""
 
 
-def make_roster(listing: _engine.Listing) -> Roster:
+def make_roster(listing: Listing) -> Roster:
     rows, view = listing
     return Roster(_Peers(rows), view)

@@ -1,14 +1,14 @@
-"""The loop side. It owns every socket, timer and piece of protocol state, and needs no locks.
+"""The code that runs on the loop thread. It owns every socket, timer and piece of protocol state.
 
-Code outside this package uses only the names below, and those of ``interface.py``. The latter
-bring in nats-py and every feature, which is nearly half of the time that loading the library
-takes. So they load when the first endpoint is made, and a module that loads earlier spells them
-as attributes: ``_engine.Engine``.
+One thread runs all of it, so it needs no locks. Other packages import only the names below.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
+from cotal_sync._engine.base import BaseEngine, DmOnlyEngine
+from cotal_sync._engine.channels.taps import Frame
+from cotal_sync._engine.connection.credentials import SOURCE_TIMEOUT, Source
+from cotal_sync._engine.context import Context
+from cotal_sync._engine.engine import Engine
+from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import (
     DEFAULT_MAX_HOLD,
     MAX_QUEUED,
@@ -19,6 +19,11 @@ from cotal_sync._engine.ports import (
     now_ms,
     stopped_error,
 )
+from cotal_sync._engine.presence.agents import Sighting
+from cotal_sync._engine.presence.cache import Listing
+from cotal_sync._engine.presence.runtime import runtime_of
+from cotal_sync._engine.presence.writer import RowSource
+from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.mailbox import (
     CLAIM,
     Adoption,
@@ -28,40 +33,47 @@ from cotal_sync._engine.receiving.mailbox import (
     Sorting,
     UnreadDm,
 )
+from cotal_sync._engine.receiving.stored_retry import RetryFromStore
+from cotal_sync._engine.sending.asks import NeedsTurn
+from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
-from cotal_sync._fork_safety import delay_forks
 
 __all__ = [
     "CLAIM",
     "DEFAULT_MAX_HOLD",
     "MAX_QUEUED",
+    "SOURCE_TIMEOUT",
     "Adoption",
+    "BaseEngine",
     "ConnectOptions",
+    "Context",
     "Delivered",
+    "DeliveryAttempt",
+    "DmOnlyEngine",
+    "Engine",
     "Exchange",
     "Failure",
     "Features",
+    "Frame",
     "Handler",
     "Host",
+    "InboundMessage",
     "InboxPosition",
+    "Listing",
     "Mailbox",
+    "NeedsTurn",
     "Outcome",
+    "Outgoing",
+    "RetryFromStore",
+    "RowSource",
     "Settings",
+    "Sighting",
     "Sorting",
+    "Source",
     "UnreadDm",
+    "add_problems",
+    "blank_health",
     "now_ms",
+    "runtime_of",
     "stopped_error",
 ]
-
-if TYPE_CHECKING:
-    from cotal_sync._engine.interface import *  # noqa: F403
-else:
-
-    def __getattr__(name):
-        if not name.startswith("_"):
-            with delay_forks():
-                interface = import_module("cotal_sync._engine.interface")
-            globals().update({key: getattr(interface, key) for key in interface.__all__})
-        if name not in globals():
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals()[name]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from cotal_sync._engine.base import BaseEngine
 from cotal_sync._engine.channels.history import Page
@@ -26,8 +25,9 @@ from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._engine.receiving.mailbox import Mailbox
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.outbox import Outgoing, too_large
+from cotal_sync._engine.services.client import ServiceClient
+from cotal_sync._engine.services.manager import ManagerClient
 from cotal_sync._engine.succession import Succession
-from cotal_sync._fork_safety import delay_forks, lazy_property
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import best_effort
@@ -41,10 +41,6 @@ from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.registry import ChannelInfo
 from cotal_sync.types import Health, JoinResult, Plane
 
-if TYPE_CHECKING:
-    from cotal_sync._engine.services.client import ServiceClient
-    from cotal_sync._engine.services.manager import ManagerClient
-
 
 class Engine(BaseEngine):
     """The loop side of an ordinary endpoint.
@@ -56,8 +52,12 @@ class Engine(BaseEngine):
     def __init__(
         self, ctx: Context, source: Source | None, row: RowSource, mailbox: Mailbox
     ) -> None:
-        self._parts = Components(ctx, row, mailbox)
-        super().__init__(ctx, source, self._parts)
+        parts = self._parts = Components(ctx, row, mailbox)
+        super().__init__(ctx, source, parts)
+        #: Describes and calls services.
+        self.services = ServiceClient(ctx)
+        #: Starts, finds and stops agents.
+        self.manager = ManagerClient(ctx, self.services, parts.cache, parts.resolver, parts.agents)
 
     # Sending and receiving.
 
@@ -298,25 +298,6 @@ class Engine(BaseEngine):
 
     async def serve_liveness(self, plane: Plane, read_state: Callable[[], object]) -> None:
         await self._parts.responders.serve(plane, read_state)
-
-    # Services. Their code is imported at first use, by the thread that asks and not by the loop.
-
-    @lazy_property
-    def services(self) -> ServiceClient:
-        """Has the coroutines that describe and call services. Any thread may ask."""
-        with delay_forks():
-            from cotal_sync._engine.services.client import ServiceClient
-
-        return ServiceClient(self.ctx)
-
-    @lazy_property
-    def manager(self) -> ManagerClient:
-        """Has the coroutines that start, find and stop agents. Any thread may ask."""
-        with delay_forks():
-            from cotal_sync._engine.services.manager import ManagerClient
-
-        parts = self._parts
-        return ManagerClient(self.ctx, self.services, parts.cache, parts.resolver, parts.agents)
 
     # Diagnosis.
 

@@ -25,9 +25,9 @@ from attrs import field, frozen
 from nats.aio.client import Client
 from nats.aio.transport import TcpTransport, WebSocketTransport
 
-from cotal_sync._fork_safety import delay_forks
 from cotal_sync._nats.scope import mark_retrieved, poll, with_timeout
 from cotal_sync._nats.tcp import TLS_FIRST_HINT, TcpDial, default_context, is_address, read_info
+from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync.errors import (
     AuthenticationError,
     BrokerUnreachableError,

@@ -11,8 +11,8 @@ from typing import Any
 
 import aiohappyeyeballs
 
-from cotal_sync._fork_safety import delay_forks
 from cotal_sync._nats.scope import mark_retrieved
+from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync.errors import BrokerUnreachableError, TlsError
 
 # RFC 8305's delay before the next address is tried beside one that has not answered.

@@ -18,7 +18,7 @@ from select import POLLIN
 from time import monotonic
 from typing import Any
 
-from cotal_sync._fork_safety import BRIEFLY, delay_forks, unpatched
+from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks, unpatched
 from cotal_sync._runtime.threads import start_real_thread
 
 _WIND_DOWN = 0.5

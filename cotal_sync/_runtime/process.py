@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import Protocol
 
-from cotal_sync import _fork_safety
+from cotal_sync._runtime import fork_gate
 from cotal_sync._runtime.threads import new_rlock
 
 
@@ -72,7 +72,7 @@ def notice_fork() -> None:
     with _reset_locks.setdefault(pid, new_rlock()):
         if _pid == pid:
             return
-        _fork_safety.reset()
+        fork_gate.reset()
         keep_forever(_exit_hooks.copy())
         _exit_hooks.clear()
         for forkable in list(_forkables):

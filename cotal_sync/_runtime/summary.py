@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from attrs import define
 
-from cotal_sync._fork_safety import BRIEFLY, delay_forks
+from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
 
 #: How many records of one fault are logged in full, until it has been quiet for a period.
 _IN_FULL = 5

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
-from cotal_sync._fork_safety import unpatched
+from cotal_sync._runtime.fork_gate import unpatched
 from cotal_sync.errors import UsageError
 
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import attrs
 
-from cotal_sync import _engine
 from cotal_sync._config.config import Config
-from cotal_sync._engine import stopped_error
+from cotal_sync._engine import SOURCE_TIMEOUT, stopped_error
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._runtime.threads import BackgroundCall, Latch, new_rlock
 from cotal_sync._wire.credentials import Credential
@@ -120,7 +119,7 @@ class IdentityProvider:
     def _fetch_in_background(self, lifecycle: Lifecycle, deadline: float) -> Credential:
         """A fetch outlives the call that began it, so a slow source serves a later call."""
         fetch = self._fetch
-        if fetch is None or monotonic() - fetch.began > _engine.SOURCE_TIMEOUT:
+        if fetch is None or monotonic() - fetch.began > SOURCE_TIMEOUT:
             fetch = BackgroundCall(self.call_source)
             self._fetch = fetch
         await_source(fetch.done, lifecycle, deadline)

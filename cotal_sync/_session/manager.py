@@ -13,17 +13,16 @@ import weakref
 from functools import partial
 from time import monotonic
 
-from cotal_sync import _engine
 from cotal_sync._arguments import check_timeout, deadline_after
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._config.options import STOP_TIMEOUT
-from cotal_sync._engine import Handler, InboxPosition, stopped_error
-from cotal_sync._fork_safety import delay_forks
+from cotal_sync._engine import Handler, InboxPosition, add_problems, blank_health, stopped_error
 from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
 from cotal_sync._runtime.threads import Latch, may_wait, new_rlock
+from cotal_sync._session.factory import SessionFactory
 from cotal_sync._session.identity import IdentityProvider, Login, await_source, connecting_here
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync._session.succession import Succession
@@ -62,11 +61,6 @@ class SessionManager:
 
     def _reset(self) -> None:
         """Be unused, with the same options, handlers and row."""
-        # This loads the loop side: after the import, which stays quick, but before the first use,
-        # whose deadline it would eat into.
-        with delay_forks():
-            from cotal_sync._session.factory import SessionFactory
-
         self._session: Session | None = None
         #: The changes of creds whose old session has not ended yet, oldest first.
         self._successions: tuple[Succession, ...] = ()
@@ -431,10 +425,8 @@ class SessionManager:
         if (session := self.running()) and (report := self._health_of(session)):
             return report
         counts = self._session.base_engine.ctx.counts if self._session else None
-        report = _engine.blank_health(
-            "stopped" if self.lifecycle.stop_requested else "idle", counts
-        )
-        _engine.add_problems(report, self._failure)
+        report = blank_health("stopped" if self.lifecycle.stop_requested else "idle", counts)
+        add_problems(report, self._failure)
         return report
 
     def _health_of(self, session: Session) -> Health | None:
@@ -445,8 +437,8 @@ class SessionManager:
             return None if session.closed.is_set else engine.health_from_outside()
         report["drops"]["events"] = session.workers.events.dropped
         if report["ok"] and report["state"] in ("idle", "connecting"):
-            _engine.add_problems(report, session.earlier_failure)
-        _engine.add_problems(report, session.workers.problem(), session.store.failure)
+            add_problems(report, session.earlier_failure)
+        add_problems(report, session.workers.problem(), session.store.failure)
         return report
 
     def describe_state(self) -> str:

@@ -10,10 +10,19 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cotal_sync import _engine
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._conversations.driver import TurnDriver
-from cotal_sync._engine import Handler, Outcome, now_ms, stopped_error
+from cotal_sync._conversations.mailbox import StoreMailbox
+from cotal_sync._engine import (
+    DeliveryAttempt,
+    Engine,
+    Handler,
+    NeedsTurn,
+    Outcome,
+    Outgoing,
+    now_ms,
+    stopped_error,
+)
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
 from cotal_sync._runtime.executor import Executor
@@ -21,6 +30,7 @@ from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
 from cotal_sync._session import invoking
+from cotal_sync._session.runner import EngineRunner
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, derive_id
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
@@ -35,8 +45,6 @@ from cotal_sync.errors import (
 )
 
 if TYPE_CHECKING:
-    from cotal_sync._conversations.mailbox import StoreMailbox
-    from cotal_sync._session.runner import EngineRunner
     from cotal_sync._session.telemetry import Telemetry
 
 T = TypeVar("T")
@@ -71,16 +79,16 @@ class _Answer:
         self._question = route, content, deadline
         self.begin = promise.begin
 
-    def succeed(self, value: _engine.DeliveryAttempt) -> bool:
+    def succeed(self, value: DeliveryAttempt) -> bool:
         return self._promise.succeed(Delivery(value, self._session))
 
     def fail(self, error: BaseException) -> bool:
-        if isinstance(error, _engine.NeedsTurn):
+        if isinstance(error, NeedsTurn):
             self._session.turn_threads().submit(partial(self._go_on_as_turn, error))
             return True
         return self._promise.fail(error)
 
-    def _go_on_as_turn(self, needs: _engine.NeedsTurn) -> None:
+    def _go_on_as_turn(self, needs: NeedsTurn) -> None:
         if self._promise.begin():
             try:
                 self._promise.succeed(self._session.ask_as_turn(needs, *self._question))
@@ -130,10 +138,10 @@ class Session:
         self.runner.stop_when_dropped(self)
 
     @property
-    def engine(self) -> _engine.Engine:
+    def engine(self) -> Engine:
         """The engine, for what a DM-only reader cannot do."""
         engine = self.base_engine
-        if not isinstance(engine, _engine.Engine):
+        if not isinstance(engine, Engine):
             raise UsageError("a DM-only reader cannot send, and does nothing but read DMs")
         return engine
 
@@ -203,16 +211,16 @@ class Session:
             return telemetry.trace("ask", self.ask, route, content, deadline)
         check_may_wait()
         ask = self._consuming("ask").ask
-        waiter: Waiter[_engine.DeliveryAttempt] = Waiter()
+        waiter: Waiter[DeliveryAttempt] = Waiter()
         question = self._question(route, content, deadline, waiter)
         try:
             return Delivery(self._wait(waiter, deadline, ask, *question), self)
-        except _engine.NeedsTurn as error:
+        except NeedsTurn as error:
             needs = error
         return self.ask_as_turn(needs, route, content, deadline)
 
     def ask_as_turn(
-        self, needs: _engine.NeedsTurn, route: Route, content: str, deadline: float
+        self, needs: NeedsTurn, route: Route, content: str, deadline: float
     ) -> Delivery:
         """Go on with an ask whose peer has turned out to be an agent."""
         if needs.vacant and not self.store.is_writable():
@@ -257,7 +265,7 @@ class Session:
     ) -> Receipt:
         """Send a turn's question, which another process may have written."""
         waiter: Waiter[Receipt] = Waiter()
-        message = _engine.Outgoing(message_id, route, (), draft, deadline, waiter)
+        message = Outgoing(message_id, route, (), draft, deadline, waiter)
         message.sender = sender
         if log.isEnabledFor(logging.DEBUG):
             self._log_send(message_id, route, draft)
@@ -265,7 +273,7 @@ class Session:
 
     def receive(self, deadline: float) -> Delivery:
         receive = self._consuming("receive").receive
-        waiter: Waiter[_engine.DeliveryAttempt] = Waiter()
+        waiter: Waiter[DeliveryAttempt] = Waiter()
         return Delivery(self._wait(waiter, deadline, receive, deadline, waiter), self)
 
     def send_later(
@@ -329,7 +337,7 @@ class Session:
             )
         return futures.add(len(content))
 
-    def _consuming(self, what: str) -> _engine.Engine:
+    def _consuming(self, what: str) -> Engine:
         engine = self.engine
         if not self.features.consume:
             raise UsageError(
@@ -339,7 +347,7 @@ class Session:
 
     def _question(
         self, route: Route, content: str, deadline: float, outcome: Outcome
-    ) -> tuple[_engine.Outgoing, str]:
+    ) -> tuple[Outgoing, str]:
         question_id = self._entropy.uuid()
         timeout = min(deadline - monotonic(), MAX_SECONDS)
         context_id = self.engine.mint_context(question_id, timeout, self._entropy.hex())
@@ -354,13 +362,13 @@ class Session:
         mentions: tuple[str, ...],
         deadline: float,
         outcome: Outcome,
-    ) -> _engine.Outgoing:
+    ) -> Outgoing:
         if telemetry := self.registrations.telemetry:
             content = telemetry.carry(message_id, content)
         draft = self._encoder.draft(message_id, now_ms(), content)
         if log.isEnabledFor(logging.DEBUG):
             self._log_send(message_id, route, draft)
-        return _engine.Outgoing(message_id, route, mentions, draft, deadline, outcome)
+        return Outgoing(message_id, route, mentions, draft, deadline, outcome)
 
     def _log_send(self, message_id: str, route: Route, draft: bytes) -> None:
         facts = self.settings.name, NOUNS[route.kind], message_id, route.target, len(draft)
@@ -373,11 +381,7 @@ class Session:
             if not self.post(start, *args):
                 waiter.fail(stopped_error())
             if not waiter.wait(deadline, GRACE):
-                late = (
-                    OutcomeUnknownError
-                    if isinstance(args[0], _engine.Outgoing)
-                    else CotalTimeoutError
-                )
+                late = OutcomeUnknownError if isinstance(args[0], Outgoing) else CotalTimeoutError
                 raise late("the call timed out, and the loop thread is too busy to say how it went")
         except BaseException:
             waiter.withdraw()

@@ -5,7 +5,10 @@ from __future__ import annotations
 import base64
 import binascii
 
-from cotal_sync._fork_safety import delay_forks
+# PyNaCl imports this from C, where PyInstaller would miss it.
+import _cffi_backend  # type: ignore[import-untyped]  # noqa: F401
+from nacl.signing import SigningKey
+
 from cotal_sync.errors import CredentialError
 
 _SEED = 18 << 3
@@ -25,12 +28,6 @@ class UserKey:
     """The key pair behind a seed. ``public`` is the user's nkey."""
 
     def __init__(self, seed: str) -> None:
-        # PyNaCl is slow to load, and an open mesh does not need it. It imports the first of
-        # these from C, where PyInstaller would miss it.
-        with delay_forks():
-            import _cffi_backend  # type: ignore[import-untyped]  # noqa: F401
-            from nacl.signing import SigningKey
-
         try:
             raw = base64.b32decode(seed + "=" * (-len(seed) % 8))
         except ValueError:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cotal_sync._fork_safety import delay_forks
+from cotal_sync._runtime.fork_gate import delay_forks
 
 __all__ = [
     "AgentTurn",

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cotal_sync._arguments import check_function
-from cotal_sync._fork_safety import delay_forks
+from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._wire.names import Space, quoted
 from cotal_sync._wire.services.values import check_command, check_endpoint
 from cotal_sync.testing._connections import BackgroundClient, Dialer

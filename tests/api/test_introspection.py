@@ -122,16 +122,3 @@ def test_infinity_is_a_valid_timeout_everywhere(mesh):
     bob.stop(**forever)
     only = cotal_sync.DmOnly(Seen(), settle_timeout=math.inf)
     mesh.connect("reader", creds=mesh.mint("dm-reader"), dm_only=only).stop()
-
-
-def test_the_loop_side_loads_with_the_first_endpoint():
-    program = (
-        "import sys\n"
-        "from cotal_sync import *\n"
-        "loop_side = {'asyncio', 'nats', 'psutil', 'cotal_sync._engine.engine'}\n"
-        "print(len(loop_side & sys.modules.keys()))\n"
-        "CotalEndpoint(name='unused')\n"
-        "print(len(loop_side - sys.modules.keys()))\n"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", program], timeout=120, text=True)
-    assert printed.split() == ["0", "0"]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import cotal_sync
-from cotal_sync import _fork_safety
-from cotal_sync._fork_safety import delay_forks, lazy_property
+from cotal_sync._runtime import fork_gate
+from cotal_sync._runtime.fork_gate import delay_forks, lazy_property
 from tests.support import PATIENCE, eventually
 from tests.support.forks import holds_in_a_child
 
@@ -23,12 +23,12 @@ FOR_GOOD = 10 * PATIENCE
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A wait that is cut short by a limit would pass for one that has ended."""
-    monkeypatch.setattr(_fork_safety, "_PATIENCE", FOR_GOOD)
-    monkeypatch.setattr(_fork_safety, "BRIEFLY", FOR_GOOD)
+    monkeypatch.setattr(fork_gate, "_PATIENCE", FOR_GOOD)
+    monkeypatch.setattr(fork_gate, "BRIEFLY", FOR_GOOD)
 
 
 def await_fork():
-    eventually(lambda: _fork_safety._forking)
+    eventually(lambda: fork_gate._forking)
 
 
 def test_a_fork_waits_for_a_block_which_may_enter_another_meanwhile():
@@ -56,30 +56,30 @@ def test_a_new_block_gives_way_to_a_fork_that_is_waiting():
 
 def test_a_thread_may_fork_within_its_own_block_and_transaction():
     def go_on():
-        with delay_forks(), _fork_safety.sqlite_lock:
+        with delay_forks(), fork_gate.sqlite_lock:
             return True
 
     def on_another_thread():
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(go_on).result()
 
-    with delay_forks(FOR_GOOD), _fork_safety.sqlite_lock:
+    with delay_forks(FOR_GOOD), fork_gate.sqlite_lock:
         assert holds_in_a_child(on_another_thread)
     assert on_another_thread()
 
 
 @pytest.mark.parametrize(("block", "fork"), [(0.1, FOR_GOOD), (FOR_GOOD, 0.1)])
 def test_a_block_that_waits_for_a_fork_does_not_hold_it_up_for_good(monkeypatch, block, fork):
-    monkeypatch.setattr(_fork_safety, "_PATIENCE", fork)
+    monkeypatch.setattr(fork_gate, "_PATIENCE", fork)
     with ThreadPoolExecutor(1) as pool, delay_forks(block):
-        assert pool.submit(holds_in_a_child, lambda: not _fork_safety._blocks).result(PATIENCE)
+        assert pool.submit(holds_in_a_child, lambda: not fork_gate._blocks).result(PATIENCE)
 
 
 @pytest.mark.parametrize("held", ["delay_forks(600)", "sqlite_lock"])
 def test_ctrl_c_does_not_cut_the_wait_short_and_is_raised_after_the_fork(held):
     program = f"""
 import os, signal, sys, threading, time
-from cotal_sync._fork_safety import delay_forks, sqlite_lock
+from cotal_sync._runtime.fork_gate import delay_forks, sqlite_lock
 
 def interrupt(*_):
     interrupted.set()

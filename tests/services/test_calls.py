@@ -1,10 +1,7 @@
 """What a call to a service puts on the wire, and what it makes of each answer."""
 
-import json
 import math
 import re
-import subprocess
-import sys
 from concurrent.futures import CancelledError
 from dataclasses import make_dataclass
 from datetime import date
@@ -397,14 +394,3 @@ def test_e16_only_the_managers_reads_are_repeated_and_only_once(caller, manager)
     with fails("failed-precondition", "executed"):
         caller.list_agents()
     assert len(manager.calls("ps")) == 4
-
-
-def test_connecting_loads_none_of_the_calling_code(mesh):
-    program = (
-        "import json, sys, cotal_sync\n"
-        f"cotal_sync.connect({mesh.link!r}, name='a').stop()\n"
-        "print(json.dumps(list(sys.modules)))"
-    )
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", program], timeout=120))
-    assert "cotal_sync._engine.engine" in loaded
-    assert [name for name in loaded if re.search(r"_engine\.services|\.contracts", name)] == []

@@ -128,7 +128,8 @@ import sys
 
 def test_cost(pytestconfig):
     assert sorted(name for name in sys.modules if name.startswith("cotal_sync")) == [
-        "cotal_sync", "cotal_sync._fork_safety", "cotal_sync.testing", "cotal_sync.testing.plugin"
+        "cotal_sync", "cotal_sync._runtime", "cotal_sync._runtime.fork_gate",
+        "cotal_sync.testing", "cotal_sync.testing.plugin"
     ]
     assert not {"nats", "nacl", "cattrs", "yaml"} & sys.modules.keys()
     plugins = pytestconfig.pluginmanager
