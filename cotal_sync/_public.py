@@ -8,7 +8,6 @@ from cotal_sync._session.channels import Tap
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import LiveView
 from cotal_sync._wire.daemon import AnycastStatus, Notice
-from cotal_sync._wire.data import make_converter
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.messages import Message, Receipt, Sender
@@ -24,6 +23,7 @@ from cotal_sync._wire.presence import (
 )
 from cotal_sync._wire.registry import ChannelConfig, ChannelInfo
 from cotal_sync._wire.services.values import AgentInfo, ServiceCommand, Target
+from cotal_sync._wire.structure import make_converter
 from cotal_sync.conversation import Conversation, Reply, Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint, connect

@@ -17,11 +17,11 @@ from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import may_wait
 from cotal_sync._wire import envelopes, extensions, jsontext, names
-from cotal_sync._wire.data import data_as
 from cotal_sync._wire.envelopes import Parts, Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
 from cotal_sync._wire.parts import read_data, read_text
+from cotal_sync._wire.structure import data_as
 from cotal_sync.errors import NotConnectedError, UsageError
 from cotal_sync.types import MessageKind
 

@@ -28,9 +28,9 @@ from cotal_sync._nats.subjects import denied
 from cotal_sync._store.location import locate
 from cotal_sync._wire import links, names
 from cotal_sync._wire.credentials import Credential
-from cotal_sync._wire.data import check_converter
 from cotal_sync._wire.identity import Identity, IdentityOptions
 from cotal_sync._wire.names import Space
+from cotal_sync._wire.structure import check_converter
 
 T = TypeVar("T")
 

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext, names
-from cotal_sync._wire.data import write_data
 from cotal_sync._wire.jsontext import Json, string_to_text, to_text
 from cotal_sync._wire.messages import Sender
 from cotal_sync._wire.names import ROUTING_FIELD, parse_subject, quoted
-from cotal_sync._wire.parts import Part, part_fault, write_part
+from cotal_sync._wire.parts import Part, part_fault, read_data, write_part
 from cotal_sync._wire.presence import Card, Presence
+from cotal_sync._wire.unstructure import DATA_DEPTH, write_data
 from cotal_sync.errors import BadMessageError
 from cotal_sync.types import MessageKind
+
+#: 2^53 has this many digits, so content with no such run needs no closer look.
+_SIXTEEN_DIGITS = re.compile(r"[0-9]{16}")
 
 
 @runtime_checkable
@@ -102,8 +105,7 @@ def write_content(
     if text is not None:
         written.append(f'{{"kind":"text","text":{string_to_text(names.check_text(text, "text"))}}}')
     if data is not None:
-        # The envelope, its parts and the part enclose it, and so does a durable copy's frame.
-        data = write_data(data, "data", 4, converter)
+        data = write_data(data, "data", DATA_DEPTH, converter)
         written.append(f'{{"kind":"data","data":{to_text(data)}}}')
     if parts is not None:
         if isinstance(parts, str | Mapping) or not isinstance(parts, Iterable):
@@ -120,6 +122,15 @@ def write_content(
     if mentions:
         content += f',"mentions":{to_text(mentions)}'
     return content
+
+
+def check_safe_content(content: str) -> None:
+    """Refuse what ``write_content`` gave, if a JavaScript reader would round an integer in it."""
+    if not _SIXTEEN_DIGITS.search(content):
+        return
+    parts = jsontext.load(jsontext.to_bytes(f"{{{content}}}"))["parts"]
+    jsontext.check_safe_integers(read_data(parts), "data")
+    jsontext.check_safe_integers(parts, "the message's parts")
 
 
 def content_writer(converter: BaseConverter | None) -> Callable[..., str]:

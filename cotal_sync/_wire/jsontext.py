@@ -12,10 +12,12 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from cotal_sync._wire.names import quoted
-from cotal_sync.errors import BadMessageError
+from cotal_sync.errors import BadMessageError, MessageTooLargeError
 
 #: Levels of arrays and objects in one message or record, the outermost included.
 MAX_DEPTH = 100
+#: The highest ``max_payload`` that NATS documents for a server.
+_LARGEST_PAYLOAD = 64 * 2**20
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -31,7 +33,7 @@ def _refuse_constant(literal: str) -> None:
 _parse_quickly = msgspec.json.Decoder().decode
 _parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
 to_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-#: ``to_text`` for a string, with no Python in between.
+#: A quicker ``to_text`` for a string: the C function that the encoder would call.
 string_to_text = json.encoder.encode_basestring
 _to_lax_text = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _STRING_OR_INFINITY = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|Infinity')
@@ -45,11 +47,18 @@ def to_bytes(text: str) -> bytes:
 def dump(value: Any) -> bytes:
     """The bytes of a value that ``check`` has passed, or that ``load`` gave."""
     try:
-        text = to_text(value)
+        return to_bytes(to_text(value))
     except ValueError:
-        # A peer's number past a double is read as an infinity, which JSON has no word for.
-        text = _STRING_OR_INFINITY.sub(lambda found: found[1] or "1e999", _to_lax_text(value))
-    return to_bytes(text)
+        return to_bytes(respell_infinities(_to_lax_text(value)))
+
+
+def respell_infinities(text: str) -> str:
+    """Make valid JSON of what ``json.dumps`` wrote for a peer's value.
+
+    A number too large for a double, such as ``1e999``, is parsed as an infinity. Python writes
+    that as ``Infinity``, which is not JSON.
+    """
+    return _STRING_OR_INFINITY.sub(lambda found: found[1] or "1e999", text)
 
 
 def clone(value: T) -> T:
@@ -80,14 +89,14 @@ def load_object(body: bytes) -> Json:
 
 
 def _too_deep(body: bytes) -> bool:
-    """Measured before parsing, since the parser recurses on the C stack."""
+    """Whether a body nests too deeply to parse. The parser recurses on the C stack."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     brackets = b"".join(unescaped.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
     return any(depth > MAX_DEPTH for depth in accumulate(map(_STEP.__getitem__, brackets)))
 
 
 def is_number(value: object) -> bool:
-    """A finite number. ``bool`` is none, and neither is an integer too large for a double."""
+    """Whether this is a finite number that fits in a double. A ``bool`` is not a number."""
     return (type(value) is int or type(value) is float) and -1.79e308 < value < 1.79e308
 
 
@@ -97,32 +106,66 @@ def is_count(value: object) -> bool:
 
 def check(value: object, path: str, depth: int) -> None:
     """Refuse what JSON cannot carry unchanged, naming its path. ``depth`` levels enclose it."""
-    _check(value, [path], set(), depth)
+    if (size := _measure(value, [path], set(), {}, depth)) > _LARGEST_PAYLOAD:
+        raise MessageTooLargeError(
+            f"{path} is at least {size} bytes as JSON, and no broker takes more than "
+            f"{_LARGEST_PAYLOAD}; store the content elsewhere, and send a reference to it",
+            size=size,
+            limit=_LARGEST_PAYLOAD,
+        )
 
 
-def _check(value: object, path: list[Any], parents: set[int], depth: int) -> None:
-    if value is None or isinstance(value, (str, int)):
-        return
+def _measure(
+    value: object, path: list[Any], parents: set[int], sizes: dict[tuple[int, int], int], depth: int
+) -> int:
+    """Check a value, and give a lower bound for the length of its JSON.
+
+    JSON repeats a container wherever it is held, so after 40 rounds of ``x = [x, x]`` it would be
+    terabytes long. ``sizes`` has the containers that were measured, by id and depth, so that such
+    a value is refused after 40 steps.
+    """
+    if isinstance(value, str):
+        return len(value) + 2
+    if value is None or isinstance(value, int):
+        return 1
     if isinstance(value, float):
         if not math.isfinite(value):
-            raise not_finite(value, path)
-        return
+            raise _not_finite(value, path)
+        return 3
     if not isinstance(value, (dict, list, tuple)):
         raise TypeError(f"{spell_path(path)} is a {type_name(value)}, which is not JSON")
+    if size := sizes.get((id(value), depth), 0):
+        return size
     if id(value) in parents or depth >= MAX_DEPTH:
         raise bad_nesting(path, cycle=id(value) in parents)
     parents.add(id(value))
     is_object = isinstance(value, dict)
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if is_object and not isinstance(key, str):
-            raise bad_key(key, path)
+        if is_object:
+            if not isinstance(key, str):
+                raise bad_key(key, path)
+            size += len(key) + 3
         path.append(key)
-        _check(item, path, parents, depth + 1)
+        size += _measure(item, path, parents, sizes, depth + 1) + 1
         path.pop()
     parents.remove(id(value))
+    sizes[id(value), depth] = size + 1
+    return size + 1
 
 
-def not_finite(value: float, path: list[Any]) -> ValueError:
+def check_safe_integers(value: Any, *path: Any) -> None:
+    """Refuse an integer that JavaScript would round, in plain JSON that JavaScript will read."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check_safe_integers(item, *path, key)
+    elif isinstance(value, int) and abs(value) > 2**53:
+        raise ValueError(
+            f"{spell_path([*path])} is an integer past 2^53, which Cotal's agents and its "
+            "delivery daemon would round; send it as a string"
+        )
+
+
+def _not_finite(value: float, path: list[Any]) -> ValueError:
     return ValueError(
         f"{spell_path(path)} is {value}, which JSON cannot carry; send None or a string for "
         f"such a {type_name(value)}"
@@ -143,7 +186,7 @@ def bad_key(key: object, path: list[Any]) -> TypeError:
 
 
 def type_name(value: object) -> str:
-    """With its module, since numpy calls its own boolean ``bool`` too."""
+    """A value's class, with its module, since numpy calls its own boolean ``bool`` too."""
     cls = type(value)
     return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 

@@ -9,8 +9,8 @@ from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.convert import reader
-from cotal_sync._wire.data import data_as
 from cotal_sync._wire.parts import Part, data_of, read_parts, text_of
+from cotal_sync._wire.structure import data_as
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from attrs import field, frozen
 from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext
-from cotal_sync._wire.data import write_data
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
+from cotal_sync._wire.unstructure import DATA_DEPTH, write_data
 from cotal_sync.errors import DigestMismatchError
 
 REVERSE_DNS = re.compile(r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+")
@@ -137,8 +137,7 @@ def write_part(part: object, path: str, converter: BaseConverter | None = None) 
             raise TypeError(f"{path} must be a part or a dict, not {type(part).__name__}")
     if fault := part_fault(wire):
         raise ValueError(f"{path} {fault}")
-    # The envelope and its parts enclose it, and so does a durable copy's frame.
-    written: Json = write_data(wire, path, 3, converter)
+    written: Json = write_data(wire, path, DATA_DEPTH - 1, converter)
     return written
 
 

@@ -1,6 +1,6 @@
 """From a peer's ``data`` to the type that the application asks for, with no coercion.
 
-Errors name the path and the kind of value, and never quote the value: they end up in logs.
+Errors name the path and the kind of value. They never quote the value, since they end up in logs.
 """
 
 from __future__ import annotations
@@ -8,22 +8,33 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections import abc, deque
+from collections import Counter, abc, deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cache, partial
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from functools import partial
+from types import NoneType
+from typing import Any, Literal, TypeVar, Union, get_args
 from uuid import UUID
 
 import cattrs
+from cattrs import BaseConverter, Converter
 from cattrs.errors import StructureHandlerNotFoundError
 from typing_extensions import is_typeddict
 
-from cotal_sync._wire import jsontext
-from cotal_sync._wire.unstructure import is_from, is_record, is_subclass, to_json
+from cotal_sync._wire import jsontext, models
+from cotal_sync._wire.classes import (
+    aliased_type,
+    is_alias,
+    is_from,
+    is_pydantic,
+    is_record,
+    is_union,
+    name_of,
+    origin_of,
+)
+from cotal_sync._wire.unstructure import keep_default_writing, write_data
 from cotal_sync.errors import DataMismatchError
 
 T = TypeVar("T")
@@ -38,7 +49,7 @@ _KINDS = {
     dict: "an object",
 }
 #: For each kind of collection that an array can be read as, the class to build.
-_ARRAYS: dict[Any, Any] = {
+ARRAYS: dict[Any, Any] = {
     list: list,
     tuple: tuple,
     set: set,
@@ -49,9 +60,11 @@ _ARRAYS: dict[Any, Any] = {
     abc.Set: frozenset,
     abc.MutableSet: set,
 }
-_OBJECTS = (dict, abc.Mapping, abc.MutableMapping)
+OBJECTS = (dict, abc.Mapping, abc.MutableMapping)
+#: The end of a midnight. A DataFrame keeps a date as one, and so does a JavaScript ``Date``.
+_MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)T00:00:00(?:\.0+)?(?:Z|[+-]\d\d:\d\d)?\Z")
 _FRACTION = re.compile(r"(?<=:\d\d\.)\d+")
-_DURATION = re.compile(
+DURATION = re.compile(
     r"(-?)P(?=.)(?:(\d+)D)?(?:T(?=.)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)(?:\.(\d{1,9}))?S)?)?", re.ASCII
 )
 
@@ -69,13 +82,9 @@ class _ItemError(ValueError):
         self.cause = cause
 
 
-def _name(cls: Any) -> str:
-    return cls.__name__ if is_subclass(cls, object) else str(cls).replace("typing.", "")
-
-
 def _mismatch(value: Any, cls: Any) -> _Mismatch:
     kind = _KINDS.get(type(value), f"a {type(value).__name__}")
-    return _Mismatch(f"is {kind}, which is no valid {_name(cls)}")
+    return _Mismatch(f"is {kind}, which is no valid {name_of(cls)}")
 
 
 def _require(value: Any, cls: Any, *kinds: type) -> None:
@@ -119,14 +128,14 @@ def _read_member(value: Any, cls: Any) -> Any:
     member = None
     with contextlib.suppress(ValueError, TypeError):
         member = cls(value)
-    # A member's value, such as a tuple or a date, may have changed its form on the way.
+    # That lookup misses a member whose value JSON changes, such as a tuple or a date.
     return _find(value, cls, cls if member is None else [member])
 
 
 def _find(value: Any, cls: Any, candidates: Iterable[Any]) -> Any:
     """The candidate that is sent as this value. In Python, though not in JSON, True equals 1."""
     for candidate in candidates:
-        written = to_json(candidate, "value", 0, None)
+        written = write_data(candidate, "value", 0, None)
         if written == value and isinstance(written, bool) == isinstance(value, bool):
             return candidate
     raise _mismatch(value, cls)
@@ -141,12 +150,12 @@ def _read_time(value: Any, cls: Any) -> Any:
         datetime.fromisoformat(text)  # pandas would also read "now", and guess at "1/2/3".
         return cls(value)
     if not issubclass(cls, datetime | time):
-        text = text.removesuffix("T00:00:00")  # A DataFrame keeps a date as a midnight.
+        text = _MIDNIGHT.sub("", value)
     return cls.fromisoformat(text)
 
 
 def _read_nanoseconds(value: Any, cls: Any) -> int:
-    found = _DURATION.fullmatch(value) if type(value) is str else None
+    found = DURATION.fullmatch(value) if type(value) is str else None
     if found is None:
         raise _mismatch(value, cls)
     sign, days, hours, minutes, seconds, fraction = found.groups("0")
@@ -179,9 +188,35 @@ def _numpy_scalar(value: Any, cls: Any) -> Any:
         raise _mismatch(value, cls) from None
 
 
-def _pydantic_model(value: Any, cls: Any) -> Any:
-    # Only when it reads JSON text does pydantic's strict mode take a string for a date.
-    return cls.model_validate_json(jsontext.dump(value), strict=True)
+def _pydantic(value: Any, cls: Any) -> Any:
+    try:
+        return models.read(value, cls, strict=True)
+    except ValueError:
+        # Strict mode refuses some of what a model itself writes, such as a date that has passed
+        # through a "before" validator, or a number that a serializer wrote as text. So the lax
+        # reading is taken if it writes the same data back, which shows that nothing was coerced.
+        with contextlib.suppress(ValueError):
+            lax = models.read(value, cls, strict=False)
+            if not _contents(value) - _contents(models.write(lax, cls, check=False)):
+                return lax
+        raise
+
+
+def _contents(data: Any) -> Counter[Any]:
+    """How often each key and each scalar occurs in some JSON, at any depth."""
+    contents: Counter[Any] = Counter()
+    pending = [data]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif isinstance(item, str):
+            contents[_MIDNIGHT.sub("", item)] += 1
+        else:
+            contents[item, isinstance(item, bool)] += 1  # Python takes True for 1.
+    return contents
 
 
 def _no_hook(value: Any, cls: Any) -> Any:
@@ -196,29 +231,25 @@ def _literal(value: Any, cls: Any) -> Any:
     return _find(value, cls, get_args(cls))
 
 
-def _origin(cls: Any) -> Any:
-    return get_origin(cls) or cls
-
-
-def _item(converter: cattrs.Converter, key: str | int, value: Any, cls: Any) -> Any:
+def _item(converter: Converter, key: str | int, value: Any, cls: Any) -> Any:
     try:
         return converter.structure(value, cls)
     except Exception as error:
         raise _ItemError(key, error) from None
 
 
-def _array(converter: cattrs.Converter, value: Any, cls: Any) -> Any:
+def _array(converter: Converter, value: Any, cls: Any) -> Any:
     _require(value, cls, list)
-    build = _ARRAYS[_origin(cls)]
+    build = ARRAYS[origin_of(cls)]
     types = get_args(cls)
     if build is not tuple or not types or types[-1] is Ellipsis:
         types = (types[:1] or (Any,)) * len(value)
     if len(types) != len(value):
-        raise _Mismatch(f"has {len(value)} items, and a {_name(cls)} has {len(types)}")
+        raise _Mismatch(f"has {len(value)} items, and a {name_of(cls)} has {len(types)}")
     return build(_item(converter, n, item, types[n]) for n, item in enumerate(value))
 
 
-def _mapping(converter: cattrs.Converter, value: Any, cls: Any) -> Any:
+def _mapping(converter: Converter, value: Any, cls: Any) -> Any:
     _require(value, cls, dict)
     key_type, item_type = get_args(cls) or (Any, Any)
     return {
@@ -239,63 +270,106 @@ def _from_object(make_hook: Callable[[Any], Any], cls: Any) -> Callable[[Any, An
 
 def _is_mixed_union(cls: Any) -> bool:
     """Whether this is a union that cattrs cannot read: neither an optional nor all of records."""
-    if get_origin(cls) not in (Union, UnionType):
-        return False
     members = [member for member in get_args(cls) if member is not NoneType]
-    return len(members) > 1 and not all(is_record(_origin(member)) for member in members)
+    return is_union(cls) and len(members) > 1 and not all(map(is_record, members))
 
 
-def _mixed_union(converter: cattrs.Converter, value: Any, cls: Any) -> Any:
+def _mixed_union(converter: Converter, value: Any, cls: Any) -> Any:
     if type(value) in get_args(cls):
         return value
-    records = tuple(member for member in get_args(cls) if is_record(_origin(member)))
+    records = tuple(filter(is_record, get_args(cls)))
     members = [member for member in get_args(cls) if member not in records]
     if records:
         members.insert(0, Union[records])  # noqa: UP007
     if date in members and datetime in members and type(value) is str:
         members.remove(date if "T" in value else datetime)  # Each can read the other's text.
+    readings = []
     for member in members:
         with contextlib.suppress(ValueError, cattrs.BaseValidationError):
-            return converter.structure(value, member)
-    raise _mismatch(value, cls)
+            readings.append(converter.structure(value, member))
+    if not readings:
+        raise _mismatch(value, cls)
+    if len(readings) == 1 or not isinstance(value, dict | list):
+        return readings[0]
+    return _best_reading(converter, value, readings)
 
 
-def new_converter() -> cattrs.Converter:
-    converter = cattrs.Converter()
+def _best_reading(converter: Converter, value: Any, readings: list[Any]) -> Any:
+    """Of several readings of some data, the one that loses least of it, and then adds least.
+
+    A class ignores the keys that it does not have. So ``{"order": 17, "amount": 5}`` can be read
+    as ``Cancel(order)`` and as ``Refund(order, amount)``, but only the refund keeps the amount.
+    """
+    given = _contents(value)
+
+    def distance(reading: Any) -> tuple[int, int]:
+        try:
+            written = _contents(write_data(reading, "data", 0, converter))
+        except (TypeError, ValueError):  # It holds something that is only read, such as a secret.
+            return 0, 0
+        return (given - written).total(), (written - given).total()
+
+    distances = list(map(distance, readings))
+    best = [each for each, far in zip(readings, distances, strict=True) if far == min(distances)]
+    classes = {type(each) for each in best if is_record(type(each)) or is_pydantic(type(each))}
+    if len(classes) > 1:
+        names = " and ".join(sorted(map(name_of, classes)))
+        raise _Mismatch(f"fits {names} equally; give each a Literal field that tells them apart")
+    return best[0]
+
+
+def make_converter() -> Converter:
+    """Make a cattrs converter with the strict hooks of ``data_as``, to add your own hooks to.
+
+    Returns:
+        A new converter, which can be given as ``converter``.
+    """
+    converter = Converter()
+    keep_default_writing(converter)
     for cls in (str, int, float, Enum, date, time, timedelta, Decimal, UUID):
         converter.register_structure_hook(cls, _scalar)
     converter.register_structure_hook(bytes, _no_hook)  # cattrs would read 3 as three zero bytes.
     add = converter.register_structure_hook_func
     add(lambda cls: cls is NoneType, _null)
-    add(lambda cls: _origin(cls) in _ARRAYS, partial(_array, converter))
-    add(lambda cls: _origin(cls) in _OBJECTS, partial(_mapping, converter))
-    add(lambda cls: _origin(cls) is Literal, _literal)
+    add(lambda cls: origin_of(cls) in ARRAYS, partial(_array, converter))
+    add(lambda cls: origin_of(cls) in OBJECTS, partial(_mapping, converter))
+    add(lambda cls: origin_of(cls) is Literal, _literal)
     add(_is_mixed_union, partial(_mixed_union, converter))
+    add(is_alias, lambda value, cls: converter.structure(value, aliased_type(cls)))
     add(lambda cls: is_from(cls, "numpy", "generic"), _numpy_scalar)
-    add(lambda cls: is_from(cls, "pydantic", "BaseModel"), _pydantic_model)
+    add(is_pydantic, _pydantic)
     converter.register_structure_hook_factory(
-        lambda cls: is_record(_origin(cls)),
-        lambda cls: _from_object(converter.gen_structure_attrs_fromdict, cls),
+        is_record, lambda cls: _from_object(converter.gen_structure_attrs_fromdict, cls)
     )
     converter.register_structure_hook_factory(
-        lambda cls: is_typeddict(_origin(cls)),
+        lambda cls: is_typeddict(origin_of(cls)),
         lambda cls: _from_object(converter.gen_structure_typeddict, cls),
     )
     return converter
 
 
-_default_converter = cache(new_converter)
+_default_converter = make_converter()
 
 
-def from_json(data: Any, cls: type[T], converter: cattrs.BaseConverter | None) -> T:
+def check_converter(converter: object) -> BaseConverter | None:
+    if converter is not None and not isinstance(converter, BaseConverter):
+        raise TypeError(f"converter must be a cattrs converter, not {type(converter).__name__}")
+    return converter
+
+
+def no_hook_error(cls: Any) -> TypeError:
+    return TypeError(f"data cannot be read as {name_of(cls)}; pass a converter= with a hook for it")
+
+
+def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) -> T:
+    """Read a message's data as a type, strictly: the string ``"3"`` is no ``int``."""
+    converter = check_converter(converter) or _default_converter
     try:
-        return (converter or _default_converter()).structure(data, cls)
+        return converter.structure(data, cls)
     except Exception as error:
         path, cause = next(_causes(error, ["data"]))
     if isinstance(cause, StructureHandlerNotFoundError):
-        raise TypeError(
-            f"data cannot be read as {_name(cause.type_)}; pass a converter= with a hook for it"
-        )
+        raise no_hook_error(cause.type_)
     if isinstance(cause, NameError):  # An annotation that cannot be resolved is no fault of data.
         raise cause
     where = jsontext.spell_path(path)

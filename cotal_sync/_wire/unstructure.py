@@ -1,101 +1,78 @@
-"""From the values that users send as ``data`` to plain JSON.
-
-numpy, pandas and pydantic are never imported: a value of theirs means that they are loaded.
-"""
+"""From the values that users send as ``data`` to plain JSON."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
+import contextlib
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, get_args, get_type_hints
 from uuid import UUID
 
-import attrs
 import cattrs
+from cattrs.fns import identity
 
-from cotal_sync._fork_safety import delay_forks
-from cotal_sync._wire import jsontext
+from cotal_sync._wire import jsontext, models, tables
+from cotal_sync._wire.classes import init_fields, is_pydantic, is_record, is_subclass
+from cotal_sync._wire.classes import is_from as is_from
 from cotal_sync._wire.jsontext import Json, spell_path, type_name
 
-_ROWS_AT_ONCE = 1000
-#: What pydantic writes in place of a secret.
-_MASK = "**********"
-_SCALARS = frozenset({str, int, bool, type(None)})
-_PLAIN = _SCALARS | {float, dict, list, tuple}
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_PLAIN = _SCALARS | {dict, list, tuple}
+#: The levels around a message's data: a durable copy's frame, the envelope, its parts, the part.
+DATA_DEPTH = 4
 
 
-def is_from(cls: Any, module: str, name: str) -> bool:
-    """Whether this is a subclass of a class in a module that may not be loaded."""
-    base = getattr(sys.modules.get(module), name, None)
-    return base is not None and is_subclass(cls, base)
+def write_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
+    """Plain JSON for a value that ``depth`` levels enclose, or an error that names the path.
+
+    With no converter, a value that is plain JSON already is not copied.
+    """
+    if converter is None:
+        try:
+            jsontext.check(value, path, depth)
+        except TypeError:
+            pass
+        else:
+            return value
+    written = _Walk(path, converter).convert(value, depth)
+    jsontext.check(written, path, depth)
+    return written
 
 
-def is_subclass(cls: Any, base: Any) -> bool:
-    # Before Python 3.11, list[int] passes for a class and then fails in issubclass().
-    return isinstance(cls, type) and not hasattr(cls, "__origin__") and issubclass(cls, base)
+def json_rows(
+    table: Any, converter: cattrs.BaseConverter | None = None, path: str = "items"
+) -> list[Any]:
+    """A frame's rows or a column's values as plain JSON, without a pandas index.
 
-
-def is_record(cls: Any) -> bool:
-    return attrs.has(cls) or dataclasses.is_dataclass(cls)
+    The whole table is converted, so a bad cell in its last row is refused by this call.
+    """
+    rows = tables.cells_of(table) if tables.is_column(type(table)) else _rows(table)
+    # Each row is a message of its own, so the limit on size is for a row and not for the table.
+    return [write_data(row, f"{path}[{n}]", DATA_DEPTH, converter) for n, row in enumerate(rows)]
 
 
 def frame_rows(frame: Any) -> Iterator[Json]:
-    """A DataFrame's rows, without its index and with None for each missing value."""
-    columns = [str(column) for column in frame.columns]
-    if len(set(columns)) < len(columns):
-        raise ValueError("the DataFrame has several columns of one name; rename them")
-    for start in range(0, len(frame), _ROWS_AT_ONCE):
-        for row in without_missing(frame.iloc[start : start + _ROWS_AT_ONCE]):
-            yield dict(zip(columns, row, strict=True))
+    return iter(_rows(frame))
 
 
-def without_missing(table: Any) -> list[Any]:
-    """The values of a Series or a DataFrame, with None for each missing one."""
-    with delay_forks():  # pandas imports parts of numpy here.
-        values = table.astype(object).to_numpy(copy=True)
-        values[table.isna().to_numpy(dtype=bool)] = None
-    return list(values.tolist())
+without_missing = tables.cells_of
 
 
-def _is_row_numbers(index: Any) -> bool:
-    """Whether an index is pandas's own numbering, or what a filter or a sort has left of it."""
-    return index.names == [None] and index.dtype.kind in "iu"
-
-
-def _frame(frame: Any) -> list[Json]:
-    """The rows, with any labels in the index as columns, since ``groupby`` puts its keys there."""
-    if _is_row_numbers(frame.index):
-        return list(frame_rows(frame))
-    repeated = [name for name in frame.index.names if name in list(frame.columns)]
-    for name in repeated:
-        if not frame[name].equals(frame.index.get_level_values(name).to_series(frame.index)):
-            raise ValueError(f"its index and a different column are both named {name!r}")
-    return list(frame_rows(frame.drop(columns=repeated).reset_index()))
-
-
-def _series(series: Any) -> list[Any] | dict[Any, Any]:
-    values = without_missing(series)
-    if _is_row_numbers(series.index):
-        return values
-    remedy = "send its reset_index() for rows, or its tolist() for the values alone"
-    if not series.index.is_unique:
-        raise ValueError(f"its labels are not unique; {remedy}")
-    if any(isinstance(label, int | float | tuple) for label in series.index):
-        raise ValueError(f"its labels are not text, as JSON keys must be; {remedy}")
-    return dict(zip(series.index, values, strict=True))
+def _rows(frame: Any) -> list[Json]:
+    columns = tables.columns_of(frame)
+    if not columns:
+        return [{} for _ in range(len(frame))]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _record(value: Any) -> Json:
-    fields: Any = attrs.fields(type(value)) if attrs.has(type(value)) else dataclasses.fields(value)
-    return {field.name: getattr(value, field.name) for field in fields if field.init}
+    return {field.name: getattr(value, field.name) for field in init_fields(type(value))}
 
 
 def _duration(value: timedelta) -> str:
@@ -117,7 +94,7 @@ def _numpy_scalar(value: Any) -> Any:
     numpy = sys.modules["numpy"]
     if value.dtype.kind not in "mM":
         return float(value) if value.dtype.kind == "f" else value.item()
-    # For these, item() gives a bare number at some resolutions.
+    # For a datetime64 or a timedelta64, item() gives a bare number at some resolutions.
     if numpy.isnat(value):
         return None
     if value.dtype.kind == "M":
@@ -125,25 +102,6 @@ def _numpy_scalar(value: Any) -> Any:
     unit, step = numpy.datetime_data(value.dtype)
     unit_length = numpy.timedelta64(step, unit).astype("timedelta64[ns]", casting="safe")
     return _write_duration(int(value.astype("int64")) * int(unit_length.astype("int64")))
-
-
-def _pydantic_model(model: Any) -> Any:
-    dump = partial(model.model_dump, by_alias=True, round_trip=True)
-    written = dump(mode="json")
-    if _MASK in str(written) and _has_masked_secret(dump(), written):
-        raise ValueError(
-            "pydantic writes its secret fields as asterisks; exclude them, or give them a "
-            "field_serializer that calls get_secret_value()"
-        )
-    return written
-
-
-def _has_masked_secret(value: Any, written: Any) -> bool:
-    if isinstance(value, Mapping) and isinstance(written, dict):
-        return any(map(_has_masked_secret, value.values(), written.values()))
-    if isinstance(value, Iterable) and isinstance(written, list):
-        return any(map(_has_masked_secret, value, written))
-    return written == _MASK and hasattr(value, "get_secret_value")
 
 
 def _make_built_in() -> cattrs.BaseConverter:
@@ -167,12 +125,14 @@ def _make_built_in() -> cattrs.BaseConverter:
     add(Enum, lambda member: member.value)
     add_foreign("numpy", "generic", _numpy_scalar)
     add_foreign("numpy", "ndarray", lambda array: list(array) if array.ndim else array[()])
-    add_foreign("pandas", "DataFrame", _frame)
-    add_foreign("pandas", "Series", _series)
+    converter.register_unstructure_hook_func(tables.is_frame, _rows)
+    converter.register_unstructure_hook_func(tables.is_column, tables.cells_of)
+    add_foreign("pandas", "DataFrame", lambda frame: _rows(tables.with_index_as_columns(frame)))
+    add_foreign("pandas", "Series", tables.labelled_cells)
     add_foreign("pandas", "Period", str)
     add_foreign("pandas", "Interval", str)
     converter.register_unstructure_hook_func(_is_missing_type, lambda _: None)
-    add_foreign("pydantic", "BaseModel", _pydantic_model)
+    converter.register_unstructure_hook_func(is_pydantic, models.write)
     return converter
 
 
@@ -184,25 +144,57 @@ def _is_missing_type(cls: Any) -> bool:
 _built_in = _make_built_in()
 
 
-def to_json(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """Plain JSON for a value that ``depth`` levels enclose, or an error that names the path."""
-    return _Walk(path, converter).convert(value, depth)
+def keep_default_writing(converter: cattrs.Converter) -> None:
+    """Make a new converter leave every value to the built-in rules, until a hook is added to it.
+
+    cattrs's own hooks go by a field's annotation and not by its value. They would drop the fields
+    of a subclass, and split a string that is in a field for a list. So they are used only where
+    an annotation mentions a type with a user's hook, as in ``list[Cancel | Refund]`` once that
+    union has been given a tag.
+    """
+
+    def has_user_hook(cls: Any) -> bool:
+        with contextlib.suppress(TypeError):  # An annotation may be unhashable.
+            return converter.get_unstructure_hook(cls) not in (identity, write_record)
+        return False
+
+    def write_record(value: Any) -> Json:
+        fields = _record(value)
+        for name, cls in _annotations(type(value)).items():  # type: ignore[arg-type]
+            if name in fields and has_user_hook(cls):
+                fields[name] = converter.unstructure(fields[name], cls)
+        return fields
+
+    add = converter.register_unstructure_hook_func
+    add(lambda cls: not any(map(has_user_hook, get_args(cls))), identity)
+    add(lambda cls: is_record(cls) and not any(map(has_user_hook, get_args(cls))), write_record)
+
+
+@lru_cache(maxsize=1024)
+def _annotations(cls: type) -> dict[str, Any]:
+    try:
+        return get_type_hints(cls, include_extras=True)
+    except NameError:  # Without its annotations, a record is still written by its values.
+        return {}
 
 
 class _Walk:
-    """The conversion of one value, which knows where in that value it is."""
+    """The conversion of one value, with the path to the item that is being converted."""
 
     def __init__(self, root: str, converter: cattrs.BaseConverter | None) -> None:
         self._path: list[Any] = [root]
         self._parents: set[int] = set()
         self._converter = converter
+        #: Each finished container by its id, so that one which is held in many places is converted
+        #: once. The original is kept too, since Python gives a freed object's id to another.
+        self._finished: dict[int, tuple[Any, Any]] = {}
 
     def convert(self, value: Any, depth: int) -> Any:
         if type(value) in _SCALARS:
             return value
+        if finished := self._finished.get(id(value)):
+            return finished[1]
         plain = value if type(value) in _PLAIN else self._simplify(value)
-        if isinstance(plain, float) and not math.isfinite(plain):
-            raise jsontext.not_finite(plain, self._path)
         if not isinstance(plain, dict | list | tuple):
             return plain
         if id(value) in self._parents or depth >= jsontext.MAX_DEPTH:
@@ -214,6 +206,7 @@ class _Walk:
         else:
             converted = [self._convert_item(n, item, depth) for n, item in enumerate(plain)]
         self._parents.remove(id(value))
+        self._finished[id(value)] = value, converted
         return converted
 
     def _convert_object(self, members: dict[Any, Any], depth: int) -> Json:
@@ -244,11 +237,12 @@ class _Walk:
             simpler = self._apply(_built_in, before)
             if simpler is before:
                 break
-        remedy = (
-            "send it as text, with base64.b64encode(value).decode()"
-            if isinstance(simpler, bytes | bytearray | memoryview)
-            else "convert it first, or give the endpoint a converter= with a hook for it"
-        )
+        if isinstance(simpler, bytes | bytearray | memoryview):
+            remedy = "send it as text, with base64.b64encode(value).decode()"
+        elif tables.is_table(simpler):
+            remedy = "make a pandas, polars or pyarrow frame of it, as compute() or collect() does"
+        else:
+            remedy = "convert it first, or give the endpoint a converter= with a hook for it"
         raise TypeError(
             f"{spell_path(self._path)} is a {type_name(value)}, which is not JSON; {remedy}"
         )

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from cotal_sync._notebook.markup import CONTROLS
 from cotal_sync._wire.credentials import redact
+from cotal_sync._wire.jsontext import respell_infinities
 from cotal_sync.errors import RemoteError
 
 # A link that was taken for a path has lost one of its slashes, and one may have no scheme at all.
@@ -77,7 +78,7 @@ def complain(problem: object) -> None:
 
 def show_json(value: object) -> None:
     """One line of printable ASCII. JSON's escapes keep peers' text whole, and harmless."""
-    show(json.dumps(value, default=datetime.isoformat))
+    show(respell_infinities(json.dumps(value, default=datetime.isoformat)))
 
 
 def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

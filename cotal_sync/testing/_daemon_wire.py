@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import time
+from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
@@ -33,8 +35,27 @@ def now_ms() -> int:
     return int(time.time() * 1000)
 
 
+def as_javascript(value: Any) -> Any:
+    """Parsed JSON as it is after JavaScript's ``JSON.parse`` and ``JSON.stringify``.
+
+    Every number passes through a double, so ``2**60 + 1`` becomes 1152921504606847000. A number
+    too large for a double becomes null.
+    """
+    if isinstance(value, dict):
+        return {key: as_javascript(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_javascript, value))
+    if type(value) not in (int, float):
+        return value
+    double = float(Decimal(value))
+    if not math.isfinite(double):
+        return None
+    # JavaScript writes a whole number below 1e21 as an integer, in its shortest digits.
+    return int(Decimal(repr(double))) if double.is_integer() and abs(double) < 1e21 else double
+
+
 def encode(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(as_javascript(value), ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace")
 
 

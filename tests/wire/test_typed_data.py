@@ -25,8 +25,9 @@ from hypothesis import strategies as st
 
 from cotal_sync import DataMismatchError, DataPart, make_converter
 from cotal_sync._wire import jsontext
-from cotal_sync._wire.data import data_as, write_data
 from cotal_sync._wire.envelopes import write_content
+from cotal_sync._wire.structure import data_as
+from cotal_sync._wire.unstructure import write_data
 
 T = TypeVar("T")
 
@@ -207,10 +208,14 @@ SALES = pandas.DataFrame({"shop": ["a", "a", "b"], "year": [1, 2, 2], "sold": [3
         (SALES.groupby(["shop", "year"]).sum()[:1], [{"shop": "a", "year": 1, "sold": 3}]),
         (SALES.set_index("shop", drop=False)[:1], [{"shop": "a", "year": 1, "sold": 3}]),
         (SALES[["sold"]].agg(["max"]), [{"index": "max", "sold": 5}]),
-        (SALES[SALES["sold"] > 4], [{"shop": "b", "year": 2, "sold": 5}]),
+        (SALES[2:], [{"shop": "b", "year": 2, "sold": 5}]),
+        (
+            SALES[["sold"]].groupby([2024, 2025, 2025]).sum(),
+            [{"index": 2024, "sold": 3}, {"index": 2025, "sold": 9}],
+        ),
         (pandas.DataFrame(), []),
         (SALES["sold"], [3, 4, 5]),
-        (SALES["sold"].iloc[[2, 0, 1]], [5, 3, 4]),
+        (SALES["sold"][1:], [4, 5]),
         (SALES.groupby("shop")["sold"].sum(), {"a": 7, "b": 5}),
     ],
 )
@@ -243,9 +248,10 @@ def cyclic():
         (Box({1: 2}), TypeError, "data['content'] has the key 1"),
         ({UUID(int=0): 1, str(UUID(int=0)): 2}, ValueError, "two keys"),
         (cyclic(), ValueError, "data['children'][0] contains itself"),
-        (pandas.DataFrame([[1, 2]], columns=["a", "a"]), ValueError, "several columns"),
+        (pandas.DataFrame([[1, 2]], columns=["a", "a"]), ValueError, "'a'"),
         (SALES.groupby(SALES["year"] % 2).sum(), ValueError, "both named 'year'"),
         (SALES.groupby("year")["sold"].sum(), ValueError, "labels are not text"),
+        (pandas.Series([200, 404, 200]).value_counts(), ValueError, "labels are not text"),
         (SALES.groupby(["shop", "year"]).size(), ValueError, "reset_index()"),
         (SALES.set_index("shop")["sold"], ValueError, "labels are not unique"),
     ],
@@ -343,7 +349,8 @@ def test_no_heavy_library_is_imported():
     program = """
 import datetime, sys
 from cotal_sync import connect
-from cotal_sync._wire.data import data_as, write_data
+from cotal_sync._wire.structure import data_as
+from cotal_sync._wire.unstructure import write_data
 data_as(write_data([datetime.date.min], "data", 0, None), list[datetime.date])
 assert not sys.modules.keys() & {"numpy", "pandas", "pydantic", "tqdm"}
 """

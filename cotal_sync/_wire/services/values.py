@@ -11,8 +11,8 @@ from attrs import field, frozen
 from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext, names
-from cotal_sync._wire.data import write_data
 from cotal_sync._wire.names import quoted
+from cotal_sync._wire.unstructure import write_data
 from cotal_sync.errors import ServiceError
 from cotal_sync.types import TargetMode
 
