@@ -20,7 +20,7 @@ _HELD_FOR = 3.0
 #: Seconds without a change after which the inbox of a random address is taken to have no owner.
 _ABANDONED_AFTER = 30 * 86400
 _MAX_TAKEN_BYTES = 16 * 1024 * 1024
-_READY = "FROM cotal_unread WHERE scope = ? AND inbox = ? AND available_at <= ?"
+_READY = "FROM cotal_queue WHERE scope = ? AND queue = ? AND available_at <= ?"
 _UNREAD = "SELECT seq, stored_ns, deliveries, number, length(envelope)"
 
 
@@ -164,15 +164,15 @@ def _count_only_tied(tx: Transaction, rivals: list[TurnRecord]) -> None:
 
 def _write_changes(tx: Transaction, request: Exchange) -> None:
     tx.execute_many(
-        "INSERT INTO cotal_unread "
-        "(scope, inbox, seq, stored_ns, deliveries, envelope, asker, available_at) "
+        "INSERT INTO cotal_queue "
+        "(scope, queue, seq, stored_ns, deliveries, envelope, asker, available_at) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         [(tx.scope, request.inbox, *dm[:5], tx.now + dm.reserved_for) for dm in request.put],
     )
-    tx.execute_many("DELETE FROM cotal_unread WHERE number = ?", [(n,) for n in request.handled])
+    tx.execute_many("DELETE FROM cotal_queue WHERE number = ?", [(n,) for n in request.handled])
     postponed = [*request.handed_back, *((number, CLAIM) for number in request.renewed)]
     tx.execute_many(
-        "UPDATE cotal_unread SET available_at = ? WHERE number = ?",
+        "UPDATE cotal_queue SET available_at = ? WHERE number = ?",
         [(tx.now + delay, number) for number, delay in postponed],
     )
 
@@ -180,9 +180,9 @@ def _write_changes(tx: Transaction, request: Exchange) -> None:
 def _delete_abandoned(tx: Transaction) -> None:
     """Delete the unread DMs of earlier runs with random addresses, which nobody can receive."""
     tx.execute(
-        "DELETE FROM cotal_unread WHERE scope = ? AND inbox IN (SELECT inbox FROM cotal_unread "
-        "WHERE scope = ? AND inbox > '' GROUP BY inbox HAVING max(available_at) < ?)",
-        [tx.scope, tx.scope, tx.now - _ABANDONED_AFTER],
+        "DELETE FROM cotal_queue WHERE scope = ? AND queue IN (SELECT queue FROM cotal_queue "
+        "WHERE scope = ? AND queue LIKE ? GROUP BY queue HAVING max(available_at) < ?)",
+        [tx.scope, tx.scope, "dm%", tx.now - _ABANDONED_AFTER],
     )
 
 
@@ -190,7 +190,7 @@ def _claimable(tx: Transaction, request: Exchange) -> list[UnreadDm]:
     """The oldest DMs that there is room for, and the answers kept for us, without envelopes."""
     rows = []
     if request.asking:
-        query = f"{_UNREAD} FROM cotal_unread WHERE scope = ? AND asker = ? LIMIT 256"
+        query = f"{_UNREAD} FROM cotal_queue WHERE scope = ? AND asker = ? LIMIT 256"
         rows += tx.execute(query, [tx.scope, request.asker])
     if request.room:
         query = f"{_UNREAD} {_READY} ORDER BY stored_ns, seq LIMIT {request.room}"
@@ -211,11 +211,11 @@ def _claim(tx: Transaction, dms: list[UnreadDm]) -> list[UnreadDm]:
     numbers = [dm.number for dm in dms]
     chosen = f"WHERE number IN ({', '.join('?' for _ in numbers)})"
     tx.execute(
-        "UPDATE cotal_unread SET available_at = ?, asker = NULL, deliveries = deliveries + 1 "
+        "UPDATE cotal_queue SET available_at = ?, asker = NULL, deliveries = deliveries + 1 "
         + chosen,
         [tx.now + CLAIM, *numbers],
     )
-    rows = tx.execute(f"SELECT number, envelope FROM cotal_unread {chosen}", numbers)
+    rows = tx.execute(f"SELECT number, envelope FROM cotal_queue {chosen}", numbers)
     envelopes = {row[0]: bytes(row[1]) for row in rows}
     return [dm._replace(envelope=envelopes[dm.number]) for dm in dms]
 

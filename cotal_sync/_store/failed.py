@@ -54,8 +54,14 @@ def set_details(tx: Transaction, key: str, details: dict[str, Any]) -> None:
     )
 
 
-def remove(tx: Transaction, key: str) -> None:
-    tx.execute("DELETE FROM cotal_failed WHERE scope = ? AND key = ?", [tx.scope, key])
+def remove(tx: Transaction, *keys: str) -> None:
+    query = "DELETE FROM cotal_failed WHERE scope = ? AND key = ?"
+    tx.execute_many(query, [(tx.scope, key) for key in keys])
+
+
+def turn_key(turn_id: str) -> str:
+    """The key of a turn that ``on_turn`` has failed on."""
+    return f"turn {turn_id}"
 
 
 def _select(tx: Transaction, clause: str, parameter: object) -> list[FailedRow]:

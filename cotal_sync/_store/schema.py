@@ -90,7 +90,27 @@ _VERSION_1 = (
     "CREATE INDEX cotal_attempts_age ON cotal_attempts (updated_at)",
 )
 
-MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1,)
+_VERSION_2: tuple[Step, ...] = (
+    # The unread DMs become one of several queues.
+    "DROP INDEX cotal_unread_order",
+    "DROP INDEX cotal_unread_asker",
+    "ALTER TABLE cotal_unread RENAME TO cotal_queue",
+    "ALTER TABLE cotal_queue RENAME COLUMN inbox TO queue",
+    "ALTER TABLE cotal_queue ADD COLUMN failures BIGINT NOT NULL DEFAULT 0",
+    "ALTER TABLE cotal_queue ADD COLUMN details {bytes}",
+    "UPDATE cotal_queue SET queue = 'inbox' WHERE queue = ''",
+    "CREATE UNIQUE INDEX cotal_queue_key ON cotal_queue (scope, queue, seq, stored_ns)",
+    "CREATE INDEX cotal_queue_new ON cotal_queue (scope, queue, stored_ns, seq) WHERE failures = 0",
+    "CREATE INDEX cotal_queue_due ON cotal_queue (scope, queue, available_at) WHERE failures > 0",
+    "CREATE INDEX cotal_queue_asker ON cotal_queue (scope, queue, asker) WHERE asker IS NOT NULL",
+    """CREATE TABLE cotal_readers (
+        scope TEXT NOT NULL,
+        queue TEXT NOT NULL,
+        PRIMARY KEY (scope, queue)
+    )""",
+)
+
+MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1, _VERSION_2)
 
 
 def version_of(cursor: Cursor) -> int:

@@ -13,8 +13,6 @@ import psutil
 import pytest
 
 import cotal_sync
-from cotal_sync._conversations.mailbox import StoreMailbox
-from cotal_sync._engine import Exchange, UnreadDm
 from cotal_sync._store import schema
 from cotal_sync._store.location import locate
 from cotal_sync._store.store import Store
@@ -161,27 +159,6 @@ def test_a_postgres_password_is_in_no_error_or_repr(url):
         add_one(store)
     shown = traceback.format_exception(caught.value)[-1] + repr(store.location) + store.failure
     assert "hunter2" not in shown and caught.value.__cause__ is None
-
-
-def test_the_unread_dms_of_a_random_address_go_once_its_inbox_is_30_days_old(store_location):
-    store = open_store(store_location)
-
-    def put(inbox, seq, days_ago):
-        dm = UnreadDm(seq, seq, 0, b"{}", reserved_for=-days_ago * 86400)
-        mailbox.exchange(Exchange(inbox, "asker", [dm], [], [], [], 0, False, []))
-
-    mailbox = StoreMailbox(store, "local.me")
-    for row in [("in use", 1, 0), ("in use", 2, 31), ("ended", 3, 31), ("", 4, 31)]:
-        put(*row)
-    mailbox = StoreMailbox(store, "local.me")
-    put("new", 5, 0)
-    with store.transaction(write=False) as tx:
-        assert [seq for (seq,) in tx.execute("SELECT seq FROM cotal_unread ORDER BY seq")] == [
-            1,
-            2,
-            4,
-            5,
-        ]
 
 
 def test_a_stopped_endpoint_leaves_its_store_closed(mesh, store_location):

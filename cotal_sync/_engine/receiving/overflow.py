@@ -67,7 +67,7 @@ class Overflow:
         self._leases = leases
         self._owner = owner
         self._shared = not ctx.identity.private
-        self._name = "" if self._shared else name
+        self._name = "inbox" if self._shared else name
         self._moving: list[tuple[InboundMessage, UnreadDm]] = []
         self._handled: list[int] = []
         self._handed_back: list[tuple[int, float]] = []

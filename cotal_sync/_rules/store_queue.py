@@ -1,0 +1,72 @@
+"""What the engine and the store tell each other about the store's queues.
+
+A queue holds work that the broker cannot: DMs that nobody is reading, durable posts behind a
+stalled handler, retries that do not fit into the broker's window, and turns that have ended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+#: The queue of a lasting inbox. A private inbox's queue has its consumer's name, ``dm_...``.
+INBOX = "inbox"
+ENDED_TURNS = "turns"
+#: Seconds for which a claimed row belongs to one process, unless that process renews the claim.
+CLAIM = 30.0
+
+
+class QueuedMessage(Struct, frozen=True, gc=False):
+    """One row of a queue. A queue has each pair of ``stored_ns`` and ``seq`` once."""
+
+    seq: int
+    stored_ns: int
+    envelope: bytes
+    #: The deliveries that count as the application's. Going round unread in the broker does not.
+    deliveries: int = 0
+    #: How many attempts have failed. A row with any is a retry, and ``details`` is their JSON.
+    failures: int = 0
+    details: bytes = b""
+    #: The sibling process whose ask this answers, and which may claim it before it is due.
+    asker: str | None = None
+    #: The row's id, once it has one.
+    number: int = 0
+
+
+class Exchange(NamedTuple):
+    """Everything that a process has for one queue, and wants from it, in one transaction."""
+
+    queue: str
+    #: New rows, each with the seconds until it is due.
+    put: Sequence[tuple[QueuedMessage, float]] = ()
+    #: The rows that have been handled.
+    remove: Sequence[int] = ()
+    #: Rows that are handed back, or whose claim is renewed, each with the seconds until it is due.
+    postpone: Sequence[tuple[int, float]] = ()
+    #: Rows whose ``failures`` and ``details`` have changed, each with the seconds until it is due.
+    retry: Sequence[tuple[QueuedMessage, float]] = ()
+    #: How many new messages, and how many retries, to claim.
+    room: int = 0
+    room_for_retries: int = 0
+    #: Whether to claim retries that are not due yet.
+    early: bool = False
+    #: Also claim the answers that are kept for this asker.
+    asker: str | None = None
+    #: Record that this store has a reader for the queue.
+    reading: bool = False
+    #: Queues whose rows move to this one.
+    inherit: Sequence[str] = ()
+
+
+class Exchanged(NamedTuple):
+    """The store's answer to an ``Exchange``."""
+
+    claimed: Sequence[QueuedMessage] = ()
+    #: Whether more new messages are due.
+    more: bool = False
+    #: Seconds until the next retry is due, if there is any.
+    next_retry: float | None = None
+    #: Whether any process has ever read the queue from this store.
+    has_reader: bool = False

@@ -1,0 +1,174 @@
+"""The queries on the store's queues, which ``_rules/store_queue.py`` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+from cotal_sync._rules.store_queue import CLAIM, ENDED_TURNS, Exchange, Exchanged, QueuedMessage
+from cotal_sync._store import failed
+from cotal_sync._store.store import Store, Transaction
+from cotal_sync._wire import jsontext
+
+#: Seconds without a change after which a private inbox's queue is taken to have no owner.
+_ABANDONED_AFTER = 30 * 86400
+_MAX_CLAIMED_BYTES = 16 * 1024 * 1024
+_IN_QUEUE = "FROM cotal_queue WHERE scope = ? AND queue = ?"
+_NEW = f"{_IN_QUEUE} AND failures = 0 AND available_at <= ? ORDER BY stored_ns, seq"
+_RETRIES = f"{_IN_QUEUE} AND failures > 0"
+_SIZES = "SELECT number, length(envelope)"
+
+
+def exchange(store: Store, request: Exchange) -> Exchanged:
+    """Make the request's changes, and claim rows for it. A poll that finds nothing only reads.
+
+    If this runs again after a commit that was not heard, the rows that the first run claimed are
+    only delayed: they come back when that claim lapses.
+    """
+    if not (request.put or request.remove or request.postpone or request.retry):
+        if not store.exists():
+            return Exchanged()
+        state, claimable = store.read(lambda tx: (_state(tx, request), _claimable(tx, request)))
+        if not (claimable or request.inherit or (request.reading and not state.has_reader)):
+            return state
+    return store.write(partial(_exchange, request=request))
+
+
+def add_reader(tx: Transaction, queue: str) -> None:
+    tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
+
+
+def queue_ended_turn(tx: Transaction, turn_id: str) -> bool:
+    """Queue a turn for ``on_turn``, in the transaction that ends the turn.
+
+    Returns False, with nothing queued, if the identity has never registered such a handler.
+    """
+    if not _has_reader(tx, ENDED_TURNS):
+        return False
+    [(number, context_id)] = tx.execute(
+        "SELECT number, context_id FROM cotal_turns WHERE scope = ? AND id = ?", [tx.scope, turn_id]
+    )
+    # The row looks like an empty message, so that it is ordered, retried and listed as one.
+    envelope = {"id": turn_id, "from": {"id": "", "name": ""}, "contextId": context_id, "parts": []}
+    _put(tx, ENDED_TURNS, [(QueuedMessage(number, int(tx.now * 1e9), jsontext.dump(envelope)), 0)])
+    return True
+
+
+def forget_turns(tx: Transaction, turn_ids: Iterable[str]) -> None:
+    """Take turns out of the queue and the failed list. Call this before deleting the turns."""
+    turn_ids = list(turn_ids)
+    tx.execute_many(
+        f"DELETE {_IN_QUEUE} AND seq = (SELECT number FROM cotal_turns WHERE scope = ? AND id = ?)",
+        [(tx.scope, ENDED_TURNS, tx.scope, turn_id) for turn_id in turn_ids],
+    )
+    failed.remove(tx, *map(failed.turn_key, turn_ids))
+
+
+def _exchange(tx: Transaction, request: Exchange) -> Exchanged:
+    queue = request.queue
+    if request.reading:
+        add_reader(tx, queue)
+    if request.put and queue.startswith("dm_") and not _has_rows(tx, queue):
+        _delete_abandoned(tx)
+    _put(tx, queue, request.put)
+    tx.execute_many(
+        "UPDATE cotal_queue SET queue = ? WHERE scope = ? AND queue = ?",
+        [(queue, tx.scope, other) for other in request.inherit],
+    )
+    tx.execute_many("DELETE FROM cotal_queue WHERE number = ?", [(n,) for n in request.remove])
+    tx.execute_many(
+        "UPDATE cotal_queue SET available_at = ? WHERE number = ?",
+        [(tx.now + delay, number) for number, delay in request.postpone],
+    )
+    tx.execute_many(
+        "UPDATE cotal_queue SET available_at = ?, failures = ?, details = ? WHERE number = ?",
+        [(tx.now + delay, row.failures, row.details, row.number) for row, delay in request.retry],
+    )
+    claimed = _claim(tx, _claimable(tx, request))
+    return _state(tx, request)._replace(claimed=claimed)
+
+
+def _put(tx: Transaction, queue: str, rows: Iterable[tuple[QueuedMessage, float]]) -> None:
+    tx.execute_many(
+        "INSERT INTO cotal_queue (scope, queue, seq, stored_ns, envelope, deliveries, failures, "
+        "details, asker, available_at) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) "
+        "ON CONFLICT DO NOTHING",
+        [
+            (
+                *(tx.scope, queue, row.seq, row.stored_ns, row.envelope, row.deliveries),
+                *(row.failures, row.details, row.asker, tx.now + delay),
+            )
+            for row, delay in rows
+        ],
+    )
+
+
+def _delete_abandoned(tx: Transaction) -> None:
+    """Delete the queues of earlier runs' private inboxes, which nobody can receive any more."""
+    tx.execute(
+        "DELETE FROM cotal_queue WHERE scope = ? AND queue IN (SELECT queue FROM cotal_queue "
+        "WHERE scope = ? AND substr(queue, 1, 3) = 'dm_' GROUP BY queue "
+        "HAVING max(available_at) < ?)",
+        [tx.scope, tx.scope, tx.now - _ABANDONED_AFTER],
+    )
+
+
+def _claimable(tx: Transaction, request: Exchange) -> list[int]:
+    """The rows that the request has room for: answers, then new messages, then retries."""
+    queue = [tx.scope, request.queue]
+    rows = []
+    if request.asker:
+        rows += tx.execute(f"{_SIZES} {_IN_QUEUE} AND asker = ? LIMIT 256", [*queue, request.asker])
+    if request.room:
+        rows += tx.execute(f"{_SIZES} {_NEW} LIMIT ?", [*queue, tx.now, request.room])
+    if request.room_for_retries:
+        query = f"{_SIZES} {_RETRIES} AND available_at <= ? ORDER BY available_at LIMIT ?"
+        due_by = float("inf") if request.early else tx.now
+        rows += tx.execute(query, [*queue, due_by, request.room_for_retries])
+    numbers = []
+    size = 0
+    for number, length in rows:
+        numbers.append(number)
+        size += length
+        if size > _MAX_CLAIMED_BYTES:
+            break
+    return numbers
+
+
+def _claim(tx: Transaction, numbers: list[int]) -> list[QueuedMessage]:
+    if not numbers:
+        return []
+    chosen = f"WHERE number IN ({', '.join('?' for _ in numbers)})"
+    tx.execute(
+        "UPDATE cotal_queue SET available_at = ?, asker = NULL, deliveries = deliveries + 1 "
+        + chosen,
+        [tx.now + CLAIM, *numbers],
+    )
+    rows = tx.execute(
+        "SELECT seq, stored_ns, envelope, deliveries, failures, details, number "
+        f"FROM cotal_queue {chosen} ORDER BY stored_ns, seq",
+        numbers,
+    )
+    return [
+        QueuedMessage(seq, ns, bytes(envelope), count, failures, bytes(details or b""), number=n)
+        for seq, ns, envelope, count, failures, details, n in rows
+    ]
+
+
+def _state(tx: Transaction, request: Exchange) -> Exchanged:
+    queue = [tx.scope, request.queue]
+    [(next_retry,)] = tx.execute(f"SELECT min(available_at) {_RETRIES}", queue)
+    return Exchanged(
+        more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
+        next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
+        has_reader=_has_reader(tx, request.queue),
+    )
+
+
+def _has_rows(tx: Transaction, queue: str) -> bool:
+    return bool(tx.execute(f"SELECT 1 {_IN_QUEUE} LIMIT 1", [tx.scope, queue]))
+
+
+def _has_reader(tx: Transaction, queue: str) -> bool:
+    query = "SELECT 1 FROM cotal_readers WHERE scope = ? AND queue = ?"
+    return bool(tx.execute(query, [tx.scope, queue]))
