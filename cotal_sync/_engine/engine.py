@@ -267,7 +267,7 @@ class Engine(BaseEngine):
 
     async def read_presence(self) -> Listing:
         await self.connections.first_connection()
-        await self._parts.reader.read(self.connections.connected())
+        await self._parts.reader.read_through_elections(self.connections.connected())
         return self._parts.cache.listing()
 
     def last_known_roster(self) -> Listing:

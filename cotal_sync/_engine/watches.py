@@ -27,8 +27,8 @@ class BucketWatches:
         self.current: BucketWatch | None = None
         #: When the bucket under the current watch was created.
         self.created: str | None = None
-        #: Whether the bucket could be written to, when it was last described.
-        self.has_leader = True
+        #: Whether the bucket's leader has entries that an empty replica would be missing.
+        self._has_entries = False
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic one.
         self.begun = 0.0, 0.0
         #: The newest revision that any watch has delivered of each key, oldest first.
@@ -64,8 +64,12 @@ class BucketWatches:
 
     async def _describe(self, conn: Connection) -> Json:
         info = await provision.open_bucket(self._ctx, conn, self._kind)
-        self.has_leader = jetstream.has_leader(info)
+        self._has_entries = jetstream.is_behind(info, reached=0)
         return info
+
+    def is_empty(self, watch: BucketWatch) -> bool:
+        """Whether the bucket is empty, and not just the replica that the watch was put on."""
+        return watch.found_nothing and not self._has_entries
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from cotal_sync._nats import subjects
+from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import (
     REQUEST_TIMEOUT,
     Connection,
@@ -27,6 +28,11 @@ T = TypeVar("T")
 _DIRECT_PAGE = 1024
 _DIRECT_BYTES = 1024 * 1024
 _BEAT_NS = 5 * 10**6
+#: The seconds of silence allowed for each attempt at a page in a cluster, before the last one.
+_PAGE_TIMEOUTS = (jetstream.REPEAT_AFTER,) * 8
+#: How often a bucket is read again when a replica was behind, and the seconds between the reads.
+_REREADS = 20
+_REREAD_AFTER = 0.02
 _STAMP = b"\r\nNats-Time-Stamp: "
 
 
@@ -43,9 +49,13 @@ class Stored(NamedTuple):
 
 
 async def _gather(
-    conn: Connection, subject: str, body: Json, on_frame: Callable[[str, str, bytes, bytes], bool]
+    conn: Connection,
+    subject: str,
+    body: Json,
+    on_frame: Callable[[str, str, bytes, bytes], bool],
+    timeout: float = REQUEST_TIMEOUT,
 ) -> None:
-    """Give frames to ``on_frame`` until it says that it has had the last."""
+    """Give frames to ``on_frame`` until it returns True. ``timeout`` limits each silence."""
     conn.check_open()
     done: asyncio.Future[CotalError | None] = asyncio.get_running_loop().create_future()
     frames = 0
@@ -71,16 +81,16 @@ async def _gather(
             conn.flush().add_done_callback(lambda _: give_up_if_silent())
         else:
             counted = frames
-            timer.after(REQUEST_TIMEOUT)
+            timer.after(timeout)
 
     def give_up_if_silent() -> None:
         if frames == counted:
-            finish(CotalTimeoutError(f"{subject} went silent for {REQUEST_TIMEOUT:.0f} s"))
+            finish(CotalTimeoutError(f"{subject} went silent for {timeout:g} s"))
         elif not done.done():
             check_progress()
 
     timer = Timer(conn.scope, check_progress)
-    timer.after(REQUEST_TIMEOUT)
+    timer.after(timeout)
     inbox = conn.new_inbox()
     sid = conn.subscribe(inbox, receive, finish)
     conn.expect(inbox, subject, finish)
@@ -99,7 +109,7 @@ async def fetch(
 ) -> list[Pulled]:
     """The messages that are ready now, up to ``count`` and ``max_bytes``.
 
-    One that is larger than that comes alone, so an empty list always means that none is ready.
+    A larger message is fetched alone, so an empty list always means that none is ready.
     """
     subject = subjects.next_message(stream, consumer)
     rows: list[Pulled] = []
@@ -111,7 +121,7 @@ async def fetch(
         if metadata := read_metadata(reply):
             rows.append((metadata, delivered_on, headers, body))
             size += len(delivered_on) + len(reply) + len(headers) + len(body)
-            # A request whose bytes are used up exactly ends without a word.
+            # A request whose bytes are used up exactly ends with no status frame.
             return len(rows) == count or not metadata.pending or size >= max_bytes
         status = status_text(headers)
         out_of_bytes = status.startswith(("409 Message Size Exceeds", "409 Batch Completed"))
@@ -144,9 +154,10 @@ async def drained_through(conn: Connection, stream: str, consumer: str) -> int:
 
 
 async def read_last(conn: Connection, stream: str, key_subject: str) -> Stored | None:
-    """One key of a bucket by Direct Get, or None if the bucket holds nothing for it."""
+    """One key of a bucket, from any replica, or None if that replica holds nothing for it."""
     subject = subjects.direct_get(stream)
-    reply = await conn.request(subject, json.dumps({"last_by_subj": key_subject}).encode())
+    request = json.dumps({"last_by_subj": key_subject}).encode()
+    reply = await jetstream.request_repeatedly(conn, subject, request, REQUEST_TIMEOUT)
     status = status_of(reply.headers)
     if status == 404:
         return None
@@ -171,44 +182,75 @@ def _stored_at(headers: bytes) -> float:
 async def read_bucket(
     conn: Connection, stream: str, prefix: str, decode: Callable[[str, bytes], T | None]
 ) -> dict[str, T]:
-    """Like ``read_stamped_bucket``, with the values alone."""
-    stamped = await read_stamped_bucket(conn, stream, prefix, decode)
-    return {key: value for key, (value, _) in stamped.items()}
+    """Every value of a bucket, from any replica. A value that decodes to None is left out."""
+    scan = await _Scan(stream, prefix, decode).run(conn)
+    return {key: value for key, (value, _) in scan.values.items()}
 
 
-async def read_stamped_bucket(
+async def read_current_bucket(
     conn: Connection, stream: str, prefix: str, decode: Callable[[str, bytes], T | None]
-) -> dict[str, tuple[T, float]]:
-    """Every key of a bucket, and when it was stored, with no consumer.
+) -> tuple[dict[str, tuple[T, float]], Json]:
+    """Every value of a bucket with the time when it was stored, and the stream's description.
 
-    ``multi_last`` would stop at 1,024 keys. Values are decoded while the broker is still sending.
-    One that gives None is left out.
+    The values are at least as new as the description, which comes from the stream's leader.
     """
-    scan = _Scan(subjects.direct_get(stream), prefix, decode)
-    while not scan.complete:
-        request = {
-            "seq": scan.next_seq,
-            "batch": _DIRECT_PAGE,
-            "max_bytes": _DIRECT_BYTES,
-            "next_by_subj": f"{prefix}>",
-        }
-        await _gather(conn, scan.subject, request, scan.on_frame)
-    return scan.values
+    describing = conn.scope.task(jetstream.api(conn, subjects.stream_info(stream)))
+    scan = await _Scan(stream, prefix, decode).run(conn)
+    await asyncio.wait([describing])
+    conn.check_open()
+    info = describing.result()
+    if not jetstream.is_behind(info, scan.last_seq):
+        return scan.values, info
+    for _ in range(_REREADS):
+        await asyncio.sleep(_REREAD_AFTER)
+        info = await jetstream.api(conn, subjects.stream_info(stream))
+        scan = await _Scan(stream, prefix, decode).run(conn)
+        # If the stream's last message has been deleted, even a current replica stops short of it.
+        if jetstream.are_replicas_current(info) or not jetstream.is_behind(info, scan.last_seq):
+            return scan.values, info
+    raise BrokerError(
+        f"only outdated replicas of {stream} have answered; check the cluster's nodes",
+        err_code=jetstream.UNAVAILABLE,
+    )
 
 
 class _Scan(Generic[T]):
-    """The progress of one read of a bucket, page by page."""
+    """One read of a whole bucket by Direct Get, page by page, with no consumer.
 
-    def __init__(self, subject: str, prefix: str, decode: Callable[[str, bytes], T | None]) -> None:
-        self.subject = subject
+    ``multi_last`` would stop at 1,024 keys. Values are decoded while the broker is still sending.
+    """
+
+    def __init__(self, stream: str, prefix: str, decode: Callable[[str, bytes], T | None]) -> None:
+        self.subject = subjects.direct_get(stream)
+        self._filter = f"{prefix}>"
         self._decode = decode
         self._before_key = f"\r\nNats-Subject: {prefix}".encode()
         self.values: dict[str, tuple[T, float]] = {}
-        self.next_seq = 1
-        self.complete = False
+        self.last_seq = 0
+        self._complete = False
         self._last_headers = b""
 
-    def on_frame(self, _subject: str, _reply: str, headers: bytes, body: bytes) -> bool:
+    async def run(self, conn: Connection) -> _Scan[T]:
+        while not self._complete:
+            await self._read_page(conn)
+        return self
+
+    async def _read_page(self, conn: Connection) -> None:
+        request = {
+            "seq": self.last_seq + 1,
+            "batch": _DIRECT_PAGE,
+            "max_bytes": _DIRECT_BYTES,
+            "next_by_subj": self._filter,
+        }
+        # A cluster gives each request to a random replica, which may be dead.
+        for timeout in _PAGE_TIMEOUTS if jetstream.is_clustered(conn) else ():
+            with contextlib.suppress(CotalTimeoutError):
+                await _gather(conn, self.subject, request, self._on_frame, timeout)
+                return
+            self._last_headers = b""
+        await _gather(conn, self.subject, request, self._on_frame)
+
+    def _on_frame(self, _subject: str, _reply: str, headers: bytes, body: bytes) -> bool:
         # The last such header is the broker's. Any before it came with the stored value.
         _, found, rest = headers.rpartition(self._before_key)
         if not found:
@@ -232,8 +274,8 @@ class _Scan(Generic[T]):
             raise nothing_listens(self.subject)
         if status not in (204, 404):
             raise BrokerError(f"the broker answered {self.subject} with {status_text(headers)!r}")
-        self.complete = status == 404 or last.get("Nats-Num-Pending") == "0"
+        self._complete = status == 404 or last.get("Nats-Num-Pending") == "0"
         if last:
-            self.next_seq = int(last["Nats-Sequence"]) + 1
-        elif not self.complete:
+            self.last_seq = int(last["Nats-Sequence"])
+        elif not self._complete:
             raise BrokerError(f"the read on {self.subject} ended before it was complete")

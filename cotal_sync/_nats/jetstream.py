@@ -19,7 +19,7 @@ from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError, NotCon
 
 Json = dict[str, Any]
 
-#: Our own number for the 503 that says nothing is listening, which has none in JetStream.
+#: NATS's "no responders" status. JetStream has no error code for it, so the status serves as one.
 NO_RESPONDERS = 503
 UNAVAILABLE = 10008
 CONSUMER_NOT_FOUND = 10014
@@ -46,10 +46,13 @@ _CONSUMER_LIMIT = (
     "the account's max_consumers, or else the broker's jetstream.limits.default_max_consumers"
 )
 
-_SAFE_TO_REPEAT = ("$JS.API.STREAM.INFO.", "$JS.API.CONSUMER.INFO.", "$JS.API.STREAM.MSG.GET.")
-_REPEAT_AFTER = 0.5
-#: The seconds that each try at making a consumer gets in a cluster. The last has its own limit.
-CREATE_PATIENCE = 1.0, 1.0, 2.0, math.inf
+_DESCRIBING = ("$JS.API.STREAM.INFO.", "$JS.API.CONSUMER.INFO.")
+_SAFE_TO_REPEAT = (*_DESCRIBING, "$JS.API.STREAM.MSG.GET.")
+#: Seconds without an answer after which a read is sent to a cluster again.
+REPEAT_AFTER = 0.5
+#: The seconds allowed for each attempt to create a consumer in a cluster. The last attempt is
+#: limited only by the request's own timeout.
+CREATE_TIMEOUTS = 1.0, 1.0, 2.0, math.inf
 
 _parse = msgspec.json.Decoder().decode
 
@@ -80,7 +83,7 @@ def read_answer(subject: str, reply: Reply) -> Json:
     if type(answer) is not dict:
         raise BrokerError(f"the answer on {subject} did not come from JetStream")
     if type(error := answer.get("error")) is dict:
-        # A stream that has just lost its leader gives a status, and no number of its own.
+        # A stream that has just lost its leader answers with status 503 and no ``err_code``.
         code = error.get("err_code", UNAVAILABLE if error.get("code") == 503 else None)
         remedy = _CONSUMER_LIMIT if code == TOO_MANY_CONSUMERS else ""
         raise BrokerError(
@@ -102,28 +105,73 @@ def nothing_listens(subject: str) -> BrokerError:
 async def api(
     conn: Connection, subject: str, body: Json | None = None, timeout: float = REQUEST_TIMEOUT
 ) -> Json:
+    """Call the JetStream API. A description that does not come from a leader is an error."""
     payload = json.dumps(body).encode() if body else b""
     if is_clustered(conn) and subject.startswith(_SAFE_TO_REPEAT):
-        return read_answer(subject, await _request_repeatedly(conn, subject, payload, timeout))
-    return read_answer(subject, await conn.request(subject, payload, timeout))
+        reply = await request_repeatedly(conn, subject, payload, timeout)
+    else:
+        reply = await conn.request(subject, payload, timeout)
+    answer = read_answer(subject, reply)
+    if subject.startswith(_DESCRIBING):
+        check_leader(answer)
+    return answer
+
+
+def check_leader(info: Json, *, is_in_cluster: bool = False) -> None:
+    """Raise a transient error unless a stream's or consumer's description is from its leader.
+
+    During an election any replica answers, however far behind it is, and names no leader. A node
+    that has just restarted describes a consumer as all zeros, with no ``cluster`` member. A single
+    broker omits that member too, so the caller says whether the consumer ``is_in_cluster``.
+    """
+    if (is_in_cluster or "cluster" in info) and not info.get("cluster", {}).get("leader"):
+        name = info.get("name") or info["config"]["name"]
+        raise BrokerError(
+            f"{name} has no leader; check that most of the cluster's nodes are up",
+            err_code=UNAVAILABLE,
+        )
+
+
+def is_behind(stream: Json, reached: int) -> bool:
+    """Whether a read that ended at the sequence ``reached`` was served by an outdated replica.
+
+    Any replica may serve a Direct Get or host a consumer, even one that is cut off from its leader.
+    ``stream`` is the leader's description, and ``reached`` is 0 if the read found nothing.
+    """
+    state = stream["state"]
+    is_replicated = stream["config"]["num_replicas"] > 1
+    return bool(is_replicated and (state["messages"] or reached) and reached < state["last_seq"])
+
+
+def are_replicas_current(stream: Json) -> bool:
+    return all(replica["current"] for replica in stream.get("cluster", {}).get("replicas", ()))
+
+
+def leader_age(stream: Json) -> float:
+    """The seconds since the stream's leader was elected, or infinity if it needs no election."""
+    since = stream.get("cluster", {}).get("leader_since")
+    return read_time(stream["ts"]) - read_time(since) if since else math.inf
 
 
 async def store(conn: Connection, subject: str, body: bytes, headers: bytes) -> Json:
     """Publish a message that has an id, so that a copy of it is harmless. Returns the ack."""
-    reply = await _request_repeatedly(conn, subject, body, REQUEST_TIMEOUT, headers)
+    reply = await request_repeatedly(conn, subject, body, REQUEST_TIMEOUT, headers)
     return read_answer(subject, reply)
 
 
-async def _request_repeatedly(
+async def request_repeatedly(
     conn: Connection, subject: str, payload: bytes, timeout: float, headers: bytes = b""
 ) -> Reply:
-    """The first answer to any copy of a request. One that finds no leader is never answered."""
+    """Send a request again and again, and return the first answer.
+
+    A cluster never answers a request that reaches a dead node, or that arrives in an election.
+    """
     copies = [conn.request(subject, payload, timeout, headers=headers)]
     try:
         while True:
-            await asyncio.wait(copies, timeout=_REPEAT_AFTER, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(copies, timeout=REPEAT_AFTER, return_when=asyncio.FIRST_COMPLETED)
             if not any(copy.done() for copy in copies):
-                # On a slow link the answer comes before this pong, and no copy is added.
+                # If the link is only slow, the answer arrives before this pong and ends the wait.
                 awaited: list[asyncio.Future[Any]] = [*copies, conn.flush()]
                 await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
             for copy in copies:
@@ -135,23 +183,18 @@ async def _request_repeatedly(
             copy.cancel()
 
 
-def has_leader(stream: Json) -> bool:
-    """False if a replica has described the stream during an election, when it stores nothing."""
-    return "cluster" not in stream or bool(stream["cluster"].get("leader"))
+async def is_answered(conn: Connection, request: asyncio.Future[Any], timeout: float) -> bool:
+    """Wait for a request's answer. In a cluster, return False if none comes within ``timeout``.
 
-
-async def is_answered(conn: Connection, request: asyncio.Future[Any], patience: float) -> bool:
-    """Wait for a request, but in a cluster only for so long after the broker has read it.
-
-    For some seconds after a node has died, a cluster still puts new consumers on it. Nobody answers
-    for those until the node is back.
+    For some seconds after a node has died, a cluster still assigns new consumers to it. Requests
+    about those consumers get no answer until the node is back.
     """
-    await asyncio.wait([request], timeout=patience / 2 if is_clustered(conn) else None)
+    await asyncio.wait([request], timeout=timeout / 2 if is_clustered(conn) else None)
     if not request.done():
-        # A slow link is no dead node.
+        # The link may only be slow, so count the second half from the broker's pong.
         awaited: list[asyncio.Future[Any]] = [request, conn.flush()]
         await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-        await asyncio.wait([request], timeout=patience / 2)
+        await asyncio.wait([request], timeout=timeout / 2)
     return request.done()
 
 
@@ -198,7 +241,7 @@ def create_request(stream: str, config: Json) -> tuple[str, Json]:
 
 
 async def ensure_consumer(conn: Connection, stream: str, config: Json) -> Json:
-    """Create a durable that was found missing, or take the one that a rival has just made."""
+    """Create a durable that was found missing, or use it if another process has just done so."""
     try:
         return await api(conn, *create_request(stream, config))
     except BrokerError:

@@ -91,9 +91,9 @@ class BucketWatch:
         return self.expected == 0 and not self._seq
 
     async def start(self) -> None:
-        for patience in jetstream.CREATE_PATIENCE:
+        for timeout in jetstream.CREATE_TIMEOUTS:
             creating = self._create()
-            if await jetstream.is_answered(self._conn, creating, patience) or self._retired:
+            if await jetstream.is_answered(self._conn, creating, timeout) or self._retired:
                 break
             self._abandon()
         await asyncio.wait([creating])

@@ -264,9 +264,9 @@ class HistoryReader:
         """The broker's description of the new consumer, or None if the name is in use."""
         subject, request = jetstream.create_request(self._stream, config)
         check_publish(self._ctx, subject)
-        for patience in jetstream.CREATE_PATIENCE:
+        for timeout in jetstream.CREATE_TIMEOUTS:
             creating = self._ctx.scope.task(jetstream.api(conn, subject, request))
-            if await jetstream.is_answered(conn, creating, patience):
+            if await jetstream.is_answered(conn, creating, timeout):
                 break
             creating.cancel()
             await self._free_name(conn, config["name"])

@@ -95,7 +95,7 @@ class ChannelRegistry:
         credential = self._ctx.credential
         observing = credential is not None and is_observing_bearer(credential)
         if not (observing or self._ctx.exclusions()(subjects.direct_get(stream))):
-            found = await read_bucket(self._ctx, conn, "channels", self._decode)
+            found, _ = await read_bucket(self._ctx, conn, "channels", self._decode)
             return {key: entry for key, (entry, _) in found.items()}
         # An observer has no Direct Get, but it may list the keys and read each one.
         keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]

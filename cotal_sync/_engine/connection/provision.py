@@ -15,17 +15,7 @@ _SURVEY_WAIT = 1.0
 
 
 async def stream_info(conn: Connection, stream: str, request: Json | None = None) -> Json:
-    """A stream's description by its leader. A replica may be behind, so its own is an error."""
-    info = await _describe(conn, stream, request)
-    if not jetstream.has_leader(info):
-        raise BrokerError(
-            f"the stream {stream} has no leader; check that most of the cluster's nodes are up",
-            err_code=jetstream.UNAVAILABLE,
-        )
-    return info
-
-
-async def _describe(conn: Connection, stream: str, request: Json | None = None) -> Json:
+    """The description of a stream that must exist."""
     if info := await jetstream.find(conn, subjects.stream_info(stream), request):
         return info
     raise BrokerError(
@@ -36,7 +26,7 @@ async def _describe(conn: Connection, stream: str, request: Json | None = None) 
 
 async def open_bucket(ctx: Context, conn: Connection, kind: str) -> Json:
     if ctx.authed or ctx.settings.read_once:
-        return await _describe(conn, ctx.space.bucket_stream(kind))
+        return await stream_info(conn, ctx.space.bucket_stream(kind))
     return await jetstream.ensure_stream(conn, _bucket_config(ctx, kind))
 
 
@@ -70,9 +60,9 @@ async def set_up_open_space(ctx: Context, conn: Connection) -> None:
             # A stream that gives no answer is offline, and must not hold up the others.
             buckets = [config for config in buckets if exists.get(config["name"]) is False]
             messages = [config for config in messages if exists.get(config["name"]) is False]
-    # The presence bucket comes first: one that is younger than the streams has been wiped.
-    for config in buckets:
-        await jetstream.ensure_stream(conn, config)
+    # Name look-ups take a presence bucket that is younger than the streams for a wiped one, so
+    # create the buckets first.
+    await _ensure_all(conn, buckets)
     await _ensure_all(conn, messages)
 
 
@@ -90,9 +80,3 @@ async def survey(conn: Connection, names: list[str]) -> dict[str, bool]:
         for name, lookup in lookups.items()
         if lookup in answered and not lookup.exception()
     }
-
-
-async def is_absent(ctx: Context, conn: Connection, kind: str) -> bool:
-    """Whether this is an open mesh on which nobody has made the bucket yet."""
-    subject = subjects.stream_info(ctx.space.bucket_stream(kind))
-    return not ctx.authed and await jetstream.find(conn, subject) is None

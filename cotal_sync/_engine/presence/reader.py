@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Sized
 from typing import TypeVar
 
-from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache, steady_ms
@@ -15,23 +15,32 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import shielded
 from cotal_sync._rules.roster import Moment
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BrokerError
+from cotal_sync.errors import BrokerError, CotalError
 
 T = TypeVar("T")
+#: Each key's presence row, and when the broker stored it.
+_Rows = dict[str, tuple[Json, float]]
+
+_RETRY_AFTER = 0.1
+#: The most seconds that running peers are given to write their rows after an election.
+_LONGEST_REFILL = 3.0
 
 
 async def read_bucket(
     ctx: Context, conn: Connection, kind: str, decode: Callable[[str, bytes], T | None]
-) -> dict[str, tuple[T, float]]:
-    """Each key's value, and when the broker stored it."""
+) -> tuple[dict[str, tuple[T, float]], Json | None]:
+    """Each key's value and when it was stored, and the bucket's description.
+
+    On an open mesh, a bucket that nobody has created yet is empty, and has no description.
+    """
     stream = ctx.space.bucket_stream(kind)
     prefix = ctx.space.key_subject(kind, "")
     try:
-        return await batches.read_stamped_bucket(conn, stream, prefix, decode)
+        return await batches.read_current_bucket(conn, stream, prefix, decode)
     except BrokerError as error:
-        unserved = jetstream.has_code(error, jetstream.NO_RESPONDERS)
-        if unserved and await provision.is_absent(ctx, conn, kind):
-            return {}
+        may_be_absent = jetstream.has_code(error, jetstream.NO_RESPONDERS) and not ctx.authed
+        if may_be_absent and await jetstream.find(conn, subjects.stream_info(stream)) is None:
+            return {}, None
         raise
 
 
@@ -52,6 +61,18 @@ class PresenceReader:
             self._reading = conn, self._ctx.scope.task(self._read(conn))
         await shielded(self._reading[1])
 
+    async def read_through_elections(self, conn: Connection) -> None:
+        """Like ``read``, but wait out a cluster's election. The caller's deadline ends this."""
+        while True:
+            try:
+                return await self.read(conn)
+            except CotalError as error:
+                if conn.closed or not (
+                    jetstream.is_clustered(conn) and jetstream.is_transient(error)
+                ):
+                    raise
+            await asyncio.sleep(_RETRY_AFTER)
+
     async def bind(self, conn: Connection) -> None:
         """The single read that stands in for the watch under ``read_once``."""
         now, rows = await self._fetch(conn)
@@ -64,19 +85,25 @@ class PresenceReader:
         self._cache.roster.merge(rows, now)
         self._mark_read(rows)
 
-    async def _fetch(self, conn: Connection) -> tuple[Moment, dict[str, tuple[Json, float]]]:
+    async def _fetch(self, conn: Connection) -> tuple[Moment, _Rows]:
+        now, rows, leader_age = await self._fetch_once(conn)
+        refill_time = min(self._ctx.settings.presence_ttl / 2, _LONGEST_REFILL)
+        if leader_age < refill_time:
+            # Rows expire during an election, so give running peers a heartbeat to write again.
+            await asyncio.sleep(refill_time - max(0, leader_age))
+            now, rows, _ = await self._fetch_once(conn)
+        return now, rows
+
+    async def _fetch_once(self, conn: Connection) -> tuple[Moment, _Rows, float]:
+        """When the read began, the rows, and the seconds since the bucket's last election."""
         # Rows are judged as of the start, so that a slow read takes nobody offline.
         wall = now_ms()
         steady = steady_ms()
-        subject = subjects.stream_info(self._ctx.space.bucket_stream("presence"))
-        described = self._ctx.scope.task(jetstream.api(conn, subject))
-        rows = await read_bucket(self._ctx, conn, "presence", self._cache.decode)
-        broker: float = wall
-        if rows:
-            info = await shielded(described)
-            broker = jetstream.read_time(info["ts"]) * 1000
-        conn.check_open()
-        return Moment(broker, wall, steady), rows
+        rows, info = await read_bucket(self._ctx, conn, "presence", self._cache.decode)
+        if info is None:
+            return Moment(wall, wall, steady), rows, math.inf
+        broker = jetstream.read_time(info["ts"]) * 1000
+        return Moment(broker, wall, steady), rows, jetstream.leader_age(info)
 
     def _mark_read(self, rows: Sized) -> None:
         now = steady_ms()

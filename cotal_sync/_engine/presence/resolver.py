@@ -49,8 +49,8 @@ class NameResolver:
         self._own_id = ctx.identity.id
         self._ttl = ctx.settings.presence_ttl
         self._return_time = min(self._ttl, _RETURN_TIME)
-        #: Whether the latest look found a bucket that had just been wiped, or had no leader.
-        self._lacks_rows = False
+        #: Whether the latest look found a bucket that had just been wiped.
+        self._is_wiped = False
         #: When a miss was last checked against the bucket, and the bucket for a wipe.
         self._judged_at = -math.inf
 
@@ -120,7 +120,7 @@ class NameResolver:
         return SendTimeoutError(f"the send timed out: {why}")
 
     def _is_trusted(self) -> bool:
-        return self._cache.view().fresh and not self._lacks_rows
+        return self._cache.view().fresh and not self._is_wiped
 
     async def look_up(self, name: str, mentions: tuple[str, ...]) -> str:
         """Check the mentions, and give the id for the name, if there is one.
@@ -154,15 +154,17 @@ class NameResolver:
                     if not all_gone or monotonic() >= undecided_until:
                         return self._only_holder(name, holders)
             except CotalError as error:
-                if not (conn.closed or self._may_heal(error)):
+                if not (conn.closed or self._may_heal(conn, error)):
                     raise
             await self._cache.changed.wait_for(
                 lambda: self._is_following() and all_live(), _LOOK_AGAIN
             )
 
-    def _may_heal(self, error: CotalError) -> bool:
-        missing = jetstream.has_code(error, jetstream.STREAM_NOT_FOUND)
-        return self._cache.watching and (missing or jetstream.is_transient(error))
+    def _may_heal(self, conn: Connection, error: CotalError) -> bool:
+        if not self._cache.watching:
+            return jetstream.is_clustered(conn) and jetstream.is_transient(error)
+        is_missing = jetstream.has_code(error, jetstream.STREAM_NOT_FOUND)
+        return is_missing or jetstream.is_transient(error)
 
     async def _refresh(self, conn: Connection, all_live: Callable[[], bool]) -> CotalError | None:
         """Bring the roster up to date, or return why not. Names seen earlier pass even then."""
@@ -214,8 +216,7 @@ class NameResolver:
         if bucket:
             age = jetstream.read_time(bucket["ts"]) - jetstream.read_time(bucket["created"])
         young = age < _TTLS_AFTER_WIPE * self._ttl
-        is_wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
-        self._lacks_rows = is_wiped or bool(bucket and not jetstream.has_leader(bucket))
+        self._is_wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
         self._judged_at = monotonic()
         return self._is_trusted() and age >= self._return_time and self._has_listened()
 

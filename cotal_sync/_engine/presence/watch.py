@@ -93,7 +93,9 @@ class PresenceWatch:
     async def catch_up(self, conn: Connection) -> None:
         """Return once the roster holds everything that the bucket held at the call."""
         watch = await self._watches.catch_up(conn)
-        if watch.found_nothing and not (self._freshness.populated or self._writer.registered):
+        if self._watches.is_empty(watch) and not (
+            self._freshness.populated or self._writer.registered
+        ):
             self._hold_empty()
         self._check_snapshot(watch)
 
@@ -112,7 +114,7 @@ class PresenceWatch:
         interval = max(0.5, self._ctx.settings.presence_ttl / 3)
         self._sweeps = conn.scope.every(interval, lambda: self._sweep(conn))
         watch = await self._watches.replace(conn)
-        if watch.found_nothing and not registering:
+        if self._watches.is_empty(watch) and not registering:
             self._hold_empty()
         self._check_snapshot(watch)
 
@@ -177,7 +179,7 @@ class PresenceWatch:
         # With no watch, the bucket was missing when we connected, and peers have yet to find it.
         was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
-        if watch.found_nothing and not self._writer.rewrite():
+        if self._watches.is_empty(watch) and not self._writer.rewrite():
             self._hold_empty()
             # A cluster's rows also expire in an election, so there the next look decides.
             if was_watching and not jetstream.is_clustered(conn):
@@ -193,7 +195,7 @@ class PresenceWatch:
         """The bucket is empty. Look again once every running peer has had a TTL to write."""
         self._freshness.hold_empty()
         self._freshness.postpone_rebind(steady_ms())
-        self._was_reachable = self._watches.has_leader
+        self._was_reachable = True
 
     async def _check_hold(self, conn: Connection) -> None:
         # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
@@ -208,7 +210,7 @@ class PresenceWatch:
             return
         # A late answer, an election or a new bucket means that peers may have failed to write.
         is_prompt = monotonic() - began < self._ctx.settings.presence_ttl / 2
-        is_reachable = is_prompt and self._watches.has_leader and bucket == self._watches.created
+        is_reachable = is_prompt and bucket == self._watches.created
         if self._was_reachable and is_reachable:
             self._take_all_offline()
         else:
