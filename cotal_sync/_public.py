@@ -3,10 +3,12 @@
 from cotal_sync._config.options import DmOnly, HandlerOptions, Options
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.write_health import PresenceWriteFailure
+from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import LiveView
+from cotal_sync._wire.activity import ActivityEvent, ToolCall
 from cotal_sync._wire.daemon import AnycastStatus, Notice
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.liveness import Liveness
@@ -70,6 +72,7 @@ from cotal_sync.errors import (
 )
 from cotal_sync.futures import Futures
 from cotal_sync.types import (
+    ActivityType,
     Attention,
     CallOutcome,
     ChannelMode,
@@ -89,6 +92,7 @@ from cotal_sync.types import (
     Plane,
     PresenceChange,
     ResponderState,
+    RunOutcome,
     Status,
     TargetMode,
     TaskState,
@@ -106,6 +110,9 @@ from cotal_sync.values import (
 )
 
 __all__ = [
+    "Activity",
+    "ActivityEvent",
+    "ActivityType",
     "AgentInfo",
     "AgentList",
     "AmbiguousPeerError",
@@ -190,6 +197,7 @@ __all__ = [
     "Reply",
     "ResponderState",
     "Roster",
+    "RunOutcome",
     "Runtime",
     "SendTimeoutError",
     "Sender",
@@ -207,6 +215,7 @@ __all__ = [
     "TaskState",
     "TextPart",
     "TlsError",
+    "ToolCall",
     "Turn",
     "TurnCancelledError",
     "TurnState",

@@ -34,6 +34,7 @@ from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.write_health import PresenceWriteFailure
 from cotal_sync._session import agents, ambient, failures, handlers, presence, services, tasks
 from cotal_sync._session import channels as channel_calls
+from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.batches import Batches
 from cotal_sync._session.channels import Tap
@@ -1147,6 +1148,31 @@ class CotalEndpoint:
             CotalTimeoutError: The deadline passed.
         """
         return channel_calls.tap(self._sessions, handler, subject, channel, timeout)
+
+    def activity(
+        self, agent: Recipient, *, replay: bool = False, timeout: float | None = None
+    ) -> Activity:
+        """Follow an agent's work: its text as it is written, its tool calls, and its runs' ends.
+
+        The events cover its work for every asker, and hold none of its replies.
+
+        Args:
+            agent: Its name, its id, or a value that holds its id.
+            replay: Whether to begin with all the events that the broker has kept. The default is
+                to begin with the run that is under way.
+            timeout: Seconds to begin in. The default is the endpoint's ``timeout`` option.
+
+        Returns:
+            The events, to iterate over and to close.
+
+        Raises:
+            PermissionDeniedError: The credential may not read them. The error names the grant.
+            UsageError: The agent was started with its events off.
+            UnknownPeerError: Nobody has that name.
+            AmbiguousPeerError: Several peers have it.
+            CotalTimeoutError: The deadline passed.
+        """
+        return Activity(self._sessions, agent, replay, timeout)
 
     # Presence.
 

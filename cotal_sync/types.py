@@ -54,6 +54,21 @@ WaitReason = Literal[
 ]
 #: What a notice from the delivery daemon is about.
 NoticeKind = Literal["anycast", "mention"]
+#: What an event of an agent's activity is.
+ActivityType = Literal[
+    "run_start",
+    "text",
+    "message",
+    "reasoning",
+    "prompt",
+    "tool_start",
+    "tool_end",
+    "run_end",
+    "gap",
+    "unreadable",
+]
+#: How an agent's run ended. It is ``lost`` if its end was never published, or was missed.
+RunOutcome = Literal["finished", "interrupted", "failed", "lost"]
 #: Why a message went to the failed list.
 FailureReason = Literal["max-attempts", "not-retried", "rejected", "crashed", "crowded", "stopped"]
 #: The ``state`` in ``health()``.

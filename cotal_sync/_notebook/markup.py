@@ -10,12 +10,14 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from cotal_sync._rules.freshness import PresenceView
+from cotal_sync._wire.activity import ToolCall
 from cotal_sync._wire.messages import Message
 from cotal_sync._wire.parts import ArtifactPart, DataPart, Part, TextPart
 from cotal_sync._wire.presence import Card, Presence, ages_at
 
 MAX_ROWS = 200
 _MAX_CELL = 500
+_MAX_ARGUMENTS = 120
 #: Control characters but newline and tab, those that reorder text, and lone surrogates.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"idle": "#2e9e5b", "working": "#2f7de1", "waiting": "#d9932b", "offline": "#999"}
@@ -43,6 +45,13 @@ def _spell_part(part: Part) -> str:
     if isinstance(part, DataPart):
         return json.dumps(part.data, ensure_ascii=False)
     return f"[artifact {part.name}]" if isinstance(part, ArtifactPart) else f"[{part.kind}]"
+
+
+def describe_call(call: ToolCall) -> str:
+    """A tool's name and the start of its arguments."""
+    arguments = call.arguments or ("(too large to show)" if call.is_cut else "")
+    cut = "…" if len(arguments) > _MAX_ARGUMENTS else ""
+    return f"{call.name} {arguments[:_MAX_ARGUMENTS]}{cut}".strip()
 
 
 def age(seconds: float | None) -> str:

@@ -23,6 +23,7 @@ from cotal_sync.cli import (
     send,
     tail,
     up,
+    watch,
 )
 from cotal_sync.errors import CotalError, MeshNotFoundError
 
@@ -34,6 +35,7 @@ _COMMANDS = {
     "ask": ask,
     "send": send,
     "tail": tail,
+    "watch": watch,
     "history": history,
     "queues": queues,
     "failed": failed,
