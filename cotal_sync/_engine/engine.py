@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Hashable
 from time import monotonic
@@ -31,14 +32,16 @@ from cotal_sync._engine.succession import Succession
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import best_effort
-from cotal_sync._rules.agents import Explanation
+from cotal_sync._rules.agents import Explanation, is_agent
 from cotal_sync._rules.freshness import PresenceView
+from cotal_sync._rules.roster import is_live
 from cotal_sync._rules.write_health import PresenceWriteFailure
 from cotal_sync._wire.daemon import AnycastStatus
 from cotal_sync._wire.envelopes import Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.registry import ChannelInfo
+from cotal_sync.errors import CotalError
 from cotal_sync.types import Health, JoinResult, Plane
 
 
@@ -85,6 +88,31 @@ class Engine(BaseEngine):
             message.fail(stopped_error())
         else:
             self._parts.unresolved.send(message)
+
+    async def reaches_javascript(self, route: Route, mentions: tuple[str, ...]) -> bool:
+        """Whether an agent may read a message on this route, or the delivery daemon copy it."""
+        if route.kind == "channel" and await self._daemon_copies(route.target, mentions):
+            return True
+        await self._parts.agents.refresh()
+        rows = self._parts.cache.roster.rows
+        if route.kind == "dm":
+            peer = await self.resolve_name(route.target) if route.by_name else route.target
+            return is_agent(rows.get(peer))
+        if route.kind == "anycast":
+            holders = [row for row in rows.values() if row["card"].get("role") == route.target]
+            # A vacant role's task waits for a holder, which is likely to be like the last ones.
+            return any(map(is_agent, [*filter(is_live, holders)] or holders))
+        # The roster does not say which channels a peer has joined, so any agent may read a post.
+        return any(is_agent(row) and is_live(row) for row in rows.values())
+
+    async def _daemon_copies(self, channel: str, mentions: tuple[str, ...]) -> bool:
+        """Whether a post gets durable copies. An open mesh has no daemon to make them."""
+        if self.ctx.authed and not mentions:
+            conn = await self.connections.connection()
+            with contextlib.suppress(CotalError):  # Durable is the default class.
+                policy = await self._parts.registry.policy(conn, channel)
+                return policy.delivery_class == "durable"
+        return self.ctx.authed
 
     def ask(self, message: Outgoing, context_id: str) -> None:
         if self._can_receive(message.outcome):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Coroutine
@@ -31,7 +32,7 @@ from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
 from cotal_sync._session import invoking
 from cotal_sync._session.runner import EngineRunner
-from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, derive_id
+from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, check_safe_content, derive_id
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
 from cotal_sync.conversation import TurnAccess, ask_agent
@@ -202,6 +203,7 @@ class Session:
         message_id = self._entropy.uuid() if own_id is None else self._derive_id(own_id, route)
         if not may_wait():
             raise self._send_unconfirmed(message_id, route, content, mentions, deadline)
+        self._check_integers(route, content, mentions, deadline)
         waiter: Waiter[Receipt] = Waiter()
         message = self._draft(message_id, route, content, mentions, deadline, waiter)
         return self._wait(waiter, deadline, self.engine.send, message)
@@ -288,6 +290,7 @@ class Session:
             arguments = route, content, mentions, deadline, own_id
             return telemetry.trace("send", self.send_later, *arguments)
         send = self.engine.send
+        self._check_integers(route, content, mentions, deadline)
         message_id = self._entropy.uuid() if own_id is None else self._derive_id(own_id, route)
         promise: Promise[Receipt] = self._promise(content, deadline)
         message = self._draft(message_id, route, content, mentions, deadline, promise)
@@ -304,6 +307,19 @@ class Session:
         if not self.post(ask, *self._question(route, content, deadline, answer)):
             promise.fail(stopped_error())
         return promise.future
+
+    def _check_integers(
+        self, route: Route, content: str, mentions: tuple[str, ...], deadline: float
+    ) -> None:
+        """Refuse an integer past 2^53 if JavaScript would round it. Python peers get it exactly."""
+        try:
+            check_safe_content(content)
+        except ValueError as error:
+            look = partial(self.engine.reaches_javascript, route, mentions)
+            # Once the deadline has passed, the send fails too, with the error of a send.
+            with contextlib.suppress(CotalTimeoutError):
+                if not may_wait() or self.call("looking up the recipient", look, deadline):
+                    raise error
 
     def _derive_id(self, own_id: str, route: Route) -> str:
         # On an open mesh the process that repeats a send may have another address.

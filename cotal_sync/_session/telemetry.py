@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -13,19 +12,17 @@ from typing import Any, TypeVar
 from opentelemetry import context, metrics, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from cotal_sync._wire import extensions, jsontext
+from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import Route
-from cotal_sync._wire.parts import ExtensionPart
 from cotal_sync.delivery import Delivery
-from cotal_sync.errors import NotSentError
+from cotal_sync.errors import NotSentError, OutcomeUnknownError
 
 T = TypeVar("T")
 
-_PARTS = '"parts":'
 # The SDK's default buckets are for milliseconds. An answer can take minutes.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 120)
 
-#: The span of the send that this thread is in.
+#: The span of the send or the ask that this thread is making.
 _sending: ContextVar[Span | None] = ContextVar("cotal_sending", default=None)
 
 
@@ -45,7 +42,13 @@ class Telemetry:
         self._send_duration = meter.create_histogram(
             "messaging.client.operation.duration",
             "s",
-            "How long a send took, or an ask with its answer.",
+            "How long a send took.",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        self._ask_duration = meter.create_histogram(
+            "cotal.ask.duration",
+            "s",
+            "How long an ask took, with the wait for its answer.",
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
         self._process_duration = meter.create_histogram(
@@ -57,26 +60,35 @@ class Telemetry:
 
     @property
     def wants_span(self) -> bool:
-        """Whether a send should call ``trace``. It is False once ``trace`` has called that send."""
+        """Whether a send should go through ``trace``: false in the call that ``trace`` makes."""
         return _sending.get() is None
 
     def trace(self, operation: str, send: Callable[..., T], route: Route, *arguments: Any) -> T:
-        """Call ``send`` in a span. If it returns a future, the span ends with that."""
+        """Call ``send`` in a span. If it returns a future, the span ends when that is done.
+
+        The conventions give the type ``send`` only to the act of publishing. An ask is mostly a
+        wait for its answer, so it gets a client span with no such type, and its own histogram.
+        """
         # A peer's id may be random, and so cannot label a metric.
         destination = route.target if route.by_name or route.kind != "dm" else None
-        labels = _labels(operation, "send", route.kind, destination)
+        send_labels = _labels("send", route.kind, destination)
+        is_ask = operation == "ask"
+        labels = _labels(operation, route.kind, destination)
         span = self._tracer.start_span(
             _span_name(operation, destination),
-            kind=SpanKind.PRODUCER,
+            kind=SpanKind.CLIENT if is_ask else SpanKind.PRODUCER,
             attributes=labels | {"messaging.destination.name": route.target},
         )
+        duration = self._ask_duration if is_ask else self._send_duration
         started = monotonic()
 
         def end(error: BaseException | None) -> None:
-            ended = labels | _outcome(span, error)
-            if not isinstance(error, NotSentError):
-                self._sent.add(1, ended)
-            self._send_duration.record(monotonic() - started, ended)
+            failure = _record_failure(span, error)
+            if not isinstance(error, NotSentError | ValueError):
+                # A question that got no answer, or an error for one, was still sent well.
+                send_failed = not is_ask or isinstance(error, OutcomeUnknownError)
+                self._sent.add(1, send_labels | (failure if send_failed else {}))
+            duration.record(monotonic() - started, labels | failure)
             span.end()
 
         token = _sending.set(span)
@@ -94,7 +106,7 @@ class Telemetry:
         return result
 
     def carry(self, message_id: str | None, content: str) -> str:
-        """The content of a message that is being drafted, with the trace as its last part."""
+        """The content of a message that is being drafted, with the current trace added."""
         current = None
         if span := _sending.get():
             if message_id:
@@ -102,23 +114,20 @@ class Telemetry:
             current = trace.set_span_in_context(span)
         fields: dict[str, str] = {}
         propagate.inject(fields, current)
-        if not fields:
-            return content
-        closing = json.JSONDecoder().raw_decode(content, len(_PARTS))[1] - 1
-        part = jsontext.to_text({"kind": extensions.TRACE, "context": fields})
-        return f"{content[:closing]},{part}{content[closing:]}"
+        return extensions.with_trace(content, fields) if fields else content
 
     @contextlib.contextmanager
     def process(self, delivery: Delivery) -> Iterator[None]:
         """The middleware that gives each handler call a span, as a child of the sender's."""
         message = delivery.message
         destination = message.channel or message.to_service or self._name
-        labels = _labels("process", "process", delivery.kind, destination)
+        labels = _labels("process", delivery.kind, destination)
         details: dict[str, Any] = {
             "messaging.message.id": delivery.id,
             "cotal.attempt": delivery.attempt,
         }
-        carried = propagate.extract(_carried_fields(message.parts), context.get_current())
+        fields = extensions.read_trace(delivery._envelope)
+        carried = propagate.extract(fields, context.get_current())
         sender = trace.get_current_span(carried).get_span_context()
         span = self._tracer.start_span(
             _span_name("process", destination),
@@ -133,7 +142,7 @@ class Telemetry:
         try:
             yield
         except BaseException as error:
-            labels |= _outcome(span, error)
+            labels |= _record_failure(span, error)
             raise
         finally:
             context.detach(token)
@@ -141,15 +150,16 @@ class Telemetry:
             span.end()
 
 
-def _labels(name: str, operation_type: str, kind: str, destination: str | None) -> dict[str, Any]:
+def _labels(operation: str, kind: str, destination: str | None) -> dict[str, Any]:
     labels = {
-        # The conventions have renamed this one, and back ends differ in which they read.
+        # The conventions have renamed messaging.system, and back ends differ in the name they read.
         "messaging.system": "cotal",
         "messaging.system.name": "cotal",
-        "messaging.operation.name": name,
-        "messaging.operation.type": operation_type,
+        "messaging.operation.name": operation,
         "cotal.message.kind": kind,
     }
+    if operation != "ask":
+        labels["messaging.operation.type"] = operation
     return labels | ({"messaging.destination.name": destination} if destination else {})
 
 
@@ -157,8 +167,8 @@ def _span_name(operation: str, destination: str | None) -> str:
     return f"{operation} {destination}" if destination else operation
 
 
-def _outcome(span: Span, error: BaseException | None) -> dict[str, Any]:
-    """Mark the span with the error's type. Its text could quote the message, and stays here."""
+def _record_failure(span: Span, error: BaseException | None) -> dict[str, Any]:
+    """Put the error's type on the span, and give it as a label. Its text may quote the message."""
     if error is None:
         return {}
     span.set_attribute("error.type", type(error).__qualname__)
@@ -168,12 +178,3 @@ def _outcome(span: Span, error: BaseException | None) -> dict[str, Any]:
 
 def _error_of(future: Future[Any]) -> BaseException | None:
     return NotSentError("it was cancelled") if future.cancelled() else future.exception()
-
-
-def _carried_fields(parts: tuple[object, ...]) -> dict[str, str]:
-    for part in parts:
-        if isinstance(part, ExtensionPart) and part.kind == extensions.TRACE:
-            fields = part.fields.get("context")
-            if type(fields) is dict:
-                return {key: value for key, value in fields.items() if type(value) is str}
-    return {}

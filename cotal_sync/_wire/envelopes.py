@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from cattrs import BaseConverter
 
-from cotal_sync._wire import jsontext, names
+from cotal_sync._wire import extensions, jsontext, names
 from cotal_sync._wire.jsontext import Json, string_to_text, to_text
 from cotal_sync._wire.messages import Sender
 from cotal_sync._wire.names import ROUTING_FIELD, parse_subject, quoted
@@ -20,8 +20,8 @@ from cotal_sync._wire.unstructure import DATA_DEPTH, write_data
 from cotal_sync.errors import BadMessageError
 from cotal_sync.types import MessageKind
 
-#: 2^53 has this many digits, so content with no such run needs no closer look.
-_SIXTEEN_DIGITS = re.compile(r"[0-9]{16}")
+#: The start of a JSON number with as many digits as 2^53. Content without one is safe.
+_SIXTEEN_DIGITS = re.compile(r"[-:,\[][0-9]{16}")
 
 
 @runtime_checkable
@@ -111,7 +111,9 @@ def write_content(
         if isinstance(parts, str | Mapping) or not isinstance(parts, Iterable):
             raise TypeError(f"parts must be a list of parts, not {type(parts).__name__}")
         for n, part in enumerate(parts):
-            written.append(to_text(write_part(part, f"parts[{n}]", converter)))
+            wire = write_part(part, f"parts[{n}]", converter)
+            if wire["kind"] not in extensions.NOT_FORWARDED:
+                written.append(to_text(wire))
     if not written:
         raise ValueError("the message is empty: give text, data or parts")
     content = f'"parts":[{",".join(written)}]'

@@ -1,8 +1,13 @@
-"""The extension parts that this library adds to Cotal's messages. Other peers pass over them."""
+"""What this library adds to Cotal's messages.
+
+Cotal's connectors show a model each extension part as an error text, and ignore unknown members of
+the envelope. So the trace, which goes to any peer, is a member of the envelope. The error and
+tasks-only parts only ever answer a question from this library, which its ``contextId`` shows.
+"""
 
 from __future__ import annotations
 
-from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.jsontext import Json, to_text
 from cotal_sync._wire.messages import read_message
 from cotal_sync.errors import RemoteError
 
@@ -10,12 +15,15 @@ from cotal_sync.errors import RemoteError
 PROGRESS = "cotal-sync.progress"
 #: Marks a reply as the report of a failure. The reply's text part says what went wrong.
 ERROR = "cotal-sync.error"
-#: Carries the sender's OpenTelemetry trace, as its propagator's fields in ``context``.
+#: The envelope's member with the sender's OpenTelemetry trace, as its propagator's fields.
+#: Version 0.2.0 sent those fields in the ``context`` of a part of this kind.
 TRACE = "cotal-sync.trace"
 #: Marks a reply from a role's holder that reads no DMs, so that a conversation cannot stay with it.
 TASKS_ONLY = "cotal-sync.tasks-only"
 #: The only part of a DM that an endpoint sends to itself, to learn when its inbox has caught up.
 BARRIER = "cotal-sync.barrier"
+#: Parts that describe one message and its sender, and so are dropped when parts are forwarded.
+NOT_FORWARDED = (TRACE, TASKS_ONLY)
 
 _MAX_ERROR_TEXT = 2000
 
@@ -31,6 +39,18 @@ def find_part(envelope: Json, kind: str) -> Json | None:
 
 def is_barrier(dm: Json) -> bool:
     return bool(dm["from"]["id"] == dm["to"] and dm.get("parts") == [{"kind": BARRIER}])
+
+
+def with_trace(content: str, fields: dict[str, str]) -> str:
+    """Add a trace to the members that ``write_content`` gave."""
+    return f'{content},"{TRACE}":{to_text(fields)}'
+
+
+def read_trace(envelope: Json) -> dict[str, str]:
+    fields = envelope.get(TRACE) or (find_part(envelope, TRACE) or {}).get("context")
+    if type(fields) is not dict:
+        return {}
+    return {key: value for key, value in fields.items() if type(value) is str}
 
 
 def error_part(exception_type: str | None) -> Json:
