@@ -7,6 +7,7 @@ import json
 import os
 import shlex
 import socket
+import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,6 +21,8 @@ _MAX_RECORD = 1024 * 1024
 _PROBE_TIMEOUT = 0.5
 _MOST_LISTED = 10
 _NAME_ANOTHER = "give a join link or servers="
+#: The broker configurations that ``cotal up`` writes in a project. They outlast ``cotal down``.
+_BROKER_CONFIGS = (".cotal/auth/server.conf", ".cotal/server-open.conf")
 
 
 @frozen
@@ -72,7 +75,7 @@ class MeshRecord:
 class MeshFinder:
     """A search for a mesh, from the home and the working folder that the process has now.
 
-    It reads nothing until ``find``, by which time a server may have changed directory.
+    It notes both at once, since a web server may change directory before ``find`` is called.
     """
 
     def __init__(self) -> None:
@@ -83,7 +86,12 @@ class MeshFinder:
             self._folder = None
 
     def find(self, space: str | None) -> MeshRecord:
-        """The mesh of that space, or else the one that Cotal's command line would act on."""
+        """The mesh of that space, or else the project's, the selected one or the only one running.
+
+        Cotal's command line differs in one case. In a project whose own mesh is stopped or
+        ambiguous, it acts on the selected mesh and prints a notice. A program has no reader for a
+        notice, and would stay on the wrong mesh, so this raises instead.
+        """
         records, damage = self._read_records()
         try:
             record = self._choose(records, space, all_readable=not damage)
@@ -101,16 +109,14 @@ class MeshFinder:
     ) -> MeshRecord:
         if space is not None:
             return self._named(records, space, "the space")
-        project = self._project()
+        project = self.project()
         local = [record for record in records if os.path.realpath(record.root) == project]
-        # A damaged record may be this project's own, which the selection would not outrank.
-        if (local or all_readable or not project) and (selected := self._selected()):
-            running = [record for record in local if not record.is_stopped()]
-            if len(running) == 1 and selected not in [record.space for record in local]:
-                return running[0]
+        # A damaged record may be the project's own.
+        may_have_own_mesh = project and (local or not all_readable or _has_run_a_broker(project))
+        selected = self._selected()
+        if selected and (not may_have_own_mesh or any(each.space == selected for each in local)):
             return self._named(records, selected, "the space that `cotal use` selected,")
         if project and not local:
-            # Any other mesh would belong to another project.
             raise LookupError(
                 f"the project {project!r} has no mesh; run `cotal up` there, pass space=, or "
                 f"{_NAME_ANOTHER}. {self._found(records)}"
@@ -130,7 +136,7 @@ class MeshFinder:
         )
 
     def _named(self, records: list[MeshRecord], space: str, what: str) -> MeshRecord:
-        # A credential knows its space only as a token.
+        # A credential names its space by the subject token, in which odd characters are replaced.
         matches = [record for record in records if record.space == space] or [
             record for record in records if names.space_token(record.space) == space
         ]
@@ -157,7 +163,7 @@ class MeshFinder:
             return [], [f"Cannot list {str(folder)!r}: {error.strerror}"]
         records: dict[str, MeshRecord] = {}
         damage = []
-        # An older version named its files otherwise. Where a space has both, the newer name wins.
+        # Older versions of Cotal used other file names. Where a space has both, the newer wins.
         for path in sorted(paths, key=lambda path: (path.name.startswith("space."), path.name)):
             try:
                 record = _parse_record(_read(path))
@@ -175,7 +181,7 @@ class MeshFinder:
                 f"{str(path)!r} is damaged: {error}; run `cotal use SPACE`, or pass space="
             ) from None
 
-    def _project(self) -> str | None:
+    def project(self) -> str | None:
         """The nearest folder upwards with a ``.cotal``, unless that is Cotal's home."""
         homes = {os.path.realpath(self._home), os.path.realpath(_default_home())}
         for folder in (self._folder, *self._folder.parents) if self._folder else ():
@@ -186,7 +192,14 @@ class MeshFinder:
         return None
 
 
+def _has_run_a_broker(project: str) -> bool:
+    return any(os.path.isfile(os.path.join(project, path)) for path in _BROKER_CONFIGS)
+
+
 def _default_home() -> str:
+    """Where Cotal's command line keeps its records. On macOS that is ``~/.cotal`` too."""
+    if sys.platform == "win32" and (folder := os.environ.get("LOCALAPPDATA")):
+        return os.path.join(folder, "Cotal")
     return os.path.expanduser("~/.cotal")
 
 
@@ -230,7 +243,7 @@ def _parse_record(text: str) -> MeshRecord:
 def _refuses_on_loopback(server: str) -> bool:
     """Whether the server is on this machine and refuses connections.
 
-    Another machine is never probed: a slow link must not make us choose a different mesh.
+    A remote server is never probed: a slow link must not make us choose a different mesh.
     """
     url = urlsplit(server)
     try:

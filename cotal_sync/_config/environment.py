@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -84,14 +85,14 @@ def options_from(
 
 
 def _is_agents_shell(env: Mapping[str, str]) -> bool:
-    """Whether a connector, which reads that identity's inbox itself, has set the variables."""
+    """Whether the variables belong to an agent, whose connector is reading its inbox."""
     if "COTAL_CONTROL_SOCKET" in env:
         return True
     path = env.get("COTAL_LAUNCH_MATERIAL")
     try:
         return path is not None and "controlKey" in _read_material(path)
     except CredentialError:
-        return False  # It is reported when the material is read for its login.
+        return False  # The error is raised later, when the login is read from the file.
 
 
 def _check_own_login(overrides: Mapping[str, Any]) -> None:
@@ -120,8 +121,8 @@ def _override(options: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 def _default_name(link: str | None) -> str:
     if link:
-        # A container's user often has no name.
-        with contextlib.suppress(KeyError, OSError):
+        # A container's user often has no name. On Windows, getuser() may fail to import ``pwd``.
+        with contextlib.suppress(KeyError, OSError, ImportError):
             return getpass.getuser()
     raise ValueError("set COTAL_NAME, or pass name= to from_env()")
 
@@ -209,7 +210,8 @@ def _read_material(path: str) -> dict[str, Any]:
         raise CredentialError(f"cannot read {what}: {error.strerror}") from None
     except (ValueError, RecursionError):
         raise CredentialError(f"{what} is not UTF-8 JSON") from None
-    if shared:
+    # Windows guards files with access lists, and reports every file's mode as open to all.
+    if shared and sys.platform != "win32":
         raise CredentialError(f"{what} is open to other users; chmod 600 it")
     return material if isinstance(material, dict) else {}
 

@@ -14,6 +14,7 @@ import attrs
 import pytest
 
 from cotal_sync._config.config import Config
+from cotal_sync._config.discovery import MeshFinder
 from cotal_sync._config.sources import space_of
 from cotal_sync._session import ambient
 from cotal_sync._session.invoking import failure_observers
@@ -168,7 +169,10 @@ def _point_environment_at(mesh: LocalMesh, home: Path, patch: pytest.MonkeyPatch
     patch.setenv("COTAL_SYNC_STORE", str(_store_of(mesh)))
     patch.setenv("COTAL_HOME", str(home))
     mode = "auth" if mesh.auth else "open"
-    record = {"space": mesh.space, "server": mesh.url, "root": str(home), "mode": mode}
+    # In a project, discovery takes only a mesh that is recorded for it. But with auth it would then
+    # find the project's real creds, and a child process needs the test to give it creds anyway.
+    root = (not mesh.auth and MeshFinder().project()) or str(home)
+    record = {"space": mesh.space, "server": mesh.url, "root": root, "mode": mode}
     (home / "meshes").mkdir()
     (home / "meshes" / "space.json").write_text(json.dumps(record), encoding="utf-8")
     (home / "current-mesh").write_text(mesh.space, encoding="utf-8")

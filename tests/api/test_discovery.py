@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import sys
 
 import pytest
 
@@ -76,6 +77,54 @@ def test_a_project_is_never_given_another_projects_mesh(mesh, home, monkeypatch)
         with pytest.raises(MeshNotFoundError, match=r"project .* has no mesh.*'other'.*damaged"):
             found()
         home.use("other")
+
+
+def test_a_project_whose_mesh_is_down_is_not_given_the_selected_one(
+    mesh, home, monkeypatch, stopped_server
+):
+    home.up(mesh, space="other")
+    home.use("other")
+    root = home.up(mesh, server=stopped_server)
+    monkeypatch.chdir(root)
+    with pytest.raises(MeshNotFoundError, match=r"'main' .* is not running; run `cotal up`"):
+        found()
+    assert found(space="other") == "other"
+
+    home.record("main").unlink()
+    assert found() == "other"  # A folder that only holds personas has no mesh of its own.
+    for left_by_cotal_down in (root / ".cotal/server-open.conf", root / ".cotal/auth/server.conf"):
+        left_by_cotal_down.parent.mkdir(exist_ok=True)
+        left_by_cotal_down.touch()
+        with pytest.raises(MeshNotFoundError, match=r"project .* has no mesh"):
+            found()
+        left_by_cotal_down.unlink()
+
+
+def test_only_a_selection_among_them_chooses_between_a_projects_meshes(mesh, home, monkeypatch):
+    root = home.up(mesh, space="one")
+    home.up(mesh, space="two", root=str(root))
+    home.up(mesh, space="other")
+    monkeypatch.chdir(root)
+    home.use("other")
+    with pytest.raises(MeshNotFoundError, match="not clear which mesh"):
+        found()
+    home.use("two")
+    assert found() == "two"
+
+
+def test_the_home_is_where_cotal_keeps_it_on_each_system(mesh, home, monkeypatch):
+    home.up(mesh)
+    monkeypatch.setenv("LOCALAPPDATA", str(home.base))
+
+    def found_on(platform):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", platform)
+            endpoint = CotalEndpoint(name="web", store=":memory:")
+        return endpoint.space
+
+    assert found_on("darwin") == "main"
+    home.path.rename(home.base / "Cotal")
+    assert found_on("win32") == "main"
 
 
 def test_nothing_is_read_until_the_first_use_and_a_failed_search_is_repeated(
