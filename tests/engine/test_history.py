@@ -256,7 +256,7 @@ def test_a_short_page_of_a_long_channel_reads_only_its_end(mesh, wire, proxy):
 def test_a_post_that_outlasts_its_consumer_on_a_slow_link_is_read_once(
     mesh, wire, proxy, monkeypatch
 ):
-    monkeypatch.setattr(history, "_TURN_EXPIRES", 0.2)
+    monkeypatch.setattr(history, "_CONSUMER_LIFETIME", 0.2)
     me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
     large = [str(n) * 600_000 for n in range(2)]
     flood(wire, "general", [*large, "small"])

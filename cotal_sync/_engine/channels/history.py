@@ -1,10 +1,11 @@
 """Reads a channel's history through the one consumer name that a credential allows.
 
-Processes that share a credential share that name, so they take turns: whoever creates the
-consumer has it until it is deleted or expires. A read that lost it midway goes on from
-the last row that it had.
+Processes that share a credential share that name, so only one of them can read at a time: the
+process that creates the consumer owns it until it is deleted or expires. Each consumer has a random
+``description``, by which its owner recognises it. A read whose consumer expires midway creates
+another, and continues from its last row.
 
-In a cluster, the consumer is put on any replica of the stream, and that one may be behind.
+In a cluster, the consumer is put on any replica of the stream, and that replica may be behind.
 """
 
 from __future__ import annotations
@@ -32,8 +33,9 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
 from cotal_sync.errors import BadMessageError, BrokerError, PermissionDeniedError
 
-_TURN_EXPIRES = 2.0
-_LONGEST_TURN_EXPIRES = 32.0
+#: Seconds for which the broker keeps an idle consumer. A read on a very slow link raises this.
+_CONSUMER_LIFETIME = 2.0
+_LONGEST_CONSUMER_LIFETIME = 32.0
 #: The most seconds that the broker adds to a consumer's lifetime.
 _EXPIRY_JITTER = 1.0
 _DELETE_TIME = 0.25
@@ -134,12 +136,15 @@ class HistoryReader:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._stream = ctx.space.stream("CHAT")
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
         self._slots = itertools.cycle(range(_READER_SLOTS))
         self._pull_bytes = _LEAST_PULL_BYTES
-        #: Which consumer last had our name and how far it had got, and since when that has stood.
-        self._rival_progress: tuple[str, int] | None = None
-        self._rival_progressed_at = 0.0
+        #: When the latest request was sent whose answer showed that the consumer is ours.
+        self._confirmed_at = 0.0
+        #: The creation time and delivery count of another process's consumer under our name, and
+        #: when either last changed.
+        self._other_progress: tuple[str, int] | None = None
+        self._other_progressed_at = 0.0
 
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
@@ -166,7 +171,8 @@ class HistoryReader:
         asked = time.time()
         info = await self.describe(conn)
         broker_now = jetstream.read_time(info["ts"])
-        # The broker read its clock between our two readings, so what lies outside them is skew.
+        # The broker read its clock between our two readings. If its time is outside that interval,
+        # the difference is the skew between the clocks.
         skew = broker_now - min(max(broker_now, asked), time.time())
         subject = self._ctx.space.channel_filter(channel)
         name = None
@@ -219,29 +225,29 @@ class HistoryReader:
 
         The present is no earlier than the end of the stream that ``info`` describes.
         """
-        expires = _TURN_EXPIRES
+        lifetime = _CONSUMER_LIFETIME
         through = info["state"]["last_seq"] if info["config"]["num_replicas"] > 1 else 0
-        async with self._turn:
+        async with self._one_at_a_time:
             while True:
                 reached = page.last_seq
                 config = (from_seq(reached + 1) if reached else start) | {
                     "name": self._consumer_name(conn),
-                    # No two are alike, so the broker refuses a create while the name is in use.
+                    # This makes the config unique, so the create fails while the name is in use.
                     "description": os.urandom(12).hex(),
                     "filter_subject": subject,
                     "ack_policy": "none",
                     "mem_storage": True,
-                    "inactive_threshold": nanos(expires),
+                    "inactive_threshold": nanos(lifetime),
                 }
                 if consumer := await self._create(conn, config):
-                    if await self._take_turn(conn, consumer, page, is_full, through):
+                    if await self._read_and_delete(conn, consumer, page, is_full, through):
                         return page
                     if page.last_seq == reached:
                         # The link may be so slow that the consumer expired before its first pull.
-                        expires = min(2 * expires, _LONGEST_TURN_EXPIRES)
+                        lifetime = min(2 * lifetime, _LONGEST_CONSUMER_LIFETIME)
                 await asyncio.sleep(random.uniform(0.01, 0.05))
                 if through:
-                    # No replica would ever get there if the stream has been made anew.
+                    # If the stream has been recreated, no replica will reach the old sequence.
                     through = min(through, (await self.describe(conn))["state"]["last_seq"])
 
     def _consumer_name(self, conn: Connection) -> str:
@@ -265,30 +271,31 @@ class HistoryReader:
         subject, request = jetstream.create_request(self._stream, config)
         check_publish(self._ctx, subject)
         for timeout in jetstream.CREATE_TIMEOUTS:
+            self._confirmed_at = time.monotonic()
             creating = self._ctx.scope.task(jetstream.api(conn, subject, request))
             if await jetstream.is_answered(conn, creating, timeout):
                 break
             creating.cancel()
-            await self._free_name(conn, config["name"])
+            await self._force_delete(conn, config["name"])
         try:
             return creating.result()
         except BrokerError as error:
             if not jetstream.has_code(error, *_NAME_IN_USE):
                 raise
         if jetstream.is_clustered(conn) and not await self._is_alive(conn, config["name"]):
-            await self._free_name(conn, config["name"])
+            await self._force_delete(conn, config["name"])
         return None
 
     async def _is_alive(self, conn: Connection, name: str) -> bool:
         """False for a consumer that should have expired, and has not.
 
-        One whose node is down never does. One that expires during an election stays for up to a
-        minute, until its node asks the new leader to delete it.
+        A consumer whose node is down never expires. A consumer that expires during an election
+        stays for up to a minute, until its node asks the new leader to delete it.
         """
         looking = self._ctx.scope.task(
             jetstream.find(conn, subjects.consumer_info(self._stream, name))
         )
-        is_answered = await jetstream.is_answered(conn, looking, _TURN_EXPIRES)
+        is_answered = await jetstream.is_answered(conn, looking, _CONSUMER_LIFETIME)
         looking.cancel()
         if not is_answered or looking.exception():
             return False
@@ -298,19 +305,19 @@ class HistoryReader:
     def _is_overdue(self, info: Json) -> bool:
         """Whether the consumer that has our name has delivered nothing for its whole lifetime."""
         progress = info["created"], info["delivered"]["consumer_seq"]
-        if progress != self._rival_progress:
-            self._rival_progress = progress
-            self._rival_progressed_at = time.monotonic()
+        if progress != self._other_progress:
+            self._other_progress = progress
+            self._other_progressed_at = time.monotonic()
         lifetime = info["config"].get("inactive_threshold", 0) / 1e9
-        still_for = time.monotonic() - self._rival_progressed_at
-        return bool(still_for > max(lifetime, _TURN_EXPIRES) + _EXPIRY_JITTER)
+        idle_for = time.monotonic() - self._other_progressed_at
+        return bool(idle_for > max(lifetime, _CONSUMER_LIFETIME) + _EXPIRY_JITTER)
 
-    async def _free_name(self, conn: Connection, name: str) -> None:
-        """The cluster drops the consumer even if its own node is not there to answer."""
+    async def _force_delete(self, conn: Connection, name: str) -> None:
+        """Delete a consumer whose node may be down. The cluster does so, but may not answer."""
         deleting = conn.request(subjects.consumer_delete(self._stream, name))
         await asyncio.wait([deleting], timeout=_DELETE_TIME)
 
-    async def _take_turn(
+    async def _read_and_delete(
         self,
         conn: Connection,
         consumer: Json,
@@ -318,19 +325,20 @@ class HistoryReader:
         is_full: Callable[[], bool],
         through: int,
     ) -> bool:
+        done = False
         try:
             done = await self._fill(conn, consumer, page, is_full)
             if done and not page.more and page.last_seq < through:
                 done = await self._has_no_more(conn, consumer, through)
         finally:
-            ending = self._ctx.scope.task(self._end_turn(conn, consumer))
+            ending = self._ctx.scope.task(self._delete(conn, consumer, done=done))
         await shielded(ending)
         return done
 
     async def _fill(
         self, conn: Connection, consumer: Json, page: Page, is_full: Callable[[], bool]
     ) -> bool:
-        """Returns False if the consumer was lost, or somebody else took any of its rows."""
+        """Pull the rows into ``page``. Returns False if the consumer or any row was lost."""
         pending = consumer["num_pending"]
         # A broker may limit its pulls, and then says so in each consumer's config.
         batch = min(_BATCH, consumer["config"].get("max_batch") or _BATCH)
@@ -364,43 +372,49 @@ class HistoryReader:
     ) -> list[batches.Pulled] | None:
         """The next rows, or None if the consumer is no longer ours."""
         began = time.monotonic()
-        # This request leaves right behind the pull, so it tells whose consumer served it, even
-        # if that has expired by the time that the rows have crossed a slow link.
-        proof = self._ctx.scope.task(self._if_still_ours(conn, consumer, math.inf))
+        # This request is sent right behind the pull, so it tells whose consumer served the pull,
+        # even if that has expired by the time the rows have crossed a slow link.
+        ownership = self._ctx.scope.task(self._if_still_ours(conn, consumer, math.inf))
         try:
             rows = await batches.fetch(
                 conn, self._stream, consumer["name"], count, self._pull_bytes
             )
-            ours = await with_timeout(REQUEST_TIMEOUT, proof, "checking the history consumer")
+            ours = await with_timeout(REQUEST_TIMEOUT, ownership, "checking the history consumer")
         except BrokerError as error:
             if jetstream.is_transient(error):
                 return None
             raise
         finally:
-            proof.cancel()
-        self._fit_pulls(time.monotonic() - began, sum(len(row[3]) for row in rows))
+            ownership.cancel()
+        self._adjust_pull_size(time.monotonic() - began, sum(len(row[3]) for row in rows))
         return rows if ours else None
 
-    def _fit_pulls(self, seconds: float, size: int) -> None:
+    def _adjust_pull_size(self, seconds: float, size: int) -> None:
         """A pull should arrive well before its consumer expires, and delay other traffic little."""
-        if seconds > _TURN_EXPIRES / 2:
+        if seconds > _CONSUMER_LIFETIME / 2:
             self._pull_bytes = max(_LEAST_PULL_BYTES, self._pull_bytes // 4)
-        elif seconds < _TURN_EXPIRES / 8 and size > self._pull_bytes / 4:
+        elif seconds < _CONSUMER_LIFETIME / 8 and size > self._pull_bytes / 4:
             self._pull_bytes = min(_MOST_PULL_BYTES, self._pull_bytes * 4)
 
     async def _if_still_ours(
         self, conn: Connection, consumer: Json, timeout: float = REQUEST_TIMEOUT
     ) -> Json | None:
+        """The consumer's description, or None if it is gone or another process has the name."""
         subject = subjects.consumer_info(self._stream, consumer["name"])
+        asked_at = time.monotonic()
         try:
             info = await jetstream.api(conn, subject, timeout=timeout)
         except BrokerError as error:
             if jetstream.has_code(error, jetstream.CONSUMER_NOT_FOUND, jetstream.STREAM_NOT_FOUND):
                 return None
             raise
-        ticket = consumer["config"]["description"]
-        return info if info["config"].get("description") == ticket else None
+        if info["config"].get("description") != consumer["config"]["description"]:
+            return None
+        self._confirmed_at = asked_at
+        return info
 
-    async def _end_turn(self, conn: Connection, consumer: Json) -> None:
-        if await self._if_still_ours(conn, consumer):
+    async def _delete(self, conn: Connection, consumer: Json, *, done: bool) -> None:
+        # A consumer that was confirmed a moment ago cannot have expired, so save the round trip.
+        is_recent = time.monotonic() - self._confirmed_at < _CONSUMER_LIFETIME / 8
+        if (done and is_recent) or await self._if_still_ours(conn, consumer):
             await jetstream.find(conn, subjects.consumer_delete(self._stream, consumer["name"]))

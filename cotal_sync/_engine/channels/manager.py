@@ -13,7 +13,6 @@ from cotal_sync._engine.channels.history import HistoryReader
 from cotal_sync._engine.channels.memberships import Memberships
 from cotal_sync._engine.channels.registry import ChannelRegistry
 from cotal_sync._engine.channels.subscription import ChannelSubscription, StreamPosition
-from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._nats.connection import Connection
@@ -23,10 +22,14 @@ from cotal_sync._wire.registry import Policy
 from cotal_sync.errors import CotalError, PermissionDeniedError
 from cotal_sync.types import JoinResult
 
-_BOOT_PATIENCE = 2.0
+#: Seconds after which ``start()`` leaves the remaining channels' replays to the background.
+_START_REPLAY_TIME = 1.0
+_REPLAY_CHECK = 0.05
+#: Seconds for which ``start()`` waits for the delivery daemon to answer its durable joins.
+_START_DAEMON_TIMEOUT = 2.0
 #: Seconds for which a gap may stay unreadable before live posts go on without it.
-_GAP_PATIENCE = 60.0
-#: The range of seconds that a cluster's routes get to settle. Members spread out over it.
+_GAP_TIMEOUT = 60.0
+#: The range of seconds to let a cluster's routes settle. Each member picks a time at random.
 _SETTLING = 3.0, 6.0
 
 
@@ -54,7 +57,7 @@ class ChannelManager:
         #: For each channel whose gap is being read: the last failure, and the position then.
         self._gap_failures: dict[str, tuple[CotalError, StreamPosition | None]] = {}
         self._verifying: asyncio.Task[None] | None = None
-        dispatcher.on_milestone = self._on_milestone
+        dispatcher.on_milestone = self._advance_soon
 
     @property
     def joined(self) -> tuple[str, ...]:
@@ -72,14 +75,17 @@ class ChannelManager:
         async with self._exclusively(channel):
             new = channel not in self._subscriptions
             count = await self._join(channel) if new else 0
-            # Half of the time that is left, so that a silent daemon gives a result and no timeout.
+            # Wait for half the remaining time, so that a silent daemon cannot time the join out.
             reason = await self._memberships.why_live_only(channel, (deadline - monotonic()) / 2)
             return JoinResult(new, count, reason is None, reason)
 
     async def _join(self, channel: str) -> int:
         connections = self._ctx.connections
         subscription = self._new_subscription(channel)
-        policy = await connections.retrying(lambda conn: self._subscribe(conn, subscription))
+        policies = await connections.retrying(
+            lambda conn: self._subscribe(conn, {channel: subscription})
+        )
+        policy = policies[channel]
         try:
             return await connections.retrying(
                 lambda conn: self._catch_up(conn, subscription, policy)
@@ -90,7 +96,7 @@ class ChannelManager:
                 self._verify_later(connections.conn)
 
     async def leave(self, channel: str) -> bool:
-        """Also ends a membership that an earlier run left behind."""
+        """Leave a channel. This also ends a durable membership from an earlier run."""
         async with self._exclusively(channel):
             await self._ctx.connections.retrying(
                 lambda conn: self._memberships.leave(conn, channel)
@@ -98,27 +104,48 @@ class ChannelManager:
             return self._drop(channel)
 
     async def join_at_start(self, conn: Connection, channels: Iterable[str]) -> None:
-        for channel in channels:
-            # A bind that failed may have left the subscription half done.
-            subscription = self._subscriptions.get(channel) or self._new_subscription(channel)
-            if not subscription.joined:
-                policy = await self._subscribe(conn, subscription)
-                await subscription.catch_up(conn, policy, self._ctx.settings.backfill_floor)
-                self._memberships.keep_joining(conn, channel, policy)
-                await self._memberships.why_live_only(channel, _BOOT_PATIENCE)
+        """Join many channels in a few round trips.
+
+        A credential allows one history read at a time, so the replays cannot overlap. Those that
+        have not begun within ``_START_REPLAY_TIME`` are left to ``resume``. Their channels are
+        subscribed already, so their live posts are held and none is lost.
+        """
+        floor = self._ctx.settings.backfill_floor
+        # An earlier bind that failed may have made some of the subscriptions.
+        joining = {
+            channel: self._subscriptions.get(channel) or self._new_subscription(channel, floor)
+            for channel in channels
+        }
+        if not joining:
+            return
+        policies = await self._subscribe(conn, joining)
+        info = await self._history.describe(conn)
+        for subscription in joining.values():
+            subscription.mark_join(StreamPosition.of(info))
+        deadline = monotonic() + _START_REPLAY_TIME
+        for channel, subscription in joining.items():
+            if subscription.position is None and monotonic() < deadline:
+                await subscription.catch_up(conn, policies[channel])
+        for channel, policy in policies.items():
+            self._memberships.keep_joining(conn, channel, policy)
+        deadline = monotonic() + _START_DAEMON_TIMEOUT
+        for channel in joining:
+            await self._memberships.why_live_only(channel, deadline - monotonic())
 
     async def listen(self, conn: Connection) -> None:
         """Subscribe again on a new connection. Its posts are held until ``resume``."""
-        for subscription in list(self._subscriptions.values()):
-            try:
-                await subscription.listen(conn)
-            except PermissionDeniedError as error:
-                self._refused(subscription.channel, error)
-            if self._subscriptions.get(subscription.channel) is not subscription:
-                subscription.close()
+        await asyncio.gather(*(self._listen(conn, each) for each in self._subscriptions.values()))
+
+    async def _listen(self, conn: Connection, subscription: ChannelSubscription) -> None:
+        try:
+            await subscription.listen(conn)
+        except PermissionDeniedError as error:
+            self._refused(subscription.channel, error)
+        if self._subscriptions.get(subscription.channel) is not subscription:
+            subscription.close()  # The channel was left meanwhile.
 
     async def hand_over(self, old: Connection, new: Connection) -> None:
-        """With both connections subscribed to one broker for a moment, no post falls between."""
+        """Move to a new connection. Both are subscribed for a moment, so no post is missed."""
         await self.listen(new)
         if new.info.get("server_id") != old.info.get("server_id"):
             # The other nodes may not know of the new subscriptions yet, so ``resume`` reads a gap.
@@ -137,6 +164,10 @@ class ChannelManager:
     def resume(self, conn: Connection) -> None:
         for subscription in self._subscriptions.values():
             self._keep_flowing(subscription)
+        if self._is_replaying():
+            # A durable copy of a new post must not overtake its channel's replay.
+            self._posts.durable_posts.consumer.stop()
+            conn.scope.spawn(self._take_copies_after_replays(conn))
         conn.on_cluster_change = lambda: self._verify_later(conn)
         self._verify_later(conn)
 
@@ -147,23 +178,38 @@ class ChannelManager:
             subscription.release_held()
             self._drop(channel)
 
-    def _new_subscription(self, channel: str) -> ChannelSubscription:
+    def _is_replaying(self) -> bool:
+        return any(not (each.position or each.flowing) for each in self._subscriptions.values())
+
+    async def _take_copies_after_replays(self, conn: Connection) -> None:
+        while self._is_replaying():
+            await asyncio.sleep(_REPLAY_CHECK)
+        if conn is self._ctx.connections.conn and not self._ctx.lifecycle.draining:
+            self._posts.durable_posts.consumer.start()
+
+    def _new_subscription(self, channel: str, floor: int | None = None) -> ChannelSubscription:
         def on_refusal(error: PermissionDeniedError) -> None:
             self._refused(channel, error)
 
         return ChannelSubscription(
-            self._ctx, channel, self._posts, self._history, on_refusal, self._keep_flowing
+            self._ctx, channel, self._posts, self._history, on_refusal, self._keep_flowing, floor
         )
 
-    async def _subscribe(self, conn: Connection, subscription: ChannelSubscription) -> Policy:
+    async def _subscribe(
+        self, conn: Connection, joining: dict[str, ChannelSubscription]
+    ) -> dict[str, Policy]:
+        """Subscribe to all of these channels or to none, and return their policies."""
+        listening = [asyncio.ensure_future(each.listen(conn)) for each in joining.values()]
         try:
-            await subscription.listen(conn)
-            policy = await self._registry.policy(conn, subscription.channel)
+            await asyncio.gather(*listening)
+            policies = await self._registry.policies(conn, joining)
         except BaseException:
-            subscription.close()
+            for task, subscription in zip(listening, joining.values(), strict=True):
+                task.cancel()
+                subscription.close()
             raise
-        self._subscriptions[subscription.channel] = subscription
-        return policy
+        self._subscriptions |= joining
+        return policies
 
     async def _catch_up(
         self, conn: Connection, subscription: ChannelSubscription, policy: Policy
@@ -186,12 +232,12 @@ class ChannelManager:
 
     async def _read_gap(self, conn: Connection, subscription: ChannelSubscription) -> None:
         failed_at = subscription.position
-        deadline = monotonic() + _GAP_PATIENCE
+        deadline = monotonic() + _GAP_TIMEOUT
         while True:
             try:
                 policy = await self._registry.policy(conn, subscription.channel)
                 await subscription.listen(conn)
-                await subscription.catch_up(conn, policy, patient=True)
+                await subscription.catch_up(conn, policy, wait_for_room=True)
                 return
             except CotalError as error:
                 if isinstance(error, PermissionDeniedError) and not subscription.is_listening(conn):
@@ -199,9 +245,9 @@ class ChannelManager:
                     return
                 if subscription.position != failed_at:
                     failed_at = subscription.position
-                    deadline = monotonic() + _GAP_PATIENCE
-                may_pass = is_transient(error) or has_code(error, TOO_MANY_CONSUMERS)
-                if not may_pass or monotonic() > deadline:
+                    deadline = monotonic() + _GAP_TIMEOUT
+                is_temporary = is_transient(error) or has_code(error, TOO_MANY_CONSUMERS)
+                if not is_temporary or monotonic() > deadline:
                     subscription.warn_of_gap(error)
                     subscription.flow(conn)
                     return
@@ -217,8 +263,8 @@ class ChannelManager:
     async def _verify(self, conn: Connection) -> None:
         """Read from history any posts that did not come live.
 
-        A post is dropped without notice where two nodes have no route between them, or one has
-        not heard of a new subscription yet.
+        A post is dropped without notice where two nodes have no route between them, or where
+        a node has not heard of a new subscription yet.
         """
         await asyncio.sleep(random.uniform(*_SETTLING))
         try:
@@ -232,15 +278,16 @@ class ChannelManager:
             if subscription.position != latest:
                 subscription.check_for_gap()
 
-    def _on_milestone(self) -> None:
+    def _advance_soon(self) -> None:
         if conn := self._ctx.connections.conn:
             conn.scope.spawn(self._advance_positions(conn))
 
     async def _advance_positions(self, conn: Connection) -> None:
-        """Live posts carry no sequence, so ask the stream how far it has got.
+        """Move each channel's position up to the end of the stream.
 
-        A gap is read from the mark, and dedupe must reach back that far. All channels share its
-        memory, so a busy one has to move the marks of the quiet ones too.
+        Live posts carry no sequence, so the stream has to be asked. A gap is read from the
+        position, and the ids of the posts since then must still be remembered, to drop repeats.
+        All channels share that memory, so a busy channel has to advance the quiet ones too.
         """
         subscriptions = [
             subscription
@@ -248,9 +295,7 @@ class ChannelManager:
             if subscription.flowing is conn
         ]
         with contextlib.suppress(CotalError):
-            position = StreamPosition.of(
-                await provision.stream_info(conn, self._ctx.space.stream("CHAT"))
-            )
+            position = StreamPosition.of(await self._history.describe(conn))
             for subscription in subscriptions:
                 subscription.advance(position)
 

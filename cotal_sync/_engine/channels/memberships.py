@@ -26,48 +26,48 @@ class Memberships:
         self._ctx = ctx
         self._daemon = daemon
         self._durable_posts = durable_posts
-        self._held: dict[str, Membership] = {}
+        self._granted: dict[str, Membership] = {}
         #: Why each channel is live only, or None once it is durable.
         self._reasons: dict[str, str | None] = {}
         self._answered = Condition()
-        self._working: dict[str, asyncio.Task[None]] = {}
+        self._requests: dict[str, asyncio.Task[None]] = {}
 
     def keep_joining(self, conn: Connection | None, channel: str, policy: Policy) -> None:
         """Ask for a membership until it is granted, if the channel can have one."""
-        self._stop_working(channel)
+        self._cancel_request(channel)
         self._reasons.pop(channel, None)
-        if reason := self._why_not(channel, policy):
+        if reason := self._why_not_durable(channel, policy):
             self._reasons[channel] = reason
         else:
-            self._working[channel] = self._ctx.scope.spawn(self._join(conn, channel))
+            self._requests[channel] = self._ctx.scope.spawn(self._join(conn, channel))
 
-    async def why_live_only(self, channel: str, patience: float) -> str | None:
-        await self._answered.wait_for(lambda: channel in self._reasons, patience)
+    async def why_live_only(self, channel: str, timeout: float) -> str | None:
+        await self._answered.wait_for(lambda: channel in self._reasons, timeout)
         return self._reasons.get(channel, "the delivery daemon has not answered yet")
 
     async def leave(self, conn: Connection, channel: str) -> None:
-        if self._may_exist(channel):
-            was_working = self._stop_working(channel)
+        if self._can_be_durable(channel):
+            was_requesting = self._cancel_request(channel)
             try:
-                await self._daemon.leave(conn, channel, self._held.get(channel))
+                await self._daemon.leave(conn, channel, self._granted.get(channel))
             except BaseException:
-                if was_working and channel in self._reasons:  # It stays joined.
-                    self._working[channel] = self._ctx.scope.spawn(self._join(None, channel))
+                if was_requesting and channel in self._reasons:  # It stays joined.
+                    self._requests[channel] = self._ctx.scope.spawn(self._join(None, channel))
                 raise
-        self._held.pop(channel, None)
+        self._granted.pop(channel, None)
         self._reasons.pop(channel, None)
 
     def keep_leaving(self, channel: str) -> None:
         """End the membership of a channel that the broker has taken away."""
-        self._stop_working(channel)
+        self._cancel_request(channel)
         self._reasons.pop(channel, None)
-        if self._may_exist(channel):
-            self._working[channel] = self._ctx.scope.spawn(self._leave(channel))
+        if self._can_be_durable(channel):
+            self._requests[channel] = self._ctx.scope.spawn(self._leave(channel))
 
-    def _may_exist(self, channel: str) -> bool:
+    def _can_be_durable(self, channel: str) -> bool:
         return self._ctx.authed and (is_concrete(channel) or is_family(channel))
 
-    def _why_not(self, channel: str, policy: Policy) -> str | None:
+    def _why_not_durable(self, channel: str, policy: Policy) -> str | None:
         if not self._ctx.authed:
             return "an open mesh has no delivery daemon"
         if not (is_concrete(channel) or is_family(channel)):
@@ -82,7 +82,7 @@ class Memberships:
         for failures in itertools.count(1):
             try:
                 conn = conn or await self._ctx.connections.connection()
-                self._held[channel] = await self._daemon.join(conn, channel)
+                self._granted[channel] = await self._daemon.join(conn, channel)
             except CotalError as error:
                 if channel not in self._reasons:
                     message = f"{channel!r} is live only until a durable join works: {error}"
@@ -99,14 +99,14 @@ class Memberships:
         self._answered.notify_all()
 
     async def _leave(self, channel: str) -> None:
-        held = self._held.pop(channel, None)
+        granted = self._granted.pop(channel, None)
         for failures in itertools.count(1):
             try:
-                await self._daemon.leave(await self._ctx.connections.connection(), channel, held)
+                await self._daemon.leave(await self._ctx.connections.connection(), channel, granted)
                 return
             except CotalError:
                 await asyncio.sleep(daemon_delay(failures))
 
-    def _stop_working(self, channel: str) -> bool:
-        task = self._working.pop(channel, None)
+    def _cancel_request(self, channel: str) -> bool:
+        task = self._requests.pop(channel, None)
         return task is not None and task.cancel()

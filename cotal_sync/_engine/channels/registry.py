@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
@@ -23,10 +23,13 @@ from cotal_sync._wire.registry import (
     read_entry,
     resolve_policy,
 )
-from cotal_sync.errors import BadMessageError
+from cotal_sync.errors import BadMessageError, BrokerError
 
-# Each answer may be as large as a message, and a broker cuts a client that falls 64 MB behind.
+# Each answer may be as large as a message, and a broker disconnects a client that is 64 MB behind.
 _READS_AT_ONCE = 32
+
+#: Each key's entry, or None where it is missing, deleted or invalid.
+_Entries = Mapping[str, ChannelConfig | None]
 
 
 class ChannelRegistry:
@@ -39,25 +42,28 @@ class ChannelRegistry:
             features.watch_presence and features.watch_channels and not ctx.settings.read_once
         )
         self._entries: dict[str, ChannelConfig | None] = {}
+        self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
         self._watches = BucketWatches(ctx, "channels", self._on_entry)
 
     def bind(self, conn: Connection) -> None:
-        """Only ``list_channels`` reads the watch, so the first such call makes it."""
+        """Only ``list_channels`` reads the watch, so its first call starts the watch."""
         self._entries = {}
         self._watches.use(conn)
 
     async def retire(self) -> None:
         await self._watches.retire()
 
+    async def policies(self, conn: Connection, channels: Collection[str]) -> dict[str, Policy]:
+        """Read each channel's policy afresh, so that no replay follows an outdated setting."""
+        entries = await self._read_many(conn, [DEFAULTS_KEY, *filter(is_concrete, channels)])
+        defaults = entries[DEFAULTS_KEY]
+        return {channel: resolve_policy(entries.get(channel), defaults) for channel in channels}
+
     async def policy(self, conn: Connection, channel: str) -> Policy:
-        """Read afresh, so that a replay never follows a setting that has just been turned off."""
-        defaults = await self._read(conn, DEFAULTS_KEY)
-        entry = await self._read(conn, channel) if is_concrete(channel) else None
-        return resolve_policy(entry, defaults)
+        return (await self.policies(conn, [channel]))[channel]
 
     async def list_channels(self, conn: Connection) -> list[ChannelInfo]:
-        entries = await self._all_entries(conn)
-        counts = await self._count_posts(conn)
+        entries, counts = await asyncio.gather(self._all_entries(conn), self._count_posts(conn))
         registered = {key for key, entry in entries.items() if entry and is_concrete(key)}
         listed = []
         for channel in sorted(registered | counts.keys()):
@@ -78,18 +84,23 @@ class ChannelRegistry:
             self._ctx.warning(BadMessageError(message, reason=error.reason))
             return None
 
+    async def _read_many(self, conn: Connection, keys: list[str]) -> _Entries:
+        entries = await asyncio.gather(*(self._read(conn, key) for key in keys))
+        return dict(zip(keys, entries, strict=True))
+
     async def _read(self, conn: Connection, key: str) -> ChannelConfig | None:
         space = self._ctx.space
         stream = space.bucket_stream("channels")
         subject = space.key_subject("channels", key)
-        return self._decode(key, await jetstream.read_key(conn, stream, subject))
+        async with self._read_slots:
+            return self._decode(key, await jetstream.read_key(conn, stream, subject))
 
-    async def _all_entries(self, conn: Connection) -> Mapping[str, ChannelConfig | None]:
+    async def _all_entries(self, conn: Connection) -> _Entries:
         stream = self._ctx.space.bucket_stream("channels")
         if self.watching:
             info = await provision.open_bucket(self._ctx, conn, "channels")
             if info["created"] != self._watches.created:
-                self._entries = {}  # A bucket that was made anew has no tombstones for them.
+                self._entries = {}  # A recreated bucket has no tombstones for the old keys.
             await self._watches.catch_up(conn)
             return self._entries
         credential = self._ctx.credential
@@ -99,11 +110,7 @@ class ChannelRegistry:
             return {key: entry for key, (entry, _) in found.items()}
         # An observer has no Direct Get, but it may list the keys and read each one.
         keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]
-        entries: list[ChannelConfig | None] = []
-        for start in range(0, len(keys), _READS_AT_ONCE):
-            reads = (self._read(conn, key) for key in keys[start : start + _READS_AT_ONCE])
-            entries += await asyncio.gather(*reads)
-        return dict(zip(keys, entries, strict=True))
+        return await self._read_many(conn, keys)
 
     async def _count_posts(self, conn: Connection) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -113,13 +120,17 @@ class ChannelRegistry:
         return counts
 
     async def _subjects(self, conn: Connection, stream: str) -> dict[str, int]:
+        """The number of messages on each subject of a stream."""
         counts: dict[str, int] = {}
-        if not self._ctx.authed and not await jetstream.find(conn, subjects.stream_info(stream)):
-            return counts
         offset = 0
         while True:
             request = {"subjects_filter": ">", "offset": offset}
-            info = await provision.stream_info(conn, stream, request)
+            try:
+                info = await provision.stream_info(conn, stream, request)
+            except BrokerError as error:
+                if self._ctx.authed or not jetstream.has_code(error, jetstream.STREAM_NOT_FOUND):
+                    raise
+                return {}  # Nobody has used this open space yet.
             page = info["state"].get("subjects") or {}
             counts |= page
             offset += len(page)
