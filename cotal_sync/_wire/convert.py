@@ -1,4 +1,7 @@
-"""From wire objects to frozen values, with no coercion. A bad optional field reads as absent."""
+"""From Cotal's own records, such as envelopes and presence rows, to this library's values.
+
+Nothing is coerced. An optional field that a peer has filled in badly reads as absent.
+"""
 
 from __future__ import annotations
 
@@ -73,7 +76,7 @@ _converter.register_structure_hook_func(
 def _optional(field: attrs.Attribute[Any]) -> _Hook:
     default = field.default
     cls = field.type
-    # Most fields are text or stamps, and a roster read converts many thousands of them.
+    # A roster read converts many thousands of texts and timestamps, so those skip cattrs.
     if cls in (str, str | None):
         return lambda value, _: value if type(value) is str else default
     if cls in (float, float | None):

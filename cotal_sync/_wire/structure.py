@@ -113,7 +113,8 @@ def _read_scalar(value: Any, cls: Any) -> Any:
     if issubclass(cls, bool):
         _require(value, cls, bool)
     elif issubclass(cls, int):
-        # JSON has one kind of number, and a DataFrame's integers are floats beside a missing one.
+        # 3.0 is accepted: JSON has one kind of number, and pandas makes floats of a column of
+        # integers that has a gap.
         _require(value, cls, int, float)
         if value != int(value):
             raise _mismatch(value, cls)
@@ -133,7 +134,7 @@ def _read_member(value: Any, cls: Any) -> Any:
 
 
 def _find(value: Any, cls: Any, candidates: Iterable[Any]) -> Any:
-    """The candidate that is sent as this value. In Python, though not in JSON, True equals 1."""
+    """The candidate that is sent as this JSON value. ``true`` is not ``1``, as it is in Python."""
     for candidate in candidates:
         written = write_data(candidate, "value", 0, None)
         if written == value and isinstance(written, bool) == isinstance(value, bool):
@@ -189,17 +190,25 @@ def _numpy_scalar(value: Any, cls: Any) -> Any:
 
 
 def _pydantic(value: Any, cls: Any) -> Any:
+    """Read a model strictly, apart from values that the model would write just as they came.
+
+    pydantic's strict mode refuses some of a model's own output, such as a date that passes through
+    a "before" validator, or a number that a serializer wrote as text. So after a refusal the data
+    is read in lax mode and written back. A refused value that has not changed was not coerced.
+    """
     try:
         return models.read(value, cls, strict=True)
-    except ValueError:
-        # Strict mode refuses some of what a model itself writes, such as a date that has passed
-        # through a "before" validator, or a number that a serializer wrote as text. So the lax
-        # reading is taken if it writes the same data back, which shows that nothing was coerced.
-        with contextlib.suppress(ValueError):
-            lax = models.read(value, cls, strict=False)
-            if not _contents(value) - _contents(models.write(lax, cls, check=False)):
-                return lax
-        raise
+    except sys.modules["pydantic"].ValidationError as error:
+        refusals = error.errors()
+    model = models.read(value, cls, strict=False)
+    changed = _contents(value) - _contents(models.write(model, cls, check=False))
+    for refusal in refusals:
+        if _contents(refusal["input"]) & changed:
+            cause: Exception = _Mismatch(f"was refused: {refusal['msg']}")
+            for key in reversed(refusal["loc"]):
+                cause = _ItemError(key, cause)
+            raise cause
+    return model
 
 
 def _contents(data: Any) -> Counter[Any]:
@@ -214,7 +223,7 @@ def _contents(data: Any) -> Counter[Any]:
             pending += item
         elif isinstance(item, str):
             contents[_MIDNIGHT.sub("", item)] += 1
-        else:
+        elif item is None or isinstance(item, int | float):
             contents[item, isinstance(item, bool)] += 1  # Python takes True for 1.
     return contents
 

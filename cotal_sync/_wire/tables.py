@@ -37,14 +37,10 @@ def is_frame(cls: Any) -> bool:
 def is_table(value: object) -> bool:
     """Whether this is a frame or a column of any library, even one that cannot be sent."""
     cls = type(value)
+    if is_column(cls) or is_frame(cls) or hasattr(cls, "__dask_graph__"):
+        return True
     wrapped = narwhals.from_native(value, allow_series=True, pass_through=True)
-    return (
-        is_column(cls)
-        or is_frame(cls)
-        or isinstance(wrapped, narwhals.DataFrame | narwhals.LazyFrame | narwhals.Series)
-        or hasattr(cls, "__dataframe__")
-        or hasattr(cls, "to_frame")  # A Dask Series, which narwhals does not know.
-    )
+    return wrapped is not value or hasattr(cls, "__dataframe__")
 
 
 def columns_of(frame: Any) -> dict[str, list[Any]]:

@@ -299,7 +299,11 @@ ID = str(UUID(int=1))
             Order,
             "data['lines'][0]['quantity']",
         ),
-        ([{"invoiceNumber": "1"}], list[Invoice], "data[0]['invoiceNumber']"),
+        (
+            [{"invoiceNumber": "1", "total": "1", "sent": "2030-01-31T00:00:00"}],
+            list[Invoice],
+            "data[0]['invoiceNumber']",
+        ),
         ({"a\n": None}, dict[str, int], "data['a\\n']"),
     ],
 )
