@@ -13,7 +13,7 @@ from cotal_sync._wire import names
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _TEXTS = ("name", "role", "kind", "description")
 _LISTS = ("tags", "subscribe", "allowSubscribe", "quiet", "muted")
-# These are for the launcher. A card that named a connector would be taken for a model's.
+# These keys are for the launcher. A card with ``connector`` would be taken for an LLM agent's.
 _UNPUBLISHED = (
     *("allowPublish", "agent", "launchOptions", "eventPayloads", "capabilities", "endpoints"),
     *("owner", "connector"),
@@ -23,7 +23,7 @@ _NOTHING = ("", "~", "null")
 
 
 def read_agent_file(path: str) -> dict[str, Any]:
-    """The keys that concern an endpoint, under the file's own names or else the options'."""
+    """The keys that concern an endpoint. ``channel_modes`` and ``meta`` each gather several."""
     try:
         return _pick(_front_matter(Path(path).read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -34,7 +34,7 @@ def _front_matter(text: str) -> dict[str, Any]:
     found = _FRONT_MATTER.match(text)
     if found is None:
         raise ValueError("it must start with front matter between two lines of ---")
-    # So that an error gives the line's number in the file.
+    # Pad with newlines, so that a YAML error gives the line's number in the file.
     lines_before = "\n" * text.count("\n", 0, found.start(1))
     # Every scalar stays text, since PyYAML's other loaders read a channel called "on" as True.
     front = yaml.load(lines_before + found[1], yaml.BaseLoader) or {}

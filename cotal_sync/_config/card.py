@@ -7,8 +7,7 @@ from typing import Any
 
 import attrs
 
-from cotal_sync import _engine
-from cotal_sync._engine import now_ms
+from cotal_sync._engine import Context, RowSource, now_ms, runtime_of
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.identity import Identity
@@ -77,19 +76,17 @@ def identified(card: Json, identity: Identity) -> Json:
 
 
 class OwnRow:
-    """The holder of what an endpoint says about itself. Threads replace it, and the loop reads."""
+    """What an endpoint says about itself. Threads replace ``state``, and the loop reads it."""
 
     def __init__(self) -> None:
         self.state = OwnPresence(status_since=now_ms())
 
-    def source(
-        self, card: Callable[[], Json], ctx: _engine.Context, environment: str | None
-    ) -> _engine.RowSource:
+    def source(self, card: Callable[[], Json], ctx: Context, environment: str | None) -> RowSource:
         """A function that gives the whole row as it stands, for one session."""
         identity = ctx.identity
         fixed = {
             "lifecycleUid": identity.lifecycle_uid,
-            "runtime": _engine.runtime_of(identity.lifecycle_uid),
+            "runtime": runtime_of(identity.lifecycle_uid),
             "environment": environment,
         }
 

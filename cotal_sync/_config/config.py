@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import attrs
 
-from cotal_sync import _engine
 from cotal_sync._arguments import check_count, check_flag, check_seconds, check_timeout
 from cotal_sync._config import card, sources
 from cotal_sync._config.discovery import MeshFinder
@@ -22,7 +21,7 @@ from cotal_sync._config.options import (
     DmOnly,
     Options,
 )
-from cotal_sync._engine import ConnectOptions, Features, Settings
+from cotal_sync._engine import ConnectOptions, Features, Settings, Source
 from cotal_sync._nats import subjects
 from cotal_sync._nats.subjects import denied
 from cotal_sync._store.location import locate
@@ -85,7 +84,7 @@ class Config:
             **_durations(given),
         )
         self._set_source(given)
-        #: What finds the mesh, for as long as no link, server or search has named one.
+        #: The search for a mesh, or None once a link, ``servers`` or the search has named one.
         self.finder = None if "servers" in given else MeshFinder()
         self._space_is_named = "space" in given
         self.dm_only: DmOnly | None = given.get("dm_only")
@@ -93,7 +92,7 @@ class Config:
 
     def _set_source(self, given: Mapping[str, Any]) -> None:
         secret = given.get("creds", given.get("bearer"))
-        self.source: _engine.Source | None = None
+        self.source: Source | None = None
         if secret is not None:
             make = sources.creds_source if "creds" in given else sources.bearer_source
             self.source = make(secret)

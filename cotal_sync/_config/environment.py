@@ -17,7 +17,7 @@ from typing import Any
 from cotal_sync._arguments import check_flag
 from cotal_sync._config.agent_file import read_agent_file
 from cotal_sync._config.sources import is_creds_text
-from cotal_sync._fork_safety import BRIEFLY, delay_forks
+from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError, UsageError
 

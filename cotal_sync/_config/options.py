@@ -19,12 +19,12 @@ from cotal_sync.types import PeerKind
 Creds = str | os.PathLike[str]
 
 DEFAULT_TIMEOUT = 10.0
-#: It outlasts one ack wait, so that an answer whose first delivery was lost is still in time.
+#: Longer than one ack wait, so that an answer whose first delivery was lost is still in time.
 ASK_TIMEOUT = 120.0
 CONVERSATION_TTL = 30 * 86400.0
 STOP_TIMEOUT = 30.0
 
-#: The default of ``environment``, where None has to mean "no label". It is known by identity.
+#: The default of ``environment``, since None means "no label". It is compared with ``is``.
 FROM_ENVIRONMENT = "$COTAL_ENVIRONMENT"
 
 

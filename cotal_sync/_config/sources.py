@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cotal_sync import _engine
 from cotal_sync._arguments import check_function
+from cotal_sync._engine import Source
 from cotal_sync._wire.credentials import (
     MAX_CREDENTIAL,
     Credential,
@@ -43,12 +43,12 @@ def load_creds(value: object, what: str = "creds") -> Credential:
         problem = f"the {what} file {shown} is not UTF-8; save it as that"
     except CredentialError as error:
         problem = f"{shown}: {error}"
-    # Raised out here, since an error tracker would find the secret in a chained exception.
+    # Raise outside the ``except``, or an error tracker would find the secret in the chained error.
     raise CredentialError(problem)
 
 
 def space_of(credential: Credential) -> str | None:
-    """The one space that a credential is for. Static creds know it only as a token."""
+    """The one space that a credential is for. Static creds give only its subject token."""
     if credential.key is None:
         audience = credential.claims.get("aud")
         return audience if type(audience) is str and audience.strip() else None
@@ -56,7 +56,7 @@ def space_of(credential: Credential) -> str | None:
     return spaces.pop() if len(spaces) == 1 else None
 
 
-def creds_source(value: object) -> _engine.Source:
+def creds_source(value: object) -> Source:
     if callable(value):
         return _guarded(check_function(value, "creds", takes=0), load_creds)
     if isinstance(value, str | os.PathLike) and not is_creds_text(value):
@@ -65,7 +65,7 @@ def creds_source(value: object) -> _engine.Source:
     return lambda: load_creds(value)
 
 
-def bearer_source(value: object) -> _engine.Source:
+def bearer_source(value: object) -> Source:
     def parse(text: object) -> Credential:
         return parse_bearer(check_text(text, "bearer"))
 
@@ -74,14 +74,17 @@ def bearer_source(value: object) -> _engine.Source:
     return lambda: parse(value)
 
 
-def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> _engine.Source:
-    """A source that keeps secrets out of its errors, and rests for as long as it was asked to."""
+def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> Source:
+    """Wrap a user's credential function, keeping secrets out of its errors.
+
+    After an error with ``retry_after``, the function is not called again for that many seconds.
+    """
     complaint = ""
-    rest_until = 0.0
+    retry_at = 0.0
 
     def source() -> Credential:
-        nonlocal complaint, rest_until
-        retry_after: Any = rest_until - time.monotonic()
+        nonlocal complaint, retry_at
+        retry_after: Any = retry_at - time.monotonic()
         if retry_after <= 0:
             try:
                 return parse(fetch())
@@ -91,7 +94,7 @@ def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> _e
                     complaint = f"{type(error).__name__}({complaint})"
                 retry_after = getattr(error, "retry_after", None)
             if is_number(retry_after):
-                rest_until = time.monotonic() + retry_after
+                retry_at = time.monotonic() + retry_after
         raise CredentialError(
             f"the credential source failed: {complaint}",
             retry_after=retry_after if is_number(retry_after) else None,

@@ -1,4 +1,4 @@
-"""The watches that an endpoint has on one bucket: the current one, and any being made or ended."""
+"""Keeps one watch on a bucket, and replaces it without a gap."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class BucketWatches:
         self.created: str | None = None
         #: Whether the bucket's leader has entries that an empty replica would be missing.
         self._has_entries = False
-        #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic one.
+        #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic clock.
         self.begun = 0.0, 0.0
         #: The newest revision that any watch has delivered of each key, oldest first.
         self._revisions: dict[str, int] = {}
@@ -101,7 +101,7 @@ class BucketWatches:
         return watch
 
     def _deliver(self, entry: Entry) -> None:
-        # A watch that was only silent needs no successor, and nothing would try for one again.
+        # The old watch is delivering again, so a failure to replace it no longer matters.
         self._failure = None
         self._revisions[entry.key] = max(entry.revision, self._revisions.pop(entry.key, 0))
         if len(self._revisions) > _MAX_KEYS:

@@ -1,9 +1,14 @@
 """Whether the roster can be believed, and when silence says something about a peer.
 
-Silence from one peer counts against it only while others are being heard. Silence from all
-of them says that our own link is at fault: the view turns stale and nobody goes offline.
-On a link that only lags, peers are judged as of the moment that the watch has reached.
-Times are monotonic ms, those of the views included, until the roster cache converts them.
+A silent peer goes offline only while other peers are being heard. If all of them are silent, the
+fault is probably in our own link, so the view turns stale and nobody goes offline. On a link that
+only lags, peers are judged as of the entry that the watch has reached.
+
+For example, the TTL is 6 s, and a peer's last heartbeat arrives at 10 s. If other peers' heartbeats
+keep arriving until 17 s, that peer is offline. If nothing at all arrives until 30 s, the view is
+stale from 16 s, and the peer has until 36 s to be heard again.
+
+Times are monotonic ms, also in the views, until the roster cache converts them.
 """
 
 from __future__ import annotations
@@ -34,7 +39,8 @@ class PresenceView:
 CURRENT = PresenceView("current")
 UNPOPULATED = PresenceView("unpopulated")
 
-# How fast a steady lag is put down to the broker's clock, which may drift or be set.
+# A lag that persists may really be the broker's clock, which can drift or be set. So the estimated
+# offset between the clocks may grow by this fraction of the time that passes.
 _DRIFT = 0.01
 
 
@@ -44,57 +50,57 @@ class Freshness:
     def __init__(self, ttl: float) -> None:
         self._ttl = ttl
         self.populated = False
-        #: The bucket was empty, so silence is all that can be expected.
+        #: Whether the bucket was found empty, in which case silence does not make the view stale.
         self.holding = False
         self._connected_at = 0.0
-        self._last = 0.0
+        self._last_heard = 0.0
         self._lag = 0.0
         #: The least difference seen between our clock on receipt and the broker's on storing.
         self._offset = math.inf
         self._lost_at: float | None = None
-        self._spare_until = 0.0
+        self._grace_until = 0.0
         self._rebind_began = -math.inf
-        self._contact = -math.inf
-        #: Since when the bucket has been heard with no break, so that no peer can be catching up.
+        self._last_contact = -math.inf
+        #: Since when entries have been arriving with no gap longer than a TTL.
         self.unbroken_since = math.inf
 
     def connected(self, now: float) -> None:
         if self._lost_at is not None:
             # Peers may have lost the same broker, and need time to come back.
-            self._spare_until = now + self._ttl
+            self._grace_until = now + self._ttl
         self.populated = False
         self.holding = False
         self._connected_at = now
         self._rebind_began = now
-        self._contact = -math.inf
+        self._last_contact = -math.inf
         self.unbroken_since = now
         self._lost_at = None
-        self._last = 0.0
+        self._last_heard = 0.0
         self._lag = 0.0
         self._offset = math.inf
 
     def disconnected(self, now: float) -> None:
         if self._lost_at is None:
-            self._lost_at = min(now, self._last + self._ttl) if self._last else now
+            self._lost_at = min(now, self._last_heard + self._ttl) if self._last_heard else now
 
     def calibrate(self, now: float, broker_time: float) -> None:
         """Note what the broker's clock read, so that even the first entry's lag can be told."""
         self._offset = min(self._offset, now - broker_time)
 
     def heard(self, now: float, stored: float | None = None) -> float:
-        """Returns the moment by which to judge the entry, which is ``now`` less the link's lag.
+        """Record an entry's arrival, and return ``now`` less the link's lag.
 
-        ``stored`` is when the broker stored it, by its own clock. A read has none.
+        ``stored`` is when the broker stored the entry, by its own clock. A read passes None.
         """
-        silence = now - (self._last or self._connected_at)
+        silence = now - (self._last_heard or self._connected_at)
         if silence > self._ttl / 2:
-            # The broker may have been the one held up, so nobody is judged by the first to speak.
+            # The broker itself may have stalled, so give every peer time to be heard again.
             grace = self._ttl if silence > self._ttl else self._ttl / 4
-            self._spare_until = max(self._spare_until, now + grace)
-        if now - self._contact > self._ttl:
+            self._grace_until = max(self._grace_until, now + grace)
+        if now - self._last_contact > self._ttl:
             self.unbroken_since = now
-        self._contact = now
-        self._last = now
+        self._last_contact = now
+        self._last_heard = now
         self._lag = 0.0
         self.holding = False
         if stored:
@@ -105,23 +111,25 @@ class Freshness:
     def hold_empty(self) -> None:
         self.populated = True
         self.holding = True
-        self._last = 0.0
+        self._last_heard = 0.0
 
     def view(self, now: float) -> PresenceView:
         if not self.populated:
             return UNPOPULATED
         if self._lost_at is not None:
             return PresenceView("stale", self._lost_at)
-        if self.holding or now < self._last + self._ttl:
+        if self.holding or now < self._last_heard + self._ttl:
             return CURRENT
-        return PresenceView("stale", self._last + self._ttl if self._last else self._connected_at)
+        return PresenceView(
+            "stale", self._last_heard + self._ttl if self._last_heard else self._connected_at
+        )
 
     def doubtful_view(self, now: float) -> PresenceView:
-        return PresenceView("stale", self._last or now) if self.populated else UNPOPULATED
+        return PresenceView("stale", self._last_heard or now) if self.populated else UNPOPULATED
 
     def silence(self, now: float) -> float:
         """How long a watch has been silent, if that is over a TTL; else 0."""
-        silent = now - (self._last or self._rebind_began)
+        silent = now - (self._last_heard or self._rebind_began)
         return silent if silent > self._ttl and not self.holding else 0.0
 
     def claim_rebind(self, now: float) -> bool:
@@ -136,8 +144,8 @@ class Freshness:
 
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
-        # A grace counts only as far as we have listened to it, since our link may stall in it.
-        reached = min(now, self._last - self._lag)
-        if self.holding or reached < self._spare_until or not self.view(now).fresh:
+        # Our link may stall during a grace period, so only a later entry's arrival ends the period.
+        reached = min(now, self._last_heard - self._lag)
+        if self.holding or reached < self._grace_until or not self.view(now).fresh:
             return None
         return reached

@@ -69,12 +69,12 @@ def _differs(old: Json, new: Json) -> bool:
 
 
 class RosterState:
-    """The rows of the roster. None changes once it is stored, so other threads may have them."""
+    """The rows of the roster. A stored row is never mutated, so other threads may read it."""
 
     def __init__(self, ttl: float) -> None:
         self._ttl = ttl
         self.rows: dict[str, Json] = {}
-        # By folded name and liveness, since every restart can leave an offline namesake behind.
+        #: The ids by folded name and liveness, since restarts can leave many offline namesakes.
         self._ids: dict[tuple[str, bool], dict[str, None]] = {}
         self._ids_by_folded_id: dict[str, list[str]] = {}
         #: The monotonic time of each live peer's last heartbeat.
@@ -102,10 +102,10 @@ class RosterState:
     def _is_heartbeat(self, key: str, row: Json, stored: float, now: Moment) -> bool:
         if now.broker - stored > self._ttl:
             return False
-        # Either our clock or the broker's may be the wrong one, so a stamp must be old by both.
+        # Either our clock or the broker's may be wrong, so a stamp is old only if both say so.
         if min(now.broker, now.wall) - row["ts"] <= self._ttl:
             return True
-        # One old row may be a late one. A second shows a running peer whose clock is behind.
+        # One old stamp may be a delayed write. A second shows a running peer whose clock is behind.
         return self._behind.setdefault(key, stored) < stored
 
     def remove(self, key: str) -> Change | None:
@@ -183,24 +183,24 @@ class RosterState:
             return row
         else:
             self._unindex(key, before)
-        place = _place(row)
-        self._ids.setdefault(place, {})[key] = None
+        index_key = _index_key(row)
+        self._ids.setdefault(index_key, {})[key] = None
         if not is_live(row):
             self._heard.pop(key, None)
             self._offline[key] = len(jsontext.dump(row))
             self._offline_bytes += self._offline[key]
-            self._evict(self._ids[place])
+            self._evict(self._ids[index_key])
         return row
 
     def _unindex(self, key: str, row: Json) -> None:
-        place = _place(row)
-        del self._ids[place][key]
-        if not self._ids[place]:
-            del self._ids[place]
+        index_key = _index_key(row)
+        del self._ids[index_key][key]
+        if not self._ids[index_key]:
+            del self._ids[index_key]
         self._offline_bytes -= self._offline.pop(key, 0)
 
     def _evict(self, namesakes: dict[str, None]) -> None:
-        """Older namesakes go first, so that a job that runs often pushes out no other name."""
+        """Bound the offline rows. Evict the same name first, so a frequent job evicts no other."""
         while len(self._offline) > MAX_OFFLINE or self._offline_bytes > MAX_OFFLINE_BYTES:
             key = next(iter(namesakes if len(namesakes) > 1 else self._offline))
             self._unindex(key, self.rows.pop(key))
@@ -210,5 +210,5 @@ class RosterState:
                 del self._ids_by_folded_id[key.lower()]
 
 
-def _place(row: Json) -> tuple[str, bool]:
+def _index_key(row: Json) -> tuple[str, bool]:
     return names.fold(row["card"]["name"]), is_live(row)

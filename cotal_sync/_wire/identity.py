@@ -38,7 +38,7 @@ class Identity:
     lifecycle_uid: str | None
     role: str | None
     connection_id: str
-    #: We chose the lifecycle UID, so no other process shares the inbox or will inherit it.
+    #: Whether the address or lifecycle UID is random, so that no other process can read the inbox.
     private: bool = False
 
     @property
@@ -50,7 +50,7 @@ class Identity:
 
 
 def identify(wanted: IdentityOptions, credential: Credential | None, space: Space) -> Identity:
-    """Settle the identity, or raise CredentialError if an option contradicts the credential."""
+    """Work out the identity, or raise CredentialError if an option contradicts the credential."""
     if credential is None:
         return _open_identity(wanted)
     if credential.key is None:
@@ -147,6 +147,7 @@ def _tag(creds: Credential, name: str) -> str | None:
 def _agree(
     option: str, asked: str | None, granted: object, check: Callable[[object], str]
 ) -> str | None:
+    """The credential's value if it has one, and otherwise the option's. The two must not differ."""
     if granted is None:
         return asked
     if asked is not None and asked != granted:

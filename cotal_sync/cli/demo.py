@@ -15,7 +15,7 @@ _WORKERS = ("worker-1", "worker-2")
 _NUMBERS = (91, 360, 1001, 2027, 4096, 9999)
 _WORK_SECONDS = 0.1
 _THINKING_SECONDS = 0.4
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _CONVERSATION_ID = "ticket-17"
 
 
@@ -25,14 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with LocalMesh("demo") as mesh:
-        alice = mesh.connect("alice", channels=["general"], timeout=_PATIENCE)
+        alice = mesh.connect("alice", channels=["general"], timeout=_TIMEOUT)
         output.show(f"nats-server {alice.health()['server_version']} is up at {mesh.link}")
-        bob = mesh.connect("bob", channels=["general"], timeout=_PATIENCE)
+        bob = mesh.connect("bob", channels=["general"], timeout=_TIMEOUT)
         bob.on_dm(_count_words)
         bob.set_status("waiting", "counting words on request")
         for name in _WORKERS:
-            mesh.connect(name, role="factorizer", timeout=_PATIENCE).on_task(_factorize)
-        mesh.agent("stand-in", _play_agent, timeout=_PATIENCE)
+            mesh.connect(name, role="factorizer", timeout=_TIMEOUT).on_task(_factorize)
+        mesh.agent("stand-in", _play_agent, timeout=_TIMEOUT)
         _show_roster(alice)
         _show_post(alice, bob)
         _show_ask(alice)
@@ -80,7 +80,7 @@ def _show_post(alice: CotalEndpoint, bob: CotalEndpoint) -> None:
     output.show("\nA channel post")
     receipt = alice.multicast("general", "Good morning, everyone")
     output.show(f"  alice posted on #{receipt.message.channel}; the broker stored it")
-    with bob.receive(_PATIENCE) as post:
+    with bob.receive(_TIMEOUT) as post:
         output.show(f"  bob received from {post.sender.name}: {post.text}")
 
 
@@ -110,7 +110,7 @@ def _show_conversation(alice: CotalEndpoint) -> None:
     for question in ("Which word in this question is the longest?", "And in this shorter one?"):
         output.show(f"  alice asked: {question}")
         began = time.monotonic()
-        for reply in chat.send(question).stream(_PATIENCE):
+        for reply in chat.send(question).stream(_TIMEOUT):
             output.show(f"    {time.monotonic() - began:.1f} s  {reply.sender.name}: {reply.text}")
     turns = alice.conversation("stand-in", id=_CONVERSATION_ID).turns
     replies = sum(len(turn.replies()) for turn in turns)

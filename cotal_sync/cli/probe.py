@@ -27,7 +27,7 @@ class Probe:
         self.identity, self.credential = self._sessions.login()
         self.store = self._sessions.config.store
         self.grants = endpoint.grants
-        #: A bearer lists no permissions, so its profile has to speak for them.
+        #: A bearer lists no permissions, so they are inferred from its profile.
         self.is_bearer = self.credential is not None and self.credential.key is None
 
     def may_publish(self, subject: str, bearers: tuple[str, ...] = ("agent",)) -> bool:
@@ -58,7 +58,7 @@ class Probe:
         return self.space.delivery_subject("dm", self.identity.id, "*.*")
 
     def roster(self) -> Roster | None:
-        """The roster, or None if it may not be read or cannot be believed."""
+        """The roster, or None if it may not be read or is not current."""
         stream = self.space.bucket_stream("presence")
         watch = subjects.consumer_create(stream, "any", self.space.key_subject("presence", ">"))
         if not all(
@@ -67,11 +67,11 @@ class Probe:
             return None
         if self.info(subjects.stream_info(stream)) is None:
             return None
-        # A watch would leave its consumer behind, so it is for those who may not read once.
+        # Prefer a Direct Get, since a watch may leave its consumer behind.
         if self.may_publish(subjects.direct_get(stream)):
             roster = self.endpoint.roster()
         elif self.is_bearer:
-            return None  # It cannot tell whether it may delete that consumer, and would try.
+            return None  # It would try to delete the watch's consumer, which may be refused.
         else:
             with self._target.onlooker() as watcher:
                 roster = watcher.roster()

@@ -70,7 +70,7 @@ def connect(endpoint: CotalEndpoint) -> None:
 
 
 class Target:
-    """A command's mesh and login. A link shuts the variables out: their login is for another mesh.
+    """A command's mesh and login. With a link, the ``COTAL_*`` variables are ignored.
 
     A command that ``only_looks`` neither sends nor takes a message, so it cannot harm an agent
     whose shell it is run from.

@@ -18,9 +18,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cotal_sync.testing._agent import AgentTurn, StandInAgent
-    from cotal_sync.testing._callout import Bearer
     from cotal_sync.testing._mesh import LocalMesh
-    from cotal_sync.testing._minting import Minted
+    from cotal_sync.testing._minting import Bearer, Minted
     from cotal_sync.testing._peers import ScriptedPeer
     from cotal_sync.testing._stand_in_manager import StandInManager
     from cotal_sync.testing._stand_in_service import StandInService
@@ -28,7 +27,7 @@ else:
     # pytest imports this package for its plugin on every run, so nothing loads until it is used.
     _MODULE_OF = {
         "AgentTurn": "_agent",
-        "Bearer": "_callout",
+        "Bearer": "_minting",
         "LocalMesh": "_mesh",
         "Minted": "_minting",
         "ScriptedPeer": "_peers",

@@ -42,12 +42,12 @@ class _EndpointTracker:
             self._endpoints.append(endpoint)
 
     def note_failure(self, space: str, error: BaseException) -> None:
-        # Only the first counts, since the handler is retried and will raise again.
+        # Only the first failure counts, since the handler is retried and will raise again.
         if space == self._space and self._failure is None:
             self._failure = error
 
     def stop_endpoints(self) -> None:
-        """Stop them all, or they would go on dialling a port that a later broker may be given."""
+        """Stop the endpoints, or they would keep dialling a port that a later broker may get."""
         with contextlib.ExitStack() as stops:
             for endpoint in self._endpoints:
                 stops.callback(endpoint.stop, _STOP_TIMEOUT)
@@ -72,7 +72,7 @@ class _EndpointTracker:
 
 
 class _Redirection:
-    """The move to a test's mesh of every endpoint whose code names none, and the move back."""
+    """Moves each endpoint whose code names no mesh to the test's mesh, and back afterwards."""
 
     def __init__(self, mesh: LocalMesh) -> None:
         self._mesh = mesh
@@ -105,7 +105,8 @@ class _Redirection:
             elif was_peer:
                 sessions.start(None)
 
-        # One that was made in the test may be a module's, first imported there, for later tests.
+        # Restore even an endpoint that was made during the test. It may belong to a module that was
+        # first imported there, and that later tests will use.
         self._undo.callback(switch, original)
         switch(moved)
 

@@ -21,13 +21,11 @@ from cotal_sync._wire.names import Space
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import BadMessageError, BrokerUnreachableError, UsageError
 from cotal_sync.testing._agent import Script, StandInAgent
-from cotal_sync.testing._authority import Authority
+from cotal_sync.testing._authority import Authority, KeyPair
 from cotal_sync.testing._broker import HOST, Broker, find_server, free_port
-from cotal_sync.testing._callout import Bearer, Issuer
 from cotal_sync.testing._connections import BackgroundClient, Dialer
 from cotal_sync.testing._daemon import StandInDaemon
-from cotal_sync.testing._keys import KeyPair
-from cotal_sync.testing._minting import Minted
+from cotal_sync.testing._minting import Bearer, Issuer, Minted
 from cotal_sync.testing._peers import Answer, ScriptedPeer
 from cotal_sync.testing._profiles import Holder, make_holder
 from cotal_sync.testing._provisioner import Provisioner

@@ -121,7 +121,7 @@ class ScriptedPeer(Recorder):
             delivery.reply(data=answer)
 
     def _wait_out_delay(self, delivery: Delivery) -> bool:
-        """Sleep for the delay. Returns False as soon as the peer stops, to hold up no test."""
+        """Sleep for the delay. Returns False early if the peer is stopped."""
         deadline = time.monotonic() + self._delay
         while (left := deadline - time.monotonic()) > 0:
             if delivery.stopping:

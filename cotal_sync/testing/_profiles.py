@@ -19,7 +19,7 @@ from cotal_sync._wire.services.values import check_command, check_endpoint
 
 @frozen
 class Holder:
-    """The holder of a credential and its rights, less the rows that start with a ``without``."""
+    """A credential's holder and rights. ``without`` has prefixes of the rows to leave out."""
 
     profile: str
     owner: str

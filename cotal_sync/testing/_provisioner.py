@@ -59,7 +59,7 @@ class Provisioner:
         await self.put(conn, "accepted", key, {"version": 1, "ref": ref})
 
     async def _record_acl(self, conn: Connection, holder: Holder) -> None:
-        """Record what a holder may read. It replaces older lifecycles: the daemon needs one ACL."""
+        """Record what a holder may read, and purge its older rows: the daemon needs exactly one."""
         stream = self._space.bucket_stream("acl")
         prefix = self._space.key_subject("acl", f"{holder.id}.")
         for uid in await batches.read_bucket(conn, stream, prefix, lambda _, row: row):

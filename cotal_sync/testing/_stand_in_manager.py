@@ -17,8 +17,14 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import Space
 from cotal_sync.testing._agent import Script, StandInAgent
 from cotal_sync.testing._connections import Dialer
-from cotal_sync.testing._responder import Command, Request, canonical, digest, refusal
-from cotal_sync.testing._stand_in_service import StandInService
+from cotal_sync.testing._stand_in_service import (
+    Command,
+    Request,
+    StandInService,
+    canonical,
+    digest,
+    refusal,
+)
 
 _READINESS_MS = 30_000
 _TEXT = {"type": "string", "minLength": 1}

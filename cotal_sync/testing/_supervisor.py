@@ -1,6 +1,6 @@
-"""A script that runs a broker, and kills it if the process that wanted it dies.
+"""A script that runs a broker, and kills the broker if its own parent dies.
 
-Arguments: that process's id, the folder to remove in that case, and the broker's command.
+Arguments: the parent's process id, the folder to remove in that case, and the broker's command.
 """
 
 import os

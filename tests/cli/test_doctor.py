@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cotal_sync.cli import checks
+from cotal_sync.cli import doctor as doctor_module
 from tests.support.tls import Certificates
 
 CHECKS = ["credential", "grants", "broker", "clock", "consumers", "inbox", "tasks", "queues"]
@@ -208,7 +208,9 @@ def test_a_private_ca_can_be_trusted_from_the_command_line(
 def test_a_skewed_clock_is_measured_against_the_brokers(doctor, mesh, monkeypatch):
     mesh.connect("set-up")
     for skew, words in ((630, "10m ahead of"), (-630, "10m behind")):
-        monkeypatch.setattr(checks, "time", SimpleNamespace(time=lambda s=skew: time.time() + s))
+        monkeypatch.setattr(
+            doctor_module, "time", SimpleNamespace(time=lambda s=skew: time.time() + s)
+        )
         clock = doctor(mesh.link)["clock"]
         assert clock["status"] == "warn" and clock["detail"].startswith(words)
 

@@ -4,8 +4,7 @@ import json
 import re
 import time
 
-from cotal_sync.testing._authority import Authority
-from cotal_sync.testing._keys import KeyPair
+from cotal_sync.testing._authority import Authority, KeyPair
 from cotal_sync.testing._profiles import Holder, permissions
 
 UID = "a" * 26

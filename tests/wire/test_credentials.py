@@ -10,7 +10,7 @@ from cotal_sync._wire.credentials import MAX_CREDENTIAL, parse_bearer, parse_cre
 from cotal_sync._wire.identity import IdentityOptions, describe_grants, identify
 from cotal_sync._wire.names import Space
 from cotal_sync.errors import CredentialError
-from cotal_sync.testing._keys import KeyPair, creds_text
+from cotal_sync.testing._authority import KeyPair, creds_text
 from tests.support.logins import OWNER, UID, Creds, make_bearer, shows_part_of
 
 CREDS = Creds("dm-reader", expires=2_000_000_000)

@@ -13,7 +13,7 @@ from cotal_sync._wire.identity import (
 )
 from cotal_sync._wire.names import Space
 from cotal_sync.errors import CredentialError
-from cotal_sync.testing._keys import KeyPair
+from cotal_sync.testing._authority import KeyPair
 from tests.support.logins import AUTHORITY, OWNER, UID, Creds, make_bearer
 
 MAIN = Space("main")

@@ -42,6 +42,7 @@ class Memberships:
             self._requests[channel] = self._ctx.scope.spawn(self._join(conn, channel))
 
     async def why_live_only(self, channel: str, timeout: float) -> str | None:
+        """Wait for the daemon's first answer. Returns None if the membership is durable."""
         await self._answered.wait_for(lambda: channel in self._reasons, timeout)
         return self._reasons.get(channel, "the delivery daemon has not answered yet")
 
@@ -51,14 +52,14 @@ class Memberships:
             try:
                 await self._daemon.leave(conn, channel, self._granted.get(channel))
             except BaseException:
-                if was_requesting and channel in self._reasons:  # It stays joined.
+                if was_requesting and channel in self._reasons:  # The channel stays joined.
                     self._requests[channel] = self._ctx.scope.spawn(self._join(None, channel))
                 raise
         self._granted.pop(channel, None)
         self._reasons.pop(channel, None)
 
     def keep_leaving(self, channel: str) -> None:
-        """End the membership of a channel that the broker has taken away."""
+        """End the membership of a channel that the credential may no longer read."""
         self._cancel_request(channel)
         self._reasons.pop(channel, None)
         if self._can_be_durable(channel):

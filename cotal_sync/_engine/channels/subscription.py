@@ -300,7 +300,7 @@ class ChannelSubscription:
         return await self._history.read(conn, self._subject, info, start, new_page())
 
     async def _read_gap(self, conn: Connection, gap: _GapRead) -> bool:
-        """Deliver history page by page, and then the held posts. Returns False if it stops early."""
+        """Deliver history in pages, and then the held posts. Returns False if it stops early."""
         while True:
             must_read = gap.unread or self._held.left_out or self._must_reread
             if must_read and not await self._read_page(conn, gap):

@@ -22,7 +22,8 @@ async def probe(ctx: Context, plane: Plane, timeout: float) -> Liveness:
     subject = ctx.space.liveness_subject(plane, ctx.identity.id)
     if ctx.exclusions()(subject):
         return Liveness(plane, "unknown")
-    # A refused reply subscription ends the probe, and the refusal of the request may come later.
+    # The broker may refuse the request after the probe has already ended on the refusal of its
+    # reply subscription. Claim that second refusal, so that it is not reported as an error.
     conn.refusal_owners[subject] = lambda _: None
     try:
         reply = await conn.request(subject, timeout=timeout, reply_beneath=True)
@@ -33,7 +34,7 @@ async def probe(ctx: Context, plane: Plane, timeout: float) -> Liveness:
     return read_answer(plane, reply.body)
 
 
-class _State:
+class _StateReader:
     """A user's ``read_state``, whose calls never overlap, even across connections."""
 
     def __init__(self, ctx: Context, read_state: Callable[[], object]) -> None:
@@ -54,21 +55,23 @@ class Responders:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._states: dict[str, _State] = {}
+        self._states: dict[str, _StateReader] = {}
         self._serving: dict[str, tuple[Connection, str, asyncio.Task[None]]] = {}
 
     async def serve(self, plane: str, read_state: Callable[[], object]) -> None:
-        await self._listen(self._ctx.connections.connected(), plane, _State(self._ctx, read_state))
+        await self._listen(
+            self._ctx.connections.connected(), plane, _StateReader(self._ctx, read_state)
+        )
 
     async def bind(self, conn: Connection) -> None:
         for plane, state in list(self._states.items()):
             await self._listen(conn, plane, state)
 
-    async def _listen(self, conn: Connection, plane: str, state: _State) -> None:
+    async def _listen(self, conn: Connection, plane: str, state: _StateReader) -> None:
         probes: asyncio.Queue[str] = asyncio.Queue(_MAX_QUEUED_PROBES)
 
         def on_probe(subject: str, reply: str, _headers: bytes, _body: bytes) -> None:
-            # Otherwise a peer could have us publish, with our rights, wherever it likes.
+            # Without this check, a peer could make us publish wherever our credential allows.
             if not reply.startswith(f"{subject}.reply."):
                 self._ctx.warn(
                     "probe-dropped",
@@ -76,7 +79,7 @@ class Responders:
                     "is not beneath it",
                 )
                 return
-            with contextlib.suppress(asyncio.QueueFull):  # The prober grades silence unknown.
+            with contextlib.suppress(asyncio.QueueFull):  # The prober then reports unknown.
                 probes.put_nowait(reply)
 
         subject = self._ctx.space.liveness_subject(plane, "*.*")
@@ -91,7 +94,9 @@ class Responders:
         await conn.flush()
 
 
-async def _answer(conn: Connection, plane: str, state: _State, probes: asyncio.Queue[str]) -> None:
+async def _answer(
+    conn: Connection, plane: str, state: _StateReader, probes: asyncio.Queue[str]
+) -> None:
     instance = str(uuid.uuid4())
     while True:
         reply = await probes.get()

@@ -1,4 +1,9 @@
-"""Who a name means, and when the roster is good enough to say that it means nobody."""
+"""Looks display names up in the roster, and decides when a miss is final.
+
+A running peer can be missing from the roster: rows expire while a broker is paused, and a restart
+loses them all. So a name is called unknown only when the roster is current, the bucket has not just
+been wiped, and this endpoint has listened for long enough to hear every running peer.
+"""
 
 from __future__ import annotations
 
@@ -26,13 +31,13 @@ _SNAPSHOT_WAIT = 1.0
 _LOOK_AGAIN = 0.25
 #: Seconds within which a peer that has noticed an outage is back: it redials at least every 5.
 _RETURN_TIME = 6.0
-#: After a wipe, peers get this many TTLs, since one whose link died silently has yet to notice.
+#: After a wipe, peers get this many TTLs, since a silently dead link takes time to notice.
 _TTLS_AFTER_WIPE = 4
 #: Seconds that may pass between the streams and the bucket when a space is set up.
 _SET_UP_TIME = 1.0
 _IDS_LISTED = 5
 #: A peer whose creds were minted again has only offline rows for a moment, one for each old id.
-_SUCCESSOR_WAIT = 2.0
+_NEW_ID_WAIT = 2.0
 
 
 class NameResolver:
@@ -100,7 +105,7 @@ class NameResolver:
         """The error for a send whose deadline came while it was waiting in ``look_up``."""
         missing = self._missing(name, mentions)
         populated = self._cache.freshness.populated
-        # Until it is checked, a roster looks fresh even if its watch is lost or its bucket wiped.
+        # A roster looks fresh for a while after its watch is lost, so require a recent check.
         is_current = monotonic() - self._judged_at < 2 * _LOOK_AGAIN
         if missing and populated and is_current and self._is_trusted() and self._has_listened():
             return self._unknown_peer(missing)
@@ -125,25 +130,25 @@ class NameResolver:
     async def look_up(self, name: str, mentions: tuple[str, ...]) -> str:
         """Check the mentions, and give the id for the name, if there is one.
 
-        It waits for as long as a miss proves nothing, or the name's holders are all offline with
-        inboxes that nobody will read. The caller's deadline ends that.
+        This waits while a miss is not final, and while the name's holders are all offline with
+        inboxes that nobody will read. The caller's deadline ends the wait.
         """
 
         def all_live() -> bool:
             found = not name or self._roster.sole_holder(name, self._own_id) is not None
             return found and not self._unknown(mentions)
 
-        undecided_until = monotonic() + _SUCCESSOR_WAIT
+        undecided_until = monotonic() + _NEW_ID_WAIT
         while True:
             self._watch.need()
             conn = await self._ctx.connections.connection()
             try:
-                # Only a look that begins after the listening can have every running peer in it.
+                # Check this before the refresh, which must include all that the wait was for.
                 had_listened = self._has_listened()
-                doubt = await self._refresh(conn, all_live)
+                read_error = await self._refresh(conn, all_live)
                 if missing := self._missing(name, mentions):
-                    if doubt:
-                        raise copy.copy(doubt)
+                    if read_error:
+                        raise copy.copy(read_error)
                     is_final = await self._is_miss_final(conn)
                     if is_final and had_listened and missing == self._missing(name, mentions):
                         raise self._unknown_peer(missing)
@@ -167,7 +172,7 @@ class NameResolver:
         return is_missing or jetstream.is_transient(error)
 
     async def _refresh(self, conn: Connection, all_live: Callable[[], bool]) -> CotalError | None:
-        """Bring the roster up to date, or return why not. Names seen earlier pass even then."""
+        """Update the roster, or return the error. Names that were seen earlier still resolve."""
         try:
             if self._cache.watching:
                 await self._watch.started()
@@ -205,11 +210,7 @@ class NameResolver:
         return await jetstream.find(conn, subject) is not None
 
     async def _is_miss_final(self, conn: Connection) -> bool:
-        """Whether every running peer has had the time to put its row in the bucket.
-
-        Rows expire while a broker is paused, and a restart loses them all. A newcomer cannot see
-        that either has happened, so it listens for a while before it believes a miss.
-        """
+        """Whether every running peer has had the time to put its row in the bucket."""
         space = self._ctx.space
         bucket = await jetstream.find(conn, subjects.stream_info(space.bucket_stream("presence")))
         age = math.inf
@@ -223,7 +224,7 @@ class NameResolver:
     def _has_listened(self) -> bool:
         """Whether the bucket has been heard for long enough that no running peer is missing."""
         listened = (steady_ms() - self._cache.freshness.unbroken_since) / 1000
-        # Where others are being heard, one more heartbeat of theirs is enough to wait for.
+        # If other peers are being heard, the broker is well, so one heartbeat interval is enough.
         return listened >= self._return_time / (2.5 if self._others_are_live() else 1)
 
     def _others_are_live(self) -> bool:

@@ -36,7 +36,7 @@ from cotal_sync.errors import (
 RowSource = Callable[[int, bool], Json]
 
 #: JetStream's codes for a write that expected another revision.
-_OVERTAKEN = (10071, 10164)
+_WRONG_REVISION = (10071, 10164)
 _GUARDED_TRIES = 10
 _WATCH_WAIT = 0.1
 
@@ -65,7 +65,7 @@ class PresenceWriter:
         self._may_read = True
 
     async def bind(self, conn: Connection, *, first: bool) -> None:
-        """Only the first write must work. Later, messages matter more than the roster does."""
+        """Start the heartbeats. A failed write fails the first bind, but never a reconnect."""
         self._conn = conn
         self._may_read = not self._ctx.exclusions()(subjects.direct_get(self._stream))
         self._health = WriteHealth(self._ctx.space.bucket("presence"), self._ttl * 1000)
@@ -106,7 +106,7 @@ class PresenceWriter:
         listed = self._shared.observe(row, entry.revision, entry.stored, now.broker - now.steady)
         self._observed.notify_all()
         if self._conn and not (listed or entry.replayed):
-            # A sibling has written without knowing of us, and could yet say that we are offline.
+            # A sibling's row omits this process, so its stop would show us offline. Write at once.
             self._beat(self._conn)
 
     async def write(self, conn: Connection, timeout: float = REQUEST_TIMEOUT) -> None:
@@ -139,14 +139,14 @@ class PresenceWriter:
             try:
                 return await self._store(conn, guard.encode(), deadline, offline=offline)
             except BrokerError as error:
-                if not jetstream.has_code(error, *_OVERTAKEN):
+                if not jetstream.has_code(error, *_WRONG_REVISION):
                     raise
             await asyncio.sleep(random.uniform(0, 0.01 * attempt))
-            await self._learn(conn, revision)
+            await self._read_newer_row(conn, revision)
             if not offline and conn is not self._conn:
-                # A late try must not land behind the offline record.
+                # A retry now could overwrite the offline record.
                 raise NotConnectedError("the connection is being closed")
-        # A row that may flap is better than none.
+        # Write unguarded. That may briefly undo a sibling's change, but keeps the row alive.
         return await self._store(conn, b"", deadline, offline=offline)
 
     def _may_have_siblings(self) -> bool:
@@ -158,7 +158,7 @@ class PresenceWriter:
             return bool(self._shared.others)
         return self._may_have_siblings() and (self._may_read or self._cache.watching)
 
-    async def _learn(self, conn: Connection, revision: int) -> None:
+    async def _read_newer_row(self, conn: Connection, revision: int) -> None:
         """Find out what has been written since ``revision``."""
         shared = self._shared
         if not self._may_read:

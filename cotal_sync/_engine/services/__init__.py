@@ -1,1 +1,1 @@
-"""Describes and calls services, and follows the manager's spawns. Loaded at first use."""
+"""Describes and calls services, and follows the manager's spawns."""

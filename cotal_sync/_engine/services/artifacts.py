@@ -61,7 +61,7 @@ class ArtifactStore:
 
 
 class ContractReader:
-    """One reading of a contract, within the limits on its size. Its values are its own copies."""
+    """One read of a contract, within the size limits. It shares no parsed value with others."""
 
     def __init__(self, ctx: Context, store: ArtifactStore) -> None:
         self._ctx = ctx
@@ -117,7 +117,7 @@ class ContractReader:
         return cluster
 
     async def _schema(self, digest: str) -> Any:
-        """The root of a closure, once every document that it leads to has been verified."""
+        """A schema's root document, once every document that it refers to has been verified."""
         root, members = await self._manifest(digest)
         seen = {root}
         level = [root]

@@ -12,7 +12,7 @@ from cotal_sync._engine.services.requests import Requester
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.services import contracts, envelopes, replies
+from cotal_sync._wire.services import contracts, envelopes
 from cotal_sync._wire.services.envelopes import Reply
 from cotal_sync._wire.services.values import (
     Incarnation,
@@ -57,7 +57,7 @@ class ServiceClient:
         self._splits = 0
 
     async def describe(self, endpoint: str, instance: str | None, deadline: float) -> Description:
-        """Always asks, since a cached answer says nothing of whether the service is still up."""
+        """Read a service's whole contract. This skips the cache, to show that the service is up."""
         service = await self._describe(endpoint, instance, deadline)
         reader = ContractReader(self._ctx, self._store)
         commands = await reader.commands(service.declared.values())
@@ -78,7 +78,7 @@ class ServiceClient:
         self._resolved.pop(endpoint, None)
 
     async def resolve(self, call: Invocation, needs: set[str], deadline: float) -> Resolved:
-        """A cached answer serves only if it has the commands, since they may be new."""
+        """Describe a service, unless a cached description has the commands that it ``needs``."""
         if call.instance:
             return await self._describe(call.endpoint, call.instance, deadline)
         # Calls that start together share one describe.
@@ -86,30 +86,35 @@ class ServiceClient:
             service = self._resolved.get(call.endpoint)
             if service is None or not needs <= service.declared.keys():
                 service = await self._describe(call.endpoint, None, deadline)
-            # A call bound to any other instance is sure to be refused, and would use up a repair.
-            for _ in range(replies.MAX_REPAIRS):
+            # Only the host has the target, so describe again until the host is who answers.
+            for _ in range(envelopes.MAX_RESENDS):
                 if call.host in (None, service.responder.instance_id):
                     break
                 service = await self._describe(call.endpoint, None, deadline)
             return service
 
     async def invoke(self, call: Invocation, state: CallState) -> Reply:
-        """The reply of a command that succeeded."""
+        """Call a command, and return its reply if it succeeded.
+
+        The call is bound to the incarnation that answered the describe, but the broker gives it to
+        any instance. Another instance refuses it without running it. The service is then described
+        again, and the call is sent again.
+        """
         await self.requester.check_granted(call)
-        repairs = 0
+        resends = 0
         repeated = False
         unmapped = None
         while True:
             service, fitted = await self._prepare(call, state)
             bind = service.responder
             reply = await self.requester.call(fitted, service.declared[call.command], bind, state)
-            verdict = replies.judge(reply, bind)
+            verdict = envelopes.judge(reply, bind)
             if verdict == "answered":
                 return self._result(reply, call)
             self.forget(call.endpoint)
             if verdict == "other-incarnation":
-                if repeated or not replies.is_read(call):
-                    raise replies.other_incarnation_error(reply, bind, call)
+                if repeated or not envelopes.is_read(call):
+                    raise envelopes.other_incarnation_error(reply, bind, call)
                 repeated = True
                 continue
             refusal = envelopes.error_of(reply, call)
@@ -117,10 +122,10 @@ class ServiceClient:
                 if reply.responder.instance_id in (call.instance, call.host):
                     raise refusal
                 unmapped = refusal
-            if repairs == replies.MAX_REPAIRS:
-                # An instance that looked for the target says more than one that did not.
+            if resends == envelopes.MAX_RESENDS:
+                # Prefer the refusal of an instance that looked for the target: it says more.
                 raise unmapped or refusal
-            repairs += 1
+            resends += 1
             state.refusal = unmapped or refusal
             state.may_have_run = False
             self._report_split(call, reply, bind if verdict == "bind-refused" else None)
@@ -128,7 +133,7 @@ class ServiceClient:
     async def _prepare(self, call: Invocation, state: CallState) -> tuple[Resolved, Invocation]:
         """Describe the service if need be, and check the call against its verified contract."""
         try:
-            # Without goal-result, a goal's end could be missed for good.
+            # A spawn's events can be lost, so it also needs goal-result to learn how it ended.
             needs = {call.command, "goal-result"} if state.goal_id else {call.command}
             service = await self.resolve(call, needs, state.deadline)
             if call.command not in service.declared:

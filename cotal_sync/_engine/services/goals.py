@@ -1,4 +1,4 @@
-"""Follows one goal of the manager to its end, by its events and by asking for its record."""
+"""Follows a spawn, which the manager calls a goal, by its events and by polling its record."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class GoalFollower:
             conn.unsubscribe(sid)
 
     async def wait(self) -> GoalEnd:
-        # Side by side, so that an event ends the wait even while a read goes unanswered.
+        # Poll in a task, so that an event ends the wait even while a poll goes unanswered.
         reading = self._ctx.scope.task(self._keep_reading())
         try:
             await asyncio.wait([self._end, reading], return_when=asyncio.FIRST_COMPLETED)
@@ -83,7 +83,7 @@ class GoalFollower:
                 conn = await self.subscribe()
                 data = await self._read()
             except CotalError as error:
-                if not _may_pass(error):
+                if not _is_temporary(error):
                     raise ServiceError(
                         f"cannot learn how the spawn went: {error}",
                         code="unavailable",
@@ -102,7 +102,10 @@ class GoalFollower:
         return reply.data
 
     async def _pause(self, conn: Connection) -> None:
-        """Until the connection is lost, or half the time has gone, so the last read is in time."""
+        """Sleep until the next poll, or until the connection is lost.
+
+        The pause is at most half of the remaining time, so that a poll comes near the deadline.
+        """
         now = monotonic()
         until = now + min(_LONGEST_PAUSE, (self._state.deadline - now) / 2)
         await asyncio.sleep(_SHORTEST_PAUSE)
@@ -110,7 +113,7 @@ class GoalFollower:
             await asyncio.sleep(_SHORTEST_PAUSE)
 
 
-def _may_pass(error: CotalError) -> bool:
+def _is_temporary(error: CotalError) -> bool:
     """Whether a read failed only because the link or the manager is down for now."""
-    unheard = isinstance(error, ServiceError) and error.instance_id is None
-    return is_transient(error) or (unheard and error.code == "unavailable")
+    is_unanswered = isinstance(error, ServiceError) and error.instance_id is None
+    return is_transient(error) or (is_unanswered and error.code == "unavailable")

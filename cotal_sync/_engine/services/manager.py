@@ -52,7 +52,7 @@ class ManagerClient:
         self._tracker = tracker
 
     async def spawn(self, args: Json, state: CallState, *, extend: bool) -> Hosted:
-        """With ``extend``, the deadline moves out to cover the manager's readiness window."""
+        """Start an agent. With ``extend``, wait for as long as the manager gives it to join."""
         follower = GoalFollower(self._ctx, self._client, state)
         try:
             submission = self._submit(args, state, follower, extend=extend)
@@ -71,14 +71,15 @@ class ManagerClient:
         assert state.goal_id
         call = Invocation(MANAGER, "spawn", request_id=state.goal_id)
         await self._client.requester.check_granted(call)
-        # The long default is for the agent to start, not for learning that there is no manager.
+        # A spawn's long default timeout is for the agent to start. Finding the manager gets the
+        # endpoint's usual timeout.
         found_by = monotonic() + self._ctx.settings.timeout
         finding = self._client.resolve(call, {"spawn"}, state.deadline)
         await (_until(min(found_by, state.deadline), finding) if extend else finding)
         await follower.subscribe()
         _, caller = await self._client.requester.ready()
         if self._ctx.authed and caller.generation is None:
-            # A spawner that is not issued can hand on no channel, not even the one for events.
+            # Only a credential that a manager issued can grant channels, even the events channel.
             args = {"events": False} | args
         try:
             reply = await self._client.invoke(call._replace(args=jsontext.to_text(args)), state)
@@ -113,7 +114,7 @@ class ManagerClient:
         return agent, end.instance_id
 
     async def _await_live(self, agent_id: str) -> None:
-        """By its id, since another peer may have the agent's name."""
+        """Wait for the agent's row by id, since another peer may have the same name."""
         while True:
             # This returns once the roster is fresh, and has any live row.
             await self._resolver.wait_for_peer(None, None, skip_self=True)
@@ -122,7 +123,7 @@ class ManagerClient:
             await asyncio.sleep(_ROSTER_INTERVAL)
 
     async def list_agents(self, instance: str | None, state: CallState) -> list[AgentInfo]:
-        """A manager lists only its own agents, and only the roster tells of the other managers."""
+        """List the agents. A manager lists only its own, so also ask the others in the roster."""
         reply = await self._client.invoke(Invocation(MANAGER, "ps", instance=instance), state)
         agents = manager.read_rows(reply.data, self._ctx.identity.owner)
         if instance is None:
@@ -135,11 +136,13 @@ class ManagerClient:
         return agents
 
     async def _agents_of(self, host: str, state: CallState) -> list[AgentInfo]:
-        """Nothing, if that manager does not answer. An agent's row can outlive its manager."""
-        call = await self._aimed_at(Invocation(MANAGER, "ps"), host)
-        patience = min(_OTHER_MANAGER_WAIT, (state.deadline - monotonic()) / 2)
+        """One manager's agents, or none if it is silent: an agent can outlive its manager."""
+        call = await self._addressed_to(Invocation(MANAGER, "ps"), host)
+        timeout = min(_OTHER_MANAGER_WAIT, (state.deadline - monotonic()) / 2)
         try:
-            reply = await with_timeout(patience, self._client.invoke(call, state), "asking it")
+            reply = await with_timeout(
+                timeout, self._client.invoke(call, state), "asking that manager"
+            )
             if reply.responder.instance_id == host:
                 return manager.read_rows(reply.data, self._ctx.identity.owner)
             why = "only other managers answered"
@@ -153,7 +156,7 @@ class ManagerClient:
         return []
 
     async def inspect(self, name: str, state: CallState) -> Hosted:
-        """A manager knows only its own agents, so a miss is taken to the one that has it."""
+        """Find an agent. If the manager that answers does not run it, ask the manager that does."""
         call = Invocation(MANAGER, "inspect", jsontext.to_text({"name": name}))
         try:
             reply = await self._client.invoke(call, state)
@@ -163,7 +166,7 @@ class ManagerClient:
             host = manager.named_sibling(error) or self._host_in_roster(name)
             if host is None or error.instance_id in (None, host):
                 raise
-            reply = await self._client.invoke(await self._aimed_at(call, host), state)
+            reply = await self._client.invoke(await self._addressed_to(call, host), state)
         agent = manager.read_row(reply.data, self._ctx.identity.owner)
         return agent, reply.responder.instance_id
 
@@ -171,8 +174,11 @@ class ManagerClient:
         rows = self._roster.roster.named(fold(name), self._ctx.identity.id, live=True)
         return next(filter(None, map(_host_of, rows)), None)
 
-    async def _aimed_at(self, call: Invocation, host: str | None) -> Invocation:
-        """The call pinned to one manager, or bound to it if the credential cannot pin."""
+    async def _addressed_to(self, call: Invocation, host: str | None) -> Invocation:
+        """The call on one manager's own subject, if the credential may publish there.
+
+        Otherwise it goes on the shared subject, and is repeated until it reaches that manager.
+        """
         requester = self._client.requester
         _, caller = await requester.ready()
         pinned = call._replace(instance=host)
@@ -183,11 +189,11 @@ class ManagerClient:
     ) -> None:
         args = jsontext.to_text({"graceful": graceful})
         call = Invocation(MANAGER, "despawn", args, target)
-        await self._client.invoke(await self._aimed_at(call, host), state)
+        await self._client.invoke(await self._addressed_to(call, host), state)
 
 
 def _host_of(row: Json) -> str | None:
-    """The manager instance that runs a peer, by the peer's own word."""
+    """The manager instance that runs a peer, according to the peer's card."""
     meta = row["card"].get("meta")
     return manager.read_instance(meta.get(manager.INSTANCE_META)) if type(meta) is dict else None
 

@@ -53,14 +53,14 @@ def lacks_grant(call: Invocation, operation: str, subject: str) -> ServiceError:
 
 
 class Requester:
-    """The sender of single requests, as whichever caller each connection's credential is."""
+    """Sends single requests to services, as the caller that the connection's credential names."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._issued: tuple[Connection, Caller] | None = None
 
     async def ready(self) -> tuple[Connection, Caller]:
-        """An open connection, and who it calls as."""
+        """An open connection, and the identity under which it calls services."""
         return await self._ctx.connections.retrying(self._identify)
 
     async def _identify(self, conn: Connection) -> tuple[Connection, Caller]:
@@ -79,7 +79,7 @@ class Requester:
         return self._issued
 
     def refusal(self, caller: Caller, call: Invocation) -> ServiceError | None:
-        """What the broker is known to say to the call. A bearer does not list its rights."""
+        """The error for a call that the credential is known not to allow. A bearer gives None."""
         if credential := self._ctx.credential:
             if credential.pub.excludes(subject := caller.request_subject(call, "*")):
                 return lacks_grant(call, "publish", subject)
@@ -88,10 +88,10 @@ class Requester:
         return None
 
     async def check_granted(self, call: Invocation) -> None:
-        """Refuse a command that is not granted in any form, without waiting for its service."""
+        """Refuse a command that is granted for no target, without waiting for its service."""
         _, caller = await self.ready()
         credential = self._ctx.credential
-        # If another form is granted, the contract may show that the target is what is wrong.
+        # If it is granted for some target, wait for the contract, which can give a better error.
         if credential is None or credential.pub.tails(caller.command_prefix(call)):
             return
         if refusal := self.refusal(caller, call):
@@ -100,7 +100,7 @@ class Requester:
     async def describe(
         self, endpoint: str, instance: str | None, deadline: float
     ) -> tuple[Incarnation, contracts.Descriptor]:
-        """Ask until a service answers. Core NATS keeps no request for one that starts later."""
+        """Ask until a service answers. NATS keeps no request for a service that starts later."""
         call = Invocation(endpoint, "describe", instance=instance)
 
         async def on(conn: Connection) -> tuple[Incarnation, contracts.Descriptor]:
@@ -114,19 +114,19 @@ class Requester:
     ) -> tuple[Incarnation, contracts.Descriptor]:
         if refusal := self.refusal(caller, call):
             raise refusal
-        exchange = _Describe(conn, caller, call, mint_id())
+        pending = _PendingDescribe(conn, caller, call, mint_id())
         seconds = deadline - monotonic()
-        body = envelopes.write_describe(caller, call.endpoint, exchange.request_id, seconds)
+        body = envelopes.write_describe(caller, call.endpoint, pending.request_id, seconds)
         try:
-            while not exchange.reply.done():
-                conn.publish(exchange.subject, body)
-                await asyncio.wait([exchange.reply], timeout=_DESCRIBE_INTERVAL)
+            while not pending.reply.done():
+                conn.publish(pending.subject, body)
+                await asyncio.wait([pending.reply], timeout=_DESCRIBE_INTERVAL)
         finally:
-            exchange.close()
-        reply = exchange.reply.result()
+            pending.close()
+        reply = pending.reply.result()
         if reply.error:
             refused = envelopes.error_of(reply, call)
-            # Not the reply's own class: a timeout would be taken for an outage, and retried.
+            # Raise a plain ServiceError: a timeout would be taken for an outage, and be retried.
             raise not_executed(refused.code, str(refused))
         return reply.responder, reply.data
 
@@ -145,20 +145,21 @@ class Requester:
                 "bad-request",
                 f"the request is {len(body)} bytes, and the broker's limit is {conn.max_payload}",
             )
-        # Set first, so that a thread that gives up now either sees it or is seen.
+        # The caller's thread may be giving up right now. It clears ``begin`` and then reads this
+        # flag, so in the opposite order either it sees the flag or ``begin`` returns False here.
         state.may_have_run = True
         if seconds <= 0 or not state.begin():
             state.may_have_run = False
             raise CotalTimeoutError(f"{call.command} timed out")
-        exchange = _Exchange(conn, caller, call, request_id)
+        pending = _PendingReply(conn, caller, call, request_id)
         try:
-            conn.publish(exchange.subject, body, exchange.sentinel)
-            return await exchange.reply
+            conn.publish(pending.subject, body, pending.sentinel)
+            return await pending.reply
         finally:
-            exchange.close()
+            pending.close()
 
 
-class _Exchange:
+class _PendingReply:
     """The subscription on which one request's reply is awaited."""
 
     def __init__(self, conn: Connection, caller: Caller, call: Invocation, request_id: str) -> None:
@@ -171,7 +172,9 @@ class _Exchange:
         self.sentinel = caller.sentinel(nonce)
         self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
         mark_retrieved(self.reply)
-        self._sid = conn.subscribe(caller.reply_filter(nonce), self._on_message, self._on_deaf)
+        self._sid = conn.subscribe(
+            caller.reply_filter(nonce), self._on_message, self._on_subscription_refused
+        )
         conn.expect(self.sentinel, self.subject, self._on_failure)
 
     def close(self) -> None:
@@ -186,7 +189,7 @@ class _Exchange:
         refused = isinstance(error, PermissionDeniedError)
         self._fail(lacks_grant(self._call, "publish", self.subject) if refused else error)
 
-    def _on_deaf(self, refusal: PermissionDeniedError) -> None:
+    def _on_subscription_refused(self, refusal: PermissionDeniedError) -> None:
         # The request follows the subscription without waiting, so it may have got through.
         self._fail(ServiceError(str(refusal), code="permission-denied", outcome="unknown"))
 
@@ -214,14 +217,14 @@ class _Exchange:
             self._fail(ServiceError(message, code="internal", outcome="unknown"))
 
 
-class _Describe(_Exchange):
-    """An exchange that passes over bad replies. Its reply's ``data`` is a ``Descriptor``."""
+class _PendingDescribe(_PendingReply):
+    """A pending describe, which ignores bad replies. Its reply's ``data`` is a ``Descriptor``."""
 
-    def _on_deaf(self, refusal: PermissionDeniedError) -> None:
+    def _on_subscription_refused(self, refusal: PermissionDeniedError) -> None:
         self._fail(lacks_grant(self._call, "subscribe", refusal.subject))
 
     def _on_no_responder(self) -> None:
-        """A describe asks for no such report, and goes on asking."""
+        """Ignore the status: a describe is repeated until a service starts."""
 
     def _on_reply(self, reply: Reply | None) -> None:
         if reply is None or self._call.instance not in (None, reply.responder.instance_id):

@@ -17,7 +17,7 @@ from cotal_sync.errors import BadMessageError, ServiceError
 MAX_DOCUMENT = 256 * 1024
 MAX_CLOSURE = 1024 * 1024
 MAX_REFERENCE_DEPTH = 32
-#: Our own limits on one service, which would otherwise decide how much its callers read.
+#: This library's own limits. Without them, a service could make its callers read without bound.
 MAX_CLUSTERS = 64
 MAX_CONTRACT = 16 * 1024 * 1024
 
@@ -94,7 +94,7 @@ def parse_artifact(digest: str, stored: bytes) -> Any:
 
 
 def read_manifest(digest: str, manifest: Any) -> tuple[str, frozenset[str]]:
-    """The digests of a closure's root, and of its members."""
+    """The digests of a root document, and of the documents that it may refer to."""
     if type(manifest) is dict and is_version_1(manifest) and _is_digest(manifest.get("root")):
         members = manifest.get("members")
         if type(members) is list and all(map(_is_digest, members)):

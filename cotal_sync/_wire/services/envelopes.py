@@ -1,22 +1,40 @@
-"""Writes requests to services, and reads their replies."""
+"""Writes requests to services, reads their replies, and decides what a reply proves."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services.subjects import Caller
-from cotal_sync._wire.services.values import Incarnation, Invocation, printable
+from cotal_sync._wire.services.values import (
+    BIND_REFUSED,
+    MANAGER,
+    TARGET_UNMAPPED,
+    Incarnation,
+    Invocation,
+    printable,
+)
 from cotal_sync.errors import BadMessageError, ServiceError, ServiceTimeoutError
 from cotal_sync.types import CallOutcome
 
-#: The broker puts these on what it replays from a stream, which is never a live answer.
+#: The broker adds these headers to a stored message that it replays. That is never a live reply.
 STORED_HEADERS = frozenset(("nats-stream", "nats-sequence", "nats-time-stamp"))
 
 _MAX_DEADLINE_MS = 2**31 - 1
 _CODE = re.compile(r"[A-Za-z0-9._-]{1,64}")
+#: How many times a call is sent again after a refusal which proves that it did not run.
+MAX_RESENDS = 16
+
+Verdict = Literal["answered", "bind-refused", "target-unmapped", "other-incarnation"]
+
+_MANAGER_READS = frozenset(
+    (
+        *("status", "ps", "slots", "inspect", "list-personas", "show-persona"),
+        *("run-status", "run-ps", "goal-result"),
+    )
+)
 
 
 class Reply(NamedTuple):
@@ -126,5 +144,52 @@ def error_of(reply: Reply, call: Invocation) -> ServiceError:
         code=code,
         outcome=reply.outcome,
         details=tuple(reply.error.get("details", ())),
+        instance_id=reply.responder.instance_id,
+    )
+
+
+def judge(reply: Reply, bind: Incarnation) -> Verdict:
+    """Classify the reply to a call that was bound to the incarnation ``bind``."""
+    did_not_run = reply.outcome == "not-executed"
+    code = reply.error["code"] if reply.error else None
+    if did_not_run and (refusal := reply.detail(BIND_REFUSED)):
+        coherent = (
+            code in ("failed-precondition", "expired")
+            and reply.responder != bind
+            and _names_incarnation(refusal.get("boundTo"), bind)
+            and _names_incarnation(refusal.get("servedBy"), reply.responder)
+        )
+        if not coherent:
+            raise ServiceError(
+                "the service's refusal contradicts the call or its own sender, so it proves "
+                "nothing; the command may have run",
+                code="internal",
+                outcome="unknown",
+            )
+        return "bind-refused"
+    if reply.responder != bind:
+        return "other-incarnation"
+    if did_not_run and code == "expired" and reply.detail(TARGET_UNMAPPED):
+        return "target-unmapped"
+    return "answered"
+
+
+def _names_incarnation(value: object, incarnation: Incarnation) -> bool:
+    return type(value) is dict and (value.get("instanceId"), value.get("epoch")) == incarnation
+
+
+def is_read(call: Invocation) -> bool:
+    """Whether a call is known to be harmless to repeat. Contracts do not record that."""
+    return call.endpoint == MANAGER and call.command in _MANAGER_READS
+
+
+def other_incarnation_error(reply: Reply, bind: Incarnation, call: Invocation) -> ServiceError:
+    restarted = reply.responder.instance_id == bind.instance_id
+    who = "a restarted instance" if restarted else "another instance"
+    return ServiceError(
+        f"{who} of {call.endpoint} answered {call.command}, not the one that was described, so "
+        f"its answer is not passed on; the outcome is {reply.outcome}",
+        code="expired" if restarted else "failed-precondition",
+        outcome=reply.outcome,
         instance_id=reply.responder.instance_id,
     )

@@ -24,7 +24,11 @@ _INCARNATION = re.compile(rf"({names.LIFECYCLE_UID})\.(0|[1-9][0-9]{{0,14}})\.")
 
 
 class Caller(NamedTuple):
-    """Who makes a call. Only an issued credential has a ``generation``."""
+    """Who makes a call.
+
+    A credential is *issued* if its launcher has recorded it in the broker. Only then does it have a
+    ``generation``, and its calls go on the subjects under ``ep.v1``, which Cotal calls a *rail*.
+    """
 
     space: Space
     owner: str
@@ -109,8 +113,8 @@ def artifact_subject(space: Space, digest: str) -> str:
 def accepted_subject(caller: Caller, pub: Rules) -> str | None:
     """Where an issued credential reads its generation, or None for any other credential.
 
-    One that is not issued can have such a row too, for listing the registry. What tells them
-    apart is that an issued one has no rows on the unversioned rail.
+    Other credentials can have the same permission, for listing the registry. An issued credential
+    differs in having no permission on the unversioned ``ep`` subjects.
     """
     if not pub.excludes(caller.request_subject(Invocation(MANAGER, "describe"), "*")):
         return None

@@ -156,7 +156,7 @@ class Invocation(NamedTuple):
     target: Target | None = None
     #: The one instance that may answer.
     instance: str | None = None
-    #: The instance that runs the target, if that is known. No other is asked after it.
+    #: The instance that runs the target, if known. Its refusal is final.
     host: str | None = None
-    #: The request's id, which a spawn fixes because it is also the goal's.
+    #: The request's id. A spawn chooses it in advance, because it is also the goal's id.
     request_id: str | None = None
