@@ -26,6 +26,7 @@ from cotal_sync._wire.presence import (
 from cotal_sync._wire.registry import ChannelConfig, ChannelInfo
 from cotal_sync._wire.services.values import AgentInfo, ServiceCommand, Target
 from cotal_sync._wire.structure import make_converter
+from cotal_sync.batch import Batch, BatchProgress
 from cotal_sync.conversation import Conversation, Reply, Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint, connect
@@ -121,6 +122,8 @@ __all__ = [
     "Attention",
     "AuthenticationError",
     "BadMessageError",
+    "Batch",
+    "BatchProgress",
     "BrokerError",
     "BrokerTooOldError",
     "BrokerUnreachableError",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import ssl
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -13,7 +14,8 @@ from typing import Any, Literal, NoReturn, TypeVar, overload
 from cattrs import BaseConverter
 from typing_extensions import Self, Unpack
 
-from cotal_sync._arguments import deadline_after
+from cotal_sync._arguments import check_flag, deadline_after
+from cotal_sync._batches.chunks import FrameHandler, ItemHandler
 from cotal_sync._config import card
 from cotal_sync._config.config import Config, check_known
 from cotal_sync._config.environment import options_from
@@ -36,7 +38,6 @@ from cotal_sync._session import agents, ambient, failures, handlers, presence, s
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
-from cotal_sync._session.batches import Batches
 from cotal_sync._session.channels import Tap
 from cotal_sync._session.conversations import open_conversation
 from cotal_sync._session.failures import FailedMessage
@@ -59,6 +60,7 @@ from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.messages import Message, Receipt
 from cotal_sync._wire.presence import Card, Condition, Presence, PresenceEvent, Skill, read_card
 from cotal_sync._wire.services.values import AgentInfo, Target
+from cotal_sync.batch import Batch
 from cotal_sync.conversation import Conversation, Reply
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import CotalError
@@ -80,6 +82,7 @@ from cotal_sync.types import (
 from cotal_sync.values import AgentList, ChannelList, History, Roster, ServiceDescription
 
 F = TypeVar("F", bound=Callable[[Delivery], object])
+G = TypeVar("G", bound=Callable[[Any], object])
 M = TypeVar("M", bound=Callable[[Delivery], AbstractContextManager[Any]])
 P = TypeVar("P")
 _Listener = Callable[[P], object]
@@ -215,7 +218,9 @@ class CotalEndpoint:
         self._sessions = SessionManager(Config(link, options))
         self._write_content = content_writer(converter)
         self._futures = Futures(self._sessions)
-        self._batches = Batches(self._sessions, self._futures.ask_role)
+        #: The last ``map_role`` that ended early: in any thread, and as ``batch`` in each thread.
+        self._unfinished: Batch | None = None
+        self._unfinished_here = threading.local()
         self._views = LiveViews(self._sessions)
         if self._sessions.config.finder:
             ambient.register(self._sessions)
@@ -579,30 +584,85 @@ class CotalEndpoint:
         """
         return open_conversation(self._sessions, to, role, id, until)
 
+    def batch(
+        self,
+        role: str,
+        items: Any,
+        *,
+        id: str | None = None,
+        prompt: str | Callable[[Any], str] | None = None,
+        returns: Any = None,
+        timeout: float | None = ASK_TIMEOUT,
+        retries: int = 0,
+        concurrency: int | None = None,
+        progress: bool | None = None,
+    ) -> Batch:
+        """Prepare to ask a role about each of many items. Nothing is sent until you wait on it.
+
+        Args:
+            role: The role's name.
+            items: Any iterable, or a frame or column of pandas, polars or pyarrow. A string goes as
+                text, and anything else as data.
+            id: Any text that names the batch. Its answers are then stored, and running it again, in
+                any process with this identity and store, asks only what has no answer.
+            prompt: A format string over an item's fields, or a function from an item to its text.
+            returns: A type that each answer must fit, such as a dataclass or a pydantic model. An
+                answer's ``value`` is then of that type.
+            timeout: Seconds for each item. Its wait behind the batch's other items does not count.
+            retries: How many more times to ask about an item that times out or fails.
+            concurrency: How many tasks to keep in flight, up to 1,000. The default follows what
+                the holders take.
+            progress: Whether to show a progress bar. The default is to show one in a notebook or
+                on a terminal.
+
+        Returns:
+            The batch.
+        """
+        return Batch(
+            self._sessions,
+            role,
+            items,
+            id=id,
+            prompt=prompt,
+            returns=returns,
+            timeout=timeout,
+            retries=retries,
+            concurrency=concurrency,
+            progress=progress,
+        )
+
     def map_role(
         self,
         role: str,
-        items: Iterable[Any],
+        items: Any,
         *,
+        id: str | None = None,
+        prompt: str | Callable[[Any], str] | None = None,
+        returns: Any = None,
         timeout: float | None = ASK_TIMEOUT,
         retries: int = 0,
         return_exceptions: bool = False,
         concurrency: int | None = None,
         progress: bool | None = None,
     ) -> list[Any]:
-        """Ask a role about each of many items, keeping its holders busy and its queue short.
+        """Run a ``batch()`` to its end, and give its answers.
 
         If it raises or is interrupted, ``partial_answers`` has the answers so far.
 
         Args:
             role: The role's name.
-            items: Any iterable, or a DataFrame's rows. A string goes as text, and anything else as
-                data.
-            timeout: Seconds for each item, not counting its wait behind the batch's other items.
-            retries: How many more times to send an item that times out or fails.
+            items: Any iterable, or a frame or column of pandas, polars or pyarrow. A string goes as
+                text, and anything else as data.
+            id: Any text that names the batch. Its answers are then stored, and running it again, in
+                any process with this identity and store, asks only what has no answer.
+            prompt: A format string over an item's fields, or a function from an item to its text.
+            returns: A type that each answer must fit, such as a dataclass or a pydantic model. An
+                answer's ``value`` is then of that type.
+            timeout: Seconds for each item. Its wait behind the batch's other items does not count.
+            retries: How many more times to ask about an item that times out or fails.
             return_exceptions: Whether a failed item's error takes its place in the result. If not,
                 the first failure is raised.
-            concurrency: How many items to keep in flight, up to 1,000. The default follows what
+            concurrency: How many tasks to keep in flight, up to 1,000. The default follows what
                 the holders take.
             progress: Whether to show a progress bar. The default is to show one in a notebook or
                 on a terminal.
@@ -616,20 +676,32 @@ class CotalEndpoint:
                 with ``return_exceptions``.
             CotalError: Any of the other errors of ``ask_role()``.
         """
-        return self._batches.map_role(
+        check_flag(return_exceptions, "return_exceptions")
+        batch = self.batch(
             role,
             items,
+            id=id,
+            prompt=prompt,
+            returns=returns,
             timeout=timeout,
             retries=retries,
-            return_exceptions=return_exceptions,
             concurrency=concurrency,
             progress=progress,
         )
+        try:
+            return batch._map(return_exceptions=return_exceptions)
+        except BaseException:
+            self._unfinished = self._unfinished_here.batch = batch
+            raise
 
     @property
     def partial_answers(self) -> list[Any]:
-        """The results of the last ``map_role`` that ended early, with None for each one missing."""
-        return self._batches.partial_answers
+        """The results of the last ``map_role`` that ended early, with None for each one missing.
+
+        A thread in which one has ended early sees its own, whatever other threads have run since.
+        """
+        batch = getattr(self._unfinished_here, "batch", self._unfinished)
+        return batch._answers_so_far() if batch else []
 
     def anycast_status(self, receipt: Receipt, timeout: float | None = None) -> AnycastStatus:
         """Ask where a task that this endpoint sent stands.
@@ -783,6 +855,85 @@ class CotalEndpoint:
             max_hold=max_hold,
             around=around,
         )
+
+    @overload
+    def on_item(self, function: G, **options: Unpack[HandlerOptions]) -> G: ...
+
+    @overload
+    def on_item(self, **options: Unpack[HandlerOptions]) -> Callable[[G], G]: ...
+
+    def on_item(
+        self, function: G | None = None, **options: Unpack[HandlerOptions]
+    ) -> G | Callable[[G], G]:
+        """Handle the role's tasks with a function from an item to its answer.
+
+        A batch sends such a worker many quick items in each task. In a plain task, the item is the
+        data, or else the text.
+
+        Args:
+            function: A function of one item. Leave it out to get a decorator.
+            options: The options of ``on_task()``. Unless ``max_attempts`` or ``retry_on`` is given,
+                an exception fails its item at once.
+
+        Returns:
+            The function, or a decorator that registers one.
+
+        Raises:
+            UsageError: There is another task handler, or the endpoint has no role or does not
+                consume.
+        """
+        if function is None:
+            return lambda decorated: self.on_item(decorated, **options)
+        self._on_chunks(ItemHandler(function), options)
+        return function
+
+    @overload
+    def on_frame(
+        self, function: G, *, library: str | None = None, **options: Unpack[HandlerOptions]
+    ) -> G: ...
+
+    @overload
+    def on_frame(
+        self, *, library: str | None = None, **options: Unpack[HandlerOptions]
+    ) -> Callable[[G], G]: ...
+
+    def on_frame(
+        self,
+        function: G | None = None,
+        *,
+        library: str | None = None,
+        **options: Unpack[HandlerOptions],
+    ) -> G | Callable[[G], G]:
+        """Handle the role's tasks with a function from some rows to their answers.
+
+        A batch sends such a worker slices of its frame as Arrow. A plain task is a single row.
+
+        Args:
+            function: A function from a frame to a frame or a column, with the same rows in the same
+                order. Leave it out to get a decorator.
+            library: ``"pandas"``, ``"polars"`` or ``"pyarrow"``: whose frames the function takes.
+                The default is that of the batch's frame, or else the first that is installed.
+            options: As for ``on_item()``.
+
+        Returns:
+            The function, or a decorator that registers one.
+
+        Raises:
+            UsageError: The ``arrow`` extra is not installed, there is another task handler, or the
+                endpoint has no role or does not consume.
+        """
+        if function is None:
+            return lambda decorated: self.on_frame(decorated, library=library, **options)
+        self._on_chunks(FrameHandler(function, library), options)
+        return function
+
+    def _on_chunks(self, handler: ItemHandler, options: HandlerOptions) -> None:
+        if "max_attempts" not in options:
+            options.setdefault("retry_on", ())
+        self.on_task(handler, **options)
+        # The card follows from the handlers. If this write fails, the next heartbeat carries it.
+        with contextlib.suppress(CotalError):
+            self.set_meta({})
 
     @overload
     def on_channel(

@@ -36,6 +36,7 @@ from cotal_sync._session.workers import Workers
 from cotal_sync._store.store import Store
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import shared_address
+from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import PresenceEvent, read_presence
 from cotal_sync.delivery import Delivery
 from cotal_sync.values import make_roster
@@ -53,6 +54,15 @@ class SessionFactory:
     source: Source
     #: Replaces the session that has a lifecycle. It must not keep the endpoint alive.
     adopt: Callable[[Lifecycle, Credential], None]
+
+    def _card(self) -> Json:
+        """The card as peers see it. A handler from ``on_item`` or ``on_frame`` adds to its meta."""
+        card = self.config.card
+        for handler in self.registrations.handlers:
+            if card_meta := getattr(type(handler.function), "card_meta", None):
+                meta = card.get("meta", {}) | card_meta(handler.function, handler.threads)
+                return card | {"meta": meta}
+        return card
 
     def make(
         self,
@@ -83,7 +93,7 @@ class SessionFactory:
             ctx.watches_creds_file = config.creds_path is not None
             ctx.rename(config.card["name"])
             ctx.inbox_position = position
-            row = self.own_row.source(lambda: config.card, ctx, config.environment)
+            row = self.own_row.source(self._card, ctx, config.environment)
             return Engine(ctx, source, row, mailbox)
 
         def make_runner(weak: weakref.ref[Session]) -> EngineRunner:

@@ -8,7 +8,7 @@ tasks-only parts only ever answer a question from this library, which its ``cont
 from __future__ import annotations
 
 from cotal_sync._wire.jsontext import Json, to_text
-from cotal_sync._wire.messages import read_message
+from cotal_sync._wire.messages import Message, read_message
 from cotal_sync.errors import RemoteError
 
 #: Marks a reply as progress, which does not end its question's turn.
@@ -63,10 +63,15 @@ def remote_error(envelope: Json) -> RemoteError | None:
     if part is None:
         return None
     reply = read_message(envelope)
+    return peer_error(reply.text, part.get("type"), reply)
+
+
+def peer_error(text: str, exception_type: object, reply: Message) -> RemoteError:
+    """The error for a failure that a peer has described in a reply."""
     # The words are a peer's, and will reach logs and terminals.
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in reply.text[:_MAX_ERROR_TEXT])
-    name = part.get("type")
-    return RemoteError(text, type=name if type(name) is str else None, reply=reply)
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_MAX_ERROR_TEXT])
+    name = exception_type if type(exception_type) is str else None
+    return RemoteError(text, type=name, reply=reply)
 
 
 def with_marker(content: str, kind: str) -> str:

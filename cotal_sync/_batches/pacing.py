@@ -1,7 +1,7 @@
-"""How many of a batch's tasks to keep in a role's queue, and when each one's timeout starts.
+"""How many items go in a chunk, how many tasks are in flight, and when each one times out.
 
-An agent's credential cannot see the queue, so both follow from the answers. The queue is first
-in, first out: when a task is answered, every earlier one has been taken.
+An agent's credential cannot see a role's queue, so all three follow from the answers. The queue is
+first in, first out: when a task is answered, a worker has taken every earlier one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from itertools import takewhile
 #: The most tasks in flight, unless the caller fixes the number. An inbox holds this many answers.
 MAX_WINDOW = 1000
 
-# Quicker tasks than this are kept in flight for this long, to fill the round trips.
+# A quicker task counts as taking this long, so that enough are in flight to hide the round trips.
 _SHORTEST_TASK = 0.01
 #: A round is a window's worth of answers, and at least this many.
 _SHORTEST_ROUND = 8
@@ -24,12 +24,46 @@ _SAMPLES = 4
 _OVERRUN = 2
 
 
+class ChunkSize:
+    """How many items to put in the next chunk, so that it takes about ``seconds`` and fits.
+
+    The first chunks hold one item each, since nothing is known yet. If a worker then reports 1 ms
+    for an item and ``seconds`` is 0.05, the next chunk holds 50.
+    """
+
+    def __init__(self, seconds: float, most: int, limit: int) -> None:
+        self.seconds = seconds
+        #: The most bytes in a chunk or its reply.
+        self.limit = limit
+        self._most = most
+        self._by_time = 1.0
+        self._by_question = self._by_reply = math.inf
+
+    @property
+    def count(self) -> int:
+        return max(1, int(min(self._most, self._by_time, self._by_question, self._by_reply)))
+
+    def note_question(self, count: int, size: int) -> None:
+        self._by_question = 0.95 * self.limit * count / size
+
+    def note_reply(self, count: int, size: int, seconds: float) -> None:
+        # Half, since a reply that does not fit wastes work, while a question is only cut again.
+        self._by_reply = 0.5 * self.limit * count / size
+        estimate = self.seconds * count / max(seconds, 1e-6)
+        # The time of a small chunk is mostly overhead. If it was short, it shows no slowing down.
+        self._by_time = max(estimate, self._by_time) if seconds < self.seconds else estimate
+
+
 class BatchWindow:
     """The number of tasks to keep in flight: those that the workers run at once, and half more.
 
-    Two kinds of task were running together with one that is answered now: the earlier ones that
-    are still unanswered, and those answered more recently than the quickest task takes. That time
-    is measured afresh now and then, under a window too small for any task to wait in the queue.
+    Each answer shows how many tasks were running at once. Say that the quickest task takes 1 s.
+    Task 9 is answered while task 4 is not, and two others were answered in the last second. Then
+    four were running, and the window becomes 4 + 2 + 1. While that count keeps growing, the window
+    is doubled instead.
+
+    Time in the queue makes tasks look slower than they are. So now and then the window shrinks
+    until no task waits, and the quickest time is measured again.
     """
 
     def __init__(self, workers: int) -> None:
@@ -73,7 +107,7 @@ class BatchWindow:
     def _end_round(self, now: float, running: int) -> None:
         self._growing = self._running > self._ran_before * 1.25
         self._rounds_since_measuring += 1
-        # Time in the queue accounts for a ratio of size to running, and no more.
+        # The queue can stretch a task by size / running. Twice that means the work has slowed.
         slowed = self._quickest_in_round > 2 * self._quickest * self.size / running
         due = self._rounds_since_measuring >= _MEASURE_EVERY and self._quickest > _SHORTEST_TASK
         self._ran_before = self._running
@@ -91,17 +125,18 @@ class BatchWindow:
 class TaskTimeouts:
     """The deadlines of a batch's tasks, which are numbered in the order that they were sent.
 
-    A task's time starts once it must have been taken: a later one has been answered, or there are
-    more workers than unanswered tasks ahead of it. The second is only a guess, since a worker may
-    have left. So on that ground the time starts again whenever an earlier task is answered.
+    Time in the queue must not count, so a task's clock starts when a worker must have taken it.
+    That is certain once a later task has been answered. It is likely once there are more workers
+    than unanswered tasks ahead of it. But a worker may have left, so a clock that was started for
+    the second reason starts again whenever an earlier task is answered.
     """
 
     def __init__(self, timeout: float, workers: int) -> None:
         self._timeout = timeout
-        self._workers = max(1, workers)
+        self.workers = max(1, workers)
         self._highest_answered = -1
         self._queued: OrderedDict[int, None] = OrderedDict()
-        #: Each with its deadline, which are in order too.
+        #: The tasks whose clocks have started, each with its deadline, earliest first.
         self._running: OrderedDict[int, float] = OrderedDict()
         #: Those that have timed out, each with the time until which it counts as running.
         self._overrunning: OrderedDict[int, float] = OrderedDict()
@@ -135,7 +170,7 @@ class TaskTimeouts:
         for number in expired:
             self._overrunning[number] = now + _OVERRUN * self._timeout
         _pop_due(self._overrunning, now)
-        while self._queued and len(self._running) + len(self._overrunning) < self._workers:
+        while self._queued and len(self._running) + len(self._overrunning) < self.workers:
             self._start_next(now)
         return expired
 

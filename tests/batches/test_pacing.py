@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotal_sync._rules.batching import BatchWindow, TaskTimeouts
+from cotal_sync._batches.pacing import BatchWindow, TaskTimeouts
 
 ROUND_TRIP = 0.001
 

@@ -1,0 +1,242 @@
+"""Chunks: tasks that hold many items, their replies, and the handlers that answer them.
+
+A chunk is a task with one extension part, which has JSON ``values`` or an ``arrow`` table::
+
+    {"kind": "cotal-sync.chunk", "budget": 0.25, "limit": 983040, "values": [1, "x", 3, 4]}
+
+A worker begins no further item once ``budget`` seconds have passed, and sends no more answers than
+fit in ``limit`` bytes. So its reply covers only the first ``count`` items, and the batch sends the
+rest again. Each of those items has either an entry in ``errors`` or the next of the ``values``::
+
+    {"kind": "cotal-sync.answers", "count": 3, "seconds": 0.3, "values": [2, 6],
+     "errors": [{"offset": 1, "text": "the handler raised TypeError", "type": "TypeError"}]}
+
+An error with no ``text`` asks for its item in a chunk of its own, where the handler's retries
+apply. A ``count`` of 0 asks that for every item.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from cotal_sync._arguments import check_function
+from cotal_sync._batches import frames
+from cotal_sync._batches.items import DEPTH
+from cotal_sync._runtime.executor import reject_deferred
+from cotal_sync._session import invoking
+from cotal_sync._wire import jsontext, names
+from cotal_sync._wire.extensions import find_part
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.parts import DataPart
+from cotal_sync._wire.unstructure import json_rows, write_data
+from cotal_sync.delivery import Delivery
+from cotal_sync.errors import BadMessageError
+
+CHUNK = "cotal-sync.chunk"
+ANSWERS = "cotal-sync.answers"
+#: The key in a card's ``meta`` that says what a worker takes, and on how many threads.
+CARD_KEY = "cotal-sync.batch"
+
+
+class Offer(msgspec.Struct):
+    """What the card of a worker that takes chunks says."""
+
+    takes: Literal["items", "frames"]
+    threads: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Chunk(msgspec.Struct):
+    """The part that holds a chunk's items. ``library`` is that of the frame they came from."""
+
+    budget: float
+    limit: int
+    library: str | None = None
+    values: list[Any] = []
+    arrow: str | None = None
+
+
+class ItemError(msgspec.Struct):
+    """The failure of one item in a chunk."""
+
+    offset: int
+    text: str | None = None
+    type: str | None = None
+
+
+class Answers(msgspec.Struct):
+    """The part that holds a worker's reply to a chunk."""
+
+    count: int
+    seconds: float = 0
+    errors: list[ItemError] = []
+    values: list[Any] = []
+    arrow: str | None = None
+
+
+def make_part(kind: str, fields: Json, values: Any) -> Json:
+    """A part with some fields, and a list of JSON or an Arrow table."""
+    if isinstance(values, list):
+        return {"kind": kind, **fields, "values": values}
+    return {"kind": kind, **fields, "arrow": frames.write_arrow(values)}
+
+
+def values_in(part: Chunk | Answers) -> Any:
+    """A part's list of JSON, or its Arrow table."""
+    return part.values if part.arrow is None else frames.read_arrow(part.arrow)
+
+
+def read_answers(reply: Delivery, most: int) -> tuple[Answers, Any]:
+    """The checked reply to a chunk of ``most`` items, and its values."""
+    try:
+        answers = msgspec.convert(find_part(reply._envelope, ANSWERS), Answers)
+        values = values_in(answers)
+    except (ValueError, OSError, msgspec.ValidationError) as error:
+        raise BadMessageError(f"no reply to a chunk: {error}", reason="malformed-json") from None
+    failed = {error.offset for error in answers.errors if 0 <= error.offset < answers.count}
+    adds_up = len(failed) == len(answers.errors) == answers.count - len(values)
+    if not adds_up or answers.count > most:
+        raise BadMessageError("the reply to a chunk miscounts its items", reason="malformed-json")
+    return answers, values
+
+
+def fit(count: int, make: Callable[[int], Json], limit: int) -> tuple[int, Json, bytes]:
+    """How many of ``count`` items fit in ``limit`` bytes, at least one, and the part for those."""
+    while True:
+        part = make(count)
+        encoded = msgspec.json.encode(part) if "arrow" in part else jsontext.dump(part)
+        if len(encoded) <= limit or count <= 1:
+            return count, part, encoded
+        count = max(1, int(count * limit / len(encoded) * 0.9))
+
+
+class ItemHandler:
+    """The task handler behind ``on_item``. It answers chunks and plain tasks with ``func``."""
+
+    takes: ClassVar[str] = "items"
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        #: Named as in ``functools.partial``, so that logs and notebooks see the user's function.
+        self.func = check_function(function, "a handler")
+
+    def __eq__(self, other: object) -> bool:
+        """It equals the user's function, which is what ``off()`` is given."""
+        return bool(self.func == getattr(other, "func", other))
+
+    def __hash__(self) -> int:
+        return hash(self.func)
+
+    def card_meta(self, threads: int) -> dict[str, Any]:
+        """What the card of a worker with this handler says."""
+        return {CARD_KEY: {"takes": self.takes, "threads": threads}}
+
+    def __call__(self, task: Delivery) -> None:
+        if part := find_part(task._envelope, CHUNK):
+            task.reply(parts=[self._answer_chunk(task, msgspec.convert(part, Chunk))])
+            return
+        item = task.data if find_part(task._envelope, "data") else task.text
+        (answer,) = self._as_json(task, self._call(task, [item], None))
+        if isinstance(answer, str):
+            task.reply(answer)
+        else:
+            task.reply(parts=[DataPart(answer)])
+
+    def _answer_chunk(self, task: Delivery, chunk: Chunk) -> Json:
+        items = values_in(chunk)
+        if len(items) > 1 and task.delivery_count > 1:
+            # One of these items may have killed the last worker, and must not take the others.
+            return make_part(ANSWERS, {"count": 0}, [])
+        began = monotonic()
+        results = []
+        errors: list[ItemError] = []
+        done = 0
+        # A stack of the ends of the spans that are left. A span that raises is tried by halves.
+        ends = self._span_ends(len(items))
+        while ends and not (done and (monotonic() > began + chunk.budget or task.stopping)):
+            try:
+                results.append(self._call(task, items[done : ends[-1]], chunk.library))
+            except BaseException as error:
+                if ends[-1] - done > 1:
+                    ends.append((done + ends[-1]) // 2)
+                    continue
+                if len(items) == 1 and _is_retried(task, error):
+                    raise
+                errors.append(_item_error(task, done, error))
+            done = ends.pop()
+        seconds = (monotonic() - began) / max(1, done)
+        values = self._join(results)
+        if chunk.arrow is None:
+            values = self._as_json(task, values)
+
+        def make(count: int) -> Json:
+            failed = msgspec.to_builtins([error for error in errors if error.offset < count])
+            fields = {"count": count, "seconds": seconds * count, "errors": failed}
+            return make_part(ANSWERS, fields, values[: count - len(failed)])
+
+        return fit(done, make, chunk.limit)[1]
+
+    def _span_ends(self, count: int) -> list[int]:
+        return list(range(count, 0, -1))
+
+    def _call(self, task: Delivery, items: Any, library: str | None) -> Any:
+        """The answers to a span of items."""
+        if not isinstance(items, list):
+            items = json_rows(items)
+        answer = self.func(items[0])
+        reject_deferred(answer, "the handler")
+        return [write_data(answer, "the answer", DEPTH, task._session.settings.converter)]
+
+    def _join(self, results: list[Any]) -> Any:
+        return [answer for (answer,) in results]
+
+    def _as_json(self, task: Delivery, answers: Any) -> list[Any]:
+        if isinstance(answers, list):
+            return answers
+        return json_rows(frames.answers_in(answers), task._session.settings.converter, "the answer")
+
+
+class FrameHandler(ItemHandler):
+    """The task handler behind ``on_frame``, whose ``func`` gets a whole chunk as a frame."""
+
+    takes = "frames"
+
+    def __init__(self, function: Callable[[Any], Any], library: str | None) -> None:
+        super().__init__(function)
+        frames.load("pyarrow")
+        if library is not None:
+            frames.load(names.check_choice(library, "library", frames.LIBRARIES))
+        self._library = library
+
+    def _span_ends(self, count: int) -> list[int]:
+        return [count] if count else []
+
+    def _call(self, task: Delivery, items: Any, library: str | None) -> Any:
+        if library not in frames.LIBRARIES:
+            library = frames.default_library()
+        if isinstance(items, list):
+            frame = frames.from_values(items, "item", self._library or library)
+        else:
+            frame = frames.from_arrow(items, self._library or library)
+        return frames.result_to_arrow(self.func(frame), len(items))
+
+    def _join(self, results: list[Any]) -> Any:
+        return frames.join_tables(results) if results else []
+
+
+def _is_retried(task: Delivery, error: BaseException) -> bool:
+    """Whether the handler's options give an item another attempt after this error."""
+    handler = task._attempt.handler
+    assert handler
+    return handler.max_attempts != 1 and isinstance(error, handler.retry_on)
+
+
+def _item_error(task: Delivery, offset: int, error: BaseException) -> ItemError:
+    session: Any = task._session
+    assert task._attempt.handler
+    failure = invoking._report(session, task._attempt.handler, task._attempt, task, error)
+    if _is_retried(task, error):
+        return ItemError(offset)
+    return ItemError(offset, failure.public_text, failure.exception_type)

@@ -1,0 +1,168 @@
+"""Frames of pandas, polars and pyarrow: as Arrow bytes, as rows, and built from columns.
+
+None of those libraries is a dependency, so each is imported by name where it is needed.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cotal_sync._runtime.fork_gate import delay_forks
+from cotal_sync._wire.jsontext import type_name
+from cotal_sync._wire.tables import cells_of, columns_of, is_frame
+from cotal_sync.errors import UsageError
+
+LIBRARIES = ("pandas", "polars", "pyarrow")
+#: The name of the column that holds answers which have no fields.
+ANSWER = "answer"
+#: In an Arrow table's metadata, this says that the table stands for a single column.
+_IS_COLUMN = b"cotal-sync.column"
+
+
+def load(module: str) -> Any:
+    """Import one of the optional libraries."""
+    try:
+        with delay_forks():
+            return importlib.import_module(module)
+    except ImportError as error:
+        remedy = "cotal-sync[arrow]" if module.startswith("py") else module
+        raise UsageError(f"this needs {module}: install {remedy}") from error
+
+
+def default_library() -> str:
+    """The library for a frame whose items did not come from one: the first that is installed."""
+    return next(filter(importlib.util.find_spec, LIBRARIES), "pandas")
+
+
+def library_of(table: object) -> str | None:
+    """The library that a frame or a column belongs to, or None for any other value."""
+    roots = (cls.__module__.partition(".")[0] for cls in type(table).__mro__)
+    return next((root for root in roots if root in LIBRARIES), None)
+
+
+def python_rows(table: Any) -> list[Any]:
+    """A frame's rows as dicts, or a column's values, with None for each missing value."""
+    if not is_frame(type(table)):
+        return cells_of(table)
+    columns = columns_of(table)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def to_arrow(frame: Any) -> Any:
+    """A frame as an Arrow table, without its index."""
+    arrow = load("pyarrow")
+    try:
+        if library_of(frame) == "pandas":
+            return arrow.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+        return frame.to_arrow() if library_of(frame) == "polars" else arrow.table(frame)
+    except (arrow.ArrowException, OverflowError, TypeError) as error:
+        raise TypeError(f"the frame cannot travel as Arrow: {error}") from error
+
+
+def from_arrow(table: Any, library: str) -> Any:
+    """An Arrow table as a frame of a library, with the dtypes that ``to_arrow`` was given."""
+    if library != "pandas":
+        return load("polars").from_arrow(table) if library == "polars" else table
+    pandas, types = load("pandas"), load("pyarrow").types
+    frame = table.to_pandas(use_threads=False)
+    described = (table.schema.pandas_metadata or {}).get("columns", ())
+    held_objects = {each["field_name"] for each in described if each["numpy_type"] == "object"}
+    kinds = [dtype.kind for dtype in frame.dtypes]
+    for number, field in enumerate(table.schema):
+        column = table.column(number)
+        # Left to itself, pyarrow infers a dtype for Python objects, and turns integers into
+        # floats to make room for a missing value.
+        if field.name in held_objects:
+            frame.isetitem(number, pandas.Series(column.to_pylist(), dtype=object))
+        elif column.null_count and types.is_integer(field.type) and kinds[number] == "f":
+            dtype = str(field.type).replace("u", "U").replace("int", "Int")
+            frame.isetitem(number, pandas.array(column.to_pylist(), dtype=dtype))
+    return frame
+
+
+def result_to_arrow(result: Any, length: int) -> Any:
+    """What an ``on_frame`` function returned for ``length`` rows, as an Arrow table."""
+    arrow = load("pyarrow")
+    if isinstance(result, str | bytes | dict) or not hasattr(result, "__len__"):
+        raise TypeError(f"the function must return a frame or a column, not {type_name(result)}")
+    if len(result) != length:
+        raise ValueError(f"the function returned {len(result)} rows for {length}")
+    library = library_of(result)
+    if library == "pandas" and not hasattr(result, "index"):  # A Categorical, say.
+        result = load("pandas").Series(result)
+    # The function's frame was indexed from 0, so a sort or a groupby can be undone.
+    is_shuffled = library == "pandas" and not result.index.is_monotonic_increasing
+    if is_shuffled and set(result.index) == set(range(length)):
+        result = result.sort_index()
+    if is_frame(type(result)):
+        return to_arrow(result)
+    if library in ("pandas", "polars"):
+        table = to_arrow(result.to_frame(ANSWER))
+    else:
+        table = arrow.table({ANSWER: list(result) if getattr(result, "ndim", 1) > 1 else result})
+    return table.replace_schema_metadata((table.schema.metadata or {}) | {_IS_COLUMN: b""})
+
+
+def answers_in(table: Any) -> Any:
+    """The part of ``result_to_arrow``'s table that has one answer to a row: all, or one column."""
+    return table.column(0) if _IS_COLUMN in (table.schema.metadata or {}) else table
+
+
+def join_tables(tables: Iterable[Any]) -> Any:
+    """One Arrow table from several. A column may be null in some, or hold narrower numbers."""
+    return load("pyarrow").concat_tables(tables, promote_options="permissive")
+
+
+def take(table: Any, positions: Sequence[int]) -> Any:
+    """Some rows of an Arrow table. A range costs no copy."""
+    if isinstance(positions, range):
+        return table.slice(positions.start, len(positions))
+    return table.take(positions)
+
+
+def write_arrow(table: Any) -> str:
+    """An Arrow table as text: its IPC stream, in base64."""
+    sink = io.BytesIO()
+    with load("pyarrow").ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return str(load("pybase64").b64encode_as_string(sink.getbuffer()))
+
+
+def read_arrow(text: str) -> Any:
+    """The table that ``write_arrow`` wrote. The bytes are a peer's, so they are validated."""
+    data = load("pybase64").b64decode(text, validate=True)
+    table = load("pyarrow").ipc.open_stream(data).read_all()
+    table.validate(full=True)
+    return table
+
+
+def from_columns(columns: dict[str, list[Any]], library: str) -> Any:
+    """A frame of a library, from lists of Python values. Integers stay exact beside None."""
+    module = load(library)
+    if library == "polars":
+        return module.DataFrame(columns, strict=False, infer_schema_length=None)
+    if library == "pyarrow":
+        return module.table(columns)
+    nullable = {int, type(None)}, {bool, type(None)}
+    return module.DataFrame(
+        {
+            name: module.array(values) if set(map(type, values)) in nullable else values
+            for name, values in columns.items()
+        }
+    )
+
+
+def from_values(values: list[Any], column: str, library: str) -> Any:
+    """A frame with a column for each key of some dicts, or else with one column of the values.
+
+    None gives a row of missing values.
+    """
+    present = [value for value in values if value is not None]
+    if not (any(present) and all(isinstance(value, dict) for value in present)):
+        return from_columns({column: values}, library)
+    names = dict.fromkeys(name for value in present for name in value)
+    rows = [value or {} for value in values]
+    return from_columns({name: [row.get(name) for row in rows] for name in names}, library)

@@ -1,0 +1,218 @@
+"""A batch's items: reading them, making a question of each, and knowing it in a later run."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
+from typing import Any
+
+from cattrs import BaseConverter
+
+from cotal_sync._arguments import check_function
+from cotal_sync._batches import frames
+from cotal_sync._runtime.fork_gate import lazy_property
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.jsontext import type_name
+from cotal_sync._wire.tables import is_column, is_frame, is_table
+from cotal_sync._wire.unstructure import json_rows, write_data
+from cotal_sync.errors import UsageError
+
+Prompt = str | Callable[[Any], str]
+#: The levels of JSON around an item or an answer in a chunk, a durable copy's frame included.
+DEPTH = 5
+#: The bytes in an item's key.
+KEY_SIZE = 16
+
+
+class Items:
+    """The items of one batch, each known by its position.
+
+    An item's *question* is what is sent for it: its prompt, or else its JSON. An item that has no
+    valid question has the error in its place.
+    """
+
+    def __init__(self, source: Any, prompt: Prompt | None, converter: BaseConverter | None) -> None:
+        self._converter = converter
+        self._render = _renderer(prompt)
+        #: The library of a frame or a column.
+        self.library = frames.library_of(source) if is_table(source) else None
+        #: The frame or the column, unless a prompt stands for each of its rows.
+        self._table: Any = None
+        #: The index of a pandas frame or column.
+        self.index = getattr(source, "index", None) if self.library == "pandas" else None
+        if is_table(source):
+            if not (is_frame(type(source)) or is_column(type(source))):
+                raise TypeError(
+                    f"items cannot be a {type_name(source)}; make it a pandas, polars or pyarrow "
+                    "frame in memory, as with compute() or collect()"
+                )
+            if self._render:
+                source = frames.python_rows(source)
+            else:
+                self._table = source.copy() if self.library == "pandas" else source[:]
+        elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
+            raise TypeError(
+                f"items must be a list, another iterable or a frame, not {type_name(source)}; "
+                "ask_role() sends one item"
+            )
+        #: How many items there are. For an iterator, None until it has ended.
+        self.total = len(source) if isinstance(source, Sized) else None
+        #: How many items have been read.
+        self.count = 0
+        self._questions: dict[int, Any] = {}
+        self._iterator: Iterator[Any] | None = None
+        self._keys: list[bytes] = []
+        self._repeats: Counter[bytes] = Counter()
+        if self.total is None:
+            self._iterator = iter(source)
+        elif self._table is None:
+            # All at once, so that a prompt which does not fit is refused before anything is sent.
+            self._questions = dict(enumerate(map(self._question, source)))
+
+    @property
+    def is_frame(self) -> bool:
+        """Whether the items are rows that can travel as Arrow."""
+        return is_frame(type(self._table))
+
+    @lazy_property
+    def arrow(self) -> Any:
+        """The frame as an Arrow table."""
+        return frames.to_arrow(self._table)
+
+    def read(self, count: int) -> range:
+        """Move on by up to ``count`` items, and return their positions."""
+        first = self.count
+        if self.total is not None:
+            self.count = min(self.total, first + count)
+            return range(first, self.count)
+        # An exception ends a generator, which must not pass for the end of the items.
+        iterator, self._iterator = self._iterator, None
+        if iterator is None:
+            raise UsageError("the batch cannot go on, since its iterator failed or was interrupted")
+        for item in islice(iterator, count):
+            self._questions[self.count] = self._question(item)
+            self.count += 1
+        self._iterator = iterator
+        if self.count < first + count:
+            self.total = self.count
+        return range(first, self.count)
+
+    def questions(self, positions: Sequence[int]) -> list[Any]:
+        """The questions of items that have been read, and have not been forgotten."""
+        questions = self._questions if self._table is None else self._rows
+        return [questions[position] for position in positions]
+
+    def forget(self, positions: Sequence[int]) -> None:
+        """Let go of the questions of items that have their answers."""
+        for position in positions if self._questions else ():
+            self._questions.pop(position, None)
+
+    def keys(self, positions: Sequence[int]) -> list[bytes]:
+        """What identifies some items in any run: a digest of each one's question.
+
+        So a stored answer is found even if its item has moved. Equal questions are numbered, and
+        each gets an answer of its own.
+        """
+        unkeyed = range(len(self._keys), self.count)
+        try:
+            questions = self.questions(unkeyed)
+        except (TypeError, ValueError):
+            if not self.is_frame:
+                raise
+            # The frame has a value that only Arrow can carry, such as bytes or an infinity.
+            questions = [repr(row) for row in frames.take(self.arrow, unkeyed).to_pylist()]
+        for question in questions:
+            digest = _digest(jsontext.dump(None if isinstance(question, Exception) else [question]))
+            repeats = self._repeats[digest]
+            self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
+            self._repeats[digest] = repeats + 1
+        return [self._keys[position] for position in positions]
+
+    @lazy_property
+    def _rows(self) -> list[Any]:
+        """The table as JSON. A value that JSON cannot carry refuses the whole table."""
+        return json_rows(self._table, self._converter)
+
+    def _question(self, item: Any) -> Any:
+        if self._render:
+            return self._render(item)
+        try:
+            return write_data(item, "data", DEPTH, self._converter)
+        except (TypeError, ValueError) as error:
+            return error
+
+
+def as_text(question: Any) -> str:
+    """A question as text for a model to read. A row has a line for each field with a value."""
+    if isinstance(question, dict):
+        fields = [(name, value) for name, value in question.items() if value is not None]
+        return "\n".join(f"{name}: {_spell(value)}" for name, value in fields)
+    return "" if question is None else _spell(question)
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else jsontext.to_text(value)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:KEY_SIZE]
+
+
+def _renderer(prompt: Prompt | None) -> Callable[[Any], str | Exception] | None:
+    """The function that gives an item's prompt, or the error of an item that has none."""
+    if prompt is None:
+        return None
+    write = _Template(prompt).fill if isinstance(prompt, str) else check_function(prompt, "prompt")
+
+    def render(item: Any) -> str | Exception:
+        text = write(item)
+        if isinstance(text, _MissingValue):
+            return ValueError(f"the item has no value for {text.field!r}, so it was not sent")
+        if text is not None and not isinstance(text, str):
+            raise TypeError(f"prompt must return text, not {type_name(text)}")
+        return text if text and text.strip() else ValueError("the item's prompt is empty")
+
+    return render
+
+
+class _MissingValue:
+    """Stands for the prompt of an item that has None or NaN in one of the prompt's fields."""
+
+    def __init__(self, field: str) -> None:
+        self.field = field
+
+
+class _Template:
+    """A format string over an item's keys or attributes. ``{}`` or ``{item}`` is the whole item."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        fields = [field for _, field, _, _ in string.Formatter().parse(text) if field is not None]
+        self._names = dict.fromkeys(re.split(r"[.\[]", field)[0] for field in fields)
+        if not fields:
+            raise ValueError("the prompt has no {field}, so every item would get the same question")
+
+    def fill(self, item: Any) -> str | _MissingValue:
+        values = {name: self._value(item, name) for name in self._names}
+        for name, value in values.items():
+            if value is None or (isinstance(value, float) and value != value):
+                return _MissingValue(name or "item")
+        return self._text.format(item, **values)
+
+    def _value(self, item: Any, name: str) -> Any:
+        if isinstance(item, Mapping):
+            if name in item:
+                return item[name]
+        elif not callable(value := getattr(item, name, object)):  # A method is no field.
+            return value
+        if name in ("", "0", "item") or item is None:
+            return item
+        has = f"the fields {list(item)}" if isinstance(item, Mapping) else "no such attribute"
+        raise ValueError(
+            f"the prompt names {{{name}}}, but an item of type {type_name(item)} has {has}; "
+            "{item} stands for a whole item, and {{ for a brace"
+        )

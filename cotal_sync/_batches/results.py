@@ -1,0 +1,154 @@
+"""What became of a batch's items: as answers one by one, and as a frame."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import narwhals
+from msgspec import Struct
+
+from cotal_sync._batches import frames
+from cotal_sync._batches.items import DEPTH, Items
+from cotal_sync._wire.extensions import find_part
+from cotal_sync._wire.messages import Message, read_message
+from cotal_sync._wire.unstructure import write_data
+from cotal_sync.delivery import Delivery
+
+_DETAILS = ("error", "peer", "attempts", "seconds")
+
+
+class Result(Struct):
+    """The outcome of some items of one task: either their answers, or one item's error."""
+
+    #: Empty for an error whose item has been asked again.
+    positions: Sequence[int]
+    attempts: int = 0
+    #: The time for one item.
+    seconds: float | None = None
+    peer: str | None = None
+    reply: Delivery | None = None
+    #: The answers in the reply to a chunk, as a list of JSON or an Arrow table.
+    values: Any = None
+    #: The answers as the batch's ``returns`` type.
+    typed: list[Any] | None = None
+    error: Exception | None = None
+
+    def plain_values(self) -> list[Any]:
+        """Each item's answer: its data, or else its text."""
+        assert self.reply
+        if self.values is None:
+            return [self.reply.data if find_part(self.reply._envelope, "data") else self.reply.text]
+        if isinstance(self.values, list):
+            return self.values
+        return list(frames.answers_in(self.values).to_pylist())
+
+    def answers(self) -> Iterator[tuple[int, Any]]:
+        """Each item's position, with its ``Delivery`` or its error."""
+        answers: list[Any]
+        if self.error or self.reply is None:
+            answers = [self.error] * len(self.positions)
+        elif self.values is None and self.typed is None:
+            answers = [self.reply]
+        else:
+            values = self.plain_values()
+            kind = _TypedAnswer if self.values is None else _ChunkAnswer
+            answers = list(map(partial(kind, self.reply), values, self.typed or values))
+        return zip(self.positions, answers, strict=True)
+
+
+class _TypedAnswer(Delivery):
+    """A reply whose ``value`` is its answer as the batch's ``returns`` type."""
+
+    __slots__ = ("_plain", "_typed")
+
+    def __init__(self, reply: Delivery, plain: Any, typed: Any) -> None:
+        super().__init__(reply._attempt, reply._session)
+        self._plain = plain
+        self._typed = typed
+
+    @property
+    def value(self) -> Any:
+        return self._typed
+
+
+class _ChunkAnswer(_TypedAnswer):
+    """One item's share of the reply to a chunk, which reads like the reply to a plain task."""
+
+    __slots__ = ()
+
+    @property
+    def text(self) -> str:
+        return self._plain if isinstance(self._plain, str) else ""
+
+    @property
+    def data(self) -> Any:
+        return None if isinstance(self._plain, str) else self._plain
+
+    @property
+    def message(self) -> Message:
+        kind = "text" if isinstance(self._plain, str) else "data"
+        return read_message(self._envelope | {"parts": [{"kind": kind, kind: self._plain}]})
+
+
+def make_frame(results: list[Result], items: Items) -> Any:
+    """A frame with a row for each item. Every item must be in one of the results."""
+    library = items.library or frames.default_library()
+    results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
+    answered = [result for result in results if result.error is None]
+    #: For each item, the number of its result, and that of its answer among all the answers.
+    owners = [0] * items.count
+    rows: list[int | None] = [None] * items.count
+    for number, result in enumerate(results):
+        for position in result.positions:
+            owners[position] = number
+    for row, position in enumerate(each for result in answered for each in result.positions):
+        rows[position] = row
+    answers = narwhals.from_native(_answer_frame(answered, rows, library), eager_only=True)
+    answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
+    errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]
+    columns = {name: [getattr(result, name) for result in results] for name in _DETAILS}
+    details = frames.from_columns(columns | {"error": errors}, library)
+    frame = narwhals.concat(
+        [answers, narwhals.maybe_reset_index(narwhals.from_native(details)[owners])],
+        how="horizontal",
+    ).to_native()
+    return frame if items.index is None else frame.set_axis(items.index)
+
+
+def _answer_frame(results: list[Result], rows: list[int | None], library: str) -> Any:
+    """The answers' own columns. ``rows`` picks an answer for each row, or None for no answer."""
+    if results and all(not isinstance(each.values, list | None) for each in results):
+        # Chunks whose columns have different types are joined as Python values instead.
+        with contextlib.suppress(frames.load("pyarrow").ArrowException):
+            table = frames.join_tables(result.values for result in results)
+            in_order = rows == list(range(len(rows)))
+            return frames.from_arrow(table if in_order else table.take(rows), library)
+    values = [value for result in results for value in _cells(result)]
+    ordered = [None if row is None else values[row] for row in rows]
+    return frames.from_values(ordered, frames.ANSWER, library)
+
+
+def _cells(result: Result) -> list[Any]:
+    """Each answer, as a dict of its fields or as one value.
+
+    A typed answer has its defaults filled in, and keeps its dates, times and decimals.
+    """
+    if result.typed is None:
+        return result.plain_values()
+    assert result.reply
+    converter = result.reply._session.settings.converter
+    kept = date, time, timedelta, Decimal
+    cell: Any
+    cells = []
+    for value in result.typed:
+        cell = value if isinstance(value, kept) else write_data(value, "value", DEPTH, converter)
+        for name in cell if isinstance(cell, dict) else ():
+            if isinstance(field := getattr(value, name, None), kept):
+                cell[name] = field
+        cells.append(cell)
+    return cells

@@ -1,0 +1,281 @@
+"""A batch: many items, each asked of a role, with their answers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Generator, Iterator
+from functools import cache
+from time import monotonic
+from typing import Any, NoReturn
+
+from attrs import frozen
+
+from cotal_sync._arguments import check_count, check_flag, check_timeout, deadline_after
+from cotal_sync._batches.items import Items, Prompt
+from cotal_sync._batches.pacing import MAX_WINDOW
+from cotal_sync._batches.results import Result, make_frame
+from cotal_sync._batches.run import BatchOptions, Run, add_note
+from cotal_sync._config.options import ASK_TIMEOUT
+from cotal_sync._notebook.shell import ipython_shell
+from cotal_sync._runtime.fork_gate import delay_forks
+from cotal_sync._runtime.threads import new_rlock
+from cotal_sync._session.manager import SessionManager
+from cotal_sync._wire import names
+from cotal_sync.errors import CotalError, CotalTimeoutError, InheritedError
+
+# Python runs a signal's handler between two waits for a lock, and on Windows only then.
+_LOCK_WAIT = 0.1
+
+
+@frozen
+class BatchProgress:
+    """How far a batch has got. ``total`` is None until an iterator has ended.
+
+    ``by_peer`` counts the answers by the name of the peer that gave them.
+    """
+
+    total: int | None
+    answered: int
+    failed: int
+    by_peer: dict[str, int]
+
+
+class Batch:
+    """Items to ask a role about, and their answers so far. ``CotalEndpoint.batch()`` makes one.
+
+    Items are sent only while somebody waits in ``as_completed()``, ``results()`` or
+    ``to_frame()``. After an interrupt, the next of those calls goes on where the last one stopped.
+    """
+
+    def __init__(
+        self,
+        sessions: SessionManager,
+        role: str,
+        items: Any,
+        *,
+        id: str | None,
+        prompt: Prompt | None,
+        returns: Any,
+        timeout: float | None,
+        retries: int,
+        concurrency: int | None,
+        progress: bool | None,
+    ) -> None:
+        if id is not None and not names.check_text(id, "id"):
+            raise ValueError("id is empty; leave it out, or name the batch")
+        if id is not None:
+            raise NotImplementedError("a batch cannot be stored yet")
+        if concurrency is not None:
+            check_count(concurrency, "concurrency", most=MAX_WINDOW)
+        self._options = BatchOptions(
+            role=names.check_role(role),
+            id=id,
+            returns=returns,
+            timeout=ASK_TIMEOUT if timeout is None else check_timeout(timeout, least=0.001),
+            retries=check_count(retries, "retries", least=0),
+            concurrency=concurrency,
+        )
+        self._shows_bar = _is_watched() if progress is None else check_flag(progress, "progress")
+        converter = sessions.config.settings.converter
+        self._run = Run(sessions, Items(items, prompt, converter), self._options)
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+
+    @property
+    def role(self) -> str:
+        """The role that is asked."""
+        return self._options.role
+
+    @property
+    def id(self) -> str | None:
+        """The id under which the answers are stored, if it was given one."""
+        return self._options.id
+
+    @property
+    def progress(self) -> BatchProgress:
+        """The counts of the answers that have been collected. This neither sends nor waits."""
+        by_peer: Counter[str] = Counter()
+        failed = 0
+        for result in self._run.results[:]:
+            if result.error:
+                failed += len(result.positions)
+            else:
+                by_peer[result.peer or ""] += len(result.positions)
+        return BatchProgress(self._run.items.total, by_peer.total(), failed, dict(by_peer))
+
+    def as_completed(self, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
+        """Give each item's position and answer as it comes, beginning with those that have come.
+
+        Args:
+            timeout: Seconds for the whole batch. By default there is no limit.
+
+        Returns:
+            An iterator of pairs. The second of a pair is a ``Delivery``, or the item's error.
+
+        Raises:
+            CotalTimeoutError: The deadline passed. The batch can be waited on again.
+            NoReplyError: The role has had no live holder for the whole of an item's timeout.
+            CotalError: Any other trouble that every item would meet, such as a stopped endpoint.
+        """
+        results = self._follow(deadline_after(timeout, math.inf))
+        return (pair for result in results for pair in result.answers())
+
+    def results(self, timeout: float | None = None) -> list[Any]:
+        """Wait for every item.
+
+        Args:
+            timeout: Seconds for the whole batch. By default there is no limit.
+
+        Returns:
+            A ``Delivery`` or an error for each item, in the order of the items.
+
+        Raises:
+            CotalError: Any of the errors of ``as_completed()``.
+        """
+        return self._in_order(list(self._follow(deadline_after(timeout, math.inf))))
+
+    def to_frame(self, timeout: float | None = None) -> Any:
+        """Wait for every item, and give the answers as a frame with a row for each.
+
+        Args:
+            timeout: Seconds for the whole batch. By default there is no limit.
+
+        Returns:
+            A frame of the items' library and index. It has a column for each field of the answers,
+            or else ``answer``, and then ``error``, ``peer``, ``attempts`` and ``seconds``.
+
+        Raises:
+            UsageError: The items are no frame, and none of pandas, polars and pyarrow is installed.
+            CotalError: Any of the errors of ``as_completed()``.
+        """
+        return make_frame(list(self._follow(deadline_after(timeout, math.inf))), self._run.items)
+
+    def retry_failed(self) -> int:
+        """Forget the items' errors, so that the next wait on the batch asks those items again.
+
+        Returns:
+            How many items had failed.
+        """
+        with self._locked(math.inf):
+            return self._run.retry_failed()
+
+    def _map(self, *, return_exceptions: bool) -> list[Any]:
+        """What ``map_role`` does."""
+        try:
+            with contextlib.closing(self._follow(math.inf)) as results:
+                for result in results:
+                    if result.error and not return_exceptions:
+                        raise result.error
+        except BaseException as error:
+            add_note(error, "The answers so far are in the endpoint's partial_answers.")
+            raise
+        return self._in_order(self._run.results)
+
+    def _answers_so_far(self) -> list[Any]:
+        with contextlib.suppress(CotalError), self._locked(math.inf):
+            self._run.collect_arrived()
+        return self._in_order(self._run.results)
+
+    def _in_order(self, results: list[Result]) -> list[Any]:
+        answers: list[Any] = [None] * self._run.items.count
+        for result in results:
+            for position, answer in result.answers():
+                answers[position] = answer
+        return answers
+
+    def _follow(self, deadline: float) -> Generator[Result, None, None]:
+        """Run the batch to its end, and give every result from the first."""
+        run = self._run
+        given = 0
+        try:
+            with _Bar(self.role, run.items.total, shown=self._shows_bar) as bar:
+                while True:
+                    with self._locked(deadline):
+                        while given == len(run.results) and not run.finished:
+                            if monotonic() >= deadline:
+                                raise _still_running()
+                            run.step(deadline)
+                        fresh = run.results[given:]
+                    if not fresh:
+                        return
+                    given += len(fresh)
+                    for result in fresh:
+                        bar.add(result)
+                        yield result
+        except BaseException:
+            # If another thread holds the lock then it is waiting, and the batch goes on.
+            if self._pid == os.getpid() and self._lock.acquire(blocking=False):
+                try:
+                    run.pause()
+                finally:
+                    self._lock.release()
+            raise
+
+    @contextlib.contextmanager
+    def _locked(self, deadline: float) -> Iterator[None]:
+        if self._pid != os.getpid():
+            raise InheritedError("this batch was made before a fork; only the parent may use it")
+        while not self._lock.acquire(timeout=_LOCK_WAIT):
+            if monotonic() >= deadline:
+                raise _still_running()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def __repr__(self) -> str:
+        now = self.progress
+        named = "" if self.id is None else f" {names.quoted(self.id)}"
+        total = "" if now.total is None else f" of {now.total}"
+        counts = f"{now.answered}{total} answered, {now.failed} failed"
+        return f"<Batch{named} for role {self.role!r}: {counts}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a batch cannot be pickled; give it an id, and make it again with that")
+
+
+def _still_running() -> CotalTimeoutError:
+    return CotalTimeoutError("the batch did not finish in time; wait on it again to go on")
+
+
+class _Bar(contextlib.ExitStack):
+    """A progress bar that also counts the failures. Unless it is ``shown``, it does nothing."""
+
+    def __init__(self, role: str, total: int | None, *, shown: bool) -> None:
+        super().__init__()
+        self._bar = None
+        self._failed = 0
+        if shown:
+            # A notebook shows stderr as if it were an error.
+            stream = sys.stdout if ipython_shell() else sys.stderr
+            with delay_forks():  # tqdm imports more to measure the terminal.
+                make = _bar_class(os.getpid())
+                bar = make(desc=role, total=total, unit="item", file=stream, miniters=1)
+            self._bar = self.enter_context(bar)
+
+    def add(self, result: Result) -> None:
+        if self._bar is None:
+            return
+        if result.error:
+            self._failed += len(result.positions)
+            self._bar.set_postfix(failed=self._failed, refresh=False)
+        self._bar.update(len(result.positions))
+
+
+def _is_watched() -> bool:
+    return ipython_shell() is not None or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@cache
+def _bar_class(pid: int) -> Any:
+    """A tqdm class for one process. tqdm's own lock spans forks, and a killed child can keep it."""
+    from tqdm import tqdm
+
+    state = {"_lock": new_rlock(), "_instances": weakref.WeakSet(), "monitor_interval": 0}
+    return type("Bar", (tqdm,), state)
