@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from cattrs import BaseConverter
@@ -15,12 +16,14 @@ from cotal_sync._notebook import transcript
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._runtime.logs import log, log_message
+from cotal_sync._runtime.progress import ProgressStream
 from cotal_sync._runtime.threads import may_wait
 from cotal_sync._wire import envelopes, extensions, jsontext, names
 from cotal_sync._wire.envelopes import Parts, Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
 from cotal_sync._wire.parts import read_data, read_text
+from cotal_sync._wire.progress import end_of_report
 from cotal_sync._wire.structure import data_as
 from cotal_sync.errors import NotConnectedError, UsageError
 from cotal_sync.types import MessageKind
@@ -70,12 +73,13 @@ class Delivery:
     In a ``with`` block it is acknowledged at the end, or tried again later if the block raises.
     """
 
-    __slots__ = ("_attempt", "_envelope", "_session", "_shared")
+    __slots__ = ("_attempt", "_envelope", "_progress", "_session", "_shared")
 
     def __init__(self, attempt: DeliveryAttempt, session: DeliverySession) -> None:
         self._attempt = attempt
         self._envelope = attempt.inbound.envelope
         self._session = session
+        self._progress: ProgressStream | None = None
         # A post's envelope also goes to other handlers, and to retries.
         self._shared = attempt.inbound.kind == "channel"
         attempt.inbound.seen = True
@@ -223,51 +227,73 @@ class Delivery:
             UsageError: The endpoint is a DM-only reader, which cannot send.
             InheritedError: The delivery was received before a fork.
         """
-        receipt = self._send_back(text, data, parts, timeout)
+        deadline = self._session.deadline(timeout)
+        self._flush_progress(deadline)
+        receipt = self._send_back(text, data, parts, deadline)
         self._attempt.answered = True
         return receipt
 
     def progress(
         self, text: str | None = None, *, data: Any = None, timeout: float | None = None
-    ) -> Receipt:
-        """Tell the asker how the work is going, without answering yet.
+    ) -> None:
+        """Tell the asker how the work is going, without answering yet. A token at a time is fine.
 
-        A conversation's turn gets it as one of its replies, and ``ask`` passes over it.
+        Each call becomes one of the replies of the asker's turn. Only a conversation reads
+        progress, so none is sent to an agent, for an ``ask``, or for a plain message. The first
+        call waits for the broker. Later calls return at once, and share five messages a second.
 
         Args:
-            text: The text of the message.
+            text: The text of the report.
             data: JSON, or a value such as a dataclass, sent after the text.
             timeout: Seconds for the whole call. The default is the endpoint's ``timeout`` option.
 
-        Returns:
-            The receipt, once the broker has stored the message.
-
         Raises:
-            CotalError: Any of the errors of ``reply()``.
+            CotalError: Any of the errors of ``reply()``, from this call or an earlier one.
         """
         if text is None and data is None:
             raise ValueError("the message is empty: give text or data")
-        return self._send_back(text, data, [{"kind": extensions.PROGRESS}], timeout)
+        session = self._session
+        session.check_process()
+        deadline = session.deadline(timeout)
+        is_first = self._progress is None
+        content = envelopes.write_content(
+            text, data, [end_of_report(is_first=is_first)], converter=session.settings.converter
+        )
+        # An agent's reply has the context of a conversation too, but a question replies to nothing.
+        if self.channel or "replyTo" in self._envelope or not self._is_in_conversation():
+            return
+        if self._progress is None:
+            self._progress = ProgressStream(partial(self._send_back, None, None))
+        parts = jsontext.load(jsontext.to_bytes(f"{{{content}}}"))["parts"]
+        self._progress.add(parts, len(content), deadline, at_once=is_first)
+
+    def _flush_progress(self, deadline: float | None = None) -> None:
+        """Send any queued progress, which must not be overtaken by an answer or a retry."""
+        if self._progress and may_wait():
+            self._session.check_process()
+            self._progress.flush(deadline)
+
+    def _is_in_conversation(self) -> bool:
+        return (self.context_id or "").startswith("chat.")
 
     def _send_back(
-        self, text: str | None, data: Any, parts: Parts | None, timeout: float | None
+        self, text: str | None, data: Any, parts: Parts | None, deadline: float | None
     ) -> Receipt:
         session = self._session
         session.check_process()
         if self._attempt.settled:  # Until then it is being handled, which a stop lets finish.
             session.check_usable()
         context = self.context_id
-        in_conversation = self.kind == "anycast" and (context or "").startswith("chat.")
         content = envelopes.write_content(
             text, data, parts, self.id or None, context, converter=session.settings.converter
         )
-        if in_conversation and not session.reads_dms():
+        if self.kind == "anycast" and self._is_in_conversation() and not session.reads_dms():
             content = extensions.with_marker(content, extensions.TASKS_ONLY)
         if self.channel is None:
             route = envelopes.route_to("dm", self._envelope["from"]["id"])
         else:
             route = envelopes.route_to("channel", self.channel)
-        return session.send(route, content, (), session.deadline(timeout))
+        return session.send(route, content, (), deadline or session.deadline(None))
 
     def ack(self) -> None:
         """Say that the message has been handled. A handler that returns does this by itself.
@@ -331,6 +357,7 @@ class Delivery:
                 "the connection that delivered this DM has closed; unless it was acknowledged, "
                 "it returns after the ack wait"
             )
+        self._flush_progress()
         self._session.post(verdict, self._attempt, *args)
 
     def _own_envelope(self) -> Json:

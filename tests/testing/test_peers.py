@@ -50,10 +50,8 @@ def test_an_exception_as_an_answer_fails_the_question(mesh):
 
 def test_progress_comes_first_and_the_answer_after_the_delay(mesh):
     mesh.peer("bob", "done", progress=["reading", "writing"], delay=0.2)
-    alice = mesh.peer("alice")
     began = time.monotonic()
-    alice.endpoint.unicast("bob", "?")
-    replies = alice.wait(3)
+    replies = list(mesh.endpoint("alice").conversation("bob").send("?"))
     assert time.monotonic() - began >= 0.2
     assert [(each.text, each.message.parts[-1].kind) for each in replies] == [
         ("reading", "cotal-sync.progress"),
