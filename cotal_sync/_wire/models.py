@@ -60,9 +60,9 @@ def _validator(cls: Any) -> Any:
     alias. Where the two differ, the field would silently come back as its default.
     """
     own = adapter(cls)
-    own.rebuild()  # A model may have deferred its build, or have had a forward reference.
-    schema = _with_written_keys(own.core_schema)
-    if schema == own.core_schema:
+    original = dict(own.core_schema)  # With defer_build, this is a mapping that builds when read.
+    schema = _with_written_keys(original)
+    if schema == original:
         return own
     # Otherwise pydantic-core would use each class's own validator, and ignore the schema.
     return import_module("pydantic_core").SchemaValidator(schema, _use_prebuilt=False)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -18,8 +18,7 @@ import cattrs
 from cattrs.fns import identity
 
 from cotal_sync._wire import jsontext, models, tables
-from cotal_sync._wire.classes import init_fields, is_pydantic, is_record, is_subclass
-from cotal_sync._wire.classes import is_from as is_from
+from cotal_sync._wire.classes import init_fields, is_from, is_pydantic, is_record, is_subclass
 from cotal_sync._wire.jsontext import Json, spell_path, type_name
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -55,13 +54,6 @@ def json_rows(
     rows = tables.cells_of(table) if tables.is_column(type(table)) else _rows(table)
     # Each row is a message of its own, so the limit on size is for a row and not for the table.
     return [write_data(row, f"{path}[{n}]", DATA_DEPTH, converter) for n, row in enumerate(rows)]
-
-
-def frame_rows(frame: Any) -> Iterator[Json]:
-    return iter(_rows(frame))
-
-
-without_missing = tables.cells_of
 
 
 def _rows(frame: Any) -> list[Json]:

@@ -14,11 +14,13 @@ from cotal_sync._wire.credentials import redact
 from cotal_sync._wire.jsontext import respell_infinities
 from cotal_sync.errors import RemoteError
 
-# A link that was taken for a path has lost one of its slashes, and one may have no scheme at all.
+# The login in a link. A link that was mistaken for a path has only one slash after its scheme,
+# and a link may have no scheme at all.
 _LINK_LOGIN = re.compile(r"(://?)(?!/?\[token@)\S*@|[^\s'\"/]+@(?=[\w.-]+[:/])")
-# Wide enough for an id, which is no use if it is cut short.
+# Wide enough for a whole id, since a shortened id cannot be pasted into another command.
 _WIDEST_CELL = 100
-# The library's errors name its own arguments. Longer phrases come first.
+# The library's errors name its Python arguments, and these are the command's words for them.
+# A phrase comes before any shorter phrase that it contains.
 _OPTION_FOR = {
     "use token=, or user= and password=": "put the login in a join link",
     "bearer= and sentinel_creds=": "the COTAL_BEARER_CMD variables",
@@ -53,7 +55,7 @@ def explain(problem: object) -> str:
     """
     text = without_secrets(one_line(problem))
     if isinstance(problem, RemoteError):
-        return text  # These are a peer's words.
+        return text  # A peer wrote this text, so it does not name our arguments.
     return _ARGUMENT.sub(_as_option, text)
 
 

@@ -75,7 +75,8 @@ class StandInDaemon:
             conn.publish(reply_to, encode(reply))
 
         def on_request(subject: str, reply_to: str, _headers: bytes, body: bytes) -> None:
-            # The broker does not check a reply subject, so any other could be somebody else's.
+            # The broker does not check a reply subject, so one outside this prefix
+            # could be another peer's.
             if reply_to.startswith(f"{subject}.reply."):
                 conn.scope.spawn(answer(subject, reply_to, body))
 

@@ -35,7 +35,7 @@ class _Post(NamedTuple):
 
 
 class FanOut:
-    """The reader of every post, which has each one copied to those who should get it.
+    """Reads every post, and copies it to the inboxes of members and of mentioned peers.
 
     A copy that is written twice around a restart is stored once, thanks to its message id.
     """
@@ -48,7 +48,8 @@ class FanOut:
         self._done = 0
 
     async def bind(self, conn: Connection) -> None:
-        # Made anew at our cursor, so that posts in flight at a restart need no ack wait to return.
+        # The consumer is recreated at our cursor, so that posts which were in flight at a restart
+        # are delivered again at once, and not after an ack wait.
         await jetstream.find(conn, subjects.consumer_delete(self._stream, _DURABLE))
         config = {
             "durable_name": _DURABLE,
@@ -83,7 +84,7 @@ class FanOut:
 
 
 class _BatchCopier:
-    """The copier of one batch of posts. It reads each fact that it needs afresh, and only once."""
+    """The copier of one batch of posts. It reads each ACL and setting once for the batch."""
 
     def __init__(self, conn: Connection, space: Space, members: Members) -> None:
         self._conn = conn

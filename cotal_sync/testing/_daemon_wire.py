@@ -60,7 +60,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(body: bytes | None) -> Json:
-    """Anything but a JSON object reads as an empty one."""
+    """Parse a JSON object. Any other body gives an empty dict."""
     try:
         return as_object(json.loads((body or b"").decode()))
     except (ValueError, RecursionError):
@@ -83,7 +83,7 @@ def is_text(value: Any, longest: int) -> bool:
 async def store(
     conn: Connection, subject: str, value: Json, message_id: str = "", *fields: str
 ) -> None:
-    """Publish through JetStream. What the broker could never take is given up."""
+    """Publish through JetStream. A message over the broker's size limit is dropped."""
     if message_id:
         fields += (f"Nats-Msg-Id: {quote(message_id, safe=':', errors='backslashreplace')}",)
     headers = "\r\n".join(("NATS/1.0", *fields, "", "")).encode() if fields else b""
@@ -91,7 +91,8 @@ async def store(
     if len(headers) + len(body) > conn.max_payload:
         return
     conn.check_open()
-    # No timer: a broker that stays silent misses its pings, and the closing answers this.
+    # No timeout is needed: a silent broker misses its pings, and the connection then closes and
+    # fails this request.
     answer: asyncio.Future[Reply | CotalError] = asyncio.get_running_loop().create_future()
 
     def on_reply(outcome: Reply | CotalError) -> None:

@@ -137,6 +137,11 @@ def test_no_character_that_drives_a_terminal_survives(capsys):
     assert as_json.isascii() and as_json.isprintable() and json.loads(as_json) == hostile
 
 
+def test_a_peers_number_past_a_double_is_shown_as_valid_json(capsys):
+    output.show_json(json.loads('[1e999, -1e999, "Infinity"]'))
+    assert capsys.readouterr().out == '[1e999, -1e999, "Infinity"]\n'
+
+
 def test_a_secret_out_of_place_is_not_echoed(cli, mesh, monkeypatch):
     monkeypatch.setenv("COTAL_LINK", mesh.link)
     for words in (
