@@ -49,6 +49,12 @@ class BaseEngine(abc.ABC):
         """When an open mesh's DM stream was made, once that is known. Any thread may ask."""
         return None
 
+    @property
+    def may_need_login(self) -> bool:
+        """False once the broker has said that it takes anyone. Any thread may ask."""
+        conn = self.connections.conn
+        return conn is None or bool(conn.info.get("auth_required"))
+
     def call(self, what: str, work: Work, deadline: float, outcome: Outcome) -> None:
         """Run one of this class's coroutines for a blocked caller, until the deadline."""
         self._calls.run(what, work, deadline, outcome)

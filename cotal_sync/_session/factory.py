@@ -79,7 +79,7 @@ class SessionFactory:
             settings = attrs.evolve(settings, backfill_floor=_PAST_EVERY_POST)
         identity, credential = login
         scope = StoreScope(settings, login, config.creds_path, predecessor)
-        store = Store(config.store, scope.aliases, scope.note_added)
+        store = Store(config.store, scope.owner, scope.warn, settings.timeout)
         mailbox = StoreMailbox(store, shared_address(identity, settings.name))
 
         def make_engine(host: Host) -> BaseEngine:
@@ -106,7 +106,7 @@ class SessionFactory:
             return EngineRunner(make_engine(workers), workers)
 
         session = Session(make_runner, self.registrations, mailbox)
-        scope.engine = weakref.ref(session.base_engine)
+        scope.session = weakref.ref(session)
         return session
 
 

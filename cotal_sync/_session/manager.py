@@ -360,6 +360,9 @@ class SessionManager:
             elif before is State.IDLE:
                 self._discard(session, error, deadline)
             raise
+        if session.base_engine.credential and session.features.consume and not self.config.dm_only:
+            # Any use makes the store record this inbox, and warn if the last run had another.
+            session.store.is_writable()
 
     def _revert_to_caller(self, session: Session) -> None:
         with self.lock:

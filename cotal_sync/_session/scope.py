@@ -1,65 +1,154 @@
-"""The texts by which a store knows one identity on one mesh."""
+"""Tells the store who a session is: which identity, under which login, on which mesh."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import json
 import platform
+import ssl
 from collections.abc import Callable
+from functools import partial
 
-from cotal_sync._engine import BaseEngine, Settings
+from cotal_sync._engine import Settings
+from cotal_sync._nats import subjects
+from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._session.identity import Login
+from cotal_sync._session.session import Session
+from cotal_sync._store.scopes import OldAliases, Owner, Registration
+from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import shared_address
-from cotal_sync.errors import CotalWarning
+from cotal_sync.errors import CotalError, CotalWarning, StoreError
 
 _OLD_INBOX_LEFT = (
-    "the creds were minted again since this program last ran, so any DMs that were sent meanwhile "
-    "are in the old inbox. Only the old creds can read it, and only until they expire"
+    "these creds have another inbox than the last ones that ran under this name. If they were "
+    "minted again, any DMs that were sent meanwhile are in the old inbox. Only the old creds can "
+    "read it, and only until they expire"
+)
+_ROWS_UNCLAIMED = (
+    "the store has rows that cotal-sync 0.2 wrote for this name and address, but for another "
+    "account or before the broker was wiped, so they were left alone. If they are this login's, "
+    "change their scope column from {old!r} to {new!r}"
 )
 
 
 class StoreScope:
-    """The aliases of one session's rows in the store, the most telling first."""
+    """Works out the owner of one session's rows, and warns of what the store finds about it.
+
+    ``earlier`` is the login that this one replaces in a running endpoint.
+    """
 
     def __init__(
         self, settings: Settings, login: Login, creds_path: str | None, earlier: Login | None
     ) -> None:
         self._settings = settings
+        self._options = settings.connect_options
         self._login = login
-        self._names = [shared_address(login.identity, settings.name)]
-        # Creds that are minted again have a new id, which inherits the rows of the one that it
+        self._creds_path = creds_path
+        self._earlier = earlier
+        self._address = shared_address(login.identity, settings.name)
+        #: When an open mesh's DM stream was created. Each account has a stream of its own.
+        self._stream_created: str | None = None
+        self._owner: Owner | None = None
+        #: The texts by which the store knows that these creds' name or inbox has run before.
+        self._names: set[str] = set()
+        self._inbox: str | None = None
+        #: A weak reference to the session, once there is one.
+        self.session: Callable[[], Session | None] = lambda: None
+
+    def owner(self) -> Owner:
+        if credential := self._options.sentinel or self._login.credential:
+            self._owner = self._owner or self._owner_in_account(credential)
+            return self._owner
+        created = self._find_stream()
+        if self._owner is None or created != self._stream_created:
+            self._owner = self._owner_on_open_mesh(created)
+            self._stream_created = created
+        return self._owner
+
+    def warn(self, registration: Registration) -> None:
+        session = self.session()
+        if session is None:
+            return
+        # A running endpoint empties its old inbox, and a stopped one cannot.
+        if self._inbox in registration.added and self._names - registration.added:
+            if self._earlier is None:
+                session.emit("warning", CotalWarning(_OLD_INBOX_LEFT, code="old-inbox-left"))
+        elif registration.unclaimed_scope:
+            text = _ROWS_UNCLAIMED.format(old=registration.unclaimed_scope, new=registration.scope)
+            session.emit("warning", CotalWarning(text, code="rows-unclaimed"))
+
+    def _owner_in_account(self, credential: Credential) -> Owner:
+        account = credential.section("nats").get("issuer_account") or credential.claims.get("iss")
+        mesh = f"account {account} {self._settings.space.token}"
+        identity = self._login.identity
+        # Creds that are minted again have a new id, which inherits the rows of the id that it
         # replaces: in a running endpoint, or under the same name in the same file.
-        if earlier:
-            self._names.append(earlier.identity.id)
-        self._file = f"file {platform.node()} {creds_path} {settings.name}"
-        self._inbox = f"inbox {login.identity.id} {login.identity.lifecycle_uid}"
-        if creds_path:
-            self._names += [self._file, self._inbox]
-        self._starts_from_file = bool(creds_path) and earlier is None
-        #: A weak reference to the session's engine, once there is one.
-        self.engine: Callable[[], BaseEngine | None] = lambda: None
+        aliases = [f"{mesh} {self._address}"]
+        if self._earlier:
+            aliases.append(f"{mesh} {self._earlier.identity.id}")
+        name = f"{mesh} name {self._settings.name}"
+        self._names = {name}
+        if self._creds_path:
+            aliases.append(
+                f"{mesh} file {platform.node()} {self._creds_path} {self._settings.name}"
+            )
+            self._names.add(aliases[-1])
+        self._inbox = f"{mesh} inbox {identity.id} {identity.lifecycle_uid}"
+        return Owner(tuple(aliases), markers=(name, self._inbox))
 
-    def aliases(self) -> list[str]:
-        return self._aliases_of(*dict.fromkeys(self._names))
+    def _owner_on_open_mesh(self, stream_created: str | None) -> Owner:
+        """An open mesh has no name. Its DM stream is the same from every address, and its
+        address is the same after the broker has lost its streams.
+        """
+        options = self._options
+        who = f"{self._settings.space.token} {self._address}"
+        by_stream = f"stream {stream_created} {who}"
+        by_address = f"servers {','.join(sorted(options.servers))} {who}"
+        aliases = [json.dumps([by_stream, options.user])] if stream_created else []
+        # A client certificate is a login that we cannot name, so the address would not tell two
+        # of them apart.
+        if not self._may_log_in_by_certificate:
+            token = options.token and _slow_digest(options.token, by_address)
+            aliases.append(json.dumps([by_address, options.user, token]))
+        if not aliases:
+            raise StoreError(
+                "only the broker can tell which of the store's rows are this certificate's; try "
+                "again when the broker can be reached, and the space has been set up"
+            )
+        old = OldAliases(by_address, by_stream, stream_created, self._has_login)
+        return Owner(tuple(aliases), old_aliases=old)
 
-    def note_added(self, added: set[str]) -> None:
-        """A known file with a new inbox was minted again while nothing ran to empty the old one."""
-        engine = self.engine()
-        is_known_file = added.isdisjoint(self._aliases_of(self._file))
-        is_new_inbox = added.issuperset(self._aliases_of(self._inbox))
-        if engine and self._starts_from_file and is_known_file and is_new_inbox:
-            engine.ctx.host.emit("warning", CotalWarning(_OLD_INBOX_LEFT, code="old-inbox-left"))
+    @property
+    def _may_log_in_by_certificate(self) -> bool:
+        options = self._options
+        if options.user or options.token or not isinstance(options.tls, ssl.SSLContext):
+            return False
+        session = self.session()
+        return session is None or session.base_engine.may_need_login
 
-    def _aliases_of(self, *names: str) -> list[str]:
-        space = self._settings.space.token
-        return [f"{mesh} {space} {name}" for mesh in self._meshes() for name in names]
+    @property
+    def _has_login(self) -> bool:
+        return bool(self._options.user or self._options.token or self._may_log_in_by_certificate)
 
-    def _meshes(self) -> list[str]:
-        options = self._settings.connect_options
-        if credential := options.sentinel or self._login.credential:
-            account = credential.section("nats").get("issuer_account")
-            return [f"account {account or credential.claims.get('iss')}"]
-        # An open mesh has no name. Its DM stream is the same from every address, and its
-        # address is the same after the broker has lost its streams.
-        by_address = f"servers {','.join(sorted(options.servers))}"
-        engine = self.engine()
-        created = engine.dm_stream_created if engine else None
-        return [f"stream {created}", by_address] if created else [by_address]
+    def _find_stream(self) -> str | None:
+        """When the DM stream was created. An endpoint with no inbox has to ask the broker."""
+        session = self.session()
+        known = (session and session.base_engine.dm_stream_created) or self._stream_created
+        if known or session is None or not self._has_login:
+            return known
+        subject = subjects.stream_info(self._settings.space.stream("DM"))
+        ask = partial(session.engine.broker_info, subject)
+        with contextlib.suppress(CotalError):
+            # Until the store has accepted the address alone, every use is worth a try.
+            if not session.store.is_bound and (
+                info := session.call("reading the DM stream", ask, session.deadline(None))
+            ):
+                return str(info["created"])
+        return None
+
+
+def _slow_digest(token: str, salt: str) -> str:
+    """A digest from which a stolen store does not give a weak token away cheaply."""
+    with delay_forks():
+        return hashlib.pbkdf2_hmac("sha256", token.encode(), salt.encode(), 200_000).hex()

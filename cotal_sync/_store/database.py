@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-#: Seconds to wait for another process's transaction, or for a server.
-PATIENCE = 10.0
+#: The most seconds that one attempt waits for a lock or a connection. The wait then shows in
+#: ``health()``, and the call tries again if its deadline allows.
+LONGEST_WAIT = 5.0
 
 Row = tuple[Any, ...]
 
@@ -15,12 +16,19 @@ Row = tuple[Any, ...]
 class DatabaseError(Exception):
     """A failure of either database, in words that hold no secret."""
 
+    def __init__(self, cause: str, *, is_transient: bool = False) -> None:
+        super().__init__(cause)
+        #: Whether the same transaction may work a moment later.
+        self.is_transient = is_transient
+
 
 class Cursor(Protocol):
     """An open transaction. Statements use ``?`` for their parameters."""
 
-    #: The words that stand for ``{id}`` and ``{bytes}`` in the schema.
+    #: The SQL that stands for ``{id}``, ``{bytes}`` and ``{insertion_order}`` in the schema.
     column_types: dict[str, str]
+    #: The result of the query that the transaction began with.
+    first_row: Row | None
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]: ...
 
@@ -28,20 +36,34 @@ class Cursor(Protocol):
 
     def has_table(self, name: str) -> bool: ...
 
-    def lock(self, key: str) -> None:
-        """Keep out every other writer that locks this key, until the transaction ends."""
+    def begin_migration(self) -> None:
+        """Lift the time limits, and have new tables created beside the existing ones."""
 
     def now(self) -> float:
-        """Epoch seconds by the database's clock, which all of its users share."""
+        """When the transaction began, in epoch seconds by the database's clock."""
 
 
 class Database(Protocol):
-    """One database, as one process uses it."""
+    """One database, which all of a process's endpoints share."""
 
-    def exists(self) -> bool:
-        """False if there is certainly nothing to read. This creates nothing."""
+    #: Whether gevent can run other greenlets while the driver waits.
+    is_cooperative: bool
 
-    def transaction(self, *, write: bool) -> AbstractContextManager[Cursor]: ...
+    @property
+    def is_open(self) -> bool:
+        """False if the next transaction has to connect first."""
+
+    def transaction(
+        self, deadline: float, lock: str | None = None, first_query: str = ""
+    ) -> AbstractContextManager[Cursor]:
+        """One attempt at a transaction, which commits at the end of the block.
+
+        A transaction with a ``lock`` may write, and excludes all others with the same lock.
+        ``first_query`` costs no round trip of its own. It gives no row if its table is missing.
+        """
+
+    def scrub(self, deadline: float) -> None:
+        """Remove what is left of deleted rows, as far as a client can."""
 
     def close(self) -> None:
-        """Let go of idle connections. A later transaction opens another."""
+        """Close the idle connections. A later transaction connects again."""

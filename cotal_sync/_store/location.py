@@ -4,73 +4,91 @@ from __future__ import annotations
 
 import hashlib
 import os
+import platform
 import re
 from typing import Literal
 
+import platformdirs
 from attrs import field, frozen
-
-from cotal_sync._fork_safety import delay_forks
-from cotal_sync._wire.names import quoted
 
 VARIABLE = "COTAL_SYNC_STORE"
 MEMORY = ":memory:"
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+# libpq takes a URL, or settings such as "host=db dbname=desk".
+_LIBPQ_URL = re.compile(r"postgres(ql)?://")
+_LIBPQ_SETTINGS = re.compile(
+    r"([a-z_]+\s*=.*\s)?(host|hostaddr|port|dbname|user|service)\s*=", re.S
+)
+_LIBPQ_PLACE = re.compile(r"\b(?:host|hostaddr|port|dbname|service)\s*=\s*[^\s&]*")
+_LOOKS_LIKE_AN_ADDRESS = re.compile(
+    r"""
+    ^["'$]                          # Quotes or a variable that no shell has processed.
+    | ^(?![a-z]:) [^/\\]* [:=@]     # jdbc:..., db:5432/desk, me@db or Server=db, but not C:\...
+    | :// | postgres(ql)?:/         # A URL, also once pathlib has merged its slashes.
+    | :[^/\\]*@ | (password|pwd)\s*=
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 @frozen
 class Location:
-    """A store's kind and its address. A PostgreSQL URL may hold a password."""
+    """A store's kind and its address. A PostgreSQL address may hold a password."""
 
     kind: Literal["file", "memory", "postgres"]
-    #: An absolute path or a URL. It is empty for the default file, and for memory.
+    #: An absolute path, or what libpq takes. It is empty for memory, and for the default file of
+    #: a user who has no home folder.
     address: str = field(default="", repr=False)
-
-    @property
-    def path(self) -> str:
-        if self.address:
-            return self.address
-        # Here, so that a program that never needs its store does not pay for the import.
-        with delay_forks():
-            import platformdirs
-
-        return os.path.join(platformdirs.user_state_dir("cotal-sync"), "store.db")
+    is_default: bool = False
 
     @property
     def fingerprint(self) -> str:
         """Four hex digits that processes with the same store share. It opens nothing."""
-        if self.kind == "postgres":
+        if self.kind != "postgres":
+            place = f"{platform.node()} {self.address or os.getpid()}"
+        elif _LIBPQ_URL.match(self.address):
             place = self.address.partition("?")[0].rpartition("@")[2]
-        elif self.kind == "memory":
-            place = f"{os.uname().nodename} {os.getpid()}"
         else:
-            place = f"{os.uname().nodename} {os.getuid()} {self.address}"
+            place = " ".join(sorted(_LIBPQ_PLACE.findall(self.address)))
         return hashlib.sha256(os.fsencode(place)).hexdigest()[:4]
 
     def __str__(self) -> str:
         if self.kind == "file":
-            return f"the store {self.path!r}"
+            return f"the store {self.address!r}" if self.address else "the default store"
         return "the PostgreSQL store" if self.kind == "postgres" else "the store in memory"
 
 
 def locate(option: object) -> Location:
+    """The location that ``store=`` names. No error repeats the option, which may be secret."""
     if option is None:
         option = os.environ.get(VARIABLE, "").strip() or None
     if option is None:
-        return Location("file")
+        return Location("file", _default_path(), is_default=True)
     if not isinstance(option, str | os.PathLike):
         raise TypeError(f"store must be a path or a URL, not {type(option).__name__}")
     text = os.fsdecode(option)
-    if text == MEMORY:
-        return Location("memory")
-    if url := _URL.match(text):
-        if url[1] not in ("postgresql", "postgres"):
-            raise ValueError(
-                f"store cannot be a {quoted(url[1])} URL; give a path, a postgresql:// URL or "
-                f"{MEMORY!r}"
-            )
-        return Location("postgres", text)
-    if not text.strip() or "\0" in text:
+    stripped = text.strip()
+    if not stripped or "\0" in text:
         raise ValueError("store is not a usable path; leave it out for the default")
-    # It must still be found after the program has changed directory.
+    if stripped == MEMORY:
+        return Location("memory")
+    if _LIBPQ_URL.match(stripped) or _LIBPQ_SETTINGS.match(stripped):
+        return Location("postgres", stripped)
+    if _LOOKS_LIKE_AN_ADDRESS.search(stripped):
+        scheme = re.match(r"[\w+]+(?=://)", stripped)
+        found = f"a {scheme[0]!r} URL" if scheme else "an address, but not one that libpq takes"
+        raise ValueError(
+            f"store looks like {found}; give postgresql://... or host=... dbname=... as a str "
+            f"with no quotes in it, {MEMORY!r}, or a file's absolute path"
+        )
+    # The file must still be found after the program has changed directory.
     return Location("file", os.path.abspath(os.path.expanduser(text)))
+
+
+def _default_path() -> str:
+    try:
+        folder = platformdirs.user_state_dir("cotal-sync", appauthor=False)
+    except (RuntimeError, KeyError, OSError):
+        return ""
+    # For a user with no home, "~" stays as it is, and would become a folder of that name.
+    return os.path.join(folder, "store.db") if os.path.isabs(folder) else ""

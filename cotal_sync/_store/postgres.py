@@ -1,187 +1,331 @@
-"""The store in PostgreSQL, through psycopg."""
+"""The store in PostgreSQL, through psycopg and its pool.
+
+The pool connects in the background, only logs why it cannot, and backs off for ever longer. A
+caller needs the cause, and must go on as soon as the server is back. So a pool exists only while
+the server works: a caller connects by itself first, and a broken connection ends the whole pool.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import os
-import time
+import re
+import sys
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from time import monotonic
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
-from cotal_sync._fork_safety import BRIEFLY, delay_forks
 from cotal_sync._runtime import process
-from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
+from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
+from cotal_sync._runtime.threads import BackgroundCall, ThreadBackend
+from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
 
 T = TypeVar("T")
 
-_MAX_IDLE = 2
-#: Seconds for a server to show that it is running, by accepting a connection or a BEGIN.
-_RESPONSE_TIME = 5
-_MILLISECONDS = round(PATIENCE * 1000)
+_POOL_SIZE = 4
+#: Seconds for which all callers share a failure to connect, so that they do not flood the server.
+_RECONNECT_INTERVAL = 0.2
+_STATEMENT_TIMEOUT = 20
 _DEFAULTS = {
     "application_name": "cotal-sync",
-    "connect_timeout": _RESPONSE_TIME,
+    "connect_timeout": round(LONGEST_WAIT),
     "keepalives_idle": 5,
     "keepalives_interval": 2,
-    "tcp_user_timeout": _MILLISECONDS,
+    "tcp_user_timeout": 10_000,
 }
-# Set for each transaction, so that they hold behind a pooler too. The last frees the locks of a
-# client that has been suspended or cut off.
-_LIMITS = (
-    f"SET LOCAL lock_timeout = {_MILLISECONDS}; SET LOCAL statement_timeout = {2 * _MILLISECONDS}; "
-    f"SET LOCAL idle_in_transaction_session_timeout = {_MILLISECONDS // 2}"
+# Each transaction sets these, so that they hold behind a pooler and whatever the server's defaults
+# are. The idle timeout frees the locks of a client that has been suspended or cut off.
+_SETTINGS = f"""
+    SET LOCAL statement_timeout = '{_STATEMENT_TIMEOUT}s';
+    SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_WAIT:.0f}s';
+    SET LOCAL extra_float_digits = 3"""
+# Every other value of this setting already flushes a commit to the server's disk.
+_DURABLE = """CASE current_setting('synchronous_commit')
+    WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
+# Unlike to_regclass(), a query sees a table that was created while we waited for a lock.
+_SCHEMA_OF_TABLE = """
+    SELECT quote_ident(schemaname) FROM pg_tables
+    WHERE tablename = ? AND schemaname = ANY (current_schemas(false))
+    ORDER BY array_position(current_schemas(false), schemaname) LIMIT 1"""
+# libpq gives no error code for a failure to connect. One that is not listed is tried again.
+_REFUSED_LOGIN = re.compile(
+    "authentication failed|no password|does not exist|pg_hba|permission denied|not permitted"
+    "|invalid .*value|SSL was required|certificate|not found"
 )
 
 
 class _Connection(psycopg.Connection[Row]):
-    """A connection that gives up on a frozen server.
+    """A connection whose statements have a deadline.
 
-    Its kernel still answers keepalives, and its own timeouts do not run, so only we can tell.
+    A frozen server's kernel still answers keepalives, and the server's own timeouts do not run.
     """
 
+    deadline = math.inf
     #: Seconds that one statement may take.
-    patience: float = _RESPONSE_TIME
+    timeout = LONGEST_WAIT
 
-    def begin(self, write: bool) -> _Connection:
-        """Begin a transaction, or close the connection."""
-        # A writer must see what was committed while it waited for its lock. A reader must not.
-        level = "READ COMMITTED" if write else "REPEATABLE READ"
-        self.patience = _RESPONSE_TIME
-        try:
-            self.execute(f"BEGIN ISOLATION LEVEL {level}; {_LIMITS}")
-        except BaseException:
-            self.close()
-            raise
-        self.patience = 2 * PATIENCE + _RESPONSE_TIME
-        return self
+    @classmethod
+    def connect(cls, *args: Any, **kwargs: Any) -> _Connection:
+        # Connecting takes the resolver's locks, and OpenSSL's.
+        with delay_forks(BRIEFLY):
+            return super().connect(*args, **kwargs)
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
-        return super().wait(_within(self.patience, gen), *args, **kwargs)
+        deadline = min(self.deadline, monotonic() + self.timeout)
+        return super().wait(self._until(deadline, gen), *args, **kwargs)
+
+    def _until(self, deadline: float, steps: PQGen[T]) -> PQGen[T]:
+        """Pass on the steps of an operation, which psycopg resumes ten times a second or more."""
+        try:
+            wanted = next(steps)
+            while True:
+                ready = yield wanted
+                if not ready and monotonic() > deadline:
+                    raise psycopg.OperationalError("the server did not answer in time")
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
-def _within(seconds: float, steps: PQGen[T]) -> PQGen[T]:
-    """Pass on the steps of an operation, which psycopg resumes ten times a second or more."""
-    deadline = time.monotonic() + seconds
-    try:
-        wanted = next(steps)
-        while True:
-            ready = yield wanted
-            if not ready and time.monotonic() > deadline:
-                raise DatabaseError(f"the server has not answered for {seconds:g} s")
-            wanted = steps.send(ready)
-    except StopIteration as end:
-        result: T = end.value
-        return result
+class _Pool(ConnectionPool[_Connection]):
+    """psycopg's pool, without the finalizer that joins its threads."""
+
+    def __del__(self) -> None:
+        """Those threads no longer run at exit, or in a forked child."""
 
 
 class _Cursor:
-    """A transaction on a PostgreSQL connection."""
+    """A transaction on a PostgreSQL connection. Making one begins it, in one round trip."""
 
-    def __init__(self, connection: _Connection) -> None:
+    column_types = {  # noqa: RUF012
+        "id": "BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
+        "bytes": "BYTEA",
+        "insertion_order": "xmin::text::bigint, ctid",
+    }
+
+    def __init__(
+        self, connection: _Connection, deadline: float, lock: str | None, first_query: str
+    ) -> None:
         self._connection = connection
-        self.column_types = {
-            "id": "BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
-            "bytes": "BYTEA",
-        }
+        connection.deadline = deadline
+        connection.timeout = LONGEST_WAIT
+        # The server gives up on a lock before we give up on the server.
+        lock_timeout = max(0.05, min(LONGEST_WAIT - 1, deadline - monotonic() - 0.05))
+        # A writer must see what was committed while it waited for its lock. A reader must not.
+        statements = [
+            f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if lock else 'REPEATABLE READ'}",
+            f"SET LOCAL lock_timeout = {lock_timeout * 1000:.0f}",
+            _SETTINGS,
+        ]
+        if lock:
+            digest = hashlib.sha256(f"cotal-sync {lock}".encode()).digest()
+            number = int.from_bytes(digest[:8], "big", signed=True)
+            statements.append(f"SELECT pg_advisory_xact_lock({number}), {_DURABLE}")
+        clock = "extract(epoch FROM clock_timestamp())::float8"
+        statements.append(f"SELECT {clock}, * FROM ({first_query or 'SELECT 1'}) AS first")
+        row = None
+        with contextlib.suppress(psycopg.errors.UndefinedTable):
+            results = connection.execute(";".join(statements))
+            while results.nextset():
+                pass
+            row = results.fetchone()
+        self._began: float = row[0] if row else math.nan
+        self.first_row = row[1:] if row else None
+        connection.timeout = _STATEMENT_TIMEOUT + LONGEST_WAIT
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
-        cursor = self._connection.execute(sql.replace("?", "%s"), parameters)
-        return cursor.fetchall() if cursor.description else []
+        cursor = self._connection.execute(_for_psycopg(sql), parameters)
+        return [] if cursor.rownumber is None else cursor.fetchall()
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
-        self._connection.cursor().executemany(sql.replace("?", "%s"), rows)
+        if rows := list(rows):
+            self._connection.cursor().executemany(_for_psycopg(sql), rows)
 
     def has_table(self, name: str) -> bool:
-        # Unlike to_regclass(), this sees a table that was made while we waited for a lock.
-        query = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = current_schema()"
-        return bool(self.execute(query, [name]))
+        return bool(self.execute(_SCHEMA_OF_TABLE, [name]))
 
-    def lock(self, key: str) -> None:
-        digest = hashlib.sha256(f"cotal-sync {key}".encode()).digest()
-        number = int.from_bytes(digest[:8], "big", signed=True)
-        self.execute("SELECT pg_advisory_xact_lock(?)", [number])
+    def begin_migration(self) -> None:
+        self._connection.deadline = self._connection.timeout = math.inf
+        self.execute("SET LOCAL statement_timeout = 0")
+        self.execute("SET LOCAL idle_in_transaction_session_timeout = '10min'")
+        for (schema,) in self.execute(_SCHEMA_OF_TABLE, ["cotal_schema"]):
+            self.execute("SELECT set_config('search_path', ?, true)", [schema])
 
     def now(self) -> float:
-        return float(self.execute("SELECT extract(epoch FROM clock_timestamp())")[0][0])
+        return self._began
+
+
+def _for_psycopg(sql: str) -> str:
+    return sql.replace("%", "%%").replace("?", "%s")
 
 
 class PostgresDatabase:
-    """A PostgreSQL database. Each transaction has a connection to itself, and a few are kept."""
+    """A PostgreSQL database, with a small pool of connections."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._idle: list[_Connection] = []
-        self._open: weakref.WeakSet[_Connection] = weakref.WeakSet()
+    is_cooperative = True
+
+    def __init__(self, address: str) -> None:
+        self._reset()
+        self._parameters = _parameters_of(address)
         process.reset_on_fork(self)
 
+    def _reset(self) -> None:
+        self._pool: _Pool | None = None
+        self._connect_lock = threading.Lock()
+        #: The last failure to connect, and until when it stands.
+        self._connect_failure = "", 0.0
+        self._connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
+
     def _after_fork(self) -> None:
-        """A socket that a child kept open would keep a dead parent's locks alive."""
-        inherited = [connection for connection in self._open if not connection.closed]
-        process.keep_forever(inherited)
+        """Detach from the parent's sockets, which would keep a dead parent's locks alive."""
+        inherited = [connection for connection in self._connections if not connection.closed]
+        process.keep_forever((self._pool, inherited))
         with open(os.devnull, "rb") as null:
             for connection in inherited:
                 os.dup2(null.fileno(), connection.fileno(), inheritable=False)
-        self._idle = []
-        self._open = weakref.WeakSet()
+        self._reset()
 
-    def exists(self) -> bool:
-        return True
+    @property
+    def is_open(self) -> bool:
+        return self._pool is not None
 
     @contextlib.contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Cursor]:
+    def transaction(
+        self, deadline: float, lock: str | None = None, first_query: str = ""
+    ) -> Iterator[Cursor]:
+        pool, connection = self._take_connection(deadline)
         try:
-            connection = self._begin(write)
-            try:
-                yield _Cursor(connection)
-                connection.execute("COMMIT")
-            except BaseException:
+            yield _Cursor(connection, deadline, lock, first_query)
+            connection.execute("COMMIT")
+        except BaseException as error:
+            # A standby refuses writes. After a failover, only a new connection finds the primary.
+            is_standby = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+            if is_standby or not _roll_back(connection):
                 connection.close()
+            if not isinstance(error, psycopg.Error):
                 raise
-        except psycopg.Error as error:
-            # The server's detail lines can quote a row, and so a message's content.
-            raise DatabaseError(str(error).partition("\n")[0]) from None
-        if len(self._idle) < _MAX_IDLE:
-            self._idle.append(connection)
-        else:
-            connection.close()
+            # Class 54 is a statement that exceeds a fixed limit.
+            is_outage = isinstance(error, psycopg.OperationalError) and not (
+                error.sqlstate or ""
+            ).startswith("54")
+            is_transient = is_outage or connection.closed
+            raise DatabaseError(_first_line(error), is_transient=is_transient) from None
+        finally:
+            if pool is None:
+                connection.close()
+            elif connection.closed:
+                self._end_pool(pool)
+            else:
+                pool.putconn(connection)
+
+    def scrub(self, deadline: float) -> None:
+        """The server's files and logs are its operator's business."""
 
     def close(self) -> None:
-        while connection := self._take_idle():
-            connection.close()
+        if pool := self._pool:
+            self._end_pool(pool)
 
-    def _take_idle(self) -> _Connection | None:
+    def _take_connection(self, deadline: float) -> tuple[_Pool | None, _Connection]:
+        """A connection, and the pool that it goes back to, if any."""
+        timeout = max(0.001, min(LONGEST_WAIT, deadline - monotonic()))
+        while (pool := self._pool) is None:
+            if not self._connect_lock.acquire(timeout=timeout):
+                raise DatabaseError("the server did not answer in time", is_transient=True)
+            try:
+                if self._pool is None:
+                    return None, self._connect_and_start_pool()
+            finally:
+                self._connect_lock.release()
         try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+            return pool, pool.getconn(timeout)
+        except PoolClosed:
+            raise DatabaseError("its connections were closed", is_transient=True) from None
+        except PoolTimeout:
+            if pool.pop_stats().get("connections_errors"):
+                self._end_pool(pool)
+            raise DatabaseError("no connection was free in time", is_transient=True) from None
 
-    def _begin(self, write: bool) -> _Connection:
-        while connection := self._take_idle():
-            # The server may have restarted since this one was last used.
-            with contextlib.suppress(psycopg.OperationalError):
-                return connection.begin(write)
-        # Connecting takes the resolver's locks, and OpenSSL's.
-        with delay_forks(BRIEFLY):
-            connection = _Connection.connect(
-                autocommit=True, prepare_threshold=None, **self._parameters()
-            )
-            self._open.add(connection)
-        return connection.begin(write)
+    def _connect_and_start_pool(self) -> _Connection:
+        cause, until = self._connect_failure
+        if monotonic() >= until:
+            try:
+                connection = _Connection.connect(**self._parameters)
+            except psycopg.Error as error:
+                cause = _first_line(error)
+                self._connect_failure = cause, monotonic() + _RECONNECT_INTERVAL
+            else:
+                self._connections.add(connection)
+                if ThreadBackend().threads_may_idle:
+                    self._pool = self._new_pool()
+                return connection
+        raise DatabaseError(cause, is_transient=not _REFUSED_LOGIN.search(cause))
 
-    def _parameters(self) -> dict[str, Any]:
-        with contextlib.suppress(psycopg.ProgrammingError):
-            parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self._url)
-            # A password with a bare "@" or "/" ends up in one of these, which errors repeat.
-            if not any("@" in str(parameters.get(key, "")) for key in ("host", "port", "dbname")):
-                return parameters
-        # Raised out here, since libpq's own message quotes the URL.
-        raise DatabaseError("its URL is not valid; percent-encode the user and the password")
+    def _new_pool(self) -> _Pool:
+        return _Pool(
+            connection_class=_Connection,
+            kwargs=self._parameters,
+            configure=self._connections.add,
+            name="cotal-store",
+            min_size=0,
+            max_size=_POOL_SIZE,
+            max_idle=60,
+            num_workers=1,
+            open=True,
+        )
 
-    def __del__(self) -> None:
-        self.close()
+    def _end_pool(self, pool: _Pool) -> None:
+        if self._pool is pool:
+            self._pool = None
+        # Closing waits for the pool's threads, which may be waiting for the server.
+        with contextlib.suppress(RuntimeError):  # No thread can be started at exit.
+            BackgroundCall(lambda: pool.close(2 * LONGEST_WAIT))
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()
+
+
+def _roll_back(connection: _Connection) -> bool:
+    """Whether the connection can be used again."""
+    if connection.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+        return False
+    try:
+        connection.execute("ROLLBACK")
+    except psycopg.Error:
+        return False
+    return True
+
+
+def _first_line(error: psycopg.Error) -> str:
+    # The server's detail lines can quote a row, and so a message's content.
+    return str(error).partition("\n")[0]
+
+
+def _parameters_of(address: str) -> dict[str, Any]:
+    with contextlib.suppress(psycopg.ProgrammingError, UnicodeError):
+        given = conninfo_to_dict(address)
+        # A password that is not escaped ends up in one of these, which errors repeat.
+        place = " ".join(str(given.get(key, "")).lstrip("@") for key in ("host", "dbname"))
+        if not (
+            "@" in place
+            or re.search("(?i)(password|pwd)=", f"{place} {given.get('user')}")
+            or re.search(r"[^\d,]", str(given.get("port", "")))
+        ):
+            # In a SQL_ASCII database, psycopg would otherwise give text as bytes.
+            fixed = {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
+            return _DEFAULTS | given | fixed
+    # Raised out here, since libpq's own message quotes the address.
+    raise DatabaseError(
+        "its address is not valid; check the port and the names of its settings, and "
+        "percent-encode the user and the password in a URL"
+    )

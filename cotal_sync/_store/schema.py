@@ -1,12 +1,13 @@
 """The store's tables, as the statements that take each version of the format to the next.
 
-A released step is never edited: add another. docs/store.md describes the result.
+A released step is never edited: add another.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from cotal_sync._store import scopes
 from cotal_sync._store.database import Cursor, DatabaseError
 
 #: A statement, or a function for what SQL alone cannot do.
@@ -91,6 +92,14 @@ _VERSION_1 = (
 )
 
 _VERSION_2: tuple[Step, ...] = (
+    # The evidence of which login owns which rows. It is read from format 1's turns, so it is first.
+    "ALTER TABLE cotal_scopes ADD COLUMN old_position INTEGER",
+    """CREATE TABLE cotal_old_conversations (
+        context_id TEXT PRIMARY KEY,
+        old_scope TEXT NOT NULL,
+        stream_created TEXT NOT NULL
+    )""",
+    scopes.note_format_1_owners,
     # The unread DMs become one of several queues.
     "DROP INDEX cotal_unread_order",
     "DROP INDEX cotal_unread_asker",
@@ -129,9 +138,11 @@ def version_of(cursor: Cursor) -> int:
 
 
 def migrate(cursor: Cursor) -> None:
-    """Bring the database up to date, in the caller's write transaction: all of it or none."""
-    cursor.lock("schema")
+    """Bring the database up to date, in a transaction that has the schema's lock."""
     version = version_of(cursor)
+    if version == len(MIGRATIONS):
+        return
+    cursor.begin_migration()
     if version == 0:
         cursor.execute("CREATE TABLE cotal_schema (version INTEGER NOT NULL)")
         cursor.execute("INSERT INTO cotal_schema VALUES (0)")

@@ -9,24 +9,42 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from time import monotonic
 from typing import Any
 
-from cotal_sync._fork_safety import sqlite_lock
 from cotal_sync._runtime import process
-from cotal_sync._store.database import PATIENCE, Cursor, DatabaseError, Row
+from cotal_sync._runtime.fork_gate import delay_forks, unpatched
+from cotal_sync._runtime.threads import new_rlock
+from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
 
-_RETRY = 0.002
-_CLOSE_PATIENCE = 0.1
+_SETTINGS = (
+    # Milliseconds. Forks and this process's readers wait meanwhile, so longer waits are ours.
+    "PRAGMA busy_timeout = 10",
+    # A commit is the journal's removal, and only EXTRA syncs the folder after that.
+    "PRAGMA synchronous = EXTRA",
+    # On macOS a plain fsync leaves the data in the drive's cache.
+    "PRAGMA fullfsync = ON",
+    "PRAGMA secure_delete = ON",
+)
+_POLL_INTERVAL = 0.002
+_sleep = unpatched("time", "sleep")
 
 
 class _Cursor:
     """A transaction on a SQLite connection."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    column_types = {  # noqa: RUF012
+        "id": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "bytes": "BLOB",
+        "insertion_order": "rowid",
+    }
+
+    def __init__(self, connection: sqlite3.Connection, first_row: Row | None) -> None:
         self._connection = connection
-        self.column_types = {"id": "INTEGER PRIMARY KEY AUTOINCREMENT", "bytes": "BLOB"}
+        self.first_row = first_row
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -37,98 +55,132 @@ class _Cursor:
     def has_table(self, name: str) -> bool:
         return bool(self.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
 
-    def lock(self, key: str) -> None:
-        """A writer has the whole file already."""
+    def begin_migration(self) -> None:
+        """SQLite has no time limits and no search path."""
 
     def now(self) -> float:
         return time.time()
 
 
 class SqliteDatabase:
-    """A SQLite file, or with no path a database in this process's memory."""
+    """A SQLite file, or with no path a database in memory. Threads share one connection."""
+
+    is_cooperative = False
 
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
+        self._make_locks()
         process.reset_on_fork(self)
 
-    def _after_fork(self) -> None:
-        self._drop_connection()
+    def _make_locks(self) -> None:
+        self._connection_lock = new_rlock()
+        # While another program reads the file, one writer polls and the rest wait here. That
+        # leaves the connection free for this process's readers.
+        self._writer_lock = new_rlock()
 
-    def exists(self) -> bool:
-        return self._connection is not None if self._path is None else os.path.exists(self._path)
+    def _after_fork(self) -> None:
+        self._make_locks()
+        self._disconnect()
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
 
     @contextlib.contextmanager
-    def transaction(self, *, write: bool) -> Iterator[Cursor]:
-        deadline = time.monotonic() + PATIENCE
-        try:
-            while True:
-                with sqlite_lock:
-                    if connection := self._try_begin(write, deadline):
-                        try:
-                            yield _Cursor(connection)
-                            connection.execute("COMMIT")
-                        finally:
-                            if connection.in_transaction:
-                                connection.execute("ROLLBACK")
-                        return
-                # Outside the lock and in Python, so that greenlets, forks and Ctrl-C go on.
-                time.sleep(_RETRY)
-        except (sqlite3.Error, OSError) as error:
-            raise DatabaseError(str(error)) from error
+    def transaction(
+        self, deadline: float, lock: str | None = None, first_query: str = ""
+    ) -> Iterator[Cursor]:
+        # A writer waits for readers at its start, so that its commit never has to.
+        begin = "BEGIN EXCLUSIVE" if lock else "BEGIN"
+        # A reader takes its lock at its first read.
+        query = first_query or "PRAGMA schema_version"
+        with self._run_when_free([begin, query], deadline, write=bool(lock)) as cursor:
+            yield cursor
+
+    def scrub(self, deadline: float) -> None:
+        with self._run_when_free(["VACUUM"], deadline, write=True):
+            pass
 
     def close(self) -> None:
-        # A stop has a deadline, which another store's transaction must not use up.
-        if self._path is not None and sqlite_lock.acquire(timeout=_CLOSE_PATIENCE):
+        # A stop has a deadline, which a running transaction must not use up.
+        if self._path is not None and self._connection_lock.acquire(timeout=0.1):
             try:
-                self._drop_connection()
+                with delay_forks():
+                    self._disconnect()
             finally:
-                sqlite_lock.release()
+                self._connection_lock.release()
 
-    def _try_begin(self, write: bool, deadline: float) -> sqlite3.Connection | None:
-        """None if another process is in the way, and there is time to try again."""
-        connection = self._connect()
-        if connection.in_transaction:
-            raise DatabaseError("it was used from a finalizer or a signal handler while in use")
+    @contextlib.contextmanager
+    def _run_when_free(
+        self, statements: list[str], deadline: float, *, write: bool
+    ) -> Iterator[Cursor]:
+        """Run statements once no other process is in the way, then the block, and commit."""
+        deadline = min(deadline, monotonic() + LONGEST_WAIT)
         try:
-            connection.execute("PRAGMA busy_timeout = 0")
-            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            # A reader takes its lock at its first read.
-            connection.execute("PRAGMA schema_version").fetchall()
-            # The commit waits for readers, who are brief.
-            connection.execute(f"PRAGMA busy_timeout = {PATIENCE * 1000:.0f}")
+            with _holding(self._writer_lock, deadline) if write else contextlib.nullcontext():
+                while True:
+                    # SQLite keeps one record of a file's locks for the whole process. A child that
+                    # was forked during a transaction would believe for good that it held them.
+                    with _holding(self._connection_lock, deadline), delay_forks():
+                        if self._connection and self._connection.in_transaction:
+                            raise DatabaseError("it was used from inside one of its transactions")
+                        if cursor := self._try_to_run(statements):
+                            with cursor._connection:  # This commits, or rolls back.
+                                yield cursor
+                            return
+                    if monotonic() >= deadline:
+                        raise DatabaseError("another program has it locked", is_transient=True)
+                    _sleep(_POLL_INTERVAL)
+        except (sqlite3.Error, OSError) as error:
+            raise DatabaseError(self._explain(error), is_transient=_is_busy(error)) from error
+
+    def _try_to_run(self, statements: list[str]) -> _Cursor | None:
+        """None if another connection has the file locked."""
+        try:
+            connection = self._connect()
+            rows: list[Row] = []
+            for statement in statements:
+                rows = _rows_if_table_exists(connection, statement)
+            return _Cursor(connection, rows[0] if rows else None)
         except BaseException as error:
-            if connection.in_transaction:
-                connection.execute("ROLLBACK")
-            busy = isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
-            if busy and time.monotonic() < deadline:
+            if self._connection:
+                self._connection.rollback()
+            if _is_busy(error):
                 return None
             raise
-        return connection
 
     def _connect(self) -> sqlite3.Connection:
         if self._path is not None:
-            self._prepare_file(self._path)
+            status = _find_or_create(self._path)
+            if status.st_ino != self._inode:  # The file has been replaced.
+                self._disconnect()
+                self._inode = status.st_ino
         if self._connection is None:
-            self._connection = sqlite3.connect(
+            connection = sqlite3.connect(
                 self._path or ":memory:", isolation_level=None, check_same_thread=False
             )
+            try:
+                for setting in _SETTINGS:
+                    connection.execute(setting)
+            except BaseException:
+                connection.close()
+                raise
+            self._connection = connection
         return self._connection
 
-    def _prepare_file(self, path: str) -> None:
-        """Create the file for its owner alone, and notice if it has been replaced."""
-        if not os.path.exists(path):
-            os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
-            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-        status = os.stat(path)
-        if status.st_ino != self._inode:
-            self._drop_connection()
-            self._inode = status.st_ino
-        if self._connection is None and status.st_size == 0 and status.st_uid == os.getuid():
-            os.chmod(path, status.st_mode & 0o700)
+    def _explain(self, error: Exception) -> str:
+        """SQLite's message, and the permission behind it, which SQLite does not name."""
+        if self._path and ("unable to open" in str(error) or "readonly" in str(error)):
+            # A connection that found the file read-only would stay so after a repair.
+            self.close()
+            for path in self._path, os.path.dirname(self._path):
+                if not os.access(path, os.R_OK | os.W_OK):
+                    return f"{error}, since this user may not both read and write {path!r}"
+        return str(error)
 
-    def _drop_connection(self) -> None:
+    def _disconnect(self) -> None:
         connection = self._connection
         self._connection = None
         if connection is None:
@@ -140,10 +192,49 @@ class SqliteDatabase:
 
     def __del__(self) -> None:
         try:  # noqa: SIM105 (at exit, this can run after contextlib has gone)
-            self._drop_connection()
+            self._disconnect()
         except sqlite3.ProgrammingError:
             pass  # The garbage collector closed the connection first, as both were in a cycle.
 
 
-#: ``":memory:"`` is one database for the whole process.
+@contextlib.contextmanager
+def _holding(lock: Any, deadline: float) -> Iterator[None]:
+    if not lock.acquire(timeout=max(0, deadline - monotonic())):
+        raise DatabaseError("it is locked, or has too many transactions waiting", is_transient=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
+
+
+def _rows_if_table_exists(connection: sqlite3.Connection, statement: str) -> list[Row]:
+    try:
+        return connection.execute(statement).fetchall()
+    except sqlite3.OperationalError as error:
+        if "no such table" in str(error):
+            return []
+        raise
+
+
+def _find_or_create(path: str) -> os.stat_result:
+    """The status of the file. A new or empty one is made private to its owner."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise DatabaseError("it is a folder or a device, and not a file")
+    if status.st_size == 0 and status.st_mode & 0o077:
+        with contextlib.suppress(OSError):  # It is another user's, or its disk has no modes.
+            os.chmod(path, status.st_mode & 0o700)
+    return status
+
+
+#: ``":memory:"`` is one database for the whole life of the process.
 in_memory = SqliteDatabase(None)

@@ -1,169 +1,312 @@
-"""One identity's share of a store: its transactions, its scope, and its last failure."""
+"""One owner's share of a database: its transactions, their retries, and its last failure."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
-import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import monotonic
+from typing import NamedTuple, TypeVar
 
-from cotal_sync._fork_safety import delay_forks, lazy_property
-from cotal_sync._store import schema
+from cotal_sync._runtime.fork_gate import delay_forks, unpatched
+from cotal_sync._runtime.threads import Waiter, is_green
+from cotal_sync._store import schema, scopes
 from cotal_sync._store.database import Cursor, Database, DatabaseError
 from cotal_sync._store.location import Location
+from cotal_sync._store.scopes import Owner, Registration
 from cotal_sync.errors import StoreError
 
 T = TypeVar("T")
+
+#: Seconds that a call gets even if its deadline has passed, as with ``timeout=0``.
+_LEAST_TIME = 0.5
+#: Seconds past the deadline in which a helper thread may still report the true cause.
+_GRACE = 0.2
+_LONGEST_PAUSE = 0.25
 
 
 class Transaction:
     """A transaction on the rows of one ``scope``. Writers in a scope run one at a time.
 
-    Nothing inside one may wait for the broker or run users' code.
+    Nothing inside one may wait for the broker, run users' code or use the store again.
     """
 
     def __init__(self, cursor: Cursor, scope: str) -> None:
-        self._cursor = cursor
         self.scope = scope
+        #: Epoch seconds by the database's clock, which all of its users share.
+        self.now = cursor.now()
         self.execute = cursor.execute
         self.execute_many = cursor.execute_many
 
-    @lazy_property
-    def now(self) -> float:
-        """Epoch seconds by the database's clock, which all of its users share."""
-        return self._cursor.now()
+
+class _Binding(NamedTuple):
+    """An owner's scope, and the query by which each transaction checks that it still holds."""
+
+    owner: Owner
+    scope: str
+    check: str
+
+
+class _SharedDatabase:
+    """The database at a location, and the stores that have used it since they were closed."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.users: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+_databases: weakref.WeakValueDictionary[Location, _SharedDatabase] = weakref.WeakValueDictionary()
 
 
 class Store:
-    """The rows that belong to one identity on one mesh. It opens nothing until it is used.
+    """The rows that belong to one owner. It opens nothing until it is used.
 
-    A mesh can be reached at several addresses, and a credential can be minted again. So the rows
-    are keyed by a random *scope*, and each of ``aliases``, a text that identifies the mesh and
-    the identity, is recorded as leading to it. The first one that is known decides.
-    ``on_added`` is told of those that this process was the first to record.
+    ``on_registered`` is called when this process has recorded something new about the owner.
     """
 
     def __init__(
         self,
         location: Location,
-        aliases: Callable[[], Sequence[str]],
-        on_added: Callable[[set[str]], None] = lambda _: None,
+        owner: Callable[[], Owner],
+        on_registered: Callable[[Registration], None] = lambda _: None,
+        timeout: float = 10.0,
     ) -> None:
         self.location = location
-        self._aliases = aliases
-        self._on_added = on_added
-        self._database: Database | None = None
-        #: Why the last transaction failed, until one of its kind has worked.
+        self._owner = owner
+        self._on_registered = on_registered
+        self._timeout = timeout
+        self._shared: _SharedDatabase | None = None
+        self._binding: _Binding | None = None
+        self._times_closed = 0
+        #: Why the last attempt failed. A failed write stands until a write has worked.
         self.failure: str | None = None
-        #: How many transactions have failed.
+        #: How many attempts have failed.
         self.failures = 0
         self._write_failed = False
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether the owner's scope has been found."""
+        return self._binding is not None
+
     def exists(self) -> bool:
         """Whether there may be anything to read. This creates nothing."""
-        if self.location.kind == "file":
-            return os.path.exists(self.location.path)
-        return self._open().exists()
+        if self.location.kind == "postgres":
+            return True
+        if self.location.kind == "memory":
+            return self._database().is_open
+        try:
+            os.stat(self.location.address)
+        except PermissionError:
+            # A container's user often cannot enter its home, and may never need a store.
+            return not self.location.is_default
+        except OSError:
+            return False
+        return True
 
     def read(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T:
-        """Run ``work`` in a transaction that only reads, and return its result."""
-        with self.transaction(write=False) as tx:
-            return work(tx)
+        """Run ``work`` in a transaction that only reads, and return its result. See ``write``."""
+        return self._run(work, deadline, write=False)
 
     def write(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T:
-        """Run ``work`` in a transaction, commit, and return its result.
+        """Run ``work`` in a transaction, commit durably, and return its result.
 
-        ``work`` must be safe to run again, even after a commit whose outcome was not heard.
+        An outage or a lock is waited out until the monotonic ``deadline``, which by default is the
+        endpoint's timeout away. So ``work`` must be safe to run again, even after a commit whose
+        outcome was not heard. It may run on another thread.
         """
-        with self.transaction() as tx:
-            return work(tx)
+        return self._run(work, deadline, write=True)
+
+    def scrub(self, deadline: float | None = None) -> None:
+        """Rewrite a SQLite file, so that nothing is left in it of the rows that were deleted.
+
+        ``secure_delete`` is not enough: it misses the copies that stay behind when SQLite moves
+        rows between pages.
+        """
+        self._retry(lambda database, until, _: database.scrub(until), deadline, write=True)
 
     @contextlib.contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[Transaction]:
-        """Commit at the end of the block, or raise StoreError with nothing changed."""
-        texts = {hashlib.sha256(os.fsencode(text)).hexdigest(): text for text in self._aliases()}
-        aliases = list(texts)
+        """One attempt at a transaction, on the calling thread. Prefer ``read`` and ``write``."""
+        deadline = monotonic() + self._timeout
+        owner = self._owner()
         try:
-            database = self._open()
-            while True:
-                with database.transaction(write=write) as cursor:
-                    if scope := _find_scope(cursor, aliases):
-                        if write:
-                            cursor.lock(scope)
-                        yield Transaction(cursor, scope)
-                        break
-                with database.transaction(write=True) as cursor:
-                    schema.migrate(cursor)
-                    added = _add_aliases(cursor, aliases)
-                self._on_added({texts[alias] for alias in added})
+            with contextlib.ExitStack() as stack:
+                begin = partial(self._begin, self._database(), owner, deadline, write)
+                try:
+                    tx = stack.enter_context(begin())
+                except DatabaseError as error:
+                    if not error.is_transient:
+                        raise
+                    tx = stack.enter_context(begin())
+                yield tx
         except DatabaseError as error:
-            self._write_failed = write
-            raise self._failed(str(error)) from None
+            raise self._note_failure(error, write) from None
         if write or not self._write_failed:
-            self.failure = None
+            self.failure, self._write_failed = None, False
 
     def is_writable(self) -> bool:
-        """Try a write, for a caller that can do without. So a failure does not count in health."""
+        """Try a write, briefly, for a caller that can do without. A failure is not recorded."""
         before = self.failure, self._write_failed
+        touch = "UPDATE cotal_scopes SET scope = scope WHERE scope = ?"
         try:
-            with self.transaction() as tx:
-                tx.execute("UPDATE cotal_scopes SET scope = scope WHERE scope = ?", [tx.scope])
+            self.write(lambda tx: tx.execute(touch, [tx.scope]), monotonic() + 1)
         except StoreError:
             self.failure, self._write_failed = before
             return False
         return True
 
     def close(self) -> None:
-        """Let go of the connections that are not in use. A later transaction opens another."""
-        if self._database:
-            self._database.close()
+        """End this store's retries, and close the database unless another store is using it."""
+        self._times_closed += 1
+        if shared := self._shared:
+            shared.users.discard(self)
+            if not shared.users:
+                shared.database.close()
 
-    def _open(self) -> Database:
-        # The drivers are imported here, since most programs never need their store.
-        if self._database is not None:
-            return self._database
-        if self.location.kind == "postgres":
+    def _run(self, work: Callable[[Transaction], T], deadline: float | None, *, write: bool) -> T:
+        owner = self._owner()
+
+        def attempt(database: Database, until: float, check_wanted: Callable[[], None]) -> T:
+            with self._begin(database, owner, until, write) as tx:
+                check_wanted()
+                result = work(tx)
+                check_wanted()
+            return result
+
+        return self._retry(attempt, deadline, write=write)
+
+    def _retry(self, attempt: _Attempt[T], deadline: float | None, *, write: bool) -> T:
+        now = monotonic()
+        deadline = now + self._timeout if deadline is None else max(deadline, now + _LEAST_TIME)
+        times_closed = self._times_closed
+        pause = 0.01
+        while True:
             try:
-                with delay_forks():
-                    from cotal_sync._store.postgres import PostgresDatabase
-            except ImportError:
-                raise self._failed("install cotal-sync with its 'postgres' extra") from None
-            self._database = PostgresDatabase(self.location.address)
-        else:
-            with delay_forks():
-                from cotal_sync._store.sqlite import SqliteDatabase, in_memory
+                database = self._database()
+                if _may_be_interrupted() or not (database.is_open and self.is_bound):
+                    result = _attempt_on_helper(attempt, database, deadline)
+                else:
+                    result = attempt(database, deadline, lambda: None)
+            except DatabaseError as error:
+                failure = self._note_failure(error, write)
+                is_over = monotonic() + pause >= deadline or times_closed != self._times_closed
+                if is_over or not error.is_transient:
+                    raise failure from None
+            else:
+                if write or not self._write_failed:
+                    self.failure, self._write_failed = None, False
+                return result
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
-            is_file = self.location.kind == "file"
-            self._database = SqliteDatabase(self.location.path) if is_file else in_memory
-        return self._database
+    @contextlib.contextmanager
+    def _begin(
+        self, database: Database, owner: Owner, deadline: float, write: bool
+    ) -> Iterator[Transaction]:
+        binding = self._binding
+        if binding is None or binding.owner != owner:
+            binding = self._binding = self._bind(database, owner, deadline)
+        lock = binding.scope if write else None
+        with database.transaction(deadline, lock, binding.check) as cursor:
+            if cursor.first_row != (len(schema.MIGRATIONS), binding.scope):
+                self._binding = None
+                raise DatabaseError("it was replaced or migrated while in use", is_transient=True)
+            yield Transaction(cursor, binding.scope)
 
-    def _failed(self, why: str) -> StoreError:
+    def _bind(self, database: Database, owner: Owner, deadline: float) -> _Binding:
+        """Find the owner's scope. Only a store that is old, or new to the owner, is written."""
+        with database.transaction(deadline) as cursor:
+            is_current = schema.version_of(cursor) == len(schema.MIGRATIONS)
+            scope = scopes.find(cursor, owner) if is_current else None
+        if scope is None:
+            with database.transaction(deadline, lock="schema") as cursor:
+                schema.migrate(cursor)
+                registration = scopes.register(cursor, owner)
+            self._on_registered(registration)
+            scope = registration.scope
+        alias = scopes.digest(owner.aliases[0])
+        check = f"SELECT version, scope FROM cotal_schema, cotal_scopes WHERE alias = '{alias}'"
+        return _Binding(owner, scope, check)
+
+    def _database(self) -> Database:
+        if self._shared is None:
+            opened = _databases.get(self.location) or _SharedDatabase(_open(self.location))
+            self._shared = _databases.setdefault(self.location, opened)
+        self._shared.users.add(self)
+        return self._shared.database
+
+    def _note_failure(self, error: DatabaseError, write: bool) -> StoreError:
         self.failures += 1
-        self.failure = f"cannot use {self.location}: {why}. Mend it, or give another as store="
-        return StoreError(self.failure)
+        # An outage that has ended for readers has ended for writers too. A full disk has not.
+        self._write_failed = self._write_failed or (write and not error.is_transient)
+        failure = f"cannot use {self.location}: {error}. Mend it, or give another as store="
+        self.failure = failure
+        return StoreError(failure)
 
 
-def _known_scopes(cursor: Cursor, aliases: list[str]) -> list[str | None]:
-    marks = ", ".join("?" for _ in aliases)
-    rows = cursor.execute(
-        f"SELECT alias, scope FROM cotal_scopes WHERE alias IN ({marks})", aliases
-    )
-    scopes = {row[0]: row[1] for row in rows}
-    return [scopes.get(alias) for alias in aliases]
+#: Takes the database, the deadline, and a function that raises once the caller has stopped waiting.
+_Attempt = Callable[[Database, float, Callable[[], None]], T]
 
 
-def _find_scope(cursor: Cursor, aliases: list[str]) -> str | None:
-    """None if the schema or the aliases need writing first."""
-    if schema.version_of(cursor) < len(schema.MIGRATIONS):
-        return None
-    scopes = _known_scopes(cursor, aliases)
-    return scopes[0] if all(scopes) else None
+def _may_be_interrupted() -> bool:
+    """Whether an exception can come from outside: a signal's handler, or gevent's ``kill``."""
+    return is_green() or threading.get_ident() == threading.main_thread().ident
 
 
-def _add_aliases(cursor: Cursor, aliases: list[str]) -> set[str]:
-    scopes = _known_scopes(cursor, aliases)
-    scope = next(filter(None, scopes), os.urandom(6).hex())
-    missing = {alias for alias, known in zip(aliases, scopes, strict=True) if known is None}
-    cursor.execute_many("INSERT INTO cotal_scopes VALUES (?, ?)", [(a, scope) for a in missing])
-    return missing
+def _attempt_on_helper(attempt: _Attempt[T], database: Database, deadline: float) -> T:
+    """Run an attempt on a thread of its own, and wait for it until the deadline.
+
+    Ctrl-C can come between any two instructions of the main thread, so no ``finally`` there is
+    sure to end a transaction or to return a connection. A helper is never interrupted. Connecting
+    and migrating happen on one too, since neither can be cut short at a deadline.
+    """
+    outcome: Waiter[T] = Waiter()
+
+    def check_wanted() -> None:
+        if not outcome.begin():
+            raise DatabaseError("the caller has stopped waiting")
+
+    def run() -> None:
+        try:
+            outcome.succeed(attempt(database, deadline, check_wanted))
+        except BaseException as error:
+            outcome.fail(error)
+
+    # Under gevent, the first of these starts a greenlet and the second a real thread.
+    start = _thread.start_new_thread if database.is_cooperative else _start_real_thread
+    try:
+        start(run, ())
+    except RuntimeError:  # Python is exiting, or the process has reached its limit of threads.
+        run()
+    if not outcome.wait(deadline, _GRACE):
+        raise DatabaseError("it did not answer in time", is_transient=True)
+    return outcome.result()
+
+
+_start_real_thread = unpatched("_thread", "start_new_thread")
+
+
+def _open(location: Location) -> Database:
+    # psycopg is an extra, and Python can be built without sqlite3.
+    try:
+        with delay_forks():
+            if location.kind == "postgres":
+                from cotal_sync._store.postgres import PostgresDatabase
+
+                return PostgresDatabase(location.address)
+            from cotal_sync._store.sqlite import SqliteDatabase, in_memory
+    except ImportError as error:
+        is_extra = location.kind == "postgres"
+        remedy = "install cotal-sync with its 'postgres' extra" if is_extra else "it needs sqlite3"
+        raise DatabaseError(f"{remedy} ({str(error).splitlines()[0]})") from None
+    if location.kind == "memory":
+        return in_memory
+    if not location.address:
+        raise DatabaseError("this user has no home folder to keep it in")
+    return SqliteDatabase(location.address)

@@ -334,7 +334,7 @@ def _store(probe: Probe) -> Finding:
     """Check the store, without creating one that does not exist yet."""
     location = probe.store
     if location.kind == "file":
-        path = Path(location.path)
+        path = Path(location.address)
         nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
         folder = path.parent if nearest == path else nearest
         # SQLite also writes its journal beside the file.

@@ -64,7 +64,7 @@ def test_a_frozen_postgres_is_given_up_on_and_costs_no_reply(mesh, cleanup):
     mesh.connect("bob").on_dm(echo)
     turn = web.conversation("bob").send("?")
     relay.stall()
-    with pytest.raises(cotal_sync.StoreError, match=r"has not answered for 5 s.*store="):
+    with pytest.raises(cotal_sync.StoreError, match=r"(in time|timeout).*store="):
         turn.result(PATIENCE)
     assert not web.health()["ok"]
     relay.mend()

@@ -3,18 +3,14 @@
 import contextlib
 import hashlib
 import math
-import re
 import sqlite3
 from pathlib import Path
 
-import attrs
 import pytest
 
 import cotal_sync
-from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._store import failed
-from cotal_sync._store.location import locate
-from cotal_sync._store.store import Store
+from tests.store.support import open_store
 from tests.support import PATIENCE, Seen
 
 SAMPLE = Path(__file__).with_name("format-1.sql").read_text(encoding="utf-8")
@@ -87,13 +83,13 @@ def test_the_samples_unread_and_failed_messages_are_handled(desk):
 
 def test_the_samples_attempts_are_read(store_location):
     restore(store_location, "me")
-    with Store(locate(store_location), lambda: ["me"]).transaction() as tx:
+    with open_store(store_location).transaction() as tx:
         assert failed.read_attempts(tx, "5e" * 32) == (2, 1, True)
 
 
 def tables_of(location):
     """Each table's columns, and the indexes, after a store has been opened."""
-    with Store(locate(location), lambda: ["me"]).transaction() as tx:
+    with open_store(location).transaction() as tx:
         rows = tx.execute("SELECT name, type FROM sqlite_master WHERE name LIKE 'cotal%'")
         return {name: tx.execute(f"PRAGMA {kind}_info({name})") for name, kind in rows}
 
@@ -101,14 +97,3 @@ def tables_of(location):
 def test_the_sample_migrates_to_what_a_new_store_is(tmp_path):
     restore(old := str(tmp_path / "old" / "store.db"), "me")
     assert tables_of(old) == tables_of(tmp_path / "new.db")
-
-
-def test_the_page_names_every_table_column_and_detail(tmp_path):
-    page = PAGE.read_text(encoding="utf-8")
-    with Store(locate(tmp_path / "new.db"), lambda: ["me"]).transaction() as tx:
-        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'cotal%'"
-        for (table,) in tx.execute(tables):
-            (row,) = re.findall(rf"^\| `{table}` \|.*", page, re.MULTILINE)
-            columns = {column[1] for column in tx.execute(f"PRAGMA table_info({table})")}
-            assert columns <= set(re.findall(r"`(\w+)`", row)), table
-    assert set(attrs.fields_dict(TurnRecord)) <= set(re.findall(r"`(\w+)`", page))

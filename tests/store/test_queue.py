@@ -1,9 +1,8 @@
 """The store's queues, on both databases."""
 
 from cotal_sync._rules.store_queue import Exchange, QueuedMessage
-from cotal_sync._store.location import locate
 from cotal_sync._store.queue import exchange
-from cotal_sync._store.store import Store
+from tests.store.support import open_store
 
 
 def claim(store, queue, **wanted):
@@ -11,7 +10,7 @@ def claim(store, queue, **wanted):
 
 
 def test_new_messages_and_retries_are_claimed_once_each_when_due(store_location):
-    store = Store(locate(store_location), lambda: ["me"])
+    store = open_store(store_location)
     rows = [(1, 0, 0), (2, 1, 0), (3, 0, 0), (4, 1, 600), (5, 0, 600), (1, 0, 0)]
     put = [(QueuedMessage(seq, seq, b"{}", failures=failures), due) for seq, failures, due in rows]
     assert exchange(store, Exchange("inbox", put)).more
@@ -23,7 +22,7 @@ def test_new_messages_and_retries_are_claimed_once_each_when_due(store_location)
 
 
 def test_a_private_inboxs_queue_goes_once_it_is_30_days_old(store_location):
-    store = Store(locate(store_location), lambda: ["me"])
+    store = open_store(store_location)
     rows = [("dm_in_use", 0), ("dm_in_use", 31), ("dm_ended", 31), ("inbox", 31), ("dm_new", 0)]
     for seq, (queue, days_ago) in enumerate(rows):
         exchange(store, Exchange(queue, [(QueuedMessage(seq, seq, b"{}"), -days_ago * 86400)]))

@@ -15,47 +15,25 @@ import pytest
 import cotal_sync
 from cotal_sync._store import schema
 from cotal_sync._store.location import locate
-from cotal_sync._store.store import Store
+from tests.store.support import count_in, increment, open_store
 from tests.support import PATIENCE, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 fork = multiprocessing.get_context("fork")
 
 
-def open_store(location, *aliases):
-    return Store(locate(location), lambda: aliases or ["me"])
-
-
-def add_one(store):
-    """Read and then write, which loses counts unless writers take turns."""
-    with store.transaction() as tx:
-        count = count_in(tx)
-        tx.execute("DELETE FROM cotal_held WHERE scope = ?", [tx.scope])
-        tx.execute("INSERT INTO cotal_held VALUES (?, 'test', ?, 0)", [tx.scope, str(count + 1)])
-
-
-def count_in(tx):
-    rows = tx.execute("SELECT seqs FROM cotal_held WHERE scope = ?", [tx.scope])
-    return int(rows[0][0]) if rows else 0
-
-
-def count_of(store):
-    with store.transaction(write=False) as tx:
-        return count_in(tx)
-
-
 def test_nothing_is_created_until_a_transaction_and_then_for_the_owner_alone():
     store = open_store(None)
     path = Path(os.environ["XDG_STATE_HOME"], "cotal-sync", "store.db")
     assert not store.exists() and not path.parent.exists()
-    add_one(store)
+    store.write(increment)
     assert [stat.S_IMODE(p.stat().st_mode) for p in (path, path.parent)] == [0o600, 0o700]
 
 
 def test_the_variable_names_the_store_and_the_option_wins(monkeypatch, tmp_path):
     monkeypatch.setenv("COTAL_SYNC_STORE", f"{tmp_path}/a.db\r\n")
-    assert locate(None).path == f"{tmp_path}/a.db"
-    assert locate(tmp_path / "b.db").path == f"{tmp_path}/b.db"
+    assert locate(None).address == f"{tmp_path}/a.db"
+    assert locate(tmp_path / "b.db").address == f"{tmp_path}/b.db"
 
 
 @pytest.mark.parametrize(
@@ -67,17 +45,17 @@ def test_a_bad_store_option_is_refused(store, complaint):
 
 
 def test_scopes_are_apart_unless_they_share_an_alias(store_location):
-    add_one(open_store(store_location, "old"))
-    assert count_of(open_store(store_location, "other")) == 0
-    assert count_of(open_store(store_location, "new", "old")) == 1
-    assert count_of(open_store(store_location, "new")) == 1
+    open_store(store_location, "old").write(increment)
+    assert open_store(store_location, "other").read(count_in) == 0
+    assert open_store(store_location, "new", "old").read(count_in) == 1
+    assert open_store(store_location, "new").read(count_in) == 1
 
 
 def test_memory_is_shared_within_a_process_and_not_with_its_children():
     alias = os.urandom(8).hex()
-    add_one(open_store(":memory:", alias))
-    assert count_of(open_store(":memory:", alias)) == 1
-    child = fork.Process(target=lambda: os._exit(count_of(open_store(":memory:", alias))))
+    open_store(":memory:", alias).write(increment)
+    assert open_store(":memory:", alias).read(count_in) == 1
+    child = fork.Process(target=lambda: os._exit(open_store(":memory:", alias).read(count_in)))
     child.start()
     child.join(PATIENCE)
     assert child.exitcode == 0
@@ -88,7 +66,7 @@ def test_many_processes_create_and_write_at_once_and_forks_come_at_any_moment(st
 
     def add_ten():
         for _ in range(10):
-            add_one(store)
+            store.write(increment)
 
     with ThreadPoolExecutor(2) as pool:
         threads = [pool.submit(add_ten) for _ in range(2)]
@@ -101,45 +79,46 @@ def test_many_processes_create_and_write_at_once_and_forks_come_at_any_moment(st
     assert [child.exitcode for child in children] + [t.result() for t in threads] == [0] * 6 + [
         None
     ] * 2
-    assert count_of(store) == 80
+    assert store.read(count_in) == 80
 
 
 def test_a_process_killed_in_a_transaction_leaves_no_change_and_no_lock(store_location):
     store = open_store(store_location)
-    add_one(store)
+    store.write(increment)
 
-    def die():
-        with store.transaction() as tx:
-            tx.execute("DELETE FROM cotal_held")
-            os.kill(os.getpid(), signal.SIGKILL)
+    def die(tx):
+        increment(tx)
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    child = fork.Process(target=die)
+    child = fork.Process(target=store.write, args=[die])
     child.start()
     child.join(PATIENCE)
-    add_one(store)
-    assert (child.exitcode, count_of(store)) == (-signal.SIGKILL, 2)
+    store.write(increment)
+    assert (child.exitcode, store.read(count_in)) == (-signal.SIGKILL, 2)
 
 
 def test_a_newer_format_is_refused_and_left_as_it_is(store_location, monkeypatch):
     store = open_store(store_location)
-    add_one(store)
+    store.write(increment)
     with monkeypatch.context() as patch:
         patch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ("CREATE TABLE next (n TEXT)",)))
-        assert count_of(store) == 1
+        assert store.read(count_in) == 1
         patch.undo()
         with pytest.raises(cotal_sync.StoreError, match=r"newer cotal-sync.*upgrade.*store="):
-            add_one(store)
+            store.write(increment)
         patch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ()))
-        assert count_of(store) == 1
+        assert store.read(count_in) == 1
 
 
 def test_a_migration_that_fails_changes_nothing(store_location, monkeypatch):
     store = open_store(store_location)
-    add_one(store)
+    store.write(increment)
     with monkeypatch.context() as patch, pytest.raises(cotal_sync.StoreError):
-        patch.setattr(schema, "MIGRATIONS", (*schema.MIGRATIONS, ("DROP TABLE cotal_held", "no")))
-        add_one(store)
-    assert count_of(store) == 1
+        patch.setattr(
+            schema, "MIGRATIONS", (*schema.MIGRATIONS, ("DROP TABLE cotal_attempts", "no"))
+        )
+        store.write(increment)
+    assert store.read(count_in) == 1
 
 
 @pytest.mark.parametrize(
@@ -156,7 +135,7 @@ def test_a_postgres_password_is_in_no_error_or_repr(url):
 
     store = open_store(url.format(port=free_port()))
     with pytest.raises(cotal_sync.StoreError, match="PostgreSQL store") as caught:
-        add_one(store)
+        store.write(increment, deadline=0)
     shown = traceback.format_exception(caught.value)[-1] + repr(store.location) + store.failure
     assert "hunter2" not in shown and caught.value.__cause__ is None
 
