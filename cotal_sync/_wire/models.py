@@ -6,7 +6,6 @@ import math
 import sys
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
 from cotal_sync._wire import jsontext
@@ -64,8 +63,15 @@ def _validator(cls: Any) -> Any:
     schema = _with_written_keys(original)
     if schema == original:
         return own
-    # Otherwise pydantic-core would use each class's own validator, and ignore the schema.
-    return import_module("pydantic_core").SchemaValidator(schema, _use_prebuilt=False)
+    # From 2.11, pydantic-core reuses each class's own validator and ignores the schema, and only
+    # from 2.13 can that be turned off.
+    build = sys.modules["pydantic_core"].SchemaValidator
+    version = tuple(map(int, sys.modules["pydantic"].VERSION.split(".")[:2]))
+    if version < (2, 11):
+        return build(schema)
+    if version < (2, 13):
+        raise TypeError("to read a field whose two aliases differ, upgrade pydantic to 2.13")
+    return build(schema, _use_prebuilt=False)
 
 
 def _with_written_keys(node: Any, name: Any = None) -> Any:

@@ -24,6 +24,8 @@ _FRAME_CLASSES = (
     ("pyarrow", "Table"),
     ("pyarrow", "RecordBatch"),
 )
+#: Methods by which the tables of Dask, DuckDB, Modin and the like declare themselves.
+_TABLE_PROTOCOLS = ("__arrow_c_stream__", "__dask_graph__", "__dataframe__")
 
 
 def is_column(cls: Any) -> bool:
@@ -37,10 +39,8 @@ def is_frame(cls: Any) -> bool:
 def is_table(value: object) -> bool:
     """Whether this is a frame or a column of any library, even one that cannot be sent."""
     cls = type(value)
-    if is_column(cls) or is_frame(cls) or hasattr(cls, "__dask_graph__"):
-        return True
-    wrapped = narwhals.from_native(value, allow_series=True, pass_through=True)
-    return wrapped is not value or hasattr(cls, "__dataframe__")
+    is_other = any(hasattr(cls, method) for method in _TABLE_PROTOCOLS)
+    return is_column(cls) or is_frame(cls) or is_other or is_from(cls, "polars", "LazyFrame")
 
 
 def columns_of(frame: Any) -> dict[str, list[Any]]:
