@@ -1,6 +1,5 @@
 """From names to peers: sends, mentions and wait_for_peer."""
 
-import asyncio
 import contextlib
 import math
 import threading
@@ -16,13 +15,13 @@ from cotal_sync import (
     UnknownPeerError,
 )
 from cotal_sync._engine.presence import resolver
-from cotal_sync._engine.presence.resolver import NameResolver
 from tests.support import PATIENCE, eventually, listen, on_both_meshes
 from tests.support.presence import (
     CREATE,
     DIRECT_GET,
     NO_BEATS,
     STREAM,
+    HeldReplies,
     delete_consumers,
     is_entry,
     make_bucket,
@@ -244,13 +243,14 @@ def test_an_unpopulated_view_never_calls_a_peer_unknown(mesh, proxy, wire):
 
 
 @in_both_modes
+@pytest.mark.usefixtures("quick_misses")
 def test_after_a_restart_a_miss_waits_for_the_peer_to_write_again(mesh, make_wire, watching):
     mesh.connect("first").stop()
     time.sleep(1)  # A bucket that is made sooner after the streams counts as part of a new space.
     mesh.restart()
     me = mesh.connect("me", watch_presence=watching)
     with pytest.raises(SendTimeoutError, match="newly rebuilt"):
-        to(me, "bob", timeout=2)
+        to(me, "bob", timeout=0.5)
     sending = me.futures.unicast("bob", "hello", timeout=30)
     put_row(make_wire(mesh), "local.bob")
     assert sending.result().message.to == "local.bob"
@@ -310,6 +310,7 @@ def test_wait_for_peer_does_not_believe_a_stale_roster(mesh, proxy):
     assert me.wait_for_peer("ann", timeout=30).status == "idle"
 
 
+@pytest.mark.usefixtures("quick_misses")
 def test_a_newcomer_is_not_called_unknown_by_an_endpoint_that_has_just_lost_its_watch(mesh, wire):
     me = mesh.connect("me")
     with pytest.raises(UnknownPeerError):
@@ -323,34 +324,31 @@ def test_a_newcomer_is_not_called_unknown_by_an_endpoint_that_has_just_lost_its_
     assert me.unicast("newcomer", "hi", timeout=PATIENCE).seq
 
 
-@pytest.mark.mesh(presence_ttl=3)
-def test_nobody_is_called_unknown_before_the_bucket_has_been_checked_for_a_wipe(mesh, monkeypatch):
-    async def never_finish(*_):
-        await asyncio.Event().wait()
+def hold_the_check_for_a_wipe(proxy, wire):
+    """A miss describes the bucket twice: to bring the watch up to date, and then for a wipe."""
+    return HeldReplies(proxy, wire, f"$JS.API.STREAM.INFO.{STREAM}", skip=1)
 
-    me = mesh.connect("me")
+
+@pytest.mark.mesh(presence_ttl=1.2)
+def test_nobody_is_called_unknown_before_the_bucket_has_been_checked_for_a_wipe(mesh, proxy, wire):
+    me = mesh.connect("me", servers=proxy.url)
     mesh.connect("other")
-    monkeypatch.setattr(NameResolver, "_is_miss_final", never_finish)
-    time.sleep(1.5)  # It has now listened for long enough.
+    time.sleep(0.6)  # It has now listened for long enough.
+    held = hold_the_check_for_a_wipe(proxy, wire)
     with pytest.raises(SendTimeoutError):
         me.unicast("nobody", "hi", timeout=0.2)
+    assert held.replies.wait()
 
 
-def test_a_peer_that_appears_while_a_miss_is_being_checked_is_found(mesh, monkeypatch, background):
-    checking = threading.Event()
-    appeared = threading.Event()
-
-    async def check_slowly(*_):
-        checking.set()
-        while not appeared.is_set():
-            await asyncio.sleep(0.01)
-        return True
-
-    me = mesh.connect("me")
-    monkeypatch.setattr(NameResolver, "_is_miss_final", check_slowly)
+@pytest.mark.usefixtures("quick_misses")
+def test_a_peer_that_appears_while_a_miss_is_being_checked_is_found(mesh, proxy, wire, background):
+    me = mesh.connect("me", servers=proxy.url)
+    with pytest.raises(UnknownPeerError):
+        to(me, "late")
+    held = hold_the_check_for_a_wipe(proxy, wire)
     sending = background(me.unicast, "late", "hi", timeout=PATIENCE)
-    assert checking.wait(PATIENCE)
+    held.replies.wait()
     mesh.connect("late")
     me.wait_for_peer("late")
-    appeared.set()
+    held.release()
     assert sending.result(PATIENCE).seq == 1

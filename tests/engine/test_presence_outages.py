@@ -138,10 +138,10 @@ def test_a_bucket_that_is_empty_for_want_of_a_leader_says_nothing_of_any_peer(
     wire.api(f"STREAM.PURGE.{STREAM}")
     proxy.to_client = replica = LeaderlessReplica(STREAM)
     proxy.resume()
-    replica.described.wait(5)
+    replica.described.wait(3)
     assert statuses(watcher.roster()) == {"ann": "idle"}
     with pytest.raises(SendTimeoutError):
-        watcher.unicast("ben", "hello", timeout=4)
+        watcher.unicast("ben", "hello", timeout=1)
     proxy.to_client = lambda frame: True
     eventually(lambda: statuses(watcher.roster()) == {"ann": "offline"})
 
@@ -204,7 +204,7 @@ def watch_a_live_and_a_dying_peer(mesh, wire, **options):
     return me, events
 
 
-@pytest.mark.mesh(presence_ttl=2.5)
+@pytest.mark.mesh(presence_ttl=1.5)
 def test_a_stall_of_our_own_link_takes_no_live_peer_offline(mesh, proxy, wire):
     me, events = watch_a_live_and_a_dying_peer(mesh, wire, servers=proxy.url, **ONLOOKER)
     proxy.stall()
@@ -262,10 +262,10 @@ def test_after_a_long_outage_peers_get_a_whole_ttl_to_return(mesh, wire):
 
 def test_a_snapshot_that_takes_over_a_ttl_to_arrive_shows_its_peers_live(mesh, proxy, wire):
     make_bucket(wire)
-    me = mesh.endpoint("me", servers=proxy.url, presence_ttl=3, **ONLOOKER)
+    me = mesh.endpoint("me", servers=proxy.url, presence_ttl=1.5, **ONLOOKER)
     me.list_channels()
     names = list("abcde")
     for name in names:
         put_row(wire, f"local.{name}")
-    proxy.to_client = lambda frame: (is_entry(frame) and time.sleep(0.8)) or True
+    proxy.to_client = lambda frame: (is_entry(frame) and time.sleep(0.4)) or True
     assert statuses(me.roster(timeout=30)) == dict.fromkeys(names, "idle")

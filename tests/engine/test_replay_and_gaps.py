@@ -1,6 +1,5 @@
 """Replay, and seeing each post once across a join, a reconnect and a renewal."""
 
-import asyncio
 import contextlib
 import itertools
 import json
@@ -10,7 +9,6 @@ from collections import defaultdict
 
 import pytest
 
-from cotal_sync._engine.channels.history import HistoryReader
 from cotal_sync._engine.channels.manager import ChannelManager
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, receive_until, settled
@@ -299,24 +297,23 @@ def test_a_gap_read_that_ends_during_a_reconnect_is_followed_by_another(
 
 
 @pytest.mark.parametrize(
-    ("held_up_in", "expected"),
-    [("read_newest", ["before the cut", "in the cut"]), ("describe", [])],
+    ("unanswered", "expected"),
+    [("CONSUMER.CREATE", ["before the cut", "in the cut"]), ("STREAM.INFO", [])],
 )
 def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
-    mesh, wire, proxy, background, monkeypatch, held_up_in, expected
+    mesh, wire, proxy, background, unanswered, expected
 ):
     member = mesh.connect("member", servers=proxy.url, timeout=PATIENCE)
     wire.post("general", "old")
-    step = getattr(HistoryReader, held_up_in)
     reached = Seen()
 
-    async def hold_up_once(reader, conn, *args):
-        reached(conn)
-        while conn is reached[0] and not conn.closed:
-            await asyncio.sleep(0.01)
-        return await step(reader, conn, *args)
+    def drop_on_the_first_connection(frame):
+        if frame.connection == 0 and frame.subject.startswith(f"$JS.API.{unanswered}.CHAT"):
+            reached(frame)
+            return False
+        return True
 
-    monkeypatch.setattr(HistoryReader, held_up_in, hold_up_once)
+    proxy.to_broker = drop_on_the_first_connection
     seen = Seen()
     frames = Seen()
     member.tap(lambda subject, _: frames(subject), channel="general")
@@ -331,22 +328,19 @@ def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
     assert settled(seen, wire, "general") == expected
 
 
-def test_a_burst_that_outruns_the_replay_of_a_join_keeps_its_order(
-    mesh, wire, background, monkeypatch
-):
-    member = mesh.connect("member", timeout=PATIENCE)
+def test_a_burst_that_outruns_the_replay_of_a_join_keeps_its_order(mesh, wire, proxy, background):
+    member = mesh.connect("member", servers=proxy.url, timeout=PATIENCE)
     wire.post("general", "old")
-    read_newest = HistoryReader.read_newest
     reached = Seen()
     flooded = Seen()
 
-    async def read_late(reader, *args):
-        reached(True)
-        while not flooded:
-            await asyncio.sleep(0.01)
-        return await read_newest(reader, *args)
+    def delay_the_replay(frame):
+        if frame.subject.startswith("$JS.API.CONSUMER.CREATE.CHAT"):
+            reached(frame)
+            flooded.wait()
+        return True
 
-    monkeypatch.setattr(HistoryReader, "read_newest", read_late)
+    proxy.to_broker = delay_the_replay
     seen = Seen()
     joining = background(member.on_channel, "general", seen)
     reached.wait()

@@ -77,12 +77,16 @@ def is_entry(frame):
 
 
 class HeldReplies:
-    """Keeps back the replies to the next ``count`` requests whose subjects start with a prefix."""
+    """Keeps back the replies to the next ``count`` requests whose subjects start with a prefix.
 
-    def __init__(self, proxy, wire, prefix, count=1):
+    The first ``skip`` of those requests are answered as usual.
+    """
+
+    def __init__(self, proxy, wire, prefix, count=1, skip=0):
         self._wire = wire
         self._prefix = prefix
         self._count = count
+        self._skip = skip
         self._inboxes = []
         self.replies = Seen()
         proxy.to_broker = self._note_request
@@ -90,8 +94,10 @@ class HeldReplies:
 
     def _note_request(self, frame):
         if self._count and frame.op == "PUB" and frame.subject.startswith(self._prefix):
-            self._count -= 1
-            self._inboxes.append(frame.line.decode().split()[2])
+            self._skip -= 1
+            if self._skip < 0:
+                self._count -= 1
+                self._inboxes.append(frame.line.decode().split()[2])
         return True
 
     def _hold_reply(self, frame):
