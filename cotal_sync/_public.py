@@ -2,7 +2,7 @@
 
 from cotal_sync._config.options import DmOnly, HandlerOptions, Options
 from cotal_sync._rules.freshness import PresenceView
-from cotal_sync._rules.write_health import PresenceWriteFailure
+from cotal_sync._rules.own_presence import PresenceWriteFailure
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
@@ -11,12 +11,12 @@ from cotal_sync._session.live_views import LiveView
 from cotal_sync._wire.activity import ActivityEvent, ToolCall
 from cotal_sync._wire.daemon import AnycastStatus, Notice
 from cotal_sync._wire.grants import Grants
-from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.messages import Message, Receipt, Sender
 from cotal_sync._wire.parts import ArtifactPart, DataPart, ExtensionPart, Part, TextPart
 from cotal_sync._wire.presence import (
     Card,
     Condition,
+    Liveness,
     Presence,
     PresenceAges,
     PresenceEvent,

@@ -33,8 +33,8 @@ from cotal_sync._engine import DEFAULT_MAX_HOLD
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
-from cotal_sync._rules.write_health import PresenceWriteFailure
-from cotal_sync._session import agents, ambient, failures, handlers, presence, services, tasks
+from cotal_sync._rules.own_presence import PresenceWriteFailure
+from cotal_sync._session import agents, ambient, failures, handlers, presence, services
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
@@ -56,9 +56,16 @@ from cotal_sync._wire.envelopes import (
 )
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import describe_grants
-from cotal_sync._wire.liveness import Liveness
 from cotal_sync._wire.messages import Message, Receipt
-from cotal_sync._wire.presence import Card, Condition, Presence, PresenceEvent, Skill, read_card
+from cotal_sync._wire.presence import (
+    Card,
+    Condition,
+    Liveness,
+    Presence,
+    PresenceEvent,
+    Skill,
+    read_card,
+)
 from cotal_sync._wire.services.values import AgentInfo, Target
 from cotal_sync.batch import Batch
 from cotal_sync.conversation import Conversation, Reply
@@ -718,7 +725,7 @@ class CotalEndpoint:
             DaemonError: The delivery daemon refused, or is not running.
             CotalTimeoutError: The deadline passed.
         """
-        return tasks.status(self._sessions, receipt, timeout)
+        return services.ask_daemon_about_task(self._sessions, "anycastStatus", receipt, timeout)
 
     def cancel_anycast(self, receipt: Receipt, timeout: float | None = None) -> AnycastStatus:
         """Withdraw a task that this endpoint sent.
@@ -735,7 +742,7 @@ class CotalEndpoint:
             DaemonError: The delivery daemon refused, or is not running.
             CotalTimeoutError: The deadline passed.
         """
-        return tasks.cancel(self._sessions, receipt, timeout)
+        return services.ask_daemon_about_task(self._sessions, "anycastCancel", receipt, timeout)
 
     # Receiving.
 

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import os
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
+import psutil
 
-from cotal_sync._engine import Context, RowSource, now_ms, runtime_of
+from cotal_sync._engine import Context, RowSource, now_ms
 from cotal_sync._rules.own_presence import OwnPresence
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.identity import Identity
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.presence import Skill
+from cotal_sync._wire.presence import RUNTIME_SOURCE, Skill
 
 #: Bytes of JSON in a card, and again in what the setters add to it.
 MAX_ROW_PART = 64 * 1024
+# These are keyed by pid, so that a forked child never shows its parent's values.
+_runtimes: dict[tuple[int, str | None], Json] = {}
+_start_times: dict[int, int] = {}
 
 
 def check_size(part: Json, what: str) -> None:
@@ -95,3 +102,12 @@ class OwnRow:
             return self.state.as_shown(ctx.working_since).row(members, now, offline=offline)
 
         return row
+
+
+def runtime_of(lifecycle_uid: str | None) -> Json:
+    """The row's ``runtime``: an id for this process and lifecycle, and the process's start."""
+    pid = os.getpid()
+    if pid not in _start_times:
+        _start_times.setdefault(pid, math.floor(psutil.Process(pid).create_time() * 1000))
+    runtime = {"id": str(uuid.uuid4()), "startedAt": _start_times[pid], "source": RUNTIME_SOURCE}
+    return _runtimes.setdefault((pid, lifecycle_uid), runtime)

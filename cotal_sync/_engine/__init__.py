@@ -21,7 +21,6 @@ from cotal_sync._engine.ports import (
 )
 from cotal_sync._engine.presence.agents import Sighting
 from cotal_sync._engine.presence.cache import Listing
-from cotal_sync._engine.presence.runtime import runtime_of
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.mailbox import (
@@ -74,6 +73,5 @@ __all__ = [
     "add_problems",
     "blank_health",
     "now_ms",
-    "runtime_of",
     "stopped_error",
 ]

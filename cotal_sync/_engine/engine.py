@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from time import monotonic
 
 from cotal_sync._engine.base import BaseEngine
-from cotal_sync._engine.channels.history import Page
 from cotal_sync._engine.channels.taps import Frame
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.connection.credentials import Source
@@ -16,9 +15,7 @@ from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
 from cotal_sync._engine.ports import Handler, Outcome, WorkQueue, stopped_error
-from cotal_sync._engine.presence import liveness
 from cotal_sync._engine.presence.agents import Sighting
-from cotal_sync._engine.presence.cache import Listing
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving import replies
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
@@ -35,14 +32,11 @@ from cotal_sync._nats.scope import best_effort
 from cotal_sync._rules.agents import Explanation, is_agent
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.roster import is_live
-from cotal_sync._rules.write_health import PresenceWriteFailure
 from cotal_sync._wire.daemon import AnycastStatus
 from cotal_sync._wire.envelopes import Route
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.liveness import Liveness
-from cotal_sync._wire.registry import ChannelInfo
 from cotal_sync.errors import CotalError
-from cotal_sync.types import Health, JoinResult, Plane
+from cotal_sync.types import Health, JoinResult
 
 
 class Engine(BaseEngine):
@@ -57,6 +51,17 @@ class Engine(BaseEngine):
     ) -> None:
         parts = self._parts = Components(ctx, row, mailbox)
         super().__init__(ctx, source, parts)
+        # A session calls the methods of these features in the same way as this class's own.
+        self.channels = parts.channels
+        self.registry = parts.registry
+        self.history = parts.history
+        self.taps = parts.taps
+        self.cache = parts.cache
+        self.watch = parts.watch
+        self.reader = parts.reader
+        self.writer = parts.writer
+        self.resolver = parts.resolver
+        self.responders = parts.responders
         #: Describes and calls services.
         self.services = ServiceClient(ctx)
         #: Starts, finds and stops agents.
@@ -263,18 +268,8 @@ class Engine(BaseEngine):
     def joined_channels(self) -> tuple[str, ...]:
         return self._parts.channels.joined
 
-    async def list_channels(self) -> list[ChannelInfo]:
-        return await self.connections.retrying(self._parts.registry.list_channels)
-
-    async def channel_history(
-        self, channel: str, limit: int, since: float, sender: Route | None
-    ) -> Page:
-        return await self.connections.retrying(
-            lambda conn: self._parts.history.query(conn, channel, limit, since, sender)
-        )
-
     async def add_tap(self, subject: str, queue: WorkQueue[Frame]) -> None:
-        await self.connections.retrying(lambda conn: self._parts.taps.add(conn, subject, queue))
+        await self.taps.add(subject, queue)
 
     def remove_tap(self, queue: WorkQueue[Frame]) -> None:
         self._parts.taps.remove(queue)
@@ -286,46 +281,9 @@ class Engine(BaseEngine):
         """Whether a watch keeps the roster up to date. Any thread may ask."""
         return self._parts.cache.watching
 
-    async def roster(self) -> Listing:
-        cache = self._parts.cache
-        await self.connections.first_connection()
-        await self._parts.watch.started()
-        await cache.changed.wait_for(lambda: cache.ever_populated)
-        return cache.listing()
-
-    async def read_presence(self) -> Listing:
-        await self.connections.first_connection()
-        await self._parts.reader.read_through_elections(self.connections.connected())
-        return self._parts.cache.listing()
-
-    def last_known_roster(self) -> Listing:
-        return self._parts.cache.last_known()
-
     def presence_view(self) -> PresenceView:
         self._parts.watch.need()
         return self._parts.cache.view()
-
-    async def wait_for_snapshot(self) -> None:
-        await self.connections.first_connection()
-        await self._parts.watch.started()
-        await self._parts.cache.snapshot()
-
-    async def wait_for_peer(self, name: str | None, role: str | None) -> Json:
-        # To a caller, the row with its own id is a sibling process that may well be meant.
-        skip_self = self.ctx.lifecycle.peer
-        return await self._parts.resolver.wait_for_peer(name, role, skip_self=skip_self)
-
-    async def write_presence(self) -> None:
-        await self._parts.writer.write(await self.connections.connection())
-
-    def presence_write_failure(self) -> PresenceWriteFailure | None:
-        return self._parts.writer.failure()
-
-    async def probe_liveness(self, plane: Plane, timeout: float) -> Liveness:
-        return await liveness.probe(self.ctx, plane, timeout)
-
-    async def serve_liveness(self, plane: Plane, read_state: Callable[[], object]) -> None:
-        await self._parts.responders.serve(plane, read_state)
 
     # Diagnosis.
 

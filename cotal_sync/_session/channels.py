@@ -43,7 +43,7 @@ def join(sessions: SessionManager, channel: str, timeout: float | None) -> JoinR
     channel = names.check_pattern(channel)
     deadline = sessions.deadline(timeout)
     session = _consuming_peer(sessions, "join")
-    work = partial(session.engine.join_channel, channel, deadline)
+    work = partial(session.engine.channels.join, channel, deadline)
     return session.call(f"joining {channel!r}", work, deadline)
 
 
@@ -51,19 +51,19 @@ def leave(sessions: SessionManager, channel: str, timeout: float | None) -> bool
     channel = names.check_pattern(channel)
     deadline = sessions.deadline(timeout)
     session = _consuming_peer(sessions, "leave")
-    work = partial(session.engine.leave_channel, channel)
+    work = partial(session.engine.channels.leave, channel)
     return session.call(f"leaving {channel!r}", work, deadline)
 
 
 def joined(sessions: SessionManager) -> list[str]:
     session = sessions.running()
-    return list(session.read(session.engine.joined_channels)) if session else []
+    return list(session.read(lambda: session.engine.channels.joined)) if session else []
 
 
 def list_all(sessions: SessionManager, timeout: float | None) -> ChannelList:
     deadline = sessions.deadline(timeout)
     session = sessions.connected(deadline)
-    rows = session.call("list_channels()", session.engine.list_channels, deadline)
+    rows = session.call("list_channels()", session.engine.registry.list_channels, deadline)
     return ChannelList(tuple(rows))
 
 
@@ -81,7 +81,7 @@ def history(
     poster = _poster_of(sender)
     deadline = sessions.deadline(timeout)
     session = sessions.connected(deadline)
-    work = partial(session.engine.channel_history, channel, limit, start, poster)
+    work = partial(session.engine.history.query, channel, limit, start, poster)
     page = session.call(f"reading the history of {channel!r}", work, deadline)
     posts = tuple(read_message(row.envelope) for row in page.rows)
     return History(posts, channel, complete=not page.older, skipped=page.skipped)
@@ -108,13 +108,14 @@ def tap(
         run = partial(invoking.run_tap, session, handler)
         queue = session.workers.new_queue("cotal-tap", run, 1)
         close()
+        # If the creds are minted again, the session that takes over calls this to reopen the tap.
         session.standing_calls[queue] = open_on
         ends[:] = [
             partial(session.standing_calls.pop, queue, None),
-            partial(session.post, engine.remove_tap, queue),
+            partial(session.post, engine.taps.remove, queue),
         ]
         try:
-            session.call("tap()", partial(engine.add_tap, tapped, queue), deadline)
+            session.call("tap()", partial(engine.taps.add, tapped, queue), deadline)
         except BaseException:
             close()
             raise

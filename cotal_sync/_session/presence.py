@@ -13,16 +13,14 @@ from cotal_sync._arguments import check_function, check_timeout, deadline_after
 from cotal_sync._config import card
 from cotal_sync._engine import now_ms
 from cotal_sync._rules.freshness import CURRENT, UNPOPULATED, PresenceView
-from cotal_sync._rules.own_presence import OwnPresence
-from cotal_sync._rules.write_health import PresenceWriteFailure
+from cotal_sync._rules.own_presence import OwnPresence, PresenceWriteFailure
 from cotal_sync._runtime import process
 from cotal_sync._session import invoking
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync._wire.jsontext import Json, is_number
-from cotal_sync._wire.liveness import PLANES, Liveness
-from cotal_sync._wire.presence import Condition, Presence, read_presence
+from cotal_sync._wire.presence import PLANES, Condition, Liveness, Presence, read_presence
 from cotal_sync.errors import (
     BrokerUnreachableError,
     CotalError,
@@ -43,7 +41,9 @@ def roster(sessions: SessionManager, timeout: float | None) -> Roster:
     session = sessions.connected(deadline)
     if not session.features.watch_presence:
         return _read(session, deadline)
-    return make_roster(session.call("the first presence snapshot", session.engine.roster, deadline))
+    return make_roster(
+        session.call("the first presence snapshot", session.engine.watch.roster, deadline)
+    )
 
 
 def read_once(sessions: SessionManager, timeout: float | None) -> Roster:
@@ -60,11 +60,11 @@ def read_once(sessions: SessionManager, timeout: float | None) -> Roster:
 def _read(session: Session, deadline: float) -> Roster:
     engine = session.engine
     try:
-        return make_roster(session.call("reading presence", engine.read_presence, deadline))
+        return make_roster(session.call("reading presence", engine.reader.read_roster, deadline))
     except EndpointStoppedError:
         raise
     except CotalError as error:
-        error.roster = make_roster(session.read(engine.last_known_roster))
+        error.roster = make_roster(session.read(engine.cache.last_known))
         raise
 
 
@@ -81,7 +81,7 @@ def wait_for_snapshot(
     deadline = deadline_after(timeout, SNAPSHOT_TIMEOUT)
     session = sessions.connected(deadline)
     try:
-        session.call("the presence snapshot", session.engine.wait_for_snapshot, deadline)
+        session.call("the presence snapshot", session.engine.watch.wait_for_snapshot, deadline)
     except CotalTimeoutError:
         return "timeout"
     except BrokerUnreachableError:
@@ -104,7 +104,10 @@ def wait_for_peer(
         what += f" as {names.check_role(role)!r}"
     deadline = sessions.deadline(timeout)
     session = sessions.connected(deadline)
-    work = partial(session.engine.wait_for_peer, name, role)
+    # To a caller, the row with its own id is a sibling process, which may well be the one meant.
+    work = partial(
+        session.engine.resolver.wait_for_peer, name, role, skip_self=session.lifecycle.peer
+    )
     return read_presence(session.call(what, work, deadline))
 
 
@@ -174,14 +177,14 @@ def note_activity(sessions: SessionManager, at: Any) -> None:
 
 def write_failure(sessions: SessionManager) -> PresenceWriteFailure | None:
     session = sessions.running()
-    return session.read(session.engine.presence_write_failure) if session else None
+    return session.read(session.engine.writer.failure) if session else None
 
 
 def probe_liveness(sessions: SessionManager, plane: Plane, timeout: float | None) -> Liveness:
     names.check_choice(plane, "plane", PLANES)
     timeout = PROBE_TIMEOUT if timeout is None else check_timeout(timeout)
     session = _already_connected(sessions)
-    work = partial(session.engine.probe_liveness, plane, timeout)
+    work = partial(session.engine.responders.probe, plane, timeout)
     try:
         return session.call("the probe", work, monotonic() + timeout)
     except (CotalTimeoutError, EndpointStoppedError):
@@ -197,7 +200,7 @@ def serve_liveness(
 
     def serve_on(session: Session, deadline: float) -> None:
         guarded = partial(invoking.run_read_state, session, read_state)
-        work = partial(session.engine.serve_liveness, plane, guarded)
+        work = partial(session.engine.responders.serve, plane, guarded)
         session.call("serve_liveness()", work, deadline)
         session.standing_calls[plane] = serve_on
 
@@ -228,13 +231,13 @@ def _publish(
         card.check_size(own.row({}, 0), "the presence row")
         sessions.own_row.state = own
     if session and session.features.register_presence:
-        session.call("the presence write", session.engine.write_presence, deadline)
+        session.call("the presence write", session.engine.writer.write_when_connected, deadline)
 
 
 def _publish_card(
     sessions: SessionManager, change: Callable[[Json], Json], timeout: float | None
 ) -> None:
-    sessions.deadline(timeout)  # This checks it now, so that a bad one leaves the card as it is.
+    sessions.deadline(timeout)  # Check the timeout first, so that a bad one changes nothing.
     if sessions.running_peer() is None:
         sessions.check_not_stopped()
     with sessions.lock:

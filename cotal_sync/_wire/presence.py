@@ -1,4 +1,4 @@
-"""Presence rows: their values, and the one check that the watch, the read and the writer share."""
+"""Presence rows and liveness answers: their values, and the checks that they must pass."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import Any, get_args
 
 from attrs import field, frozen
 
-from cotal_sync._wire import names
+from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.convert import reader
 from cotal_sync._wire.jsontext import Json, clone, is_count, is_number
-from cotal_sync.types import PresenceChange, Status
+from cotal_sync.errors import BadMessageError
+from cotal_sync.types import Plane, PresenceChange, ResponderState, Status
 
 STATUSES = get_args(Status)
 RUNTIME_SOURCE = "endpoint-process"
@@ -23,6 +24,8 @@ LASTING_INBOX = "cotal-sync.lastingInbox"
 STORED_AT = "cotal-sync.storedAt"
 
 _LIVE_ONLY = ("statusSince", "attention", "channelModes", "prompts", "agentEndpoint", SIBLINGS)
+PLANES = get_args(Plane)
+VERDICTS = get_args(ResponderState)
 
 
 @frozen
@@ -195,3 +198,35 @@ def _bad_optional_field(row: Json) -> str | None:
     if "agentEndpoint" in row and not _is_agent_endpoint(row["agentEndpoint"]):
         return "agentEndpoint"
     return None
+
+
+@frozen
+class Liveness:
+    """The answer to a liveness probe: the state of a plane's ``responder``.
+
+    ``unknown`` means neither up nor down. ``instance`` changes whenever the responder rebinds.
+    """
+
+    plane: Plane
+    responder: ResponderState
+    instance: str | None = None
+
+
+def read_liveness(plane: Plane, body: bytes) -> Liveness:
+    try:
+        answer = jsontext.load_object(body)
+    except BadMessageError:
+        answer = {}
+    instance = answer.get("instance", "absent")
+    if (
+        answer.get("plane") != plane
+        or answer.get("responder") not in VERDICTS
+        or not (type(instance) is str and instance)
+    ):
+        return Liveness(plane, "unknown")
+    return Liveness(plane, answer["responder"], answer.get("instance"))
+
+
+def write_liveness(plane: str, state: object, instance: str) -> bytes:
+    responder = state if isinstance(state, str) and state in VERDICTS else "unknown"
+    return jsontext.dump({"plane": plane, "responder": responder, "instance": instance})

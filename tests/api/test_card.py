@@ -3,7 +3,7 @@ import subprocess
 import sys
 import uuid
 
-from cotal_sync._engine.presence.runtime import runtime_of
+from cotal_sync._config.card import runtime_of
 from tests.support.wire import now_ms
 
 # The stamps of /proc count from a boot time that is known only to the second.
@@ -13,7 +13,7 @@ SCRIPT = """
 import json, os, time
 time.sleep(1.2)
 imported = time.time() * 1000
-from cotal_sync._engine.presence.runtime import runtime_of
+from cotal_sync._config.card import runtime_of
 parent, late = runtime_of("uid"), runtime_of("a later lifecycle")
 if os.fork() == 0:
     print(json.dumps([imported, parent, late, runtime_of("uid")]), flush=True)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotal_sync._rules.write_health import PresenceWriteFailure, WriteHealth
+from cotal_sync._rules.own_presence import PresenceWriteFailure, WriteHealth
 
 TTL = 6000
 

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotal_sync import Liveness
-from cotal_sync._wire.liveness import read_answer, write_answer
+from cotal_sync._wire.presence import read_liveness, write_liveness
 
 VERDICTS = ["bound", "unbound", "stale", "unknown"]
 GOOD = {"plane": "manager", "responder": "bound", "instance": "i"}
 
 
 def read(answer):
-    return read_answer("manager", json.dumps(answer).encode())
+    return read_liveness("manager", json.dumps(answer).encode())
 
 
 @pytest.mark.parametrize("verdict", VERDICTS)
@@ -46,11 +46,11 @@ ANSWERS = st.dictionaries(st.sampled_from(list(GOOD)), VALUES, max_size=2)
 
 @given(st.binary() | ANSWERS.map(lambda changes: json.dumps(GOOD | changes).encode()))
 def test_any_bytes_give_a_verdict(body):
-    answer = read_answer("manager", body)
+    answer = read_liveness("manager", body)
     assert (answer.plane, answer.responder in VERDICTS) == ("manager", True)
     assert answer.instance is None or (type(answer.instance) is str and answer.instance)
 
 
 @pytest.mark.parametrize("state", [None, True, "up", ["bound"], object()])
 def test_a_state_that_is_no_verdict_is_answered_as_unknown(state):
-    assert json.loads(write_answer("manager", state, "i")) == GOOD | {"responder": "unknown"}
+    assert json.loads(write_liveness("manager", state, "i")) == GOOD | {"responder": "unknown"}

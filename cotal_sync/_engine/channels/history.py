@@ -149,12 +149,12 @@ class HistoryReader:
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
 
-    async def query(
-        self, conn: Connection, channel: str, limit: int, since: float, sender: Route | None
-    ) -> Page:
-        """One call's page. ``since`` is epoch seconds by our clock, or 0."""
+    async def query(self, channel: str, limit: int, since: float, sender: Route | None) -> Page:
+        """A page for ``channel_history``. ``since`` is epoch seconds by our clock, or 0."""
         try:
-            return await self._query(conn, channel, limit, since, sender)
+            return await self._ctx.connections.retrying(
+                lambda conn: self._query(conn, channel, limit, since, sender)
+            )
         except PermissionDeniedError as error:
             if error.operation != "publish":
                 raise

@@ -62,7 +62,10 @@ class ChannelRegistry:
     async def policy(self, conn: Connection, channel: str) -> Policy:
         return (await self.policies(conn, [channel]))[channel]
 
-    async def list_channels(self, conn: Connection) -> list[ChannelInfo]:
+    async def list_channels(self) -> list[ChannelInfo]:
+        return await self._ctx.connections.retrying(self._list_channels)
+
+    async def _list_channels(self, conn: Connection) -> list[ChannelInfo]:
         entries, counts = await asyncio.gather(self._all_entries(conn), self._count_posts(conn))
         registered = {key for key, entry in entries.items() if entry and is_concrete(key)}
         listed = []

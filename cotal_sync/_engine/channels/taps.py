@@ -18,8 +18,11 @@ class Taps:
         self._ctx = ctx
         self._taps: dict[WorkQueue[Frame], tuple[str, Connection, str]] = {}
 
-    async def add(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> None:
-        self._taps[queue] = subject, conn, await self._subscribe(conn, subject, queue)
+    async def add(self, subject: str, queue: WorkQueue[Frame]) -> None:
+        async def add_on(conn: Connection) -> None:
+            self._taps[queue] = subject, conn, await self._subscribe(conn, subject, queue)
+
+        await self._ctx.connections.retrying(add_on)
 
     async def _subscribe(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> str:
         check_subscribe(self._ctx, subject)
@@ -55,7 +58,7 @@ class Taps:
                 continue
             if queue in self._taps:
                 self._taps[queue] = subject, conn, sid
-            else:  # It was closed meanwhile.
+            else:  # The tap was closed meanwhile.
                 conn.unsubscribe(sid)
 
     def stop(self) -> None:

@@ -9,29 +9,12 @@ from collections.abc import Callable
 
 from cotal_sync._engine.context import Context
 from cotal_sync._nats.connection import Connection, status_of
-from cotal_sync._wire.liveness import Liveness, read_answer, write_answer
 from cotal_sync._wire.names import quoted
+from cotal_sync._wire.presence import Liveness, read_liveness, write_liveness
 from cotal_sync.errors import CotalError
 from cotal_sync.types import Plane
 
 _MAX_QUEUED_PROBES = 256
-
-
-async def probe(ctx: Context, plane: Plane, timeout: float) -> Liveness:
-    conn = ctx.connections.connected()
-    subject = ctx.space.liveness_subject(plane, ctx.identity.id)
-    if ctx.exclusions()(subject):
-        return Liveness(plane, "unknown")
-    # The broker may refuse the request after the probe has already ended on the refusal of its
-    # reply subscription. Claim that second refusal, so that it is not reported as an error.
-    conn.refusal_owners[subject] = lambda _: None
-    try:
-        reply = await conn.request(subject, timeout=timeout, reply_beneath=True)
-    except CotalError:
-        return Liveness(plane, "unknown")
-    if status_of(reply.headers) == 503:
-        return Liveness(plane, "unbound")
-    return read_answer(plane, reply.body)
 
 
 class _StateReader:
@@ -51,12 +34,29 @@ class _StateReader:
 
 
 class Responders:
-    """The liveness planes that an endpoint answers for."""
+    """An endpoint's liveness probes, and the planes that it answers for."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._states: dict[str, _StateReader] = {}
         self._serving: dict[str, tuple[Connection, str, asyncio.Task[None]]] = {}
+
+    async def probe(self, plane: Plane, timeout: float) -> Liveness:
+        ctx = self._ctx
+        conn = ctx.connections.connected()
+        subject = ctx.space.liveness_subject(plane, ctx.identity.id)
+        if ctx.exclusions()(subject):
+            return Liveness(plane, "unknown")
+        # The broker may refuse the request after the probe has ended on the refusal of its
+        # reply subscription. Claim that second refusal, so that it emits no error event.
+        conn.refusal_owners[subject] = lambda _: None
+        try:
+            reply = await conn.request(subject, timeout=timeout, reply_beneath=True)
+        except CotalError:
+            return Liveness(plane, "unknown")
+        if status_of(reply.headers) == 503:
+            return Liveness(plane, "unbound")
+        return read_liveness(plane, reply.body)
 
     async def serve(self, plane: str, read_state: Callable[[], object]) -> None:
         await self._listen(
@@ -100,4 +100,4 @@ async def _answer(
     instance = str(uuid.uuid4())
     while True:
         reply = await probes.get()
-        conn.publish(reply, write_answer(plane, await state.read(), instance))
+        conn.publish(reply, write_liveness(plane, await state.read(), instance))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
-from cotal_sync._engine.presence.cache import RosterCache, steady_ms
+from cotal_sync._engine.presence.cache import Listing, RosterCache, steady_ms
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import shielded
@@ -61,15 +61,17 @@ class PresenceReader:
             self._reading = conn, self._ctx.scope.task(self._read(conn))
         await shielded(self._reading[1])
 
-    async def read_through_elections(self, conn: Connection) -> None:
-        """Like ``read``, but wait out a cluster's election. The caller's deadline ends this."""
+    async def read_roster(self) -> Listing:
+        """Read and return the roster. This waits out a cluster's election, but not an outage."""
+        await self._ctx.connections.first_connection()
+        conn = self._ctx.connections.connected()
         while True:
             try:
-                return await self.read(conn)
+                await self.read(conn)
+                return self._cache.listing()
             except CotalError as error:
-                if conn.closed or not (
-                    jetstream.is_clustered(conn) and jetstream.is_transient(error)
-                ):
+                may_heal = jetstream.is_clustered(conn) and jetstream.is_transient(error)
+                if conn.closed or not may_heal:
                     raise
             await asyncio.sleep(_RETRY_AFTER)
 

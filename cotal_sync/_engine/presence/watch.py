@@ -9,7 +9,7 @@ from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
-from cotal_sync._engine.presence.cache import RosterCache, steady_ms
+from cotal_sync._engine.presence.cache import Listing, RosterCache, steady_ms
 from cotal_sync._engine.presence.writer import PresenceWriter
 from cotal_sync._engine.watches import BucketWatches
 from cotal_sync._nats import jetstream
@@ -43,7 +43,7 @@ class PresenceWatch:
         self._starting: asyncio.Task[None] | None = None
         self._sweeps: Timer | None = None
         self._repair: asyncio.Task[None] | None = None
-        #: Whether an empty bucket was within reach at the last look, so that peers could write.
+        #: Whether the empty bucket had a leader at the last check, so that peers could write.
         self._was_reachable = False
         #: A running count of the bucket's entries that were overwritten before they reached us.
         self._skipped = 0
@@ -82,6 +82,18 @@ class PresenceWatch:
         failure = self.failure
         if failure and not (self._cache.ever_populated or jetstream.is_transient(failure)):
             raise copy.copy(failure)
+
+    async def roster(self) -> Listing:
+        """The roster, once any connection has delivered its snapshot."""
+        await self._ctx.connections.first_connection()
+        await self.started()
+        await self._cache.changed.wait_for(lambda: self._cache.ever_populated)
+        return self._cache.listing()
+
+    async def wait_for_snapshot(self) -> None:
+        await self._ctx.connections.first_connection()
+        await self.started()
+        await self._cache.snapshot()
 
     async def retire(self) -> None:
         self._unwatched = None
@@ -176,7 +188,8 @@ class PresenceWatch:
             self._repair = conn.scope.spawn(repair)
 
     async def _rebind(self, conn: Connection, silence: float) -> None:
-        # With no watch, the bucket was missing when we connected, and peers have yet to find it.
+        # If there is no watch, the bucket was missing when we connected. It is then empty only
+        # because peers have not written to it yet.
         was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
         if self._watches.is_empty(watch) and not self._writer.rewrite():
@@ -198,7 +211,7 @@ class PresenceWatch:
         self._was_reachable = True
 
     async def _check_hold(self, conn: Connection) -> None:
-        # An empty bucket and a lost consumer sound the same, so ask the stream which it is.
+        # An empty bucket and a lost consumer are both silent, so ask the stream which this is.
         began = monotonic()
         bucket = self._watches.created
         try:

@@ -17,9 +17,9 @@ from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
 from cotal_sync._nats.scope import Condition, Timer
 from cotal_sync._nats.watch import Entry
+from cotal_sync._rules.own_presence import PresenceWriteFailure, WriteHealth
 from cotal_sync._rules.roster import Moment
 from cotal_sync._rules.siblings import SharedRow
-from cotal_sync._rules.write_health import PresenceWriteFailure, WriteHealth
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import LASTING_INBOX
@@ -108,6 +108,9 @@ class PresenceWriter:
         if self._conn and not (listed or entry.replayed):
             # A sibling's row omits this process, so its stop would show us offline. Write at once.
             self._beat(self._conn)
+
+    async def write_when_connected(self) -> None:
+        await self.write(await self._ctx.connections.connection())
 
     async def write(self, conn: Connection, timeout: float = REQUEST_TIMEOUT) -> None:
         health = self._health
