@@ -59,7 +59,7 @@ _SCHEMA_OF_TABLE = """
 # libpq gives no error code for a failure to connect. One that is not listed is tried again.
 _REFUSED_LOGIN = re.compile(
     "authentication failed|no password|does not exist|pg_hba|permission denied|not permitted"
-    "|invalid .*value|SSL was required|certificate|not found"
+    "|invalid .*value|SSL was required|certificate|service .*not found"
 )
 
 
@@ -276,7 +276,7 @@ class PostgresDatabase:
             kwargs=self._parameters,
             configure=self._connections.add,
             name="cotal-store",
-            min_size=0,
+            min_size=1,
             max_size=_POOL_SIZE,
             max_idle=60,
             num_workers=1,

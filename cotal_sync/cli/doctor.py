@@ -334,6 +334,8 @@ def _store(probe: Probe) -> Finding:
     """Check the store, without creating one that does not exist yet."""
     location = probe.store
     if location.kind == "file":
+        if not location.address:
+            return Finding("fail", "this user has no home folder", _REMEDIES[errors.StoreError])
         path = Path(location.address)
         nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
         folder = path.parent if nearest == path else nearest

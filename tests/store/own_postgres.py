@@ -12,7 +12,8 @@ from tests.support.postgres import missing
 
 
 class Server:
-    def __init__(self, programs, folder):
+    def __init__(self, programs, folder, settings):
+        self._settings = " ".join(f"-c {name}={value}" for name, value in settings.items())
         self._programs, self._folder, self._port = programs, folder, free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self._port}/postgres"
 
@@ -20,11 +21,12 @@ class Server:
         self._run("initdb", "--username=postgres", "--auth=trust", "--no-sync")
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off"
+        options = f"-h 127.0.0.1 -p {self._port} -k {self._folder} -c fsync=off {self._settings}"
         self._run("pg_ctl", "start", "--wait", f"--log={self._folder}/log", "-o", options)
 
-    def stop(self):
-        self._run("pg_ctl", "stop", "--wait", "--mode=fast")
+    def stop(self, mode="fast"):
+        """The mode "immediate" is a crash: nothing more is written."""
+        self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
 
     def _run(self, program, *arguments):
         command = [f"{self._programs}/{program}", *arguments, "-D", f"{self._folder}/data"]
@@ -33,14 +35,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def own_postgres():
+def own_postgres(**settings):
     installed = glob.glob("/usr/lib/postgresql/*/bin")
     if not (installed and os.environ.get("COTAL_SYNC_TEST_POSTGRES")):
         missing("install Debian's postgresql, and set COTAL_SYNC_TEST_POSTGRES")
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         if os.getuid() == 0:
             shutil.chown(folder, "postgres")
-        server = Server(max(installed), folder)
+        server = Server(max(installed), folder, settings)
         server.create()
         server.start()
         try:

@@ -1,4 +1,4 @@
-"""A store that the first release of the format wrote, and the page that describes the format."""
+"""Stores that earlier releases wrote open whole, and their rows go to the right login."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,6 @@ from tests.store.support import open_store
 from tests.support import PATIENCE, Seen
 
 SAMPLE = Path(__file__).with_name("format-1.sql").read_text(encoding="utf-8")
-PAGE = Path(__file__).parents[2] / "docs" / "store.md"
 ADDRESS, SCOPE = "local.svc_desk_0c4414955cf7", "81f3d68fc64f"
 
 
@@ -83,15 +82,18 @@ def test_the_samples_unread_and_failed_messages_are_handled(desk):
 
 def test_the_samples_attempts_are_read(store_location):
     restore(store_location, "me")
-    with open_store(store_location).transaction() as tx:
-        assert failed.read_attempts(tx, "5e" * 32) == (2, 1, True)
+    store = open_store(store_location)
+    assert store.read(lambda tx: failed.read_attempts(tx, "5e" * 32)) == (2, 1, True)
 
 
 def tables_of(location):
     """Each table's columns, and the indexes, after a store has been opened."""
-    with open_store(location).transaction() as tx:
+
+    def describe(tx):
         rows = tx.execute("SELECT name, type FROM sqlite_master WHERE name LIKE 'cotal%'")
         return {name: tx.execute(f"PRAGMA {kind}_info({name})") for name, kind in rows}
+
+    return open_store(location).read(describe)
 
 
 def test_the_sample_migrates_to_what_a_new_store_is(tmp_path):

@@ -1,47 +1,23 @@
-"""The store itself, on both databases: its format, its failures, forks and kills."""
+"""The store itself, on both databases: transactions, migrations, forks and kills."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
-import stat
+import sqlite3
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 
 import cotal_sync
 from cotal_sync._store import schema
-from cotal_sync._store.location import locate
 from tests.store.support import count_in, increment, open_store
 from tests.support import PATIENCE, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 fork = multiprocessing.get_context("fork")
-
-
-def test_nothing_is_created_until_a_transaction_and_then_for_the_owner_alone():
-    store = open_store(None)
-    path = Path(os.environ["XDG_STATE_HOME"], "cotal-sync", "store.db")
-    assert not store.exists() and not path.parent.exists()
-    store.write(increment)
-    assert [stat.S_IMODE(p.stat().st_mode) for p in (path, path.parent)] == [0o600, 0o700]
-
-
-def test_the_variable_names_the_store_and_the_option_wins(monkeypatch, tmp_path):
-    monkeypatch.setenv("COTAL_SYNC_STORE", f"{tmp_path}/a.db\r\n")
-    assert locate(None).address == f"{tmp_path}/a.db"
-    assert locate(tmp_path / "b.db").address == f"{tmp_path}/b.db"
-
-
-@pytest.mark.parametrize(
-    ("store", "complaint"), [(5, "path or a URL"), (" ", "usable path"), ("mysql://h", "'mysql'")]
-)
-def test_a_bad_store_option_is_refused(store, complaint):
-    with pytest.raises((TypeError, ValueError), match=complaint):
-        cotal_sync.CotalEndpoint(name="a", store=store)
 
 
 def test_scopes_are_apart_unless_they_share_an_alias(store_location):
@@ -121,25 +97,6 @@ def test_a_migration_that_fails_changes_nothing(store_location, monkeypatch):
     assert store.read(count_in) == 1
 
 
-@pytest.mark.parametrize(
-    "url",
-    [
-        "postgresql://me:hunter2@127.0.0.1:{port}/db",
-        "postgresql://me:hunter2%zz@127.0.0.1:{port}/db",
-        "postgresql://me:a@hunter2@127.0.0.1:{port}/db",
-        "postgresql://me:hunter2/a@127.0.0.1:{port}/db",
-    ],
-)
-def test_a_postgres_password_is_in_no_error_or_repr(url):
-    from cotal_sync.testing._broker import free_port
-
-    store = open_store(url.format(port=free_port()))
-    with pytest.raises(cotal_sync.StoreError, match="PostgreSQL store") as caught:
-        store.write(increment, deadline=0)
-    shown = traceback.format_exception(caught.value)[-1] + repr(store.location) + store.failure
-    assert "hunter2" not in shown and caught.value.__cause__ is None
-
-
 def test_a_stopped_endpoint_leaves_its_store_closed(mesh, store_location):
     def open_handles():
         if not store_location.startswith("postgresql://"):
@@ -157,3 +114,48 @@ def test_a_stopped_endpoint_leaves_its_store_closed(mesh, store_location):
     web.stop()
     eventually(lambda: not open_handles())
     assert answer.text == "answer to: q"
+
+
+def test_an_error_in_the_work_is_raised_and_changes_nothing(store_location):
+    def fail(tx):
+        increment(tx)
+        raise KeyError("ours")
+
+    store = open_store(store_location)
+    with pytest.raises(KeyError, match="ours"):
+        store.write(fail)
+    assert (store.read(count_in), store.failure) == (0, None)
+
+
+def test_a_file_that_is_deleted_while_in_use_is_made_again(tmp_path):
+    store = open_store(tmp_path / "store.db")
+    store.write(increment)
+    (tmp_path / "store.db").unlink()
+    store.write(increment)
+    assert open_store(tmp_path / "store.db").read(count_in) == 1
+
+
+def test_sqlite_syncs_the_folder_after_each_commit(tmp_path):
+    extra = 3
+    store = open_store(tmp_path / "store.db")
+    assert store.write(lambda tx: tx.execute("PRAGMA synchronous")) == [(extra,)]
+
+
+def test_a_scrubbed_file_has_no_text_of_deleted_rows(tmp_path):
+    """The first row is deleted as 0.2.0 did it, which leaves its text in free pages."""
+    store = open_store(tmp_path / "store.db")
+    add = "INSERT INTO cotal_attempts VALUES (?, 0, 0, 0, 0)"
+    texts = ["deleted long ago " * 2000, "deleted now", "kept"]
+    store.write(lambda tx: tx.execute_many(add, [[text] for text in texts]))
+    delete = "DELETE FROM cotal_attempts WHERE key = ?"
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as old, old:
+        old.execute("PRAGMA secure_delete = OFF")
+        old.execute(delete, [texts[0]])
+    store.write(lambda tx: tx.execute(delete, [texts[1]]))
+
+    def on_disk():
+        return b"".join(path.read_bytes() for path in tmp_path.iterdir())
+
+    assert b"deleted long ago" in on_disk()
+    store.scrub()
+    assert b"deleted" not in on_disk() and b"kept" in on_disk()

@@ -8,7 +8,7 @@ import pytest
 
 
 @contextlib.contextmanager
-def new_database():
+def new_database(options=""):
     """The URL of an empty database, which is dropped afterwards."""
     server = os.environ.get("COTAL_SYNC_TEST_POSTGRES")
     if not server:
@@ -17,7 +17,7 @@ def new_database():
 
     name = f"test_{os.urandom(6).hex()}"
     with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        admin.execute(f"CREATE DATABASE {name} {options}")
         try:
             yield urlsplit(server)._replace(path=f"/{name}").geturl()
         finally:

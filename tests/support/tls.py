@@ -25,14 +25,26 @@ class Certificates:
         )
         address = x509.SubjectAlternativeName([name])
         (folder / "cert.pem").write_bytes(_certify("broker", key, ca_key, address))
-        (folder / "key.pem").write_bytes(
-            key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        )
+        (folder / "key.pem").write_bytes(_private_pem(key))
         self.config = {"cert_file": str(folder / "cert.pem"), "key_file": str(folder / "key.pem")}
         self.config["timeout"] = 30
         self.authority = folder / "ca.pem"
         self.authority.write_bytes(ca)
         self.context = ssl.create_default_context(cadata=ca.decode())
+        self._ca_key = ca_key
+
+    def client_context(self, name):
+        """A context that also presents a certificate for ``CN=<name>``."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        path = self.authority.with_name(f"{name}.pem")
+        path.write_bytes(_certify(name, key, self._ca_key) + _private_pem(key))
+        context = ssl.create_default_context(cafile=self.authority)
+        context.load_cert_chain(path)
+        return context
+
+
+def _private_pem(key):
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _certify(name, key, ca_key, *extensions):
