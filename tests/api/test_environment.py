@@ -137,6 +137,14 @@ def test_bad_launch_material_is_refused(tmp_path, content, mode, complaint):
     assert "hunter2" not in str(caught.value)
 
 
+def test_the_mode_of_launch_material_is_not_judged_on_windows(tmp_path, monkeypatch):
+    path = write(tmp_path / "m.json", {"token": "t"}, 0o666)
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "win32")
+        options = read(LAUNCH_MATERIAL=path)
+    assert options["token"] == "t"
+
+
 def test_an_agent_file_gives_defaults_that_variables_replace(tmp_path):
     path = write(tmp_path / "a.md", PERSONA, encoding="utf-8-sig", newline="\r\n")
     assert read(AGENT_FILE=path, NAME="") == {

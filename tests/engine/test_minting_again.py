@@ -543,7 +543,7 @@ def test_a_mint_between_two_runs_is_reported_once(mesh, tmp_path, same_key):
 
 
 def test_a_name_that_has_only_old_ids_waits_for_its_new_one(mesh, monkeypatch):
-    monkeypatch.setattr(resolver, "_SUCCESSOR_WAIT", PATIENCE)
+    monkeypatch.setattr(resolver, "_NEW_ID_WAIT", PATIENCE)
     ann = mesh.connect("ann")
     for _ in range(2):
         mesh.connect("desk").stop()

@@ -40,7 +40,7 @@ def test_they_are_read_from_history_after_a_join_and_when_a_node_leaves(cluster)
 
 def test_a_senders_first_live_post_does_not_overtake_them(cluster, monkeypatch):
     monkeypatch.setattr("cotal_sync._engine.channels.manager._SETTLING", (600, 600))
-    monkeypatch.setattr("cotal_sync._engine.channels.subscription._SPREADING", 600)
+    monkeypatch.setattr("cotal_sync._engine.channels.subscription._PROPAGATION_TIME", 600)
     options = {"actor": "poster", "timeout": ELECTION}
     far = cluster.endpoint("poster", servers=cluster.leader("CHAT").url, **options)
     near = cluster.endpoint("poster", servers=cluster.deaf.url, **options)
@@ -52,7 +52,7 @@ def test_a_senders_first_live_post_does_not_overtake_them(cluster, monkeypatch):
 
 
 def test_a_burst_that_outruns_history_keeps_its_order_and_brings_no_warning(monkeypatch):
-    monkeypatch.setattr("cotal_sync._engine.channels.subscription._SPREADING", 600)
+    monkeypatch.setattr("cotal_sync._engine.channels.subscription._PROPAGATION_TIME", 600)
     with Cluster() as cluster:
         poster = cluster.connect("poster", timeout=ELECTION)
         member = cluster.endpoint("member", timeout=ELECTION)

@@ -8,10 +8,14 @@ import time
 
 
 class SlowLink:
-    """A relay to a broker. ``round_trip`` is in seconds, and can be changed at any time."""
+    """A relay to a broker. ``round_trip`` is in seconds, and can be changed at any time.
+
+    Once ``is_cut`` is set, bytes vanish and the connections stay open.
+    """
 
     def __init__(self, port, round_trip):
         self.round_trip = round_trip
+        self.is_cut = False
         self._target = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"nats://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -25,7 +29,11 @@ class SlowLink:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                broker = socket.create_connection(("127.0.0.1", self._target))
+                try:
+                    broker = socket.create_connection(("127.0.0.1", self._target))
+                except OSError:
+                    client.close()
+                    continue
                 for source, sink in ((client, broker), (broker, client)):
                     source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     chunks = queue.SimpleQueue()
@@ -35,7 +43,8 @@ class SlowLink:
     def _read(self, source, chunks):
         with contextlib.suppress(OSError):
             while chunk := source.recv(65536):
-                chunks.put((time.monotonic() + self.round_trip / 2, chunk))
+                if not self.is_cut:
+                    chunks.put((time.monotonic() + self.round_trip / 2, chunk))
         chunks.put(None)
 
     def _write(self, sink, chunks):
