@@ -18,7 +18,7 @@ from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.progress import ProgressStream
 from cotal_sync._runtime.threads import may_wait
-from cotal_sync._wire import envelopes, extensions, jsontext, names
+from cotal_sync._wire import envelopes, extensions, jsontext, marks, names
 from cotal_sync._wire.envelopes import Parts, Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message, read_sender
@@ -73,11 +73,18 @@ class Delivery:
     In a ``with`` block it is acknowledged at the end, or tried again later if the block raises.
     """
 
-    __slots__ = ("_attempt", "_envelope", "_progress", "_session", "_shared")
+    __slots__ = ("_attempt", "_envelope", "_progress", "_returns", "_session", "_shared")
 
-    def __init__(self, attempt: DeliveryAttempt, session: DeliverySession) -> None:
+    def __init__(
+        self, attempt: DeliveryAttempt, session: DeliverySession, returns: Any = None
+    ) -> None:
         self._attempt = attempt
         self._envelope = attempt.inbound.envelope
+        if attempt.inbound.frame is None or marks.may_be_in(attempt.inbound.frame[1]):
+            self._envelope = (
+                self._envelope if self.kind == "channel" else marks.hide(self._envelope)
+            )
+        self._returns = returns
         self._session = session
         self._progress: ProgressStream | None = None
         # A post's envelope also goes to other handlers, and to retries.
@@ -100,6 +107,13 @@ class Delivery:
     def data(self) -> Any:
         """The value of the first data part, or None."""
         return read_data(self._own_envelope().get("parts"))
+
+    @property
+    def value(self) -> Any:
+        """For the answer to an ask with ``returns=``: ``data`` as that type."""
+        if self._returns is None:
+            raise UsageError("value needs the type that an ask's returns= gives; use data_as()")
+        return self.data_as(self._returns)
 
     @property
     def sender(self) -> Sender:

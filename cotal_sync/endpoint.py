@@ -39,7 +39,6 @@ from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
-from cotal_sync._session.conversations import open_conversation
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import LiveView, LiveViews
 from cotal_sync._session.manager import SessionManager
@@ -68,9 +67,9 @@ from cotal_sync._wire.presence import (
 )
 from cotal_sync._wire.services.values import AgentInfo, Target
 from cotal_sync.batch import Batch
-from cotal_sync.conversation import Conversation, Reply
+from cotal_sync.conversation import Conversation, Reply, Turn, find_conversations, find_turn
 from cotal_sync.delivery import Delivery
-from cotal_sync.errors import CotalError
+from cotal_sync.errors import CotalError, UsageError
 from cotal_sync.futures import Futures
 from cotal_sync.types import (
     Attention,
@@ -85,6 +84,7 @@ from cotal_sync.types import (
     PeerKind,
     Plane,
     ResponderState,
+    TurnState,
 )
 from cotal_sync.values import AgentList, ChannelList, History, Roster, ServiceDescription
 
@@ -363,13 +363,18 @@ class CotalEndpoint:
         """
         self._sessions.serve_forever(grace)
 
-    def health(self) -> Health:
-        """Report how the endpoint is. This asks nothing of the broker, and takes under a second.
+    def health(self, *, connect: bool = False, timeout: float | None = None) -> Health:
+        """Report how the endpoint is. By default this asks nothing of the broker, and is quick.
+
+        Args:
+            connect: Whether to connect first and hear from the broker, as a readiness probe
+                should. A failure to do so is among the problems, and is not raised.
+            timeout: Seconds for connecting. The default is the endpoint's ``timeout`` option.
 
         Returns:
             A dict that is ready for JSON.
         """
-        return self._sessions.health()
+        return self._sessions.health(connect=connect, timeout=timeout)
 
     # Sending.
 
@@ -497,12 +502,13 @@ class CotalEndpoint:
         data: Any = None,
         parts: Parts | None = None,
         reply_to: str | None = None,
+        returns: Any = None,
         timeout: float | None = ASK_TIMEOUT,
     ) -> Delivery:
         """Send a DM, and wait for the peer's answer.
 
-        An LLM agent's answer is the last DM of its turn, and any other peer's is its first reply
-        that is not progress.
+        An LLM agent's answer is the DM that it marks as its last, and any other peer's is its first
+        reply that is not progress.
 
         Args:
             to: The peer's name or id, or its ``Presence``, ``Card``, ``Sender``, ``SpawnedAgent``
@@ -511,6 +517,8 @@ class CotalEndpoint:
             data: JSON, or a value such as a dataclass, sent after the text.
             parts: Further parts, sent last. A message needs text, data or parts.
             reply_to: The id of the message that this one answers.
+            returns: A type that ``data_as`` takes, which the answer's ``value`` then has. An agent
+                is asked for JSON that fits it.
             timeout: Seconds for the send and the answer together.
 
         Returns:
@@ -519,14 +527,15 @@ class CotalEndpoint:
         Raises:
             NoReplyError: No answer came in time. Its ``reason`` says why.
             RemoteError: The peer's handler failed for good.
-            PeerFailedError: An agent ended its turn with a failure, or went offline.
+            PeerFailedError: An agent failed, went offline, or would not mark its answer.
+            DataMismatchError: The answer does not fit ``returns``.
             NotSentError: The message is not stored, and sending it again is safe. The subclass says
                 why.
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
         content = self._write_content(text, data, parts, reply_to)
-        return self._ask(route_to("dm", to), content, timeout)
+        return self._ask(route_to("dm", to), content, returns, timeout)
 
     def ask_role(
         self,
@@ -536,13 +545,12 @@ class CotalEndpoint:
         data: Any = None,
         parts: Parts | None = None,
         reply_to: str | None = None,
+        returns: Any = None,
         timeout: float | None = ASK_TIMEOUT,
     ) -> Delivery:
         """Queue a task for a role, and wait for the answer of the holder that takes it.
 
-        With no live holder, only the first question is queued, unless this process has seen a
-        Python worker hold the role. The rest wait in the store, and one that times out there is
-        not sent. To leave work for holders that come later, use ``anycast``.
+        With no live holder, the task waits in the role's queue, even after the call has timed out.
 
         Args:
             role: The role's name.
@@ -550,6 +558,8 @@ class CotalEndpoint:
             data: JSON, or a value such as a dataclass, sent after the text.
             parts: Further parts, sent last. A message needs text, data or parts.
             reply_to: The id of the message that this one answers.
+            returns: A type that ``data_as`` takes, which the answer's ``value`` then has. An agent
+                is asked for JSON that fits it.
             timeout: Seconds for the send and the answer together.
 
         Returns:
@@ -558,14 +568,15 @@ class CotalEndpoint:
         Raises:
             NoReplyError: No answer came in time. Its ``reason`` says why.
             RemoteError: The peer's handler failed for good.
-            PeerFailedError: An agent ended its turn with a failure, or went offline.
+            PeerFailedError: An agent failed, went offline, or would not mark its answer.
+            DataMismatchError: The answer does not fit ``returns``.
             NotSentError: The message is not stored, and sending it again is safe. The subclass says
                 why.
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
         content = self._write_content(text, data, parts, reply_to)
-        return self._ask(route_to("anycast", role), content, timeout)
+        return self._ask(route_to("anycast", role), content, returns, timeout)
 
     def conversation(
         self,
@@ -574,6 +585,7 @@ class CotalEndpoint:
         role: str | None = None,
         id: str | None = None,
         until: Callable[[Reply], object] | None = None,
+        marks: bool = True,
     ) -> Conversation:
         """Begin or resume a conversation with a peer or a role. Nothing is sent yet.
 
@@ -583,13 +595,56 @@ class CotalEndpoint:
             role: A role, in place of a peer.
             id: Any text, such as a ticket number. With it, and the peer or role given in the same
                 way, any process with this identity and store can resume the conversation.
-            until: A test of a reply. Each turn ends at the first reply that passes it, in place of
-                the usual rule.
+            until: A test of a reply. Each turn ends at the first reply that passes it.
+            marks: Whether an agent is asked to mark its replies. With False, questions go word for
+                word and one at a time, and a turn's end is guessed from the agent's status.
 
         Returns:
             The conversation.
         """
-        return open_conversation(self._sessions, to, role, id, until)
+        if (to is None) == (role is None):
+            raise TypeError("a conversation is with a peer or with a role; give one of the two")
+        route = route_to("dm", to) if role is None else route_to("anycast", role)
+        return Conversation(self._sessions.turn_access(), route, id, until, marks)
+
+    def conversations(
+        self, *, state: TurnState | None = None, limit: int | None = 100
+    ) -> list[Conversation]:
+        """List this identity's conversations in the store, the most recently used first.
+
+        An ask that needed the store is a conversation with no ``id``.
+
+        Args:
+            state: Only those with an unfinished turn in this state, or whose last turn ended so.
+            limit: The most to list, or None for all.
+
+        Returns:
+            The conversations.
+
+        Raises:
+            StoreError: The store cannot be used.
+        """
+        return find_conversations(self._sessions.turn_access(), state, limit)
+
+    def turn(self, turn_id: str) -> Turn:
+        """Find a turn by its ``id``, in any process with this identity and store.
+
+        Args:
+            turn_id: The turn's id.
+
+        Returns:
+            The turn.
+
+        Raises:
+            UsageError: The store has no such turn.
+            StoreError: The store cannot be used.
+        """
+        if turn := find_turn(self._sessions.turn_access(), turn_id):
+            return turn
+        raise UsageError(
+            f"the store has no turn {turn_id[:64]!r} for this identity; it may have expired or "
+            "been deleted"
+        )
 
     def batch(
         self,
@@ -1796,9 +1851,9 @@ class CotalEndpoint:
         session = self._sessions.connected(deadline)
         return session.send(route, content, mentions, deadline, message_id)
 
-    def _ask(self, route: Route, content: str, timeout: float | None) -> Delivery:
+    def _ask(self, route: Route, content: str, returns: Any, timeout: float | None) -> Delivery:
         deadline = deadline_after(timeout, ASK_TIMEOUT)
-        return self._sessions.connected(deadline).ask(route, content, deadline)
+        return self._sessions.connected(deadline).ask(route, content, deadline, returns)
 
 
 def connect(

@@ -55,6 +55,8 @@ class CotalError(Exception):
     code = "cotal-error"
     #: The last-known roster, on an error that a presence read raised.
     roster: Any = None
+    #: The ``Turn``, on an error that concerns a question which is in the store.
+    turn: Any = None
 
     def __init__(self, message: str, **details: Any) -> None:
         super().__init__(message)
@@ -173,7 +175,6 @@ class NoReplyError(CotalTimeoutError):
     code = "no-reply"
     reason: str = "unknown"
     receipt: Any
-    turn: Any = None
 
 
 class NotSentError(CotalError):
@@ -230,11 +231,10 @@ class RemoteError(CotalError):
 
 
 class PeerFailedError(CotalError):
-    """The agent that was asked ended its turn with a failure ``condition``, or went offline."""
+    """The agent stopped work with a failure ``condition``, left, or would not mark its answer."""
 
     code = "peer-failed"
     condition: Any = None
-    turn: Any = None
 
 
 class ServiceError(CotalError):

@@ -107,6 +107,7 @@ class Futures:
         data: Any = None,
         parts: Parts | None = None,
         reply_to: str | None = None,
+        returns: Any = None,
         timeout: float | None = ASK_TIMEOUT,
     ) -> Future[Delivery]:
         """Like ``CotalEndpoint.ask``, whose arguments it takes, but without waiting.
@@ -115,7 +116,7 @@ class Futures:
             A future for the answer, or for the error. A bad argument raises at the call.
         """
         content = self._write_content(text, data, parts, reply_to)
-        return self._ask(route_to("dm", to), content, timeout)
+        return self._ask(route_to("dm", to), content, returns, timeout)
 
     def ask_role(
         self,
@@ -125,6 +126,7 @@ class Futures:
         data: Any = None,
         parts: Parts | None = None,
         reply_to: str | None = None,
+        returns: Any = None,
         timeout: float | None = ASK_TIMEOUT,
     ) -> Future[Delivery]:
         """Like ``CotalEndpoint.ask_role``, whose arguments it takes, but without waiting.
@@ -133,7 +135,7 @@ class Futures:
             A future for the answer, or for the error. A bad argument raises at the call.
         """
         content = self._write_content(text, data, parts, reply_to)
-        return self._ask(route_to("anycast", role), content, timeout)
+        return self._ask(route_to("anycast", role), content, returns, timeout)
 
     def describe_service(
         self, service: str, *, instance: str | None = None, timeout: float | None = None
@@ -176,6 +178,8 @@ class Futures:
         session = self._sessions.connected(deadline)
         return session.send_later(route, content, mentions, deadline, message_id)
 
-    def _ask(self, route: Route, content: str, timeout: float | None) -> Future[Delivery]:
+    def _ask(
+        self, route: Route, content: str, returns: Any, timeout: float | None
+    ) -> Future[Delivery]:
         deadline = deadline_after(timeout, ASK_TIMEOUT)
-        return self._sessions.connected(deadline).ask_later(route, content, deadline)
+        return self._sessions.connected(deadline).ask_later(route, content, deadline, returns)

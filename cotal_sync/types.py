@@ -119,6 +119,16 @@ class JoinResult:
     reason: str | None = None
 
 
+class TurnCounts(TypedDict):
+    """How many of an identity's turns in the store are in each state, whoever sent them."""
+
+    queued: int
+    sent: int
+    #: Those of ``queued`` and ``sent`` that have stopped moving.
+    stalled: int
+    failed: int
+
+
 class Health(TypedDict):
     """What ``health()`` returns. ``ok`` is True when ``problems`` is empty."""
 
@@ -135,6 +145,7 @@ class Health(TypedDict):
     unclaimed: int
     pending_sends: int
     open_asks: int
+    turns: TurnCounts
     late_replies: int
     #: How many were ``sent``, ``handled``, and ``failed`` for good.
     messages: dict[str, int]

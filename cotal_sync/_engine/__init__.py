@@ -19,21 +19,20 @@ from cotal_sync._engine.ports import (
     now_ms,
     stopped_error,
 )
-from cotal_sync._engine.presence.agents import Sighting
 from cotal_sync._engine.presence.cache import Listing
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.mailbox import (
     CLAIM,
-    Adoption,
     Delivered,
     Exchange,
     Mailbox,
-    Sorting,
     UnreadDm,
 )
+from cotal_sync._engine.receiving.replies import Page
+from cotal_sync._engine.receiving.reply_queue import Dm, Sorting
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
-from cotal_sync._engine.sending.asks import NeedsTurn
+from cotal_sync._engine.sending.asks import NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
 
@@ -42,12 +41,12 @@ __all__ = [
     "DEFAULT_MAX_HOLD",
     "MAX_QUEUED",
     "SOURCE_TIMEOUT",
-    "Adoption",
     "BaseEngine",
     "ConnectOptions",
     "Context",
     "Delivered",
     "DeliveryAttempt",
+    "Dm",
     "DmOnlyEngine",
     "Engine",
     "Exchange",
@@ -63,12 +62,13 @@ __all__ = [
     "NeedsTurn",
     "Outcome",
     "Outgoing",
+    "Page",
     "RetryFromStore",
     "RowSource",
     "Settings",
-    "Sighting",
     "Sorting",
     "Source",
+    "TakenTask",
     "UnreadDm",
     "add_problems",
     "blank_health",

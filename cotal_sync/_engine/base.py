@@ -65,6 +65,10 @@ class BaseEngine(abc.ABC):
             self._starting = self.ctx.scope.task(self.connections.replace())
         await shielded(self._starting)
 
+    async def ping(self) -> None:
+        """Connect if need be, and wait for the broker to answer."""
+        await (await self.connections.connection()).flush()
+
     async def reconnect(self) -> None:
         await self.connections.replace(refetch=True)
 

@@ -66,7 +66,7 @@ class Components:
         self.receives = PendingReceives(ctx, self._receives_changed)
         self.pools = HandlerRegistry(ctx)
         self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, mailbox)
-        self.replies = ReplyReader(ctx, self.inbox, self.agents)
+        self.replies = ReplyReader(ctx, self.inbox)
         self.barriers = Barriers(ctx)
         self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
         self.posts = ChannelDispatcher(ctx, self.receives)
@@ -257,6 +257,7 @@ class Components:
     def take_no_more(self) -> None:
         """End the waits, and stop taking tasks and posts."""
         self.inbox.asks.fail_all(stopped_error())
+        self.replies.on_stop()
         self.receives.fail_all(stopped_error())
         self.channels.stop()
         self.taps.stop()
@@ -274,6 +275,7 @@ class Components:
         await poll(lambda: not any(each.set_aside.saving for each in self._dispatchers), deadline)
         flushed_by = await self._flush_backlog(deadline, patience) if exiting else deadline
         await poll(lambda: not self.pending_sends(), flushed_by)
+        await poll(lambda: not self.replies.is_busy(), min(flushed_by, monotonic() + CLOSE_TIMEOUT))
         await poll(
             lambda: not any(consumer.leases.unsent for consumer in self.consumers),
             min(flushed_by, monotonic() + CLOSE_TIMEOUT),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Hashable
 from time import monotonic
 
 from cotal_sync._engine.base import BaseEngine
@@ -15,9 +14,7 @@ from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
 from cotal_sync._engine.ports import Handler, Outcome, WorkQueue, stopped_error
-from cotal_sync._engine.presence.agents import Sighting
 from cotal_sync._engine.presence.writer import RowSource
-from cotal_sync._engine.receiving import replies
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._engine.receiving.mailbox import Mailbox
@@ -26,7 +23,7 @@ from cotal_sync._engine.sending.outbox import Outgoing, too_large
 from cotal_sync._engine.services.client import ServiceClient
 from cotal_sync._engine.services.manager import ManagerClient
 from cotal_sync._engine.succession import Succession
-from cotal_sync._nats import jetstream, subjects
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import best_effort
 from cotal_sync._rules.agents import Explanation, is_agent
@@ -62,6 +59,8 @@ class Engine(BaseEngine):
         self.writer = parts.writer
         self.resolver = parts.resolver
         self.responders = parts.responders
+        self.agents = parts.agents
+        self.replies = parts.replies
         #: Describes and calls services.
         self.services = ServiceClient(ctx)
         #: Starts, finds and stops agents.
@@ -181,18 +180,6 @@ class Engine(BaseEngine):
     def shared_address(self) -> str:
         return self._parts.inbox.shared_address
 
-    @property
-    def turn_events(self) -> int:
-        return self._parts.agents.events
-
-    @property
-    def inbox_start(self) -> int:
-        return self._parts.inbox.durable.start
-
-    @property
-    def needs_barriers(self) -> bool:
-        return self.ctx.authed and self._parts.inbox.durable.may_lag
-
     def turn_sender(self) -> Json:
         """The ``from`` of a new turn.
 
@@ -212,50 +199,11 @@ class Engine(BaseEngine):
         resolver = self._parts.resolver
         return resolver.live_id(name) or await resolver.look_up(name, ())
 
-    async def look_at_peers(self, peer: str | None, role: str | None) -> Sighting:
-        agents = self._parts.agents
-        await (agents.first_look() if self.watches_presence else agents.refresh())
-        return agents.look(peer, role)
-
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
         return self._parts.inbox.asks.explain(peer, role, asked_at)
 
-    def note_unlisted_worker(self, role: str) -> None:
-        self._parts.agents.note_unlisted_worker(role)
-
-    async def is_task_queued(self, seq: int, message_id: str) -> bool:
-        """Whether a task is still waiting in the broker for a holder to take it."""
-        if self.ctx.authed:
-            return (await self.task_status("anycastStatus", seq, message_id)).state == "waiting"
-        subject = subjects.message_get(self.ctx.space.stream("TASK"))
-        return await self.broker_info(subject, {"seq": seq}) is not None
-
-    async def send_barrier(self, occasion: Hashable) -> int:
-        seq_for = self._parts.barriers.seq_for
-        return await self.connections.retrying(lambda conn: seq_for(conn, occasion))
-
-    async def read_inbox(
-        self, peer: str | None, patience: float, deadline: float, barrier: int = 0
-    ) -> int | None:
-        read = self._parts.replies.read_inbox
-        return await self.connections.retrying(
-            lambda conn: read(conn, peer, patience, deadline, barrier)
-        )
-
-    async def next_stored(self, stream: str, subject: str, after: int) -> Json | None:
-        conn = await self.connections.connection()
-        return await jetstream.next_message(conn, stream, subject, after)
-
-    async def read_dms(self, address: str, peer: str | None, after: int) -> replies.Page:
-        read = self._parts.replies.read_stream
-        return await self.connections.retrying(lambda conn: read(conn, address, peer, after))
-
-    async def last_dm_seq(self) -> int:
-        return await self.connections.retrying(self._parts.replies.last_seq)
-
-    async def wait_for_turn_event(self, seen: int, timeout: float) -> None:
-        agents = self._parts.agents
-        await agents.changed.wait_for(lambda: agents.events != seen, timeout)
+    def wake_turn_handler(self) -> None:
+        """A turn has been queued for the ``on_turn`` handler."""
 
     # Channels.
 

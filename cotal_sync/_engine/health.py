@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from cotal_sync._engine.context import Context
-from cotal_sync.types import Health, HealthState
+from cotal_sync.types import Health, HealthState, TurnCounts
 
 _DROPS = ("posts", "tap_frames", "events", "bad_messages", "presence_rows", "given_up", "abandoned")
 _MESSAGES = {"sent": "sent", "handled": "handled", "failed": "given_up"}
@@ -31,6 +31,7 @@ def blank_health(state: HealthState, counts: Mapping[str, int] | None = None) ->
         unclaimed=0,
         pending_sends=0,
         open_asks=0,
+        turns=TurnCounts(queued=0, sent=0, stalled=0, failed=0),
         late_replies=counts["late_replies"],
         messages={name: counts[key] for name, key in _MESSAGES.items()},
         backlog={"dm": 0, "anycast": 0, "channel": 0},

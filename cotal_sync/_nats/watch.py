@@ -24,8 +24,6 @@ IDLE_HEARTBEAT = 30.0
 # consumer, and a stream allows only so many, so there is nothing to keep one for.
 _INACTIVE_THRESHOLD_NS = 10**9
 _CATCH_UP = 1.0
-#: What a consumer's first entry gives as skipped, since any number may have been.
-_MANY = 2**32
 
 
 class Entry(NamedTuple):
@@ -38,8 +36,6 @@ class Entry(NamedTuple):
     stored: float
     #: Whether it was in the bucket before the consumer was made.
     replayed: bool
-    #: How many entries of any key were overwritten, undelivered, since the one before.
-    skipped: int
 
 
 class BucketWatch:
@@ -205,21 +201,14 @@ class BucketWatch:
             self._heal()
         else:
             replayed = not self.complete
-            skipped = self._skipped_before(metadata.seq)
             self.delivered = metadata.delivery
             self._seq = metadata.seq
             self._drained = self._drained or not metadata.pending
             key = subject[len(self._prefix) :]
             value = None if jetstream.is_tombstone(headers) else body
             stored = metadata.stored_ns / 1e6
-            self._on_entry(Entry(key, value, metadata.seq, stored, replayed, skipped))
+            self._on_entry(Entry(key, value, metadata.seq, stored, replayed))
             self._progress.notify_all()
-
-    def _skipped_before(self, seq: int) -> int:
-        if not self.delivered:
-            return _MANY
-        # What a snapshot leaves out was overwritten before it began.
-        return seq - self._seq - 1 if self.complete else 0
 
     def _on_control(self, reply: str, headers: bytes) -> None:
         if status_of(headers) != 100:

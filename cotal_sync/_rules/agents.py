@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import difflib
 import enum
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from cotal_sync._rules.roster import is_live
@@ -14,66 +13,10 @@ from cotal_sync._wire.jsontext import Json, is_number
 from cotal_sync._wire.names import quoted
 from cotal_sync.types import WaitReason
 
-# The others, such as "approval" and "retrying", describe a turn that is going on.
+# The other conditions, such as "approval" and "retrying", describe work that is going on.
 _FAILURES = frozenset(
     ("rate_limit", "overloaded", "auth", "billing", "budget", "request", "model", "server")
 ) | {"context", "failed"}
-#: Milliseconds within which an idle agent turns to a message that is waiting for it.
-_NEXT_TURN_MS = 1000
-
-
-class IdleSpell(NamedTuple):
-    """A time for which an agent was idle. ``until`` is as far as it is known to have lasted."""
-
-    row: Json
-    began: float
-    until: float
-    ongoing: bool = False
-    #: False for the rest of a spell, after the agent has cleared the failure that it began with.
-    ends_turn: bool = True
-
-    @classmethod
-    def found_in(cls, row: Json) -> IdleSpell:
-        """The spell that an agent is in, when an idle row is the first that we see of it."""
-        # With no stamp on its start, a process that looks only once could never see it last.
-        until = row["ts"] if is_number(row.get("statusSince")) else math.inf
-        return cls(row, status_since(row), until)
-
-    @property
-    def has_lasted(self) -> bool:
-        """Whether it was long enough to show that no message was waiting."""
-        return self.until - self.began >= _NEXT_TURN_MS
-
-    def follows(self, ts: float) -> bool:
-        """Whether it began after something that the agent stamped, even in the same millisecond."""
-        return ts < self.began or (ts == self.began and (self.ongoing or ts < self.until))
-
-
-class AgentView(NamedTuple):
-    """One peer, as this process has seen it. Times are the peer's own stamps."""
-
-    row: Json | None = None
-    #: Its recent idle spells, oldest first.
-    idle_spells: tuple[IdleSpell, ...] = ()
-    #: Whether the roster is fresh, so that a row's presence or absence can be believed.
-    trusted: bool = False
-    #: Since when it has been watched. Presence keeps no history.
-    followed_since: float = math.inf
-    #: The starts of the statuses just before which the watch may have missed an idle spell.
-    gaps: tuple[float, ...] = ()
-    #: Those of ``gaps`` at which it went back to work after a moment. A wait for a person is
-    #: seldom so brief, so it had most likely ended a turn.
-    resumptions: tuple[float, ...] = ()
-
-    @classmethod
-    def unwatched(cls, row: Json, *, trusted: bool) -> AgentView:
-        """A peer of which only the present row is known."""
-        spells = (IdleSpell.found_in(row)._replace(ongoing=True),) if is_idle(row) else ()
-        return cls(row, spells, trusted)
-
-    def saw_all(self, since: float, until: float = math.inf) -> bool:
-        """Whether ``idle_spells`` has every one between two of the peer's stamps."""
-        return self.followed_since <= since and not any(since <= gap <= until for gap in self.gaps)
 
 
 def is_agent(row: Json | None) -> bool:
@@ -114,15 +57,73 @@ def status_since(row: Json) -> float:
 
 
 def failure_in(row: Json) -> Json | None:
-    """The condition with which an idle agent's last turn failed."""
+    """The condition with which an idle agent's last work failed."""
     condition: Json | None = row.get("condition")
     return condition if condition and is_idle(row) and condition["code"] in _FAILURES else None
 
 
-def failure_mark(row: Json) -> str | None:
+def failure_key(row: Json) -> str | None:
     """A text that stays the same for as long as a row shows the same failure."""
     condition = failure_in(row)
     return (condition and f"{condition.get('since', row.get('statusSince'))}") or None
+
+
+class Peers:
+    """The roster at one moment, which any thread may read.
+
+    ``trusted`` says whether it is fresh enough that a peer's absence can be believed.
+    ``first_seen`` outlasts this object, and notes when each peer's present status was first seen.
+    """
+
+    def __init__(
+        self,
+        rows: Mapping[str, Json],
+        first_seen: dict[str, tuple[object, float]],
+        now: float,
+        *,
+        trusted: bool,
+    ) -> None:
+        self.rows = rows
+        self.trusted = trusted
+        self._first_seen = first_seen
+        self._now = now
+
+    def live(self, peer: str | None) -> Json | None:
+        row = self.rows.get(peer or "")
+        return row if row and is_live(row) else None
+
+    def is_agent(self, peer: str | None) -> bool:
+        return is_agent(self.rows.get(peer or ""))
+
+    def with_role(self, role: str | None) -> list[Json]:
+        """The rows that name a role, live or not."""
+        return [row for row in self.rows.values() if row["card"].get("role") == role]
+
+    def holders(self, role: str | None) -> list[Json]:
+        return [row for row in self.with_role(role) if is_live(row)]
+
+    def namesake(self, peer: str, name: str) -> str | None:
+        """The only live peer with this name and the same owner, as after a restart or a mint."""
+        found = [
+            other
+            for other, row in self.rows.items()
+            if is_live(row)
+            and names.fold(row["card"]["name"]) == names.fold(name)
+            and names.owner_of(other) == names.owner_of(peer)
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def status_age(self, row: Json) -> float:
+        """The seconds for which a peer has had its status, at the least.
+
+        Its own two stamps tell that at first sight, but only as of its last heartbeat.
+        """
+        peer = row["card"]["id"]
+        status = row["status"], row.get("statusSince")
+        seen = self._first_seen.get(peer)
+        if seen is None or seen[0] != status:
+            seen = self._first_seen[peer] = status, self._now
+        return max(self._now - seen[1], (float(row["ts"]) - status_since(row)) / 1000)
 
 
 class Explanation(NamedTuple):
@@ -132,19 +133,18 @@ class Explanation(NamedTuple):
     text: str
 
 
-_TASK_WAITS = "so the task waits for one"
 UNEXPLAINED = Explanation("unknown", "the question is stored, and may still be answered")
 
 
-def explain_peer(view: AgentView, *, sent_untied: bool) -> Explanation:
-    row = view.row
+def explain_peer(row: Json | None, *, sent_untied: bool) -> Explanation:
+    """``row`` is None unless a fresh roster has the peer."""
     if sent_untied:
         return Explanation(
             "untied",
             "it sent a DM that was not tied to the question; it should answer with reply(), or "
             "read that DM with receive()",
         )
-    if row is None or not view.trusted:
+    if row is None:
         return UNEXPLAINED
     if row["status"] == "offline":
         return Explanation("offline", "it is offline; the question waits in its inbox")
@@ -170,7 +170,7 @@ def explain_role(role: str, rows: Iterable[Json]) -> Explanation:
         return Explanation(
             "queued", "the task is queued or being worked on, and may still be answered"
         )
-    text = f"no live peer holds that role, {_TASK_WAITS}"
+    text = "no live peer holds that role, so the task waits for one"
     if any(names.fold(card["name"]) == names.fold(role) for card in cards):
         text += f"; {role!r} is a peer's name, so ask it by name"
     elif near := difflib.get_close_matches(role, {card.get("role", "") for card in cards}, 1):
@@ -182,7 +182,4 @@ def explain_unsent(why: Explanation) -> Explanation:
     """For a question that is still in the store. ``why`` is what would be said had it been sent."""
     if why.reason == "blocked":
         return why
-    if why.reason == "no-holder":
-        unsent = "and this question was not sent, since an earlier one already waits for a holder"
-        return Explanation("no-holder", why.text.replace(_TASK_WAITS, unsent, 1))
-    return Explanation("queued", "the question is still queued behind an earlier one, and not sent")
+    return Explanation("queued", "the question is still queued, until its peer is free for it")

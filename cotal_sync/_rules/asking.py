@@ -18,6 +18,7 @@ from cotal_sync._wire.jsontext import Json
 
 _CONTEXT = re.compile(r"ask\.(\w{12})\.(\w{12})\.([0-9]{1,15})\.(\w{8})\.\w{32}", re.ASCII)
 _CHAT_CONTEXT = re.compile(r"chat\.(\w{12})\.(\w{12})\.\w{32}", re.ASCII)
+_TURN_GROUP = "-8c5d-"
 
 
 def principal_tag(address: str) -> str:
@@ -42,8 +43,21 @@ def is_question(envelope: Json) -> bool:
         return False
     if found := _CONTEXT.fullmatch(context):
         return bool(envelope["id"][:8] == found[4])
-    # An answer carries the question's context too, but names the message that it answers.
-    return "replyTo" not in envelope
+    # An answer carries the question's context too, but it is a DM that names another message.
+    return "toService" in envelope or "replyTo" not in envelope
+
+
+def turn_id_from(digits: str) -> str:
+    """A turn's id, made of 32 hex digits. It is a UUID by which ``names_turn`` knows a reply."""
+    return f"{digits[:8]}-{digits[8:12]}{_TURN_GROUP}8{digits[17:20]}-{digits[20:32]}"
+
+
+def names_turn(envelope: Json, tag: str) -> bool:
+    """Whether a DM is tied to a question of some turn. This needs no store."""
+    if "contextId" in envelope:
+        return chat_scope(envelope, tag) is not None
+    reply_to = envelope.get("replyTo")
+    return type(reply_to) is str and reply_to.startswith(_TURN_GROUP, 13)
 
 
 class Match(enum.Enum):

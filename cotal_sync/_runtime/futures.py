@@ -59,6 +59,9 @@ class _LazyCondition(new_rlock):  # type: ignore[misc, valid-type]
 class _Future(Future[T]):
     """A standard future whose done-callbacks run on threads of their own."""
 
+    #: For work that is queued elsewhere: takes it out of that queue, and says whether it could.
+    may_cancel: Callable[[], bool] | None = None
+
     def __init__(self, callbacks: Executor[Future[None]]) -> None:
         # As Future's own does, apart from the condition.
         self._condition = _LazyCondition()
@@ -73,6 +76,8 @@ class _Future(Future[T]):
         self.unstarted = [True]
 
     def cancel(self) -> bool:
+        if self.unstarted and self.may_cancel and not self.may_cancel():
+            return False
         if _take(self.unstarted):
             super().cancel()
             self.set_running_or_notify_cancel()

@@ -180,8 +180,10 @@ T = TypeVar("T")
 
 #: The loop keeps each deadline. A caller waits this much longer, in case the loop is starved.
 GRACE = 1.0
-# A signal that lands on another thread does not interrupt a lock, so waits are sliced.
+# Python runs signal handlers on the main thread, but a signal that lands on another thread does
+# not interrupt the main thread's lock. So the main thread waits in slices.
 _SLICE = 0.25
+_LONGEST_WAIT = 3600.0
 
 
 class Waiter(Generic[T]):
@@ -229,7 +231,10 @@ class Waiter(Generic[T]):
         """
         try:
             check_may_wait()
-            while not self._settled.acquire(True, max(0.001, min(_SLICE, deadline - monotonic()))):
+            longest = (
+                _SLICE if threading.get_ident() == threading.main_thread().ident else _LONGEST_WAIT
+            )
+            while not self._settled.acquire(True, max(0.001, min(longest, deadline - monotonic()))):
                 if monotonic() < deadline:
                     continue
                 if grace:

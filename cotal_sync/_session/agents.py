@@ -12,11 +12,11 @@ from typing_extensions import Self
 from cotal_sync._arguments import check_flag, deadline_after
 from cotal_sync._notebook import markup
 from cotal_sync._rules.service_calls import CallState
-from cotal_sync._session.conversations import open_conversation
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.services import manager_session, wait
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
+from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.services import manager, values
 from cotal_sync._wire.services.values import MANAGER, AgentInfo, Target
 from cotal_sync.conversation import Conversation, Reply
@@ -67,18 +67,23 @@ class SpawnedAgent:
         return self._info
 
     def conversation(
-        self, *, id: str | None = None, until: Callable[[Reply], object] | None = None
+        self,
+        *,
+        id: str | None = None,
+        until: Callable[[Reply], object] | None = None,
+        marks: bool = True,
     ) -> Conversation:
         """Begin or resume a conversation with this agent, whoever else takes its name.
 
         Args:
             id: As for ``CotalEndpoint.conversation``.
             until: The same.
+            marks: The same.
 
         Returns:
             The conversation.
         """
-        return open_conversation(self._sessions, self.id, None, id, until)
+        return Conversation(self._sessions.turn_access(), route_to("dm", self.id), id, until, marks)
 
     def despawn(self, *, graceful: bool = True, timeout: float | None = None) -> None:
         """Stop this agent, and never a later one of the same name. It may be gone already.

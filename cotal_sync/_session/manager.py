@@ -26,7 +26,9 @@ from cotal_sync._session.factory import SessionFactory
 from cotal_sync._session.identity import IdentityProvider, Login, await_source, connecting_here
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync._session.succession import Succession
+from cotal_sync._turns import report as turn_report
 from cotal_sync._wire.credentials import Credential
+from cotal_sync.conversation import TurnAccess
 from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
@@ -129,6 +131,14 @@ class SessionManager:
         session = self.running() or self._open(deadline, as_peer=False)
         session.check_usable()
         return session
+
+    def turn_access(self) -> TurnAccess:
+        """It goes through this manager, so that a conversation outlasts a stop and a fork."""
+        return TurnAccess(
+            lambda deadline: self.connected(deadline).turn_client(deadline),
+            self.deadline,
+            self.config.settings.converter,
+        )
 
     def receiving(self, deadline: float) -> Session:
         """The session that ``receive`` reads from: after a change of creds, first the old one."""
@@ -424,7 +434,25 @@ class SessionManager:
 
     # Reporting.
 
-    def health(self) -> Health:
+    def health(self, *, connect: bool = False, timeout: float | None = None) -> Health:
+        failure = self._try_to_connect(self.deadline(timeout)) if connect else None
+        report = self._health()
+        if failure and failure not in report["problems"]:
+            add_problems(report, failure)
+        return report
+
+    def _try_to_connect(self, deadline: float) -> str | None:
+        """Reach the broker, and the store if it exists. Returns what went wrong, if anything."""
+        try:
+            session = self.connected(deadline)
+            session.call("reaching the broker", session.base_engine.ping, deadline)
+            if session.follower and session.store.exists():
+                session.store.read(lambda tx: None, deadline)
+        except CotalError as error:
+            return str(error)
+        return None
+
+    def _health(self) -> Health:
         if (session := self.running()) and (report := self._health_of(session)):
             return report
         counts = self._session.base_engine.ctx.counts if self._session else None
@@ -438,6 +466,8 @@ class SessionManager:
         report = session.try_read(engine.health, _HEALTH_TIMEOUT)
         if report is None:
             return None if session.closed.is_set else engine.health_from_outside()
+        if session.follower and report["state"] == "connected" and session.features.consume:
+            _add_turns(report, session)
         report["drops"]["events"] = session.workers.events.dropped
         if report["ok"] and report["state"] in ("idle", "connecting"):
             add_problems(report, session.earlier_failure)
@@ -449,6 +479,20 @@ class SessionManager:
             mode = "peer" if session.lifecycle.peer else "caller"
             return f"{mode}, {session.base_engine.connection_state}"
         return "stopped" if self.lifecycle.stop_requested else "not started"
+
+
+def _add_turns(report: Health, session: Session) -> None:
+    with contextlib.suppress(CotalError):  # The store's failure is reported as such.
+        peers = session.try_read(session.engine.agents.snapshot, _HEALTH_TIMEOUT)
+        if peers and session.store.exists():
+            count = partial(turn_report.count, peers=peers)
+            report["turns"], stalls = session.store.read(count, monotonic() + _HEALTH_TIMEOUT / 2)
+            if stalls and not peers.trusted:
+                # A peer may be at work on them, so they count only once the roster has been read.
+                report["turns"]["stalled"] = 0
+                session.post(session.engine.presence_view)
+            else:
+                add_problems(report, *stalls)
 
 
 def _adopt_if_alive(

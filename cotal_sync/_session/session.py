@@ -9,10 +9,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
-from cotal_sync._conversations.driver import TurnDriver
 from cotal_sync._conversations.mailbox import StoreMailbox
 from cotal_sync._engine import (
     DeliveryAttempt,
@@ -26,19 +25,25 @@ from cotal_sync._engine import (
 )
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
-from cotal_sync._runtime.executor import Executor
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
 from cotal_sync._session import invoking
 from cotal_sync._session.runner import EngineRunner
+from cotal_sync._session.turn_futures import TurnFuture
+from cotal_sync._turns import messages
+from cotal_sync._turns.client import Question, TurnClient
+from cotal_sync._turns.follower import Follower
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, check_safe_content, derive_id
+from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
-from cotal_sync.conversation import TurnAccess, ask_agent
+from cotal_sync._wire.schema import json_schema
+from cotal_sync.conversation import Conversation, Turn, TurnAccess
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import (
     CotalTimeoutError,
+    DataMismatchError,
     InheritedError,
     OutcomeUnknownError,
     SendTimeoutError,
@@ -50,7 +55,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_TURN_THREADS = 64
+#: For the brief jobs of turns that no thread waits for: futures, and tests by ``until``.
+_TURN_THREADS = 16
 
 
 class Registrations:
@@ -69,32 +75,47 @@ class Registrations:
         return any(handler.kind == "dm" for handler in self.handlers)
 
 
+class _Ask(NamedTuple):
+    """The arguments of one ask. ``schema`` is that of ``returns``."""
+
+    route: Route
+    content: str
+    deadline: float
+    returns: Any
+    schema: Json | None
+
+
 class _Answer:
     """The outcome of an ask's future, which gets a Delivery where the loop has an attempt."""
 
-    def __init__(
-        self, promise: Outcome, session: Session, route: Route, content: str, deadline: float
-    ) -> None:
+    def __init__(self, promise: Promise[Delivery], session: Session, ask: _Ask) -> None:
         self._promise = promise
         self._session = session
-        self._question = route, content, deadline
+        self._ask = ask
         self.begin = promise.begin
 
     def succeed(self, value: DeliveryAttempt) -> bool:
-        return self._promise.succeed(Delivery(value, self._session))
+        try:
+            return self._promise.succeed(self._session.quick_answer(value, self._ask))
+        except DataMismatchError as error:
+            return self._promise.fail(error)
 
     def fail(self, error: BaseException) -> bool:
-        if isinstance(error, NeedsTurn):
-            self._session.turn_threads().submit(partial(self._go_on_as_turn, error))
-            return True
-        return self._promise.fail(error)
+        if not isinstance(error, NeedsTurn):
+            return self._promise.fail(error)
+        session, ask = self._session, self._ask
+        deliver = partial(session.turn_answer, ask)
+        start = partial(self._start_turn, error)
+        TurnFuture(self._promise, start, deliver, session.run_turn_job, ask.deadline).begin(
+            ask.route
+        )
+        return True
 
-    def _go_on_as_turn(self, needs: NeedsTurn) -> None:
-        if self._promise.begin():
-            try:
-                self._promise.succeed(self._session.ask_as_turn(needs, *self._question))
-            except BaseException as error:
-                self._promise.fail(error)
+    def _start_turn(self, needs: NeedsTurn) -> Turn | None:
+        turn = self._session.start_turn(needs, self._ask)
+        if turn is None:
+            self._session.post_ask(self._ask, self)
+        return turn
 
 
 class Session:
@@ -132,7 +153,10 @@ class Session:
         #: Calls that last, such as taps, each as a function that repeats it on another session.
         self.standing_calls: dict[object, Callable[[Session, float], None]] = {}
         self._entropy = Entropy()
-        self._turn_threads: Executor[Callable[[], None]] | None = None
+        self._turn_jobs = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
+        engine = self.base_engine
+        #: A DM-only reader has none.
+        self.follower = Follower(ctx, engine, self.store) if isinstance(engine, Engine) else None
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
         self.post = self.runner.post
         self.closed = self.runner.closed
@@ -208,69 +232,83 @@ class Session:
         message = self._draft(message_id, route, content, mentions, deadline, waiter)
         return self._wait(waiter, deadline, self.engine.send, message)
 
-    def ask(self, route: Route, content: str, deadline: float) -> Delivery:
+    def ask(self, route: Route, content: str, deadline: float, returns: Any = None) -> Delivery:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
-            return telemetry.trace("ask", self.ask, route, content, deadline)
+            return telemetry.trace("ask", self.ask, route, content, deadline, returns)
         check_may_wait()
-        ask = self._consuming("ask").ask
-        waiter: Waiter[DeliveryAttempt] = Waiter()
-        question = self._question(route, content, deadline, waiter)
-        try:
-            return Delivery(self._wait(waiter, deadline, ask, *question), self)
-        except NeedsTurn as error:
-            needs = error
-        return self.ask_as_turn(needs, route, content, deadline)
+        ask = self._new_ask(route, content, deadline, returns)
+        while True:
+            waiter: Waiter[DeliveryAttempt] = Waiter()
+            question = self._question(route, content, deadline, waiter)
+            try:
+                return self.quick_answer(
+                    self._wait(waiter, deadline, self.engine.ask, *question), ask
+                )
+            except NeedsTurn as error:
+                needs = error
+            if turn := self.start_turn(needs, ask):
+                return self.turn_answer(ask, *turn._answer(deadline))
 
-    def ask_as_turn(
-        self, needs: NeedsTurn, route: Route, content: str, deadline: float
-    ) -> Delivery:
-        """Go on with an ask whose peer has turned out to be an agent."""
+    def _new_ask(self, route: Route, content: str, deadline: float, returns: Any) -> _Ask:
+        self._consuming("ask")
+        schema = None if returns is None else json_schema(returns, self.settings.converter)
+        return _Ask(route, content, deadline, returns, schema)
+
+    def quick_answer(self, attempt: DeliveryAttempt, ask: _Ask) -> Delivery:
+        """A Python peer's answer to an ask that needed no store."""
+        if ask.schema is not None:
+            inbound = attempt.inbound
+            inbound.envelope = messages.with_checked_data(inbound.envelope, ask.schema)
+        return Delivery(attempt, self, ask.returns)
+
+    def start_turn(self, needs: NeedsTurn, ask: _Ask) -> Turn | None:
+        """Go on with an ask that an agent may answer. None if it must be a quick ask after all."""
         if needs.vacant and not self.store.is_writable():
             # An agent could not be asked anyway, and a worker needs no store.
-            self.read(partial(self.engine.note_unlisted_worker, route.target))
-            return self.ask(route, content, deadline)
-        access = TurnAccess(self.turn_driver, self.deadline)
-        seq, envelope = ask_agent(access, route, content, needs.recorded, deadline)
-        session = self
-        while session.successor:
-            session = session.successor
-        return Delivery(session.engine.recorded_answer(seq, envelope), session)
+            self.read(partial(self.engine.agents.note_unlisted_worker, ask.route.target))
+            return None
+        access = TurnAccess(self.turn_client, self.deadline, self.settings.converter)
+        conversation = Conversation(access, ask.route)
+        if needs.taken:
+            record = self.turn_client(ask.deadline).adopt(needs.taken, ask.schema, ask.deadline)
+            conversation._context_id = record.context_id
+            return Turn(conversation, record, ask.returns)
+        question = Question(ask.route, ask.content, schema=ask.schema, needs_waiter=True)
+        return conversation._start(question, ask.deadline, ask.returns)
 
-    def turn_driver(self, deadline: float) -> TurnDriver:
+    def turn_answer(self, ask: _Ask, seq: int, envelope: Json) -> Delivery:
+        """A turn's result, in the form in which an ask gives its answer."""
         if self.successor:
-            return self.successor.turn_driver(deadline)
+            return self.successor.turn_answer(ask, seq, envelope)
+        return Delivery(self.engine.recorded_answer(seq, envelope), self, ask.returns)
+
+    def turn_client(self, deadline: float) -> TurnClient:
+        if self.successor:
+            return self.successor.turn_client(deadline)
         self.check_process()
         self.check_usable()
-        self._consuming("have a conversation")
-        driver = TurnDriver(self)
-        driver.connect(deadline)
-        return driver
+        engine = self._consuming("have a conversation")
+        # An open mesh is known by its DM stream, so the store is used only once connected.
+        if not engine.has_connected:
+            self.call("connecting", engine.connect, deadline)
+        assert self.follower
+        return TurnClient(self, self.follower)
 
-    def reader_of(self, address: str) -> Session:
-        """The session whose inbox gets the DMs for an address, as far as there is one."""
-        earlier = self.predecessor
-        return earlier.reader_of(address) if earlier and address != self.sender["id"] else self
-
-    def turn_threads(self) -> Executor[Callable[[], None]]:
-        """The threads on which futures wait for agents. Only the loop calls this."""
-        if self._turn_threads is None:
-            self._turn_threads = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
-        return self._turn_threads
+    def run_turn_job(self, job: Callable[[], None], key: object = None) -> None:
+        """Jobs with the same key run one at a time, in order."""
+        self._turn_jobs.submit(job, key)
 
     def with_trace(self, content: str) -> str:
         """A turn's question with the current trace, which stays with it while it is queued."""
         telemetry = self.registrations.telemetry
         return telemetry.carry(None, content) if telemetry else content
 
-    def send_as(
-        self, sender: str, message_id: str, route: Route, draft: bytes, deadline: float
-    ) -> Receipt:
-        """Send a turn's question, which another process may have written."""
+    def send_outgoing(self, make: Callable[[Outcome], Outgoing], deadline: float) -> Receipt:
+        """Send a turn's question, whose id and sender are in the store."""
         waiter: Waiter[Receipt] = Waiter()
-        message = Outgoing(message_id, route, (), draft, deadline, waiter)
-        message.sender = sender
+        message = make(waiter)
         if log.isEnabledFor(logging.DEBUG):
-            self._log_send(message_id, route, draft)
+            self._log_send(message.id, message.route, message.body)
         return self._wait(waiter, deadline, self.engine.send, message)
 
     def receive(self, deadline: float) -> Delivery:
@@ -298,15 +336,20 @@ class Session:
             promise.fail(stopped_error())
         return promise.future
 
-    def ask_later(self, route: Route, content: str, deadline: float) -> Future[Delivery]:
+    def ask_later(
+        self, route: Route, content: str, deadline: float, returns: Any = None
+    ) -> Future[Delivery]:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
-            return telemetry.trace("ask", self.ask_later, route, content, deadline)
-        ask = self._consuming("ask").ask
+            return telemetry.trace("ask", self.ask_later, route, content, deadline, returns)
+        ask = self._new_ask(route, content, deadline, returns)
         promise: Promise[Delivery] = self._promise(content, deadline)
-        answer = _Answer(promise, self, route, content, deadline)
-        if not self.post(ask, *self._question(route, content, deadline, answer)):
-            promise.fail(stopped_error())
+        self.post_ask(ask, _Answer(promise, self, ask))
         return promise.future
+
+    def post_ask(self, ask: _Ask, outcome: Outcome) -> None:
+        question = self._question(ask.route, ask.content, ask.deadline, outcome)
+        if not self.post(self.engine.ask, *question):
+            outcome.fail(stopped_error())
 
     def _check_integers(
         self, route: Route, content: str, mentions: tuple[str, ...], deadline: float

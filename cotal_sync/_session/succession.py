@@ -23,14 +23,9 @@ from functools import partial
 from time import monotonic
 
 from cotal_sync._config.options import STOP_TIMEOUT
-from cotal_sync._conversations import records
-from cotal_sync._conversations.driver import TurnDriver
 from cotal_sync._engine import Handler
-from cotal_sync._rules.turns import TurnRecord
 from cotal_sync._runtime.threads import Latch
 from cotal_sync._session.session import Registrations, Session
-from cotal_sync._store import turns
-from cotal_sync._store.store import Transaction
 from cotal_sync.errors import CotalError, StoreError
 
 # The rest describe the connection and the roster, for which the successor now speaks.
@@ -49,7 +44,6 @@ class Succession:
         self._engines = old.engine.succession(new.engine)
         self._registrations = new.registrations
         self._has_left_roster = False
-        self._has_handed_over = False
         #: The channels that the successor joined at its start.
         self._channels: tuple[str, ...] = ()
         #: Set once the old inbox is empty, and no handler of the old session is running.
@@ -98,6 +92,8 @@ class Succession:
         self.new.predecessor = self.old
         self.new.registrations = self._registrations
         self.old.successor = self.new
+        if self.old.follower and self.new.follower and self.old.features.consume:
+            self.old.post(self.old.follower.hand_over, self.new.follower)
         self.old.registrations = _with_listeners(self._registrations, _EVENTS_OF_A_PREDECESSOR)
 
     def drain(self, *, receives: bool) -> None:
@@ -107,7 +103,7 @@ class Succession:
             self._repeat_channel_changes()
             drain = partial(self._engines.drain, _POLL_INTERVAL, receives=receives)
             while not self.old.call("draining the old inbox", drain, math.inf):
-                self._follow_turns()
+                pass
         finally:
             self._unblock_successor()
             self.new.post(self._engines.take_over_posts)  # In case the drain never began.
@@ -168,59 +164,14 @@ class Succession:
         self.drained.set()
 
     def _follow_turns(self) -> bool:
-        """Move on the turns whose replies come to the old inbox. Returns whether any still do."""
+        """Whether the replies of any open turn can reach only the old inbox."""
         old = self.old
+        if not (old.follower and old.features.consume):
+            return False
         try:
-            if not (old.features.consume and old.store.exists()):
-                return False
-            with old.store.transaction(write=False) as tx:
-                sent = [
-                    turn for turn in turns.all_sent(tx) if turn.sender["id"] == old.sender["id"]
-                ]
-            if not sent:
-                return False
-            if old.sender["id"] == self.new.sender["id"]:
-                self._has_handed_over = self._has_handed_over or self._hand_over_turns(sent)
-                return not self._has_handed_over
-            self._read_old_inbox(barrier=0)
-            driver = TurnDriver(self.new)
-            for turn in filter(_may_move_on, sent):
-                driver.step(turn, old.deadline(None), thorough=False)
+            return old.call("reading the inbox", old.follower.expects_replies, old.deadline(None))
         except CotalError:
             return not (old.lifecycle.stop_requested or self.new.lifecycle.stop_requested)
-        return True
-
-    def _hand_over_turns(self, sent: list[TurnRecord]) -> bool:
-        """With the same id, the new inbox has all that the old one has yet to get.
-
-        Returns whether the replies from before that are in the store, and the turns say so.
-        """
-        old = self.old
-        barrier = 0
-        if old.engine.needs_barriers:
-            send = partial(old.engine.send_barrier, "succession")
-            barrier = old.call("reading the inbox", send, old.deadline(None))
-        if not self._read_old_inbox(barrier):
-            return False
-        last_old_seq = self.new.engine.inbox_start - 1
-
-        def note_read(turn: TurnRecord, _: Transaction) -> None:
-            turn.read_seq = max(turn.read_seq, last_old_seq)
-
-        for turn in sent:
-            records.change(old.store, turn.id, note_read)
-        return True
-
-    def _read_old_inbox(self, barrier: int) -> bool:
-        """Whether all of its replies have reached the store."""
-        until = monotonic() + _POLL_INTERVAL
-        read = partial(self.old.engine.read_inbox, None, _POLL_INTERVAL, until, barrier)
-        return self.old.call("reading the inbox", read, self.old.deadline(None)) is not None
-
-
-def _may_move_on(turn: TurnRecord) -> bool:
-    """Whether a step could change a turn. Those that only wait for a Python peer may be many."""
-    return turn.to_agent or turn.last_seq > turn.read_seq or turn.stranded_since is not None
 
 
 def _with_listeners(registrations: Registrations, events: tuple[str, ...]) -> Registrations:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from cotal_sync._store import scopes
+from cotal_sync._store import migrate_turns, scopes
 from cotal_sync._store.database import Cursor, DatabaseError
 
 #: A statement, or a function for what SQL alone cannot do.
@@ -117,6 +117,7 @@ _VERSION_2: tuple[Step, ...] = (
         queue TEXT NOT NULL,
         PRIMARY KEY (scope, queue)
     )""",
+    *migrate_turns.STEPS,
 )
 
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1, _VERSION_2)

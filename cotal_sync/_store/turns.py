@@ -1,26 +1,30 @@
-"""The rows of conversations, turns and replies."""
+"""The queries on conversations, turns and replies."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import attrs
+import msgspec
 
-from cotal_sync._rules.turns import TurnRecord
+from cotal_sync._store import queue
 from cotal_sync._store.store import Transaction
+from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 
-#: The members of a record that have columns, because queries use them. The rest are ``details``.
-_COLUMNS = ("id", "context_id", "state", "phase", "role", "peer", "after_seq")
-_SELECT = f"SELECT {', '.join(_COLUMNS)}, details FROM cotal_turns WHERE "
-_SENT = "phase IN ('sending', 'open')"
-_MAX_WAITING = 500
-_MAX_SENT = 16
+#: The members of a record that are read from columns. The others are JSON, in ``details``.
+_COLUMNS = ("number", "revision", "wanted_until", "id", "context_id", "state", "phase")
+#: The members that are copied to columns, because queries select by them.
+_COPIED = ("state", "phase", "wanted_until", "mark", "lane", "source", "not_before", "changed_at")
+_SELECT = f"SELECT {', '.join(_COLUMNS)}, details FROM cotal_turns WHERE"
+_NEXT_REVISION = "(SELECT coalesce(max(revision), 0) + 1 FROM cotal_turns WHERE scope = ?)"
+_UNFINISHED = "state IN ('queued', 'sent')"
+_IDS_AT_ONCE = 500
 _EXPIRED_AT_ONCE = 16
 #: Seconds without a change after which even an unfinished conversation may expire.
 _ABANDONED_AFTER = 30 * 86400
+_NO_LIMIT = 2**62
 
 
 class ConversationKey(NamedTuple):
@@ -31,205 +35,232 @@ class ConversationKey(NamedTuple):
     target: str
 
 
-def _marks(values: Collection[Any]) -> str:
-    # An empty list is not valid SQL.
-    return ", ".join("?" for _ in values) or "NULL"
+class Backlog(NamedTuple):
+    """The unfinished turns of one lane and phase: how many, and the seconds since each changed."""
+
+    lane: str
+    phase: str
+    turns: int
+    least_quiet: float
+
+
+def _placeholders(values: Collection[Any]) -> str:
+    return ", ".join("?" for _ in values)
+
+
+def _in_batches(ids: Iterable[str]) -> Iterable[list[str]]:
+    ids = list(ids)
+    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def _decode(data: bytes) -> str:
+    return bytes(data).decode("utf-8", "surrogatepass")
+
+
+# Conversations.
 
 
 def find_conversation(tx: Transaction, key: ConversationKey) -> str | None:
     """The context id of the conversation with this name and target."""
     rows = tx.execute(
         "SELECT context_id FROM cotal_conversations WHERE scope = ? AND name = ? AND target = ?",
-        [tx.scope, jsontext.to_bytes(key.name or ""), jsontext.to_bytes(key.target)],
+        [tx.scope, _encode(key.name or ""), _encode(key.target)],
     )
     return str(rows[0][0]) if rows else None
 
 
-def touch_conversation(tx: Transaction, key: ConversationKey, context_id: str) -> None:
-    """Add a conversation, or note that it is in use."""
-    name = None if key.name is None else jsontext.to_bytes(key.name)
+def key_of(tx: Transaction, context_id: str) -> ConversationKey:
+    query = "SELECT name, target FROM cotal_conversations WHERE context_id = ?"
+    [(name, target)] = tx.execute(query, [context_id])
+    return ConversationKey(None if name is None else _decode(name), _decode(target))
+
+
+def conversations(
+    tx: Transaction, state: str | None, limit: int | None, name: str | None = None
+) -> list[tuple[ConversationKey, str]]:
+    """Conversations and their context ids, the most recently used first.
+
+    A conversation has the states of its unfinished turns, or else that of its last turn.
+    """
+    where = "c.scope = ?"
+    parameters: list[Any] = [tx.scope]
+    if name is not None:
+        where += " AND c.name = ?"
+        parameters.append(_encode(name))
+    if state is not None:
+        later = "SELECT 1 FROM cotal_turns WHERE context_id = t.context_id AND number > t.number"
+        where += (
+            " AND c.context_id IN (SELECT t.context_id FROM cotal_turns t WHERE t.scope = ? "
+            f"AND t.state = ? AND (t.{_UNFINISHED} OR NOT EXISTS ({later})))"
+        )
+        parameters += [tx.scope, state]
+    rows = tx.execute(
+        f"SELECT c.name, c.target, c.context_id FROM cotal_conversations c WHERE {where} "
+        "ORDER BY c.updated_at DESC LIMIT ?",
+        [*parameters, limit or _NO_LIMIT],
+    )
+    return [
+        (ConversationKey(None if name is None else _decode(name), _decode(target)), context_id)
+        for name, target, context_id in rows
+    ]
+
+
+def begin_conversation(tx: Transaction, key: ConversationKey, context_id: str, ttl: float) -> None:
+    """Add a conversation, or note that it has a new turn."""
+    name = None if key.name is None else _encode(key.name)
+    expires_at = tx.now + max(ttl, _ABANDONED_AFTER)
     tx.execute(
-        "INSERT INTO cotal_conversations VALUES (?, ?, ?, ?, NULL, ?, 0) "
-        "ON CONFLICT (context_id) DO UPDATE SET updated_at = excluded.updated_at, unfinished = 0",
-        [context_id, tx.scope, name, jsontext.to_bytes(key.target), tx.now],
+        "INSERT INTO cotal_conversations (context_id, scope, name, target, updated_at, "
+        "unfinished, ttl, expires_at) VALUES (?, ?, ?, ?, ?, 1, ?, ?) ON CONFLICT (context_id) "
+        "DO UPDATE SET updated_at = excluded.updated_at, unfinished = 1, ttl = excluded.ttl, "
+        "expires_at = excluded.expires_at",
+        [context_id, tx.scope, name, _encode(key.target), tx.now, ttl, expires_at],
     )
 
 
-def pin(tx: Transaction, context_id: str, peer: str) -> None:
+def rest_conversation(tx: Transaction, context_id: str) -> None:
+    """Note that a conversation has no turn left to finish, so that its ``ttl`` runs from now."""
+    tx.execute(
+        "UPDATE cotal_conversations SET updated_at = ?, unfinished = 0, expires_at = ttl + ? "
+        "WHERE context_id = ?",
+        [tx.now, tx.now, context_id],
+    )
+
+
+def pin(tx: Transaction, context_id: str, peer: str | None) -> None:
+    """Note the holder that a conversation with a role stays with."""
     tx.execute("UPDATE cotal_conversations SET peer = ? WHERE context_id = ?", [peer, context_id])
 
 
-def pinned_peers(tx: Transaction, context_ids: Collection[str]) -> dict[str, str]:
-    rows = tx.execute(
-        "SELECT context_id, peer FROM cotal_conversations "
-        f"WHERE context_id IN ({_marks(context_ids)}) AND peer IS NOT NULL",
-        list(context_ids),
-    )
-    return {row[0]: row[1] for row in rows}
+def pinned_peer(tx: Transaction, context_id: str) -> str | None:
+    query = "SELECT peer FROM cotal_conversations WHERE context_id = ?"
+    peer: str | None = tx.execute(query, [context_id])[0][0]
+    return peer
+
+
+def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
+    """Returns the ids of the turns that it had."""
+    query = "SELECT id FROM cotal_turns WHERE context_id = ?"
+    turn_ids = [row[0] for row in tx.execute(query, [context_id])]
+    queue.forget_turns(tx, turn_ids)
+    tx.execute(f"DELETE FROM cotal_replies WHERE turn_id IN ({query})", [context_id])
+    tx.execute("DELETE FROM cotal_turns WHERE context_id = ?", [context_id])
+    tx.execute("DELETE FROM cotal_conversations WHERE context_id = ?", [context_id])
+    return turn_ids
 
 
 def expire(tx: Transaction, ttl: float) -> None:
-    """Delete a few of the conversations that have been finished for ``ttl`` seconds.
-
-    One that is found unfinished is marked, so that it is not read again until it has changed
-    or been abandoned.
-    """
-    abandoned = _unchanged_for(tx, max(ttl, _ABANDONED_AFTER), unfinished=True)
-    for context_id in abandoned:
-        _delete_conversation(tx, context_id)
-    for context_id in _unchanged_for(tx, ttl, unfinished=False):
-        phases = tx.execute(
-            "SELECT DISTINCT phase FROM cotal_turns WHERE context_id = ?", [context_id]
-        )
-        if any(phase not in ("paused", "closed") for (phase,) in phases):
-            tx.execute(
-                "UPDATE cotal_conversations SET unfinished = 1 WHERE context_id = ?", [context_id]
-            )
-        else:
-            _delete_conversation(tx, context_id)
-
-
-def _unchanged_for(tx: Transaction, seconds: float, *, unfinished: bool) -> list[str]:
-    rows = tx.execute(
-        "SELECT context_id FROM cotal_conversations WHERE scope = ? AND unfinished = ? "
-        f"AND updated_at < ? ORDER BY updated_at LIMIT {_EXPIRED_AT_ONCE}",
-        [tx.scope, int(unfinished), max(0, tx.now - seconds)],
+    """Delete a few conversations that are due: ours by our ``ttl``, and anybody's by their own."""
+    select = "SELECT context_id FROM cotal_conversations WHERE"
+    ours = "scope = ? AND unfinished = ? AND updated_at < ? ORDER BY updated_at"
+    due = tx.execute(
+        f"SELECT * FROM ({select} {ours} LIMIT {_EXPIRED_AT_ONCE}) AS finished "
+        f"UNION SELECT * FROM ({select} {ours} LIMIT {_EXPIRED_AT_ONCE}) AS abandoned",
+        [tx.scope, 0, tx.now - ttl, tx.scope, 1, tx.now - max(ttl, _ABANDONED_AFTER)],
     )
-    return [row[0] for row in rows]
+    for (context_id,) in due:
+        delete_conversation(tx, context_id)
+    query = f"{select} expires_at < ? ORDER BY expires_at LIMIT {_EXPIRED_AT_ONCE}"
+    for (context_id,) in tx.execute(query, [tx.now]):
+        # We hold only our own scope's lock, and the owner may be adding a turn just now. So lock
+        # the row by writing it, and look again.
+        tx.execute("UPDATE cotal_conversations SET ttl = ttl WHERE context_id = ?", [context_id])
+        if tx.execute(f"{select} context_id = ? AND expires_at < ?", [context_id, tx.now]):
+            delete_conversation(tx, context_id)
 
 
-def _delete_conversation(tx: Transaction, context_id: str) -> None:
-    turn_ids = "SELECT id FROM cotal_turns WHERE context_id = ?"
-    tx.execute(f"DELETE FROM cotal_replies WHERE turn_id IN ({turn_ids})", [context_id])
-    tx.execute("DELETE FROM cotal_turns WHERE context_id = ?", [context_id])
-    tx.execute("DELETE FROM cotal_conversations WHERE context_id = ?", [context_id])
-
-
-def _split(turn: TurnRecord) -> tuple[list[Any], bytes]:
-    details = attrs.asdict(turn, recurse=False)
-    columns = [details.pop(name) for name in _COLUMNS]
-    return columns, jsontext.dump(details)
+# Turns.
 
 
 def add(tx: Transaction, turn: TurnRecord, content: str) -> None:
-    columns, details = _split(turn)
+    """``content`` is the members of the question's envelope that its sender chose."""
+    turn.created_at = turn.changed_at = tx.now
+    values = [tx.scope, turn.id, turn.context_id, jsontext.to_bytes(content), *_values(turn)]
     tx.execute(
-        f"INSERT INTO cotal_turns ({', '.join(_COLUMNS)}, details, scope, content) "
-        f"VALUES ({_marks(_COLUMNS)}, ?, ?, ?)",
-        [*columns, details, tx.scope, jsontext.to_bytes(content)],
+        f"INSERT INTO cotal_turns (scope, id, context_id, content, {', '.join(_COPIED)}, "
+        f"to_agent, details, revision) VALUES ({_placeholders(values)}, {_NEXT_REVISION})",
+        [*values, tx.scope],
     )
 
 
 def save(tx: Transaction, turn: TurnRecord) -> None:
-    columns, details = _split(turn)
-    changes = ", ".join(f"{name} = ?" for name in _COLUMNS[2:])
+    turn.changed_at = tx.now
+    changes = ", ".join(f"{name} = ?" for name in (*_COPIED, "to_agent", "details"))
     tx.execute(
-        f"UPDATE cotal_turns SET {changes}, details = ? WHERE id = ?",
-        [*columns[2:], details, turn.id],
+        f"UPDATE cotal_turns SET {changes}, revision = {_NEXT_REVISION} WHERE id = ?",
+        [*_values(turn), tx.scope, turn.id],
     )
-    tx.execute(
-        "UPDATE cotal_conversations SET updated_at = ?, unfinished = 0 WHERE context_id = ?",
-        [tx.now, turn.context_id],
-    )
+
+
+def _values(turn: TurnRecord) -> list[Any]:
+    details = {
+        name: value for name, value in msgspec.structs.asdict(turn).items() if name not in _COLUMNS
+    }
+    return [*(getattr(turn, name) for name in _COPIED), int(turn.to_agent), jsontext.dump(details)]
 
 
 def delete(tx: Transaction, turn_id: str) -> None:
+    """Delete a turn whose question never left."""
     tx.execute("DELETE FROM cotal_turns WHERE id = ?", [turn_id])
 
 
 def _select(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[TurnRecord]:
-    return [
-        TurnRecord(**dict(zip(_COLUMNS, row, strict=False)), **jsontext.load_object(row[-1]))
-        for row in tx.execute(_SELECT + where, parameters)
-    ]
+    records = []
+    for row in tx.execute(f"{_SELECT} {where}", parameters):
+        members = jsontext.load_object(bytes(row[-1])) | dict(zip(_COLUMNS, row, strict=False))
+        # This passes over any member that it does not know.
+        records.append(msgspec.convert(members, TurnRecord))
+    return records
+
+
+def _first(records: list[TurnRecord]) -> TurnRecord | None:
+    return records[0] if records else None
 
 
 def get(tx: Transaction, turn_id: str) -> TurnRecord | None:
-    return next(iter(_select(tx, "id = ? AND scope = ?", [turn_id, tx.scope])), None)
+    return _first(get_many(tx, [turn_id]))
 
 
-def of_conversation(tx: Transaction, context_id: str) -> list[TurnRecord]:
-    return _select(tx, "context_id = ? ORDER BY number", [context_id])
+def get_many(tx: Transaction, turn_ids: Iterable[str]) -> list[TurnRecord]:
+    records = []
+    for ids in _in_batches(turn_ids):
+        # The joined text keeps both databases on the index of ids, which is the narrower.
+        records += _select(
+            tx, f"id IN ({_placeholders(ids)}) AND scope || '' = ?", [*ids, tx.scope]
+        )
+    return records
 
 
-def all_sent(tx: Transaction) -> list[TurnRecord]:
-    return _select(tx, f"scope = ? AND {_SENT}", [tx.scope])
+def with_mark(tx: Transaction, code: str) -> list[TurnRecord]:
+    return _select(tx, "mark = ? AND scope || '' = ? ORDER BY number DESC", [code, tx.scope])
 
 
-def _some_sent(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[TurnRecord]:
-    """The newest few of the turns that are sending or open, oldest first.
-
-    An agent has one or two. A worker may have thousands, and they do not bear on each other.
-    """
-    # The order is that of the index, phase by phase, so that neither database has to sort.
-    newest = (
-        f"SELECT number FROM cotal_turns WHERE scope = ? AND phase = ? AND {where} "
-        f"ORDER BY phase DESC, peer DESC, number DESC LIMIT {_MAX_SENT}"
-    )
-    numbers = f"SELECT * FROM ({newest}) AS sending UNION ALL SELECT * FROM ({newest}) AS open"
-    both = [tx.scope, "sending", *parameters, tx.scope, "open", *parameters]
-    return _select(tx, f"number IN ({numbers}) ORDER BY number", both)
-
-
-def sent_to(tx: Transaction, peers: Collection[str]) -> list[TurnRecord]:
-    """For each of these peers, the newest few of its turns that are sending or open."""
-    return [turn for peer in peers for turn in _some_sent(tx, "peer = ?", [peer])]
-
-
-def last_closed(tx: Transaction, peer: str) -> TurnRecord | None:
-    """The newest of the turns that were sent to a peer, and that take no more replies."""
-    # Given "peer = ?", PostgreSQL walks every newer turn, of any peer.
-    where = (
-        "scope = ? AND phase = 'closed' AND peer BETWEEN ? AND ? AND after_seq IS NOT NULL "
-        "ORDER BY phase DESC, peer DESC, number DESC LIMIT 1"
-    )
-    return next(iter(_select(tx, where, [tx.scope, peer, peer])), None)
-
-
-def unanswered_tasks(tx: Transaction, role: str | None = None) -> list[TurnRecord]:
-    """The newest few of the tasks that no holder has replied to, for one role or for any."""
-    if role is None:
-        return _some_sent(tx, "peer IS NULL", [])
-    return _some_sent(tx, "peer IS NULL AND role = ?", [role])
-
-
-def sent_to_holders(tx: Transaction, role: str) -> list[TurnRecord]:
-    """A few of a role's turns that are sending or open, and whose holder is known."""
-    return _some_sent(tx, "peer IS NOT NULL AND role = ?", [role])
-
-
-def sent_in(tx: Transaction, context_ids: Collection[str]) -> list[TurnRecord]:
-    """The turns of these conversations that are sending or open, oldest first."""
-    numbers = f"SELECT number FROM cotal_turns WHERE context_id IN ({_marks(context_ids)})"
-    # The joined texts keep both databases on the conversation's index, which is the narrower.
-    where = f"number IN ({numbers}) AND phase || '' IN ('sending', 'open') AND scope || '' = ?"
-    return _select(tx, f"{where} ORDER BY number", [*context_ids, tx.scope])
-
-
-def _waiting_numbers(peers: Collection[str], roles: Collection[str]) -> str:
-    wanted = f"peer IN ({_marks(peers)}) OR role IN ({_marks(roles)})"
-    return f"SELECT number FROM cotal_turns WHERE scope = ? AND phase = 'waiting' AND ({wanted})"
-
-
-def is_any_waiting(tx: Transaction, peers: Collection[str], roles: Collection[str]) -> bool:
-    return bool(tx.execute(f"{_waiting_numbers(peers, roles)} LIMIT 1", [tx.scope, *peers, *roles]))
-
-
-def waiting_for(
-    tx: Transaction, peers: Collection[str], roles: Collection[str]
+def of_conversation(
+    tx: Transaction, context_id: str, last: int | None, up_to: int | None
 ) -> list[TurnRecord]:
-    """The head of the queue for these peers and roles."""
-    numbers = _waiting_numbers(peers, roles)
-    # Without the sum, PostgreSQL finds a long queue's head by walking every finished turn.
-    head = f"{numbers} ORDER BY number + 0 LIMIT {_MAX_WAITING}"
-    where = f"number IN ({head}) ORDER BY number"
-    return _select(tx, where, [tx.scope, *peers, *roles])
+    """A conversation's ``last`` turns whose number is at most ``up_to``, oldest first."""
+    where = "context_id = ? AND number <= ? ORDER BY context_id DESC, number DESC LIMIT ?"
+    return _select(tx, where, [context_id, up_to or _NO_LIMIT, last or _NO_LIMIT])[::-1]
 
 
-def open_peers(tx: Transaction) -> list[str | None]:
-    """The peers that have a question of ours. None stands for any holder of a role."""
-    query = f"SELECT DISTINCT peer FROM cotal_turns WHERE scope = ? AND {_SENT}"
-    return [row[0] for row in tx.execute(query, [tx.scope])]
+def first_in(tx: Transaction, context_id: str, phase: str) -> TurnRecord | None:
+    where = "context_id = ? AND phase = ? AND scope || '' = ? ORDER BY context_id, phase, number"
+    return _first(_select(tx, f"{where} LIMIT 1", [context_id, phase, tx.scope]))
+
+
+def is_conversation_busy(tx: Transaction, context_id: str) -> bool:
+    """Whether one of the conversation's turns is under way, so that the next must wait."""
+    return bool(
+        tx.execute(
+            "SELECT 1 FROM cotal_turns WHERE context_id = ? "
+            "AND phase IN ('waiting', 'sending', 'open') AND state || '' IN ('queued', 'sent')",
+            [context_id],
+        )
+    )
 
 
 def content_of(tx: Transaction, turn_id: str) -> str:
@@ -238,33 +269,178 @@ def content_of(tx: Transaction, turn_id: str) -> str:
     return bytes(rows[0][0]).decode()
 
 
-def add_reply(tx: Transaction, turn_id: str, seq: int, envelope: Json) -> None:
+# What a follower looks at. Each query costs the same however long the queue is.
+
+
+def revision(tx: Transaction) -> int:
+    query = "SELECT coalesce(max(revision), 0) FROM cotal_turns WHERE scope = ?"
+    return int(tx.execute(query, [tx.scope])[0][0])
+
+
+def changed_since(tx: Transaction, revision: int) -> list[str]:
+    query = "SELECT id FROM cotal_turns WHERE scope = ? AND revision > ?"
+    return [row[0] for row in tx.execute(query, [tx.scope, revision])]
+
+
+def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
+    revisions: dict[str, int] = {}
+    for ids in _in_batches(turn_ids):
+        query = f"SELECT id, revision FROM cotal_turns WHERE id IN ({_placeholders(ids)})"
+        revisions.update((row[0], row[1]) for row in tx.execute(query, ids))
+    return revisions
+
+
+def keep_wanted(tx: Transaction, turn_ids: Iterable[str], until: float) -> None:
+    """Extend the wait for those of these questions that are sent only while somebody waits."""
+    for ids in _in_batches(turn_ids):
+        tx.execute(
+            f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
+            "AND wanted_until IS NOT NULL AND state || '' = 'queued'",
+            [until, *ids],
+        )
+
+
+def with_peers(tx: Transaction) -> list[TurnRecord]:
+    return _select(tx, "scope = ? AND phase IN ('sending', 'open')", [tx.scope])
+
+
+def with_agents(tx: Transaction) -> list[TurnRecord]:
+    """The turns that agents have, oldest first. Each agent has only a few."""
+    where = "scope = ? AND phase IN ('sending', 'open') AND to_agent = 1"
+    return sorted(_select(tx, where, [tx.scope]), key=lambda turn: turn.number)
+
+
+def with_others(tx: Transaction, phase: str, after: int, limit: int) -> list[TurnRecord]:
+    """A page of the turns that peers other than agents have, past the number ``after``."""
+    where = "scope = ? AND phase = ? AND to_agent = 0 AND number > ?"
+    order = "ORDER BY scope, phase, to_agent, number LIMIT ?"
+    return _select(tx, f"{where} {order}", [tx.scope, phase, after, limit])
+
+
+def waiting_lanes(tx: Transaction) -> list[str]:
+    return _distinct(tx, "lane", "waiting")
+
+
+def open_sources(tx: Transaction) -> set[str]:
+    return {*_distinct(tx, "source", "sending"), *_distinct(tx, "source", "open")}
+
+
+def _distinct(tx: Transaction, column: str, phase: str) -> list[str]:
+    """The values of a column. This steps through an index, where DISTINCT reads every row."""
+    least = f"SELECT min({column}) FROM cotal_turns WHERE scope = ? AND phase = ?"
+    rows = tx.execute(
+        f"WITH RECURSIVE found (value) AS ({least} UNION ALL SELECT ({least} AND {column} > value) "
+        "FROM found WHERE value IS NOT NULL) SELECT value FROM found WHERE value IS NOT NULL",
+        [tx.scope, phase] * 2,
+    )
+    return [row[0] for row in rows]
+
+
+def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
+    """The first turns in a lane that are due."""
+    where = "scope = ? AND phase = 'waiting' AND lane = ? AND not_before <= ?"
+    order = "ORDER BY scope, phase, lane, number LIMIT ?"
+    return _select(tx, f"{where} {order}", [tx.scope, lane, tx.now, limit])
+
+
+def backlog(tx: Transaction) -> list[Backlog]:
+    rows = tx.execute(
+        "SELECT lane, phase, count(*), max(changed_at) FROM cotal_turns WHERE scope = ? "
+        f"AND {_UNFINISHED} AND phase <> 'paused' GROUP BY lane, phase",
+        [tx.scope],
+    )
+    return [Backlog(lane, phase, count, tx.now - changed) for lane, phase, count, changed in rows]
+
+
+def count_failed(tx: Transaction) -> int:
+    query = "SELECT count(*) FROM cotal_turns WHERE scope = ? AND state = 'failed'"
+    return int(tx.execute(query, [tx.scope])[0][0])
+
+
+# Replies.
+
+
+def put_reply(tx: Transaction, turn_id: str, seq: int, envelope: Json) -> None:
     tx.execute(
-        "INSERT INTO cotal_replies VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+        "INSERT INTO cotal_replies VALUES (?, ?, ?) "
+        "ON CONFLICT (turn_id, seq) DO UPDATE SET envelope = excluded.envelope",
         [turn_id, seq, jsontext.dump(envelope)],
     )
 
 
-def has_reply(tx: Transaction, seq: int, message_id: str, sender: str) -> bool:
-    """Whether a DM has been recorded already. A broker that was wiped uses a sequence again."""
+def replies_of(
+    tx: Transaction, turn_id: str, after: int = 0, limit: int = _NO_LIMIT
+) -> list[tuple[int, Json]]:
+    """A turn's replies in order, each with its sequence."""
     rows = tx.execute(
-        "SELECT envelope FROM cotal_replies WHERE seq = ? AND EXISTS "
-        "(SELECT 1 FROM cotal_turns WHERE id = turn_id AND scope = ?)",
-        [seq, tx.scope],
+        "SELECT seq, envelope FROM cotal_replies WHERE turn_id = ? AND seq > ? "
+        "ORDER BY seq LIMIT ?",
+        [turn_id, after, limit],
     )
-    recorded = (jsontext.load_object(row[0]) for row in rows)
-    return any(dm["id"] == message_id and dm["from"]["id"] == sender for dm in recorded)
+    return [(row[0], jsontext.load_object(bytes(row[1]))) for row in rows]
 
 
-def replies_of(tx: Transaction, turn: TurnRecord, after: int = 0) -> list[tuple[int, Json]]:
-    """The replies that may be shown, in order, each with its sequence."""
-    return replies_between(tx, turn.id, after, turn.read_seq)
+def result_of(tx: Transaction, turn: TurnRecord) -> Json | None:
+    if turn.result_seq is None:
+        return None
+    return replies_of(tx, turn.id, turn.result_seq - 1, 1)[0][1]
 
 
-def replies_between(tx: Transaction, turn_id: str, after: int, last: int) -> list[tuple[int, Json]]:
-    rows = tx.execute(
-        "SELECT seq, envelope FROM cotal_replies WHERE turn_id = ? AND seq > ? AND seq <= ? "
-        "ORDER BY seq",
-        [turn_id, after, last],
+# How far the DM stream has been read, on an open mesh.
+
+
+def cursors(tx: Transaction, sources: Iterable[str]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for batch in _in_batches(sources):
+        query = "SELECT source, seq FROM cotal_cursors WHERE scope = ? AND source IN"
+        rows = tx.execute(f"{query} ({_placeholders(batch)})", [tx.scope, *batch])
+        found.update((row[0], row[1]) for row in rows)
+    return found
+
+
+def set_cursor(tx: Transaction, source: str, seq: int) -> None:
+    tx.execute(
+        "INSERT INTO cotal_cursors VALUES (?, ?, ?, ?) ON CONFLICT (scope, source) "
+        "DO UPDATE SET seq = excluded.seq, updated_at = excluded.updated_at",
+        [tx.scope, source, seq, tx.now],
     )
-    return [(row[0], jsontext.load_object(row[1])) for row in rows]
+
+
+def oldest_open_in(tx: Transaction, source: str) -> TurnRecord | None:
+    where = "scope = ? AND phase IN ('sending', 'open') AND source = ? ORDER BY number + 0 LIMIT 1"
+    return _first(_select(tx, where, [tx.scope, source]))
+
+
+def is_source_open(tx: Transaction, source: str) -> bool:
+    query = "SELECT 1 FROM cotal_turns WHERE scope = ? AND phase IN ('sending', 'open')"
+    return bool(tx.execute(f"{query} AND source = ? LIMIT 1", [tx.scope, source]))
+
+
+def forget_old_cursors(tx: Transaction) -> None:
+    """Each run of a peer with a random address would otherwise leave rows behind for good."""
+    tx.execute(
+        "DELETE FROM cotal_cursors WHERE scope = ? AND updated_at < ? AND source NOT IN "
+        "(SELECT source FROM cotal_turns WHERE scope = ? AND phase IN ('sending', 'open'))",
+        [tx.scope, tx.now - _ABANDONED_AFTER, tx.scope],
+    )
+
+
+# Agents that have failed.
+
+
+def rests(tx: Transaction) -> dict[str, tuple[int, float]]:
+    """For each agent: how often it has failed since its last answer, and when its rest ends."""
+    query = "SELECT peer, failures, ends_at FROM cotal_rests WHERE scope = ?"
+    return {row[0]: (row[1], row[2]) for row in tx.execute(query, [tx.scope])}
+
+
+def set_rest(tx: Transaction, peer: str, failures: int, ends_at: float) -> None:
+    tx.execute(
+        "DELETE FROM cotal_rests WHERE scope = ? AND (peer = ? OR ends_at < ?)",
+        [tx.scope, peer, tx.now - 86400],
+    )
+    tx.execute("INSERT INTO cotal_rests VALUES (?, ?, ?, ?)", [tx.scope, peer, failures, ends_at])
+
+
+def end_rest(tx: Transaction, peer: str) -> None:
+    tx.execute("DELETE FROM cotal_rests WHERE scope = ? AND peer = ?", [tx.scope, peer])

@@ -50,12 +50,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _follow(turn: Turn, deadline: float) -> Reply:
-    """Return the last reply, and show the others on stderr as they come.
-
-    An agent does not mark its last reply, so that is shown too if the turn is still open.
-    """
+    """Return the last reply, and show the others on stderr as they come."""
     for reply in turn.stream(max(0, deadline - monotonic())):
-        if not turn._ends_with(reply):
+        if not reply.is_final:
             sender = output.one_line(reply.sender.name or reply.sender.id)
             said = output.indented(messages.content(reply.message))
             output.show(f"{sender}: {said}", sys.stderr)

@@ -9,18 +9,20 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NoReturn, get_args
 
 from cotal_sync._arguments import check_flag, check_function
 from cotal_sync._engine import now_ms
 from cotal_sync._session.invoking import failure_observers
-from cotal_sync._wire import names
-from cotal_sync._wire.messages import Message, Receipt, Sender
+from cotal_sync._wire import marks, names
+from cotal_sync._wire.messages import Message, Receipt, Sender, read_message
 from cotal_sync._wire.presence import Condition
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint
-from cotal_sync.errors import CotalError, EndpointStoppedError, UsageError
-from cotal_sync.testing._agent_messaging import AgentMessaging
+from cotal_sync.errors import CotalError, EndpointStoppedError
+from cotal_sync.testing._agent_messaging import MAX_REMEMBERED, AgentMessaging
+from cotal_sync.testing._daemon_wire import as_javascript
 from cotal_sync.testing._peers import Recorder
 from cotal_sync.types import ConditionCode, LiveStatus
 
@@ -39,11 +41,19 @@ class _TurnFailed(BaseException):
 
 
 class AgentTurn:
-    """One turn of a stand-in agent: the message that began it, and what the model can do."""
+    """One turn of a stand-in agent: the message that began it, and what the model can do.
 
-    def __init__(self, agent: StandInAgent, message: Message) -> None:
+    The script sees no note. If the message had one, what the script says is marked as it asks.
+    """
+
+    def __init__(self, agent: StandInAgent, message: Message, code: str | None) -> None:
         self._agent = agent
         self._message = message
+        self._code = code
+        self._is_deferred = False
+        self._is_finished = False
+        #: The text and the data that it said last, which a reminder has it say again.
+        self._last_words: tuple[str | None, Any] | None = None
 
     @property
     def message(self) -> Message:
@@ -82,14 +92,7 @@ class AgentTurn:
         Raises:
             UnknownPeerError: The connector is old, and the sender has no roster row.
         """
-        try:
-            return self._agent.say(self.sender.id, text, data=data)
-        except UsageError:
-            waiting = [each.id for each in self._agent._messaging.unanswered(self.sender.id)]
-            if not waiting:
-                raise
-        chosen = self._message.id if self._message.id in waiting else waiting[0]
-        return self._agent.say(self.sender.id, text, data=data, reply_to=chosen)
+        return self._send(text, data)
 
     def reply(self, text: str | None = None, *, data: Any = None) -> Receipt:
         """Send the sender a DM that names this turn's message.
@@ -105,7 +108,26 @@ class AgentTurn:
             UsageError: A DM has been tied to the message already.
             UnknownPeerError: The connector is old, and the sender has no roster row.
         """
-        return self._agent.say(self.sender.id, text, data=data, reply_to=self._message.id)
+        return self._send(text, data, reply_to=self._message.id)
+
+    def defer(self) -> None:
+        """Leave the request unfinished when the script returns, as to wait for a colleague.
+
+        The agent goes idle and takes other messages. Call ``finish()`` later, from any thread.
+        """
+        self._is_deferred = True
+
+    def finish(self, text: str | None = None, *, data: Any = None) -> Receipt:
+        """Send the request's last DM, which holds the answer. Returning a string does the same.
+
+        Args:
+            text: The text of the DM.
+            data: Data to send after the text.
+
+        Returns:
+            The receipt.
+        """
+        return self._send(text, data, is_last=True)
 
     def wait_for_approval(self) -> AbstractContextManager[None]:
         """Show the agent as ``waiting``, with the condition ``approval``, during a block.
@@ -141,6 +163,28 @@ class AgentTurn:
     def __repr__(self) -> str:
         return f"<AgentTurn from {names.quoted(self.sender.name)}: {names.quoted(self.text)}>"
 
+    def _send(
+        self, text: str | None, data: Any, reply_to: str | None = None, *, is_last: bool = False
+    ) -> Receipt:
+        if text is not None or data is not None:
+            self._last_words = text, data
+        elif not (is_last and self._code):
+            raise ValueError("the message is empty: give text or data")
+        if self._code:
+            mark = f"[{self._code} done]" if is_last else f"[{self._code}]"
+            text = mark if text is None else f"{mark} {names.check_text(text, 'text')}"
+        messaging = self._agent._messaging
+        receipt = messaging.send(self.sender.id, text, data, reply_to, fallback=self._message.id)
+        self._is_finished = self._is_finished or is_last
+        return receipt
+
+    def _end(self, last_words: object) -> None:
+        """The script has returned."""
+        if isinstance(last_words, str):
+            self._send(last_words, None, is_last=not self._is_deferred)
+        elif self._code and self._last_words and not (self._is_deferred or self._is_finished):
+            self.finish()  # The bare mark says that what was said last is the answer.
+
     @contextlib.contextmanager
     def _waiting(self, code: ConditionCode) -> Iterator[None]:
         self._agent._show_status("waiting")
@@ -166,13 +210,22 @@ class StandInAgent(Recorder):
     """
 
     def __init__(
-        self, endpoint: CotalEndpoint, script: Script | None, *, old_connector: bool = False
+        self,
+        endpoint: CotalEndpoint,
+        script: Script | None,
+        *,
+        old_connector: bool = False,
+        ignores_note: bool = False,
     ) -> None:
         super().__init__(endpoint)
         self._script = _default_script if script is None else check_function(script, "script")
         old_connector = check_flag(old_connector, "old_connector")
         self._messaging = AgentMessaging(endpoint, old_connector=old_connector)
-        self._unread: deque[Message] = deque()
+        self._ignores_note = check_flag(ignores_note, "ignores_note")
+        self._unread: deque[Callable[[], Condition | None]] = deque()
+        #: The latest requests, by their code. None stands for the latest that had no note.
+        self._requests: dict[str | None, AgentTurn] = {}
+        self._current: AgentTurn | None = None
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._take_turns, name="cotal-agent", daemon=True)
@@ -194,6 +247,8 @@ class StandInAgent(Recorder):
     ) -> Receipt:
         """Send a DM as the model would, during a turn or after it.
 
+        It is marked only if the turn that is running began with a note from that peer.
+
         Args:
             to: A peer's id or name. It needs no roster row if it has written to the agent.
             text: The text of the DM.
@@ -209,6 +264,10 @@ class StandInAgent(Recorder):
             UnknownPeerError: The agent knows no such peer.
             AmbiguousPeerError: Several peers have used the name.
         """
+        turn = self._current
+        is_to_asker = turn and turn._code and to in (turn.sender.id, turn.sender.name)
+        if turn and is_to_asker and threading.current_thread() is self._thread:
+            return turn._send(text, data, reply_to)
         return self._messaging.send(to, text, data, reply_to)
 
     def stop(self) -> None:
@@ -218,21 +277,27 @@ class StandInAgent(Recorder):
             self._changed.notify_all()
         self.endpoint.stop(_STOP_TIMEOUT)
 
-    def _accept(self, delivery: Delivery) -> Message:
-        message = delivery.message
+    def _accept(self, delivery: Delivery) -> Callable[[], Condition | None]:
+        """Queue a message for the model, which reads it as JavaScript has parsed it."""
+        raw = delivery._attempt.inbound.envelope
+        message = read_message(as_javascript(marks.hide(raw)))
         self._messaging.note_arrival(message)
-        self._record(delivery)
+        if code := marks.code_in_reminder(raw):
+            work: Callable[[], Condition | None] = partial(self._answer_reminder, message, code)
+        else:
+            self._record(delivery)
+            work = partial(self._run_script, message, marks.code_in_note(raw))
         with self._changed:
-            self._unread.append(message)
+            self._unread.append(work)
             self._changed.notify_all()
-        return message
+        return work
 
     def _accept_task(self, delivery: Delivery) -> None:
         """Hold a task until its turn begins, which leaves the next ones for other holders."""
-        message = self._accept(delivery)
+        work = self._accept(delivery)
         with self._changed:
-            self._changed.wait_for(lambda: self._stopping or message not in self._unread)
-            if message in self._unread:
+            self._changed.wait_for(lambda: self._stopping or work not in self._unread)
+            if work in self._unread:
                 delivery.nak()
 
     def _take_turns(self) -> None:
@@ -241,30 +306,48 @@ class StandInAgent(Recorder):
                 self._changed.wait_for(lambda: self._stopping or self._unread)
                 if self._stopping:
                     return
-                message = self._unread.popleft()
+                work = self._unread.popleft()
                 self._changed.notify_all()
             self._show_status("working")
-            if failure := self._run_script(AgentTurn(self, message)):
+            if failure := work():
                 self._show_condition(failure)
             self._show_status("idle")
             if self._unread:
                 time.sleep(_BETWEEN_TURNS)
 
-    def _run_script(self, turn: AgentTurn) -> Condition | None:
+    def _run_script(self, message: Message, code: str | None) -> Condition | None:
         """Returns the condition that the turn failed with, if it did."""
+        turn = self._current = AgentTurn(self, message, None if self._ignores_note else code)
+        self._requests.pop(code, None)
+        self._requests[code] = turn
+        if len(self._requests) > MAX_REMEMBERED:
+            del self._requests[next(iter(self._requests))]
         try:
-            last_words = self._script(turn)
-            if isinstance(last_words, str):
-                turn.say(last_words)
+            turn._end(self._script(turn))
         except _TurnFailed as failed:
+            turn._last_words = None
             return failed.condition
         except BaseException as error:
+            turn._last_words = None
             if not isinstance(error, EndpointStoppedError):
                 _log.exception("the script of the stand-in agent %r raised", self.name)
                 for observer in list(failure_observers):
                     observer(self.endpoint.space, error)
             return Condition("failed", since=now_ms())
+        finally:
+            self._current = None
         return None
+
+    def _answer_reminder(self, reminder: Message, code: str) -> None:
+        """Say a request's answer again, if it has one. The script is not called for that."""
+        request = self._requests.get(code) or self._requests.get(None)
+        if request is None:
+            return
+        if not self._ignores_note:
+            request._code = code  # It may have had no note.
+        if request._last_words and (request._is_finished or not request._is_deferred):
+            with contextlib.suppress(CotalError):
+                AgentTurn(self, reminder, request._code)._send(*request._last_words, is_last=True)
 
     def _show_status(self, status: LiveStatus) -> None:
         with contextlib.suppress(CotalError):  # A connector's presence writes are best effort.

@@ -45,10 +45,18 @@ class AgentMessaging:
             messages = list(self._unanswered.values())
         return [message for message in messages if sender_id in (None, message.sender.id)]
 
-    def send(self, to: str, text: str | None, data: Any, reply_to: str | None) -> Receipt:
+    def send(
+        self,
+        to: str,
+        text: str | None,
+        data: Any,
+        reply_to: str | None,
+        fallback: str | None = None,
+    ) -> Receipt:
+        """``fallback`` is the message to name, if the connector insists that the DM name one."""
         peer_id = self._resolve(names.check_text(to, "to"))
         with self._sending:
-            answered = self._answered_by(peer_id, reply_to)
+            answered = self._answered_by(peer_id, reply_to, fallback)
             if answered is None:
                 return self._endpoint.unicast(peer_id, text, data=data)
             receipt = self._endpoint.unicast(
@@ -62,7 +70,9 @@ class AgentMessaging:
                 self._unanswered.pop(answered.id, None)
             return receipt
 
-    def _answered_by(self, peer_id: str, reply_to: str | None) -> Message | None:
+    def _answered_by(
+        self, peer_id: str, reply_to: str | None, fallback: str | None
+    ) -> Message | None:
         """The message that a DM to this peer is stamped as the answer to."""
         if self._old_connector:
             return None
@@ -76,6 +86,8 @@ class AgentMessaging:
                 "one DM to each message, so use say()"
             )
         if len({message.context_id for message in waiting}) > 1:
+            if fallback:
+                return next((message for message in waiting if message.id == fallback), waiting[0])
             raise UsageError(
                 f"{len(waiting)} messages from this peer are waiting, with different context ids, "
                 "so the DM must name the one that it answers: give reply_to"

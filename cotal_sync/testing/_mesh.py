@@ -186,6 +186,7 @@ class LocalMesh:
         script: Script | None = None,
         *,
         old_connector: bool = False,
+        ignores_note: bool = False,
         **options: Any,
     ) -> StandInAgent:
         """Start a stand-in for an LLM agent, which replies and shows its turns as a connector does.
@@ -196,6 +197,7 @@ class LocalMesh:
                 returns is said last. The default says ``on it``, then ``answer to: <the text>``.
             old_connector: Whether it ties no DM to a message, and can write only to peers that
                 have a roster row.
+            ignores_note: Whether it plays a model that marks no reply, even when reminded.
             options: Any of the options of ``CotalEndpoint``, such as ``role``.
 
         Returns:
@@ -206,7 +208,12 @@ class LocalMesh:
         options.setdefault("watch_presence", False)
         if not self.auth:
             options.setdefault("actor", os.urandom(16).hex())
-        agent = StandInAgent(self.endpoint(name, **options), script, old_connector=old_connector)
+        agent = StandInAgent(
+            self.endpoint(name, **options),
+            script,
+            old_connector=old_connector,
+            ignores_note=ignores_note,
+        )
         self._agents.append(agent)
         return agent
 

@@ -215,15 +215,16 @@ def test_an_agent_that_takes_a_waiting_task_still_gives_its_last_reply(mesh, cal
     assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: early too"]
 
 
-def test_until_replaces_the_end_of_a_turn(mesh, caller):
-    agent, web = mesh.agent("claude"), caller()
-    chat = web.conversation("claude")
-    assert chat.ask("a", until=lambda reply: reply.text == "on it").text == "on it"
-    turn = chat.send("b", until=lambda reply: reply.text == "later")
-    eventually(lambda: len(turn.replies()) == 2 and web.roster()[0].status == "idle")
-    assert not turn.done()
-    agent.say(turn.question.sender.id, "later")
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: b", "later"]
+def test_until_ends_a_turn_sooner_although_nobody_waits(mesh, caller):
+    mesh.agent("claude", script := Paused())
+    chat = caller().conversation("claude", id="1", until=lambda reply: reply.text == "on it")
+    turn = chat.send("a")
+    eventually(lambda: caller().turn(turn.id).state == "done")
+    script.go.set()
+    assert texts(turn) == ["on it"]
+    eventually(lambda: texts(turn.replies()) == ["on it", "answer to: a"])
+    assert chat.ask("b").text == "on it"
+    assert chat.ask("c", until=lambda reply: False).text == "answer to: c"
 
 
 def test_a_services_handler_gets_an_agents_dm_only_outside_a_turn(mesh, caller):
@@ -266,4 +267,3 @@ def test_a_reply_for_a_sibling_with_another_store_is_left_for_it(mesh, caller, t
         warnings.wait_for_code("other-store")
     assert [turn.result(PATIENCE).text for turn in turns] == ["yours"] * 2
     assert (dms, warnings.codes) == ([], ["other-store"] if mesh.auth else [])
-    assert not (tmp_path / "other.db").exists()

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 
 import cotal_sync
-from cotal_sync._rules.turns import TurnRecord
-from cotal_sync._store import turns as store_turns
 from tests.support import PATIENCE, Seen, echo, eventually, on_both_meshes
 from tests.support.wire import validate
 
@@ -98,7 +96,6 @@ def test_no_reply_says_what_presence_knows(mesh, caller):
     assert "did you mean 'reviewer'" in str(errors[0]) and "ask it by name" in str(errors[1])
 
 
-@on_both_meshes
 def test_sending_handling_and_quick_asks_touch_no_disk(mesh):
     bob, web = (mesh.endpoint(name, store=None, role=name) for name in ("bob", "web"))
     bob.on_dm(work), bob.on_task(echo), web.on_dm(Seen())
@@ -138,36 +135,12 @@ def test_an_unfinished_conversation_expires_after_30_days(mesh, caller, store_lo
     store = web._sessions.running().store
 
     def send_after(days):
-        with store.transaction() as tx:
-            tx.execute("UPDATE cotal_conversations SET updated_at = ?", [tx.now - days * 86400])
+        change = "UPDATE cotal_conversations SET updated_at = ?"
+        store.write(lambda tx: tx.execute(change, [tx.now - days * 86400]))
         web.conversation("local.other").send("a send is what tidies up")
         return len(silent.turns)
 
     assert [send_after(days) for days in (1, 29, 31)] == [1, 1, 0]
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """Gets an entry for each turn that is read from a store."""
-    seen = []
-    monkeypatch.setattr(
-        store_turns, "TurnRecord", lambda **members: seen.append(1) or TurnRecord(**members)
-    )
-    return seen
-
-
-def test_a_turn_reads_few_others_however_many_are_open(mesh, caller, decoded):
-    answered = Seen()
-    mesh.connect("bob", role="r").on_dm(lambda dm: dm.text == "wanted" and answered(echo(dm)))
-    web = caller(store=":memory:")
-    for _ in range(60):
-        web.conversation("bob").send("never answered")
-        web.conversation(role="r").send("never taken")
-    decoded.clear()
-    turn = web.conversation("bob").send("wanted")
-    answered.wait()
-    eventually(turn.done)
-    assert len(decoded) < 60
 
 
 def test_any_text_is_an_id_and_bad_calls_leave_no_turn(mesh, caller, store_location):

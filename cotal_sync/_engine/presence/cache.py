@@ -47,8 +47,6 @@ class RosterCache:
         self.changed = Condition()
         #: Is given each row that has changed, in order.
         self.on_change: Callable[[Json], None] = lambda _: None
-        #: Is given each live row that the watch delivers, and its running count of those skipped.
-        self.on_watched: Callable[[Json, int], None] = lambda *_: None
         #: When the bucket that we first saw was created.
         self.first_bucket: str | None = None
         self.ever_populated = False

@@ -45,8 +45,6 @@ class PresenceWatch:
         self._repair: asyncio.Task[None] | None = None
         #: Whether the empty bucket had a leader at the last check, so that peers could write.
         self._was_reachable = False
-        #: A running count of the bucket's entries that were overwritten before they reached us.
-        self._skipped = 0
 
     @property
     def failure(self) -> CotalError | None:
@@ -139,7 +137,6 @@ class PresenceWatch:
         cache = self._cache
         watch = self._watches.current
         now = steady_ms()
-        self._skipped += entry.skipped
         if entry.key != MAINTENANCE_KEY and not self._watches.is_superseded(entry):
             self._apply(entry, now)
         if not self._freshness.populated and watch:
@@ -159,8 +156,6 @@ class PresenceWatch:
             change = cache.roster.remove(entry.key)
         elif row := cache.decode(entry.key, entry.value):
             change = cache.roster.put(entry.key, row, entry.stored, moment)
-            if cache.roster.rows.get(entry.key) is row:  # An offline row is stored as a copy.
-                cache.on_watched(row, self._skipped)
             if entry.key == self._ctx.identity.id:
                 self._writer.observe(row, entry, moment)
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import copy
 from functools import partial
 from time import monotonic
 
@@ -13,10 +12,10 @@ from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
 from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.mailbox import Adoption, Mailbox, Sorting
-from cotal_sync._engine.receiving.recorder import Recorder
+from cotal_sync._engine.receiving.mailbox import Mailbox
+from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue, Sorting
 from cotal_sync._engine.receiving.unread import DmDispatcher
-from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn
+from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import is_transient
@@ -24,8 +23,7 @@ from cotal_sync._nats.scope import Timer, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import Match, Sibling
 from cotal_sync._rules.receiving import RecentIds
-from cotal_sync._rules.turn_replies import Dm
-from cotal_sync._wire import extensions, jsontext
+from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.identity import shared_address
 from cotal_sync._wire.jsontext import Json
@@ -41,6 +39,8 @@ _STOP_PATIENCE = 2.0
 _DRAIN_STEP = 0.05
 # A reply that has waited this long for a sibling with another store is better kept than jammed.
 _FOREIGN_PATIENCE = 3600.0
+# Seconds for which a DM with an unknown mark is offered to siblings that have other stores.
+_UNKNOWN_MARK_WAIT = 120.0
 
 
 class Inbox(DmDispatcher):
@@ -57,12 +57,12 @@ class Inbox(DmDispatcher):
         super().__init__(ctx, receives, mailbox)
         self._daemon = daemon
         self._agents = agents
-        self._recorder = Recorder(ctx, mailbox, agents)
         self.asks = Asks(ctx, agents, self._asks_changed, self.blocked_reason)
         self._questions = self.asks.questions
         self.asker = self._questions.asker
         self.shared_address = shared_address(ctx.identity, ctx.settings.name)
         self._chat_tag = asking.principal_tag(self.shared_address)
+        self.reply_queue = ReplyQueue(agents, self._chat_tag)
         self.consumer.on_failure = self._fail_waiters
         self._check_every = _LONGEST_CHECK
         self._checkup = Timer(ctx.scope, self._check)
@@ -100,10 +100,10 @@ class Inbox(DmDispatcher):
         if self._ctx.identity.private:
             missed = self.durable.ack_floor.missed(last, info["delivered"]["consumer_seq"])
             self.reclaim(conn, missed, set())
-        elif ask := self.asks.oldest:
-            first = max(ask.after_seq, info["ack_floor"]["stream_seq"]) + 1
-            known = self.known_not_replies() | self.held_elsewhere.keys()
-            self.reclaim(conn, range(first, last + 1), known)
+        elif (ask := self.asks.oldest) or self._awaits_replies():
+            after = ask.after_seq if ask else self.durable.ack_floor.last_seq
+            first = max(after, info["ack_floor"]["stream_seq"]) + 1
+            self.reclaim(conn, range(first, last + 1), self.unacknowledged())
 
     def demand(self) -> int:
         room = super().demand()
@@ -115,12 +115,6 @@ class Inbox(DmDispatcher):
 
     def ask(self, message: Outgoing, context_id: str) -> None:
         self.asks.begin(message, context_id, self.durable.ack_floor.last_seq)
-
-    async def await_store(self) -> None:
-        """Learn which peers have open turns, so that no reply is taken for an ordinary DM."""
-        if self.overflow.news is None:
-            self.overflow.exchange_soon()
-            await self.overflow.flush(monotonic() + _STOP_PATIENCE)
 
     def want_replies(self) -> None:
         """Keep pulling for a while, on behalf of a turn."""
@@ -142,8 +136,9 @@ class Inbox(DmDispatcher):
         ask = self.asks.oldest
         return ask is not None and monotonic() - ask.began >= _SLOW_ASK
 
-    def known_not_replies(self) -> set[int]:
-        return super().known_not_replies() - self._recorder.pending
+    def unacknowledged(self) -> set[int]:
+        """The sequences of the broker's DMs that this process holds, or has put off."""
+        return self.known_not_replies()
 
     def _asks_changed(self) -> None:
         self._asked_at = monotonic()
@@ -215,28 +210,22 @@ class Inbox(DmDispatcher):
     def _route_dm(self, inbound: InboundMessage) -> None:
         envelope = inbound.envelope
         sender = envelope["from"]["id"]
-        from_agent = self._agents.is_agent(sender)
-        in_turn = from_agent or sender in self._peers_asked or sender in self._recorder.senders
-        if "contextId" not in envelope and "replyTo" not in envelope:
-            if in_turn or self._questions.open:
-                self._agents.note_untied(sender)
-            if in_turn:
-                self._record(inbound, Match.ORDINARY)
+        is_tied = "contextId" in envelope or "replyTo" in envelope
+        match = self._questions.match(envelope) if is_tied else Match.ORDINARY
+        if not is_tied and (self._questions.open or self._awaits_replies()):
+            self._agents.note_untied(sender)
+        if inbound.frame and marks.may_be_in(inbound.frame[1]) and marks.find(envelope):
+            # A mark outranks a tie. But an ask's own Python peer may only be quoting one.
+            if isinstance(match, Ask) and not self._agents.is_agent(sender):
+                self._answer(match, inbound)
             else:
-                self._dispatch(inbound)
-            return
-        match = self._questions.match(envelope)
-        if isinstance(match, Ask):
-            self._answer(match, inbound, from_agent=from_agent)
-        elif from_agent or (match is Match.ORDINARY and (in_turn or self._names_turn(envelope))):
-            self._record(inbound, match)
+                self._sort(inbound, Match.ORDINARY if isinstance(match, Ask) else match)
+        elif isinstance(match, Ask):
+            self._answer(match, inbound)
+        elif match is Match.ORDINARY and self.reply_queue.may_be_reply(envelope):
+            self._sort(inbound, match)
         else:
             self._route_unasked(inbound, match)
-
-    def _names_turn(self, envelope: Json) -> bool:
-        if "contextId" not in envelope:
-            return monotonic() - self._replies_wanted_at < _REPLY_WAIT
-        return asking.chat_scope(envelope, self._chat_tag) is not None
 
     def _route_unasked(self, inbound: InboundMessage, match: Match | Sibling) -> None:
         if match is Match.ORDINARY:
@@ -248,16 +237,17 @@ class Inbox(DmDispatcher):
         else:
             self._late(inbound)
 
-    def _answer(self, ask: Ask, inbound: InboundMessage, *, from_agent: bool) -> None:
+    def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
         if extensions.find_part(inbound.envelope, extensions.PROGRESS):
             self._done(inbound)
             return
         self.asks.end(ask)
-        if from_agent:
-            # An agent has taken a task that was queued before we knew of it.
-            seq = ask.receipt.seq if ask.receipt else None
-            adoption = Adoption(jsontext.load_object(ask.message.body), seq)
-            self._recorder.add(self._dm(inbound), adoption, partial(self._adopted, ask, inbound))
+        sender = inbound.envelope["from"]["id"]
+        if self._agents.is_agent(sender):
+            assert inbound.lease
+            question = jsontext.load_object(ask.message.body)
+            ask.caller.fail(NeedsTurn(TakenTask(question, sender, inbound.lease.metadata.seq)))
+            self._done(inbound)  # The turn asks the agent for its whole answer again.
         elif self._settle_ask(ask, inbound):
             self._done(inbound)
         else:
@@ -267,13 +257,6 @@ class Inbox(DmDispatcher):
         if error := extensions.remote_error(inbound.envelope):
             return ask.caller.fail(error)
         return ask.caller.succeed(self.settled_attempt(inbound))
-
-    def _adopted(self, ask: Ask, inbound: InboundMessage, outcome: Sorting | CotalError) -> None:
-        if isinstance(outcome, CotalError):
-            ask.caller.fail(copy.copy(outcome))
-        else:
-            ask.caller.fail(NeedsTurn(recorded=ask.id))
-        self._sorted(inbound, Match.LATE, outcome)
 
     def _late(self, inbound: InboundMessage) -> None:
         if inbound.key not in self._counted_late:
@@ -301,44 +284,34 @@ class Inbox(DmDispatcher):
             self._hand_back(inbound, asking.sibling_delay(age, deliveries))
         elif age > _SLOW_ASK and self._is_crowded():
             self._move(inbound, sibling, reserved_for)
-        elif age > _SLOW_ASK and self._peers_asked and self._may_move(inbound):
-            # While it goes round, no turn can tell that it has had all its replies.
-            self.overflow.put(inbound, sibling, reserved_for)
         else:
             self._hand_back_uncounted(inbound, asking.sibling_delay(age, deliveries))
 
-    def _record(self, inbound: InboundMessage, match: Match | Sibling) -> None:
-        self._recorder.add(self._dm(inbound), None, partial(self._sorted, inbound, match))
-
-    def _dm(self, inbound: InboundMessage) -> Dm:
+    def _sort(self, inbound: InboundMessage, match: Match | Sibling) -> None:
         assert inbound.lease
-        sender = inbound.envelope["from"]
-        from_agent = self._agents.is_agent(sender["id"])
-        # Only a credential's DMs pass to a new id.
-        name = sender.get("name") if self._ctx.authed else None
-        holds_name = type(name) is str and self._agents.is_sole_holder(sender["id"], name)
         metadata = inbound.lease.metadata
-        return Dm(metadata.seq, inbound.envelope, from_agent, metadata.deliveries, holds_name)
+        dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
+        self.reply_queue.add(dm, partial(self._sorted, inbound, match))
 
-    def _sorted(
-        self, inbound: InboundMessage, match: Match | Sibling, outcome: Sorting | CotalError
-    ) -> None:
-        assert inbound.lease
+    def _sorted(self, inbound: InboundMessage, match: Match | Sibling, outcome: Sorting) -> None:
+        lease = inbound.lease
+        assert lease
+        age = self.window.age_of(lease)
+        may_be_siblings = self._ctx.authed and bool(lease.reply) and age < _UNKNOWN_MARK_WAIT
         if outcome is Sorting.RECORDED:
             self._done(inbound)
         elif self._stopping:
             self._hand_back(inbound)
-        elif outcome is Sorting.NOT_A_REPLY:
+        elif outcome is Sorting.TRY_LATER:
+            self._hand_back_uncounted(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
+        elif outcome is Sorting.FOREIGN:
+            self._leave_to_other_store(inbound, lease)
+        elif outcome is Sorting.UNKNOWN_MARK and may_be_siblings:
+            self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
+        else:
             in_chat = asking.chat_scope(inbound.envelope, self._chat_tag) is not None
             is_late = in_chat and "replyTo" in inbound.envelope
             self._route_unasked(inbound, Match.LATE if is_late else match)
-        elif outcome is Sorting.FOREIGN:
-            self._leave_to_other_store(inbound, inbound.lease)
-        elif outcome is Sorting.TOO_EARLY:
-            self._agents.follow()
-            self._hand_back_uncounted(inbound, min(1.0, 0.05 * inbound.lease.metadata.deliveries))
-        else:
-            self._hand_back_uncounted(inbound, 1.0)
         self.consumer.refresh()
 
     def _leave_to_other_store(self, inbound: InboundMessage, lease: Lease) -> None:

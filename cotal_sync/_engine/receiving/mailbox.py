@@ -2,31 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
-
-from cotal_sync._rules.turn_replies import Dm
-from cotal_sync._wire.jsontext import Json
-
-
-class Sorting(enum.Enum):
-    """What the store made of a DM that might have been a reply."""
-
-    #: It has been committed to its turn.
-    RECORDED = enum.auto()
-    NOT_A_REPLY = enum.auto()
-    #: It cannot be told yet. Try again in a moment.
-    TOO_EARLY = enum.auto()
-    #: It names a conversation of this identity's that is kept in another store.
-    FOREIGN = enum.auto()
-
-
-class Adoption(NamedTuple):
-    """An ask that an agent has answered, and that is to become a turn."""
-
-    question: Json
-    question_seq: int | None
 
 
 class UnreadDm(NamedTuple):
@@ -82,7 +59,5 @@ CLAIM = 30.0
 
 class Mailbox(Protocol):
     """The store, as the inbox sees it. Each method raises StoreError if it has changed nothing."""
-
-    def record(self, dms: Sequence[tuple[Dm, Adoption | None]]) -> list[Sorting]: ...
 
     def exchange(self, request: Exchange) -> Delivered: ...

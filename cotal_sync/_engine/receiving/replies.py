@@ -1,4 +1,4 @@
-"""Fetches the replies of a turn, and establishes that none is still on its way."""
+"""Fetches the replies of turns: from the inbox, and on an open mesh from the DM stream."""
 
 from __future__ import annotations
 
@@ -6,167 +6,222 @@ import asyncio
 import base64
 import contextlib
 import math
+from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 from typing import NamedTuple
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.inbox import Inbox
+from cotal_sync._engine.receiving.reply_queue import Dm
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
-from cotal_sync._rules.ack_counts import AckCounts
-from cotal_sync._rules.turn_replies import Dm
+from cotal_sync._nats.scope import Condition
 from cotal_sync._wire.envelopes import open_envelope
-from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BadMessageError
+from cotal_sync.errors import BadMessageError, CotalError
 
 _PAGE = 256
 _PAGE_BYTES = 8 * 1024 * 1024
-# Long enough for a sibling to have told the store which DMs it is handling.
-_REPORT_TIME = 2.5
-# Long enough for a sibling to have stored a reply that it had just been given.
-_RECORDING_TIME = 0.2
+#: The bounds on the seconds between two reads of a source, or two looks at the inbox.
+_SHORTEST_PAUSE = 0.002
+_LONGEST_PAUSE = 2.0
+_LONGEST_INBOX_PAUSE = 0.1
 
 
 class Page(NamedTuple):
-    """DMs that were read from the stream, and the sequence that the read has reached."""
+    """The DMs that were read from a source, and the cursor before and after them."""
 
+    source: str
+    cursor: int
     dms: list[Dm]
-    read_seq: int
-    complete: bool
+    next_cursor: int
+
+
+class _Source:
+    """The DMs from one peer, or from any, to one address. ``name`` is those two ids."""
+
+    def __init__(self, name: str, cursor: int) -> None:
+        self.name = name
+        #: The store has sorted every DM up to this sequence.
+        self.cursor = cursor
+        #: When the last read that reached the end began.
+        self.read_at = -math.inf
+        self.is_due = True
+        self.is_followed = True
+        self.changed = Condition()
+
+    def read_soon(self, *_: object) -> None:
+        self.is_due = True
+        self.changed.notify_all()
 
 
 class ReplyReader:
-    """The two ways to a turn's replies: the DM stream on an open mesh, and else the inbox."""
+    """The broker's side of the follower of turns.
 
-    def __init__(self, ctx: Context, inbox: Inbox, agents: AgentTracker) -> None:
+    Under credentials, replies can be had only from the inbox, which sibling processes pull too.
+    On an open mesh they go to an address that may have no inbox, so they are read from the DM
+    stream, which takes nothing from anybody.
+    """
+
+    def __init__(self, ctx: Context, inbox: Inbox) -> None:
         self._ctx = ctx
         self._inbox = inbox
-        self._agents = agents
         self._stream = ctx.space.stream("DM")
-        self._subscribed: dict[str, Connection] = {}
-        #: Since when DMs that we know nothing of have been unacknowledged.
-        self._stuck_since = math.inf
-        self._counts = AckCounts()
-        #: When the inbox that those are of was created.
-        self._counted_inbox = ""
+        self._sources: dict[str, _Source] = {}
+        self.queue = inbox.reply_queue
+        #: Has the store sort a page, and returns once ``follow`` has given the new cursors.
+        self.sort_page: Callable[[Page], Awaitable[None]]
+        self.on_stop: Callable[[], None] = lambda: None
+        #: Whether the follower has something to commit, which a stop then waits for.
+        self.is_busy: Callable[[], bool] = lambda: False
 
-    async def last_seq(self, conn: Connection) -> int:
-        return int((await provision.stream_info(conn, self._stream))["state"]["last_seq"])
+    @property
+    def inbox_name(self) -> str | None:
+        """The inbox that replies must reach, or None on an open mesh."""
+        return self._inbox.durable.name if self._ctx.authed else None
 
-    async def read_stream(
-        self, conn: Connection, address: str, peer: str | None, after: int
-    ) -> Page:
-        """The DMs to an address, from one peer or from any. This takes nothing from an inbox."""
-        self._wake_on_dms(conn, address)
-        subject = self._ctx.space.delivery_subject("dm", peer or "*.*", address)
-        dms: list[Dm] = []
-        size = 0
-        stored = None
-        for _ in range(_PAGE):
-            stored = await jetstream.next_message(conn, self._stream, subject, after)
-            if stored is None:
-                break
-            after = stored["seq"]
-            size += len(stored.get("data", ""))
-            with contextlib.suppress(BadMessageError):
-                dms.append(self._read_dm(stored))
-            if size > _PAGE_BYTES:
-                break
-        return Page(await self._agents.identify(dms), after, complete=stored is None)
+    @property
+    def failure(self) -> CotalError | None:
+        """Why no reply can arrive, if that is known."""
+        return self._inbox.consumer.failure if self._ctx.authed else None
 
-    def _read_dm(self, stored: Json) -> Dm:
-        headers = base64.b64decode(stored.get("hdrs", ""))
-        body = base64.b64decode(stored.get("data", ""))
-        envelope = open_envelope("dm", stored["subject"], headers, body)
-        sender = envelope["from"]["id"]
-        if "replyTo" not in envelope and "contextId" not in envelope:
-            self._agents.note_untied(sender)
-        # Read in order, a DM never has to wait for an earlier one to be sorted.
-        return Dm(stored["seq"], envelope, self._agents.is_agent(sender), math.inf)
+    def keep_pulling(self) -> None:
+        """Pull the inbox for a while, although no handler may want its DMs."""
+        if self._ctx.authed or self._ctx.lifecycle.peer:
+            self._inbox.want_replies()
 
-    def _wake_on_dms(self, conn: Connection, address: str) -> None:
-        def on_dm(*_: object) -> None:
-            # The broker passes a message on just before it stores it.
-            asyncio.get_running_loop().call_later(0.002, self._agents.note_event)
+    def follow(self, cursors: Mapping[str, int]) -> None:
+        """Read these sources from now on, each past its cursor, and no others."""
+        for name in self._sources.keys() - cursors.keys():
+            dropped = self._sources.pop(name)
+            dropped.is_followed = False
+            dropped.read_soon()
+        for name, cursor in cursors.items():
+            if (source := self._sources.get(name)) is None:
+                source = self._sources[name] = _Source(name, cursor)
+                self._ctx.scope.spawn(self._keep_reading(source))
+            elif cursor < source.cursor:
+                source.read_soon()
+            source.cursor = cursor
 
-        own = self._ctx.identity.id, self._inbox.shared_address
-        if address in own and self._subscribed.get(address) is not conn:
-            self._subscribed[address] = conn
-            conn.subscribe(self._ctx.space.delivery_subject("dm", "*.*", address), on_dm)
+    async def last_seq(self) -> int:
+        info = await self._ctx.connections.retrying(
+            lambda conn: provision.stream_info(conn, self._stream)
+        )
+        return int(info["state"]["last_seq"])
 
-    async def read_inbox(
-        self, conn: Connection, peer: str | None, patience: float, deadline: float, barrier: int = 0
-    ) -> int | None:
-        """Pull until every reply that the inbox held is in the store, whoever put it there.
+    async def catch_up(self, limit: float, wait_for_siblings: float) -> bool:
+        """Wait until the DMs that the broker has now are sorted. False if ``limit`` seconds pass.
 
-        Returns the sequence up to which that is so, which is never below ``barrier``, or None if
-        the patience ran out. Where siblings hold DMs it waits longer, for their next report, but
-        not past the deadline.
+        A DM may be in the hands of a sibling process that is slow, or has died. That is waited for
+        up to ``wait_for_siblings`` seconds.
         """
-        inbox = self._inbox
         began = monotonic()
-        goal: int | None = None
-        pause = 0.002
-        await inbox.await_store()
-        while True:
-            inbox.want_replies()
-            asked_at = monotonic()
-            info = await inbox.consumer.check(conn)
-            if info["created"] != self._counted_inbox:
-                self._counted_inbox = info["created"]
-                self._counts = AckCounts()
-            delivered = info["delivered"]["stream_seq"]
-            if goal is None and delivered >= barrier and not info["num_pending"]:
-                goal = delivered
-            if goal is not None and await self._is_settled(conn, info, goal, asked_at):
-                self._stuck_since = math.inf
-                return goal
-            if inbox.held_elsewhere:
-                patience = max(patience, _REPORT_TIME)
-            if monotonic() >= min(began + patience, deadline):
-                return self._settled_earlier(peer, barrier)
-            await asyncio.sleep(pause)
-            pause = min(0.05, pause * 2)
-
-    async def _is_settled(self, conn: Connection, info: Json, goal: int, asked_at: float) -> bool:
-        """Whether no DM up to ``goal`` can be a reply that the store does not have."""
-        inbox = self._inbox
-        counts = self._counts
-        floor = info["ack_floor"]["stream_seq"]
-        if floor >= goal:
-            return True
-        ours = inbox.known_not_replies()
-        counts.report(inbox.held_elsewhere)
-        if not (info["num_pending"] or counts.covering(goal)):
-            seqs = range(floor + 1, info["delivered"]["stream_seq"] + 1)
-            counts.add(asked_at, monotonic(), info["num_ack_pending"], seqs, ours)
-        count = counts.covering(goal)
-        if count is None:
-            self._reclaim_if_stuck(conn, range(floor + 1, goal + 1), ours)
-            return False
-        is_alone = inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
-        if count.unacknowledged and not is_alone:
-            # A sibling that reconnects may fetch a DM that we have counted, and acknowledge it.
-            await asyncio.sleep(count.at + _RECORDING_TIME - monotonic())
+        if self._ctx.authed:
+            return await self._ctx.connections.retrying(
+                lambda conn: self._read_inbox(conn, began + limit, wait_for_siblings)
+            )
+        sources = list(self._sources.values())
+        for source in sources:
+            source.read_soon()
+        for source in sources:
+            while source.is_followed and source.read_at < began:
+                if (left := began + limit - monotonic()) <= 0:
+                    return False
+                await source.changed.wait(left)
         return True
 
-    def _settled_earlier(self, peer: str | None, barrier: int) -> int | None:
-        """What an earlier call's count has shown, if the peer's row has not changed since.
+    async def _read_inbox(
+        self, conn: Connection, deadline: float, wait_for_siblings: float
+    ) -> bool:
+        """A reply is acknowledged only once it is stored, so only unacknowledged DMs matter.
 
-        In a busy inbox, a call that is too short for the siblings' reports has nothing else.
+        The broker gives their number, and not which they are. If it counts three, and we have
+        since held or put off three that are no replies, then there is no other.
         """
-        count = self._counts.explained
-        if count is None or count.asked_at <= self._agents.changed_at(peer):
-            return None
-        is_recorded = count.at < monotonic() - _RECORDING_TIME
-        return count.last_seq if is_recorded and count.last_seq >= barrier else None
+        goal = None
+        count = math.inf
+        pause = _SHORTEST_PAUSE
+        while True:
+            self._inbox.want_replies()
+            info = await self._inbox.consumer.check(conn)
+            delivered = info["delivered"]["stream_seq"]
+            if goal is None and not info["num_pending"]:
+                goal = delivered
+                siblings_deadline = monotonic() + wait_for_siblings
+            if goal is not None:
+                if info["num_ack_pending"] < count:
+                    count, last_counted, explained = info["num_ack_pending"], delivered, set[int]()
+                unsorted = {dm.seq for dm, _ in self.queue.waiting}
+                ours = self._inbox.unacknowledged() - unsorted
+                explained |= {seq for seq in ours if seq <= last_counted}
+                if info["ack_floor"]["stream_seq"] >= goal or len(explained) >= count:
+                    return True
+                if monotonic() >= siblings_deadline and min(unsorted, default=math.inf) > goal:
+                    return True
+            if monotonic() >= deadline:
+                return False
+            await asyncio.sleep(pause)
+            pause = min(_LONGEST_INBOX_PAUSE, pause * 2)
 
-    def _reclaim_if_stuck(self, conn: Connection, seqs: range, ours: set[int]) -> None:
-        """A DM that no process owns up to went to one that died, and would wait an ack wait."""
-        now = monotonic()
-        self._stuck_since = min(self._stuck_since, now)
-        if now - self._stuck_since > _REPORT_TIME:
-            self._stuck_since = now
-            self._inbox.reclaim(conn, seqs, ours | self._inbox.held_elsewhere.keys())
+    async def _keep_reading(self, source: _Source) -> None:
+        while source.is_followed:
+            try:
+                await self._read_on(await self._ctx.connections.connection(), source)
+            except CotalError:
+                await asyncio.sleep(_LONGEST_INBOX_PAUSE)
+
+    async def _read_on(self, conn: Connection, source: _Source) -> None:
+        """Read a source whenever a DM passes, for as long as this connection lasts."""
+        address, peer = source.name.split()
+        subject = self._ctx.space.delivery_subject("dm", peer, address)
+        subscription = conn.subscribe(subject, source.read_soon)
+        try:
+            # A broker that was restored or wiped numbers its DMs from further back.
+            while source.is_followed and source.cursor > await self.last_seq():
+                await self.sort_page(Page(source.name, source.cursor, [], 0))
+            pause = _SHORTEST_PAUSE
+            while source.is_followed:
+                # The broker passes a DM on before it stores it, so one read may be too early.
+                pause = _SHORTEST_PAUSE if source.is_due else min(_LONGEST_PAUSE, pause * 4)
+                source.is_due = False
+                if await self._read_to_end(conn, source, subject):
+                    pause = _LONGEST_PAUSE / 16
+                await source.changed.wait_for(lambda: source.is_due, pause)
+        finally:
+            if not conn.closed:
+                conn.unsubscribe(subscription)
+
+    async def _read_to_end(self, conn: Connection, source: _Source, subject: str) -> bool:
+        """Returns whether the cursor has moved."""
+        start = source.cursor
+        while source.is_followed:
+            began = monotonic()
+            page, is_last = await self._read_page(conn, source, subject)
+            if page.next_cursor != page.cursor:
+                await self.sort_page(page)
+            if is_last and source.cursor >= page.next_cursor:
+                source.read_at = began
+                source.changed.notify_all()
+                break
+            if source.cursor == page.cursor:  # The store cannot sort the first DM yet.
+                break
+        return source.cursor != start
+
+    async def _read_page(
+        self, conn: Connection, source: _Source, subject: str
+    ) -> tuple[Page, bool]:
+        cursor = seq = source.cursor
+        dms: list[Dm] = []
+        size = 0
+        for _ in range(_PAGE):
+            stored = await jetstream.next_message(conn, self._stream, subject, seq)
+            if stored is None:
+                break
+            seq = stored["seq"]
+            headers, body = (base64.b64decode(stored.get(key, "")) for key in ("hdrs", "data"))
+            with contextlib.suppress(BadMessageError):
+                dms.append(Dm(seq, open_envelope("dm", stored["subject"], headers, body)))
+            if (size := size + len(body)) > _PAGE_BYTES:
+                break
+        return Page(source.name, cursor, dms, seq), stored is None

@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable
 from time import monotonic
+from typing import NamedTuple
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Outcome
@@ -14,22 +15,30 @@ from cotal_sync._engine.sending.outbox import SWEEP_STEP, Outgoing
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.agents import Explanation
 from cotal_sync._rules.asking import Questions
+from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import quoted
 from cotal_sync.errors import CotalError, NoReplyError
 
 
+class TakenTask(NamedTuple):
+    """A quick ask's question that an agent has answered, since it came after we had looked."""
+
+    question: Json
+    agent: str
+    reply_seq: int
+
+
 class NeedsTurn(Exception):
     """The outcome of an ask that involves an agent, and so has to go on as a turn in the store.
 
-    With ``recorded``, the question has been answered once and the store has its turn under this
-    id. Otherwise nothing has been sent.
+    Nothing has been sent, unless an agent has ``taken`` the question.
     ``vacant`` says that no holder of that role is known, so that an agent is only possible.
     """
 
-    def __init__(self, recorded: str | None = None, *, vacant: bool = False) -> None:
+    def __init__(self, taken: TakenTask | None = None, *, vacant: bool = False) -> None:
         self.vacant = vacant
-        self.recorded = recorded
+        self.taken = taken
 
 
 class Ask:

@@ -1,0 +1,73 @@
+"""The DMs that may be replies in a turn, on their way to the store that can tell."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cotal_sync._engine.presence.agents import AgentTracker
+from cotal_sync._rules import asking
+from cotal_sync._wire.jsontext import Json
+
+
+class Sorting(enum.Enum):
+    """What the store made of a DM."""
+
+    #: It has been committed to its turn.
+    RECORDED = enum.auto()
+    NOT_A_REPLY = enum.auto()
+    #: It cannot be told yet, or the store cannot be used. Try again in a moment.
+    TRY_LATER = enum.auto()
+    #: It names a conversation of this identity's that is kept in another store.
+    FOREIGN = enum.auto()
+    #: This store has no turn with its mark, but a process with another store may have.
+    UNKNOWN_MARK = enum.auto()
+
+
+class Dm(NamedTuple):
+    """A DM, its sequence in the DM stream, and how often the inbox has delivered it."""
+
+    seq: int
+    envelope: Json
+    deliveries: int = 1
+
+    @property
+    def sender(self) -> str:
+        return str(self.envelope["from"]["id"])
+
+
+class ReplyQueue:
+    """The inbox's DMs that wait to be sorted, in order. The follower of turns empties it."""
+
+    def __init__(self, agents: AgentTracker, chat_tag: str) -> None:
+        self._agents = agents
+        self.chat_tag = chat_tag
+        self.waiting: list[tuple[Dm, Callable[[Sorting], None]]] = []
+        self.on_added: Callable[[], None] = lambda: None
+        #: The agents that have a question of ours, whether or not the roster still shows them.
+        self.agents_asked: frozenset[str] = frozenset()
+        self._senders: set[str] = set()
+
+    def may_be_reply(self, envelope: Json) -> bool:
+        """Whether a DM that has no mark, and answers no ask, must be sorted all the same."""
+        sender = envelope["from"]["id"]
+        return (
+            sender in self._senders  # It must not overtake its sender's earlier DMs.
+            or sender in self.agents_asked
+            or self._agents.is_agent(sender)
+            or asking.names_turn(envelope, self.chat_tag)
+        )
+
+    def add(self, dm: Dm, on_sorted: Callable[[Sorting], None]) -> None:
+        self.waiting.append((dm, on_sorted))
+        self._senders.add(dm.sender)
+        self.on_added()
+
+    def settle(self, outcomes: list[Sorting]) -> None:
+        """Take the first DMs off the queue, one for each outcome."""
+        batch = self.waiting[: len(outcomes)]
+        del self.waiting[: len(outcomes)]
+        self._senders = {dm.sender for dm, _ in self.waiting}
+        for (_, on_sorted), outcome in zip(batch, outcomes, strict=True):
+            on_sorted(outcome)

@@ -1,0 +1,383 @@
+"""The calls on turns that run on the application's threads, and may block."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Coroutine
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from cotal_sync._engine import Engine, Outcome, Outgoing, Settings, TakenTask, stopped_error
+from cotal_sync._rules import asking
+from cotal_sync._rules.agents import Explanation, explain_unsent, is_agent
+from cotal_sync._runtime.threads import Waiter
+from cotal_sync._store import turns
+from cotal_sync._store.store import Store, Transaction
+from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._store.turns import ConversationKey
+from cotal_sync._turns import follower, passes, replies
+from cotal_sync._turns.follower import Follower, Watch, turn_gone
+from cotal_sync._turns.messages import TurnMessage
+from cotal_sync._turns.passes import TurnNews
+from cotal_sync._turns.queue import Planner
+from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges
+from cotal_sync._wire import jsontext, marks
+from cotal_sync._wire.envelopes import Route, check_safe_content
+from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.messages import Receipt
+from cotal_sync.errors import CotalError, NotSentError, PermissionDeniedError
+
+T = TypeVar("T")
+
+
+class TurnSession(Protocol):
+    """What turns need from a ``Session``, which is in a higher layer."""
+
+    store: Store
+    settings: Settings
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def post(self) -> Callable[..., bool]: ...
+
+    def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
+
+    def read(self, method: Callable[[], T]) -> T: ...
+
+    def with_trace(self, content: str) -> str: ...
+
+    def send_outgoing(self, make: Callable[[Outcome], Outgoing], deadline: float) -> Receipt: ...
+
+    def run_turn_job(self, job: Callable[[], None], key: object = None) -> None: ...
+
+
+class Question(NamedTuple):
+    """What the application asks, and how."""
+
+    route: Route
+    #: The members of the envelope that the application chose, as JSON text.
+    content: str
+    #: The application's own id. A second question with it, in one conversation, is the first.
+    message_id: str | None = None
+    retries: int = 0
+    schema: Json | None = None
+    marks: bool = True
+    custom_end: bool = False
+    #: Whether it is sent only while somebody waits for its answer, as an ask's question is.
+    needs_waiter: bool = False
+
+
+class TurnClient:
+    """One session's way to the identity's turns."""
+
+    def __init__(self, session: TurnSession, follower: Follower) -> None:
+        self._session = session
+        self._engine = session.engine
+        self._follower = follower
+        self.store = session.store
+        self.settings = session.settings
+        self.run_job = session.run_turn_job
+
+    # Asking.
+
+    def start(
+        self, key: ConversationKey, context_id: str | None, question: Question, deadline: float
+    ) -> TurnRecord:
+        """Commit a question to the store, and send it if a peer is free for it.
+
+        ``context_id`` is the conversation's, if it has no name and has had a turn already.
+        """
+        session = self._session
+        route = question.route
+        content = session.with_trace(question.content)
+        self._engine.check_size(len(content) + len(marks.note("", question.schema)))
+        secret = os.urandom(16).hex()
+        # A repeat needs no peer, which may have left since it answered.
+        if question.message_id and (earlier := self.find(key, question.message_id)):
+            return earlier
+        view, peer, last_seq = session.call(
+            f"looking for {route.target!r}", partial(self._prepare, route), deadline
+        )
+        rows = [view.peers.rows.get(peer, {})] if peer else view.peers.holders(route.target)
+        if any(map(is_agent, rows)):
+            check_safe_content(content)
+
+        def add(changes: TurnChanges) -> TurnRecord:
+            tx = changes.tx
+            turn_id = _turn_id(tx, key, question.message_id or secret)
+            if earlier := turns.get(tx, turn_id):
+                return earlier
+            turn = _new_record(turn_id, self._begin(tx, key, context_id, secret), question, view)
+            turn.peer = peer
+            turn.to_agent = view.peers.is_agent(peer)
+            if peer:
+                turn.peer_name = rows[0]["card"]["name"] if rows[0] else None
+                turn.peer_name = turn.peer_name or (route.target if route.by_name else None)
+            turn.after_seq = last_seq
+            if question.needs_waiter:
+                turn.wanted_until = tx.now + min(WANTED_FOR, deadline - monotonic())
+            changes.place(turn)
+            turns.add(tx, turn, content)
+            turns.expire(tx, self.settings.conversation_ttl)
+            Planner(changes, view).plan()
+            return _get(tx, turn_id)
+
+        turn, changes = self._commit(add, deadline)
+        own = [message for message in changes.to_send if message.turn_id == turn.id]
+        changes.to_send = [message for message in changes.to_send if message not in own]
+        session.post(self._follower.take_over, changes)
+        for message in own:
+            self._send_own(turn, message, deadline)
+        return turn
+
+    async def _prepare(self, route: Route) -> tuple[MeshView, str | None, int | None]:
+        """The mesh, the id of the peer to ask, and on an open mesh the DM stream's position."""
+        peer = None if route.kind == "anycast" else route.target
+        if route.by_name:
+            peer = await self._engine.resolve_name(route.target)
+        view = await self._follower.look()
+        return view, peer, None if view.inbox else await self._engine.replies.last_seq()
+
+    def _begin(
+        self, tx: Transaction, key: ConversationKey, context_id: str | None, secret: str
+    ) -> str:
+        """The context id of a conversation that is about to have a new turn."""
+        found = context_id if key.name is None else turns.find_conversation(tx, key)
+        context_id = found or asking.chat_context(self._engine.shared_address, tx.scope, secret)
+        turns.begin_conversation(tx, key, context_id, self.settings.conversation_ttl)
+        return context_id
+
+    def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
+        """Send the caller's own question here, so that the caller hears of a refusal."""
+        session = self._session
+        send_by = min(deadline, monotonic() + self.settings.timeout)
+        make = partial(follower.outgoing, self.settings.space.name, message, send_by)
+        try:
+            receipt = session.send_outgoing(make, send_by)
+        except (NotSentError, PermissionDeniedError):
+            if self.change(partial(_take_out, turn=turn), None):
+                raise
+        except CotalError:
+            pass  # The turn stays claimed, and a follower sends it again.
+        else:
+            if turn.wanted_until is not None:
+                session.post(self._follower.note_receipt, message, receipt.seq)
+                return
+            # A script may exit now, and the next follower would then send the question again.
+            with contextlib.suppress(CotalError):
+                confirm = partial(self._follower.confirm, message, receipt.seq)
+                session.call("noting the receipt", confirm, deadline)
+
+    def adopt(self, task: TakenTask, schema: Json | None, deadline: float) -> TurnRecord:
+        """Make a turn of an ask that went out with no note, and that an agent has answered.
+
+        The agent's DM had no mark, so the turn begins with a reminder.
+        """
+        sent = task.question
+        role = sent.get("toService")
+        route = Route("anycast", role) if role else Route("dm", task.agent)
+        view, _, _ = self._session.call(
+            "reading the roster", partial(self._prepare, route), deadline
+        )
+        secret = os.urandom(16).hex()
+        key = key_for(route, None)
+
+        def add(changes: TurnChanges) -> TurnRecord:
+            tx = changes.tx
+            turn_id = _turn_id(tx, key, secret)
+            if earlier := turns.get(tx, turn_id):
+                return earlier
+            question = Question(route, "", schema=schema)
+            turn = _new_record(turn_id, self._begin(tx, key, None, secret), question, view)
+            turn.state, turn.phase = "sent", "open"
+            turn.peer, turn.to_agent, turn.asked = task.agent, True, [task.agent]
+            turn.peer_name = view.peers.rows[task.agent]["card"]["name"]
+            turn.mark = marks.code_for(turn_id)
+            turn.attempts = turn.messages = 1
+            turn.after_seq = turn.unmarked_seq = task.reply_seq
+            turns.add(tx, turn, '"parts":' + jsontext.dump(sent["parts"]).decode())
+            return turn
+
+        return self.change(add, deadline)
+
+    # Reading.
+
+    def follow(self) -> None:
+        self._session.post(self._follower.follow)
+
+    def read(self, work: Callable[[Transaction], T]) -> T | None:
+        """Run a query. With no store, which a read must not create, the result is None."""
+        if not self.store.exists():
+            return None
+        result = self.store.read(work)
+        self.follow()
+        return result
+
+    def find(self, key: ConversationKey, message_id: str) -> TurnRecord | None:
+        """The turn of the question that was given this ``message_id``."""
+        return self.read(lambda tx: turns.get(tx, _turn_id(tx, key, message_id)))
+
+    def load(self, turn_id: str, deadline: float | None = None) -> TurnNews:
+        return self.store.read(lambda tx: passes.news_of(tx, _get(tx, turn_id)), deadline)
+
+    def load_replies(
+        self, turn_id: str, after: int, deadline: float | None = None
+    ) -> tuple[TurnRecord, list[tuple[int, Json]]]:
+        def load(tx: Transaction) -> tuple[TurnRecord, list[tuple[int, Json]]]:
+            return _get(tx, turn_id), turns.replies_of(tx, turn_id, after)
+
+        return self.store.read(load, deadline)
+
+    def question_of(self, turn_id: str, deadline: float | None = None) -> str:
+        def load(tx: Transaction) -> str:
+            return turns.content_of(tx, _get(tx, turn_id).id)
+
+        return self.store.read(load, deadline)
+
+    def refresh(self, turn: TurnRecord, deadline: float, *, wait_for_siblings: float = 0) -> None:
+        """Get into the store what has arrived for a turn. This never waits for its peer."""
+        work = partial(self._follower.refresh, turn, wait_for_siblings)
+        self._session.call("fetching the replies", work, deadline)
+
+    def explain(self, turn: TurnRecord, asked_at: float) -> Explanation:
+        why = self._session.read(partial(self._engine.explain, turn.peer, turn.role, asked_at))
+        return explain_unsent(why) if turn.is_unsent else why
+
+    # Waiting.
+
+    def watch(self, watch: Watch) -> Callable[[], object]:
+        """Returns a function that ends the watch."""
+        if not self._session.post(self._follower.watch, watch):
+            watch.on_news(stopped_error())
+        return partial(self._session.post, self._follower.unwatch, watch)
+
+    def wait(self, turn_id: str, deadline: float, *, past: int | None = None) -> TurnNews | None:
+        """Wait for a turn to end, or to change from the revision ``past``. None at the deadline."""
+        waiter: Waiter[TurnNews] = Waiter()
+
+        def on_news(news: TurnNews | CotalError) -> None:
+            if isinstance(news, CotalError):
+                waiter.fail(news)
+            elif news.record.finished or past is not None:
+                waiter.succeed(news)
+
+        unwatch = self.watch(Watch(turn_id, on_news, -1 if past is None else past))
+        try:
+            return waiter.result() if waiter.wait(deadline) else None
+        finally:
+            unwatch()
+
+    # Changing.
+
+    def change(self, work: Callable[[TurnChanges], T], deadline: float | None) -> T:
+        result, changes = self._commit(work, deadline)
+        self._session.post(self._follower.take_over, changes)
+        return result
+
+    def _commit(
+        self, work: Callable[[TurnChanges], T], deadline: float | None
+    ) -> tuple[T, TurnChanges]:
+        def run(tx: Transaction) -> tuple[T, TurnChanges]:
+            changes = TurnChanges(tx)
+            return work(changes), changes
+
+        return self.store.write(run, deadline)
+
+    def pause(self, turn_id: str, deadline: float) -> None:
+        """Keep a question from being sent, if it has not been, until somebody waits for it."""
+        self.change(lambda changes: changes.pause(_get(changes.tx, turn_id)), deadline)
+
+    def accept(self, turn_id: str, seq: int, reply: Json) -> None:
+        """End a turn at the reply that the application's ``until`` has passed."""
+
+        def accept(changes: TurnChanges) -> None:
+            turn = _get(changes.tx, turn_id)
+            if not turn.finished:
+                changes.succeed(turn, seq, stay_with=replies.holder_to_stay_with(reply))
+            elif turn.state == "done" and seq < (turn.result_seq or 0):
+                turn.result_seq = seq  # The agent's last reply came before this one was tested.
+                turns.save(changes.tx, turn)
+
+        self.change(accept, None)
+
+    def cancel(self, turn_id: str, *, only_if_unsent: bool = False) -> bool:
+        """Give a turn up. Returns whether its question is sure never to run."""
+
+        def cancel(changes: TurnChanges) -> tuple[TurnRecord, bool]:
+            turn = _get(changes.tx, turn_id)
+            if turn.finished or (only_if_unsent and turn.attempts):
+                return turn, False
+            changes.end(turn, "cancelled")
+            return turn, True
+
+        turn, is_cancelled = self.change(cancel, None)
+        return is_cancelled and (not turn.attempts or self._withdraw_task(turn))
+
+    def _withdraw_task(self, turn: TurnRecord) -> bool:
+        """Only the delivery daemon can take a task out of a role's queue."""
+        is_untaken = turn.is_task and not turn.asked and turn.attempts == 1
+        if not (is_untaken and turn.question_seq and self._engine.credential):
+            return False
+        work = partial(self._engine.task_status, "anycastCancel", turn.question_seq, turn.id)
+        try:
+            deadline = monotonic() + self.settings.timeout
+            return self._session.call("withdrawing the task", work, deadline).state == "cancelled"
+        except CotalError:
+            return False
+
+    def delete(self, find: Callable[[Transaction], list[str]]) -> None:
+        """Delete the conversations whose context ids ``find`` gives."""
+
+        def delete(tx: Transaction) -> list[str]:
+            return [each for found in find(tx) for each in turns.delete_conversation(tx, found)]
+
+        if self.store.exists():
+            self._session.post(self._follower.note_deleted, self.store.write(delete))
+            self.store.scrub()
+
+
+def key_for(route: Route, name: str | None) -> ConversationKey:
+    return ConversationKey(name, f"{'role' if route.kind == 'anycast' else 'peer'} {route.target}")
+
+
+def _get(tx: Transaction, turn_id: str) -> TurnRecord:
+    if turn := turns.get(tx, turn_id):
+        return turn
+    raise turn_gone()
+
+
+def _turn_id(tx: Transaction, key: ConversationKey, own_id: str) -> str:
+    """Only the same identity, conversation and ``own_id`` give the same id."""
+    facts = jsontext.dump([tx.scope, key.target, key.name, own_id])
+    return asking.turn_id_from(hashlib.sha256(facts).hexdigest())
+
+
+def _new_record(turn_id: str, context_id: str, question: Question, view: MeshView) -> TurnRecord:
+    route = question.route
+    return TurnRecord(
+        id=turn_id,
+        context_id=context_id,
+        sender=view.sender,
+        role=route.target if route.kind == "anycast" else None,
+        by_name=route.by_name,
+        marks=question.marks,
+        custom_end=question.custom_end,
+        retries=question.retries,
+        schema=question.schema,
+    )
+
+
+def _take_out(changes: TurnChanges, turn: TurnRecord) -> bool:
+    """Delete a turn whose question was refused, unless a sibling has sent it meanwhile."""
+    stored = turns.get(changes.tx, turn.id)
+    if stored and stored.revision != turn.revision:
+        return False
+    if stored:
+        turns.delete(changes.tx, turn.id)
+        changes.start_next_in(turn.context_id)
+    return True

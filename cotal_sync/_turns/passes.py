@@ -1,0 +1,191 @@
+"""One pass of a follower: a transaction that takes in what has happened, and moves turns on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from attrs import Factory, define
+
+from cotal_sync._engine import Dm, Page, Sorting
+from cotal_sync._store import turns
+from cotal_sync._store.store import Store, Transaction
+from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._turns import messages, replies, verdicts
+from cotal_sync._turns.messages import TurnMessage
+from cotal_sync._turns.queue import Planner
+from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges
+from cotal_sync._wire.jsontext import Json
+
+#: Python peers may have thousands of turns, so a sweep looks at only this many of those.
+_SWEEP = 200
+
+
+class TurnNews(NamedTuple):
+    """A turn as it is now, and the envelope of its result if it has one."""
+
+    record: TurnRecord
+    result: Json | None
+
+
+@define(kw_only=True)
+class PassInput:
+    """What a follower has gathered since its last pass."""
+
+    view: MeshView
+    #: Whether the follower moves turns on, and does not only record their replies.
+    may_send: bool
+    #: False if only a timer has fired, and the last pass found nothing unfinished.
+    has_work: bool
+    dms: Sequence[Dm]
+    pages: Sequence[Page]
+    #: For each message that it has sent: its sequence, or why the broker will never take it.
+    receipts: Sequence[tuple[TurnMessage, int | str]]
+    #: The turns whose messages it is still sending.
+    in_flight: frozenset[str]
+    #: The verdicts that were due before it last caught up with the broker.
+    cleared: Mapping[str, object]
+    #: Where the sweep of Python peers' turns goes on, if one is due.
+    sweep_after: int | None
+    #: The sources to read, apart from those of open turns.
+    sources: frozenset[str]
+    #: The revision up to which it has had the changes, and which turns' changes it wants.
+    revision: int | None
+    is_watched: Callable[[str], bool]
+    #: Turns to report unless they still have the revision given, to resume, to pause, and to keep
+    #: wanted.
+    to_check: Mapping[str, int]
+    to_resume: Sequence[str]
+    to_pause: Sequence[str]
+    to_keep: Sequence[str]
+
+
+@define(kw_only=True)
+class PassResult:
+    """What a pass has committed, and what the follower must do about it."""
+
+    revision: int | None
+    sortings: list[Sorting] = Factory(list)
+    changes: TurnChanges | None = None
+    #: The verdicts that wait for a catch-up, each with the facts that it rests on.
+    due: dict[str, object] = Factory(dict)
+    sweep_after: int = 0
+    has_waiting: bool = False
+    open_sources: set[str] = Factory(set)
+    agents_asked: frozenset[str] = frozenset()
+    cursors: dict[str, int] = Factory(dict)
+    #: For each watched turn that has changed: how it is now, or None if it has been deleted.
+    news: dict[str, TurnNews | None] = Factory(dict)
+
+
+def run(store: Store, given: PassInput) -> PassResult:
+    if not store.exists():
+        sortings = [replies.sort_without_turn(given.view, dm, None) for dm in given.dms]
+        return PassResult(revision=None, sortings=sortings, news=dict.fromkeys(given.to_check))
+    if not given.has_work and store.read(turns.revision) == given.revision:
+        return PassResult(revision=given.revision)
+    return store.write(partial(_run, given=given))
+
+
+def rename_inbox(store: Store, old: str | None, new: str | None) -> None:
+    """Note that the replies which were to reach one inbox now reach another."""
+
+    def rename(tx: Transaction) -> None:
+        for turn in turns.with_peers(tx):
+            if turn.inbox == old:
+                turn.inbox, turn.stranded_since = new, None
+                turns.save(tx, turn)
+
+    if store.exists():
+        store.write(rename)
+
+
+def _run(tx: Transaction, given: PassInput) -> PassResult:
+    changes = TurnChanges(tx)
+    result = PassResult(revision=None, changes=changes)
+    for message, outcome in given.receipts:
+        _note_receipt(changes, message, outcome)
+    result.sortings = [replies.sort(changes, given.view, dm) for dm in given.dms]
+    for page in given.pages:
+        _sort_page(changes, given.view, page)
+    turns.keep_wanted(tx, given.to_keep, tx.now + WANTED_FOR)
+    for turn in turns.get_many(tx, given.to_resume):
+        changes.resume(turn)
+    for turn_id in given.to_pause:
+        # Pausing a turn can change the next in its conversation, so each is read just in time.
+        if (wanted := turns.get(tx, turn_id)) and wanted.wanted_until is not None:
+            changes.pause(wanted)
+    _judge_all(changes, given, result)
+    result.has_waiting = Planner(changes, given.view).plan() if given.may_send else True
+    result.open_sources = turns.open_sources(tx)
+    if given.view.inbox is None:
+        result.cursors = turns.cursors(tx, result.open_sources | given.sources)
+        for source in result.open_sources - result.cursors.keys():  # Format 1 had no cursors.
+            oldest = turns.oldest_open_in(tx, source)
+            result.cursors[source] = (oldest and oldest.after_seq) or 0
+            turns.set_cursor(tx, source, result.cursors[source])
+    result.revision = turns.revision(tx)
+    result.news = _news(tx, given, result.revision)
+    return result
+
+
+def _note_receipt(changes: TurnChanges, message: TurnMessage, outcome: int | str) -> None:
+    turn = turns.get(changes.tx, message.turn_id)
+    if turn is None:
+        return
+    if isinstance(outcome, int):
+        changes.confirm(turn, message, outcome)
+    elif turn.phase == "sending" and message.id == messages.newest_message_id(turn):
+        if turn.finished:
+            changes.release(turn)
+        else:
+            changes.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
+
+
+def _sort_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
+    if turns.cursors(changes.tx, [page.source]).get(page.source) != page.cursor:
+        return  # A sibling has sorted it, and the follower reads on from the new cursor.
+    cursor = page.next_cursor
+    for dm in page.dms:
+        if replies.sort(changes, view, dm) is Sorting.TRY_LATER:
+            cursor = dm.seq - 1
+            break
+    turns.set_cursor(changes.tx, page.source, cursor)
+
+
+def _judge_all(changes: TurnChanges, given: PassInput, result: PassResult) -> None:
+    tx = changes.tx
+    view = given.view
+    judged = turns.with_agents(tx)
+    result.agents_asked = frozenset(str(turn.peer) for turn in judged)
+    judged += turns.get_many(tx, given.cleared)
+    if given.sweep_after is not None:
+        page = turns.with_others(tx, "open", given.sweep_after, _SWEEP)
+        result.sweep_after = page[-1].number if len(page) == _SWEEP else 0
+        judged += page + turns.with_others(tx, "sending", 0, _SWEEP)
+    for turn in {turn.id: turn for turn in judged if turn.is_with_peer}.values():
+        revision = turn.revision
+        verdicts.observe(changes, view, turn)
+        verdict = verdicts.judge(turn, view, tx.now)
+        if verdict is None or not given.may_send or turn.id in given.in_flight:
+            continue
+        row = view.peers.rows.get(turn.peer or "", {})
+        facts = verdict, revision, row.get("statusSince")
+        if verdicts.needs_catch_up(verdict, turn, tx.now) and given.cleared.get(turn.id) != facts:
+            result.due[turn.id] = facts
+        else:
+            verdicts.carry_out(changes, view, turn, verdict)
+
+
+def _news(tx: Transaction, given: PassInput, revision: int) -> dict[str, TurnNews | None]:
+    revisions = turns.revisions_of(tx, given.to_check)
+    changed = {key for key, known in given.to_check.items() if revisions.get(key) != known}
+    if given.revision is not None and revision > given.revision:
+        changed.update(filter(given.is_watched, turns.changed_since(tx, given.revision)))
+    found = {turn.id: news_of(tx, turn) for turn in turns.get_many(tx, changed)}
+    return {turn_id: found.get(turn_id) for turn_id in changed}
+
+
+def news_of(tx: Transaction, turn: TurnRecord) -> TurnNews:
+    return TurnNews(turn, turns.result_of(tx, turn))

@@ -1,0 +1,270 @@
+"""Which turn a DM is a reply in, and what that reply does to the turn.
+
+An agent's DM belongs to the turn whose mark it has. Its ``replyTo`` and ``contextId`` cannot be
+trusted, since a connector ties each DM to the oldest question that is still unanswered:
+
+    we send    question 1, code A
+    it sends   "[A] I'll ask billing"       tied to 1, and goes idle
+    we send    question 2, code B
+    it sends   "[A done] Refund approved"   tied to 2, but the result of 1
+
+Any other peer ties every reply to its question, and its first that is not progress is the result.
+"""
+
+from __future__ import annotations
+
+from typing import TypeGuard
+
+from cotal_sync._engine import Dm, Sorting
+from cotal_sync._rules import asking
+from cotal_sync._store import turns
+from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._turns import messages
+from cotal_sync._turns.states import MeshView, TurnChanges
+from cotal_sync._wire import extensions, marks
+from cotal_sync._wire.jsontext import Json, is_number
+from cotal_sync._wire.names import fold, owner_of
+from cotal_sync.errors import DataMismatchError
+
+MAX_CORRECTIONS = 2
+#: How often a DM is put off for the roster to show its sender's new id.
+_TRIES_FOR_ROSTER = 4
+
+
+def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> Sorting:
+    """Record a DM in its turn, if it has one. Doing so twice changes nothing."""
+    found = marks.find(dm.envelope)
+    tied = _tied_turn(changes, dm)
+    from_agent = view.peers.is_agent(dm.sender) or bool(
+        tied and tied.to_agent and tied.peer == dm.sender
+    )
+    if tied and not from_agent and (dm.sender in view.peers.rows or not found):
+        return _sort_tied(changes, view, dm, tied)
+    if len({mark.code for mark in found}) == 1:
+        known = turns.with_mark(changes.tx, found[0].code)
+        for turn in known:
+            if _was_asked(turn, dm, view):
+                _record_marked(changes, view, dm, turn, done=found[0].done)
+                return Sorting.RECORDED
+        if known:
+            return Sorting.NOT_A_REPLY
+    unclaimed = sort_without_turn(view, dm, changes.tx.scope)
+    if unclaimed is Sorting.NOT_A_REPLY:
+        return _sort_unmarked(changes, view, dm, tied, has_marks=bool(found))
+    return unclaimed
+
+
+def sort_without_turn(view: MeshView, dm: Dm, scope: str | None) -> Sorting:
+    """What a DM is, if no turn of the store with this scope has a claim on it."""
+    named_scope = asking.chat_scope(dm.envelope, view.chat_tag)
+    # Without a replyTo it may be a question that a sibling has put to this very identity.
+    if named_scope not in (None, scope) and "replyTo" in dm.envelope:
+        return Sorting.FOREIGN
+    is_marked = len({mark.code for mark in marks.find(dm.envelope)}) == 1
+    return Sorting.UNKNOWN_MARK if is_marked else Sorting.NOT_A_REPLY
+
+
+def _tied_turn(changes: TurnChanges, dm: Dm) -> TurnRecord | None:
+    reply_to = dm.envelope.get("replyTo")
+    context_id = dm.envelope.get("contextId")
+    tx = changes.tx
+    if _is_plain(reply_to):
+        return turns.get(tx, messages.turn_id_in(reply_to))
+    if reply_to is None and _is_plain(context_id):
+        turn = turns.first_in(tx, context_id, "open") or turns.first_in(tx, context_id, "sending")
+        # A question carries the context too, and a peer may be asking itself.
+        return turn if turn and turn.id != messages.turn_id_in(dm.envelope["id"]) else None
+    return None
+
+
+def _is_plain(value: object) -> TypeGuard[str]:
+    """Whether a peer's value could be an id of ours. A database may refuse any other text."""
+    return type(value) is str and value.isascii() and value.isprintable()
+
+
+def _was_asked(turn: TurnRecord, dm: Dm, view: MeshView) -> bool:
+    """An agent may forward the note to a colleague, whose DMs are then not the answer."""
+    if dm.sender in turn.asked:
+        return True
+    row = view.peers.rows.get(dm.sender)
+    role = (row["card"] if row else dm.envelope["from"]).get("role")
+    return turn.is_task and not turn.to_agent and role == turn.role
+
+
+# An agent's DMs.
+
+
+def _record_marked(
+    changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord, *, done: bool
+) -> None:
+    envelope = marks.hide(dm.envelope)
+    _note_answerer(changes, view, dm, turn, is_agent=True)
+    seq = _add_reply(changes, turn, dm, envelope) if envelope.get("parts") else None
+    if not done or turn.phase == "closed":
+        turns.save(changes.tx, turn)
+    elif turn.finished:
+        changes.release(turn)
+    elif seq is not None:
+        conclude(changes, view, turn, seq, envelope)
+    elif not envelope.get("parts") and dm.seq > (turn.sent_seq or 0):
+        turn.done_seq = dm.seq
+        turns.save(changes.tx, turn)
+
+
+def _sort_unmarked(
+    changes: TurnChanges, view: MeshView, dm: Dm, tied: TurnRecord | None, *, has_marks: bool
+) -> Sorting:
+    """A DM with no mark, or with several, which only a turn with ``marks=False`` can take."""
+    if tied and tied.is_with_peer and _was_asked(tied, dm, view):
+        _note_answerer(changes, view, dm, tied, is_agent=True)
+        concerned = [tied]
+    else:
+        concerned = [turn for turn in turns.with_agents(changes.tx) if turn.peer == dm.sender]
+    for turn in concerned:
+        if turn.mark is None and not has_marks:
+            if turn is tied and turn.sent_seq is None:
+                turn.sent_seq = dm.seq - 1
+            if turn.sent_seq is None:
+                return Sorting.TRY_LATER  # It may have been sent before the question.
+            if dm.seq > turn.sent_seq:
+                _add_reply(changes, turn, dm, dm.envelope)
+                turns.save(changes.tx, turn)
+                return Sorting.RECORDED
+        elif dm.seq > turn.unmarked_seq:
+            turn.unmarked_seq = dm.seq
+            turns.save(changes.tx, turn)
+    if tied and tied.mark is None and dm.sender in tied.asked and not has_marks:
+        _add_reply(changes, tied, dm, dm.envelope)
+        turns.save(changes.tx, tied)
+        return Sorting.RECORDED
+    return Sorting.NOT_A_REPLY
+
+
+# Other peers' DMs.
+
+
+def _sort_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> Sorting:
+    if _stored_at(changes, turn, dm) is not None:
+        return Sorting.RECORDED
+    if turn.finished and dm.seq > (turn.result_seq or 0):
+        return Sorting.NOT_A_REPLY
+    is_first_holder = turn.is_task and turn.peer is None and turn.attempts > 0
+    if not (is_first_holder or _was_asked(turn, dm, view)):
+        if view.inbox is None or not _claims_to_be_namesake(turn, dm):
+            return Sorting.NOT_A_REPLY
+        if view.peers.namesake(str(turn.peer), str(turn.peer_name)) != dm.sender:
+            is_early = dm.deliveries < _TRIES_FOR_ROSTER
+            return Sorting.TRY_LATER if is_early else Sorting.NOT_A_REPLY
+    envelope = marks.hide(dm.envelope)
+    _note_answerer(changes, view, dm, turn, is_agent=False)
+    seq = _add_reply(changes, turn, dm, envelope)
+    error = extensions.find_part(envelope, extensions.ERROR)
+    is_progress = extensions.find_part(envelope, extensions.PROGRESS)
+    if error and not turn.finished and turn.is_with_peer:
+        # An error with no type is a handler's refusal, which another attempt would only repeat.
+        changes.fail(turn, None, may_retry="type" in error)
+    elif seq is None or error or is_progress or turn.custom_end or turn.finished:
+        turns.save(changes.tx, turn)
+    else:
+        conclude(changes, view, turn, seq, envelope)
+    return Sorting.RECORDED
+
+
+def _claims_to_be_namesake(turn: TurnRecord, dm: Dm) -> bool:
+    """A peer whose creds were minted again answers what it had stored from its new id."""
+    name = dm.envelope["from"].get("name")
+    if type(name) is not str or not (turn.peer and turn.peer_name):
+        return False
+    is_same_peer = fold(name) == fold(turn.peer_name) and owner_of(dm.sender) == owner_of(turn.peer)
+    return is_same_peer and dm.envelope.get("contextId") == turn.context_id
+
+
+# What both kinds share.
+
+
+def conclude(
+    changes: TurnChanges, view: MeshView, turn: TurnRecord, seq: int, envelope: Json
+) -> None:
+    """End a turn at its last reply, unless that does not fit the turn's schema."""
+    sender = envelope["from"]["id"]
+    turn.done_seq = None
+    if turn.schema is not None:
+        try:
+            envelope = messages.with_checked_data(envelope, turn.schema)
+        except DataMismatchError as error:
+            _send_back(changes, view, turn, sender, error)
+            return
+        turns.put_reply(changes.tx, turn.id, seq, envelope)
+    name = envelope["from"].get("name")
+    turn.peer = sender
+    turn.peer_name = name if type(name) is str else turn.peer_name
+    turn.phase = "closed"
+    turns.end_rest(changes.tx, sender)
+    changes.succeed(turn, seq, stay_with=holder_to_stay_with(envelope))
+
+
+def holder_to_stay_with(reply: Json) -> str | None:
+    reads_dms = not extensions.find_part(reply, extensions.TASKS_ONLY)
+    return reply["from"]["id"] if reads_dms else None
+
+
+def _send_back(
+    changes: TurnChanges, view: MeshView, turn: TurnRecord, sender: str, error: DataMismatchError
+) -> None:
+    turn.mismatch = str(error)
+    if sender != turn.peer or not turn.is_with_peer:
+        turns.save(changes.tx, turn)  # The answer is from an attempt that has failed already.
+    elif turn.to_agent and turn.mark and turn.corrections < MAX_CORRECTIONS:
+        turn.corrections += 1
+        changes.claim_message(turn, view, "correction")
+    else:
+        changes.fail(turn, {"reason": "mismatch", "path": error.path})
+
+
+def _note_answerer(
+    changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord, *, is_agent: bool
+) -> None:
+    """A reply shows that the question was stored, and who has taken a task."""
+    if turn.finished or not turn.is_with_peer:
+        return
+    if turn.is_task and not turn.to_agent:
+        name = dm.envelope["from"].get("name")
+        turn.peer = dm.sender
+        turn.peer_name = name if type(name) is str else None
+        if dm.sender not in turn.asked:
+            turn.asked.append(dm.sender)
+        if not (is_agent or dm.sender in view.peers.rows):
+            changes.unlisted_workers.add(str(turn.role))
+    if turn.peer != dm.sender:
+        return
+    if is_agent and not turn.to_agent:
+        turn.to_agent = True
+        if view.inbox is None:
+            changes.open_source(turn, dm.seq)
+    if turn.messages == 1:
+        changes.note_sent(turn)
+
+
+def _add_reply(changes: TurnChanges, turn: TurnRecord, dm: Dm, envelope: Json) -> int | None:
+    """Store a reply. Returns its sequence in the turn, or None if it is stored already."""
+    if _stored_at(changes, turn, dm) is not None:
+        return None
+    seq = dm.seq
+    if seq <= turn.last_seq and turns.replies_of(changes.tx, turn.id, seq - 1, 1)[0][0] == seq:
+        seq = turn.last_seq + 1  # A restored broker has given this sequence out twice.
+    turns.put_reply(changes.tx, turn.id, seq, envelope)
+    turn.replied_at = changes.tx.now
+    if seq > turn.last_seq:
+        turn.last_seq = seq
+        turn.last_ts = envelope["ts"] if is_number(envelope.get("ts")) else 0
+    return seq
+
+
+def _stored_at(changes: TurnChanges, turn: TurnRecord, dm: Dm) -> int | None:
+    if dm.seq > turn.last_seq:
+        return None
+    for seq, reply in turns.replies_of(changes.tx, turn.id, dm.seq - 1):
+        is_same = reply["id"] == dm.envelope["id"] and reply["from"]["id"] == dm.sender
+        if is_same and (reply["id"] or seq == dm.seq):
+            return seq
+    return None

@@ -1,0 +1,217 @@
+"""The transitions of a turn. ``_store/turn_record.py`` draws the phases that they go between."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from cotal_sync._rules.agents import Peers, failure_key, is_agent
+from cotal_sync._store import queue, turns
+from cotal_sync._store.store import Transaction
+from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._turns import messages
+from cotal_sync._turns.messages import TurnMessage
+from cotal_sync._wire import marks
+from cotal_sync._wire.jsontext import Json
+from cotal_sync.types import TurnState
+
+#: Seconds for which a question counts as wanted, unless its caller's follower renews that.
+WANTED_FOR = 10.0
+
+
+class MeshView(NamedTuple):
+    """What one endpoint knows of its mesh, at the start of a transaction."""
+
+    peers: Peers
+    #: The ``from`` of the questions that it sends, and under credentials its inbox.
+    sender: Json
+    inbox: str | None
+    #: On an open mesh: when the DM stream was created.
+    stream_created: str | None
+    #: What the context ids of this identity's conversations have in common.
+    chat_tag: str
+    presence_ttl: float
+
+
+def retry_delay(failures: int) -> float:
+    return min(60.0, 2.0 ** min(failures - 1, 8))
+
+
+def rest_after(failures: int) -> float:
+    """Seconds for which an agent gets no question, after failing so often with no answer."""
+    return min(120.0, 2 * 3.0 ** min(failures - 1, 8))
+
+
+class TurnChanges:
+    """The changes that one transaction makes to turns, and what must follow its commit."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self.tx = tx
+        self.to_send: list[TurnMessage] = []
+        #: Whether a turn has been queued for the ``on_turn`` handler.
+        self.has_work_for_handler = False
+        #: The roles whose tasks have been answered by a worker that has no roster row.
+        self.unlisted_workers: set[str] = set()
+
+    # Waiting.
+
+    def place(self, turn: TurnRecord) -> None:
+        """Give a turn its place in the queue, behind any that is under way in its conversation."""
+        if turns.is_conversation_busy(self.tx, turn.context_id):
+            turn.phase = "behind"
+            return
+        turn.phase = "waiting"
+        if turn.role and not turn.failures:
+            turn.peer = turns.pinned_peer(self.tx, turn.context_id)
+
+    def pause(self, turn: TurnRecord) -> None:
+        """Leave a question out of the queue, if it has not gone, since nobody waits for it."""
+        if turn.phase in ("behind", "waiting"):
+            turn.phase = "paused"
+            turns.save(self.tx, turn)
+            self.start_next_in(turn.context_id)
+
+    def resume(self, turn: TurnRecord) -> None:
+        if turn.phase == "paused":
+            turn.wanted_until = self.tx.now + WANTED_FOR
+            self.place(turn)
+            turns.save(self.tx, turn)
+
+    def start_next_in(self, context_id: str) -> None:
+        if turns.is_conversation_busy(self.tx, context_id):
+            return
+        if following := turns.first_in(self.tx, context_id, "behind"):
+            self.place(following)
+            turns.save(self.tx, following)
+        else:
+            turns.rest_conversation(self.tx, context_id)
+
+    def return_to_role(self, turn: TurnRecord) -> None:
+        """Queue a question for any holder, since the one that it was meant for has left."""
+        turns.pin(self.tx, turn.context_id, None)
+        turn.state = "queued"
+        turn.phase = "waiting"
+        turn.peer = None
+        turn.to_agent = False
+        turns.save(self.tx, turn)
+
+    # Sending.
+
+    def claim_question(
+        self, turn: TurnRecord, view: MeshView, row: Json | None, *, has_note: bool
+    ) -> None:
+        """Claim an attempt. ``row`` is the peer's, or None for a task or an unlisted peer."""
+        if row:
+            turn.peer = row["card"]["id"]
+            turn.peer_name = row["card"]["name"]
+        if turn.peer and turn.peer not in turn.asked:
+            turn.asked.append(turn.peer)
+        turn.is_task = turn.peer is None
+        turn.to_agent = is_agent(row)
+        turn.asked_failure = failure_key(row) if row else None
+        turn.mark = marks.code_for(turn.id) if turn.marks else None
+        turn.has_note = has_note and turn.marks
+        turn.sender = view.sender
+        turn.stream_created = view.stream_created
+        turn.attempts += 1
+        turn.reminders = turn.corrections = turn.unmarked_seq = 0
+        turn.question_seq = turn.missing_since = turn.stranded_since = None
+        self.claim_message(turn, view, "question")
+
+    def claim_message(
+        self, turn: TurnRecord, view: MeshView, kind: Literal["question", "reminder", "correction"]
+    ) -> None:
+        if view.inbox is None:
+            self.open_source(turn, turn.after_seq or 0)
+        turn.messages += 1
+        turn.message_kind = kind
+        turn.sent_seq = None
+        turn.phase = "sending"
+        if kind == "question":
+            turn.question_id = messages.newest_message_id(turn)
+        self.claim_again(turn, view)
+
+    def claim_again(self, turn: TurnRecord, view: MeshView) -> None:
+        """Claim the newest message. If it is stored already, the broker drops the repeat."""
+        if view.inbox:  # A credential can send only from its own id, which a mint changes.
+            turn.sender = view.sender
+            turn.inbox = view.inbox
+        turn.sent_at = self.tx.now
+        turns.save(self.tx, turn)
+        self.to_send.append(messages.write(turn, turns.content_of(self.tx, turn.id)))
+
+    def open_source(self, turn: TurnRecord, after_seq: int) -> None:
+        """See that the DM stream is read for a turn's replies, from no later than they begin."""
+        cursor = turns.cursors(self.tx, [turn.source]).get(turn.source)
+        if cursor is None:
+            turns.forget_old_cursors(self.tx)
+        elif turn.to_agent or cursor >= after_seq or turns.is_source_open(self.tx, turn.source):
+            return
+        # What a Python peer sent while it had no turn is skipped, and may be millions of DMs.
+        turns.set_cursor(self.tx, turn.source, after_seq)
+
+    def confirm(self, turn: TurnRecord, message: TurnMessage, seq: int) -> None:
+        """Note that the broker has stored a message, at this sequence of its stream."""
+        if message.id != messages.newest_message_id(turn):
+            return
+        if message.id == turn.question_id:
+            turn.question_seq = seq
+        if message.route.kind == "dm":
+            turn.sent_seq = seq
+            # A restored broker gives out sequences that have been read already.
+            if turns.cursors(self.tx, [turn.source]).get(turn.source, 0) > seq:
+                turns.set_cursor(self.tx, turn.source, seq)
+        self.note_sent(turn)
+        turns.save(self.tx, turn)
+
+    def note_sent(self, turn: TurnRecord) -> None:
+        if turn.phase == "sending":
+            turn.phase = "open"
+            turn.sent_at = self.tx.now
+            turn.state = "sent" if turn.state == "queued" else turn.state
+
+    # Ending.
+
+    def succeed(self, turn: TurnRecord, result_seq: int, *, stay_with: str | None) -> None:
+        """``stay_with`` is the holder that the conversation's next question should go to."""
+        if turn.role and stay_with:
+            turns.pin(self.tx, turn.context_id, stay_with)
+        turn.result_seq = result_seq
+        self.end(turn, "done")
+
+    def fail(self, turn: TurnRecord, failure: Json | None, *, may_retry: bool = True) -> None:
+        """End an attempt. With no ``failure``, the turn's newest reply reports the error."""
+        turn.failures += 1
+        turn.done_seq = None
+        if may_retry and turn.failures <= turn.retries:
+            turn.state = "queued"
+            turn.phase = "waiting"
+            turn.not_before = self.tx.now + retry_delay(turn.failures)
+            if turn.role:
+                turn.peer = None
+                turn.to_agent = False
+            turns.save(self.tx, turn)
+            return
+        turn.failure = failure
+        turn.result_seq = None if failure else turn.last_seq
+        turn.phase = "closed"
+        self.end(turn, "failed")
+
+    def end(self, turn: TurnRecord, state: TurnState) -> None:
+        """An agent that is still at work on the question stays busy with it until ``release``."""
+        turn.state = state
+        turn.ended_at = self.tx.now
+        if not (turn.to_agent and turn.is_with_peer):
+            turn.phase = "closed"
+        turns.save(self.tx, turn)
+        if turns.key_of(self.tx, turn.context_id).name is not None:
+            self.has_work_for_handler |= queue.queue_ended_turn(self.tx, turn.id)
+        self.start_next_in(turn.context_id)
+
+    def release(self, turn: TurnRecord) -> None:
+        turn.phase = "closed"
+        turns.save(self.tx, turn)
+
+    def rest(self, agent: str) -> None:
+        failures, ends_at = turns.rests(self.tx).get(agent, (0, 0))
+        if ends_at <= self.tx.now:  # One failure can end several turns.
+            turns.set_rest(self.tx, agent, failures + 1, self.tx.now + rest_after(failures + 1))
