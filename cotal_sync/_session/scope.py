@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -10,14 +11,16 @@ import ssl
 from collections.abc import Callable
 from functools import partial
 
-from cotal_sync._engine import Settings
+from cotal_sync._engine import Settings, stopped_error
 from cotal_sync._nats import subjects
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._session.identity import Login
 from cotal_sync._session.session import Session
+from cotal_sync._store.database import Row
 from cotal_sync._store.scopes import OldAliases, Owner, Registration
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import shared_address
+from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, CotalWarning, StoreError
 
 _OLD_INBOX_LEFT = (
@@ -116,7 +119,7 @@ class StoreScope:
                 "only the broker can tell which of the store's rows are this certificate's; try "
                 "again when the broker can be reached, and the space has been set up"
             )
-        old = OldAliases(by_address, by_stream, stream_created, self._has_login)
+        old = OldAliases(by_address, by_stream, stream_created, self._has_login, self._judge_dms)
         return Owner(tuple(aliases), old_aliases=old)
 
     @property
@@ -137,14 +140,44 @@ class StoreScope:
         known = (session and session.base_engine.dm_stream_created) or self._stream_created
         if known or session is None or not self._has_login:
             return known
-        subject = subjects.stream_info(self._settings.space.stream("DM"))
-        ask = partial(session.engine.broker_info, subject)
         with contextlib.suppress(CotalError):
             # Until the store has accepted the address alone, every use is worth a try.
-            if not session.store.is_bound and (
-                info := session.call("reading the DM stream", ask, session.deadline(None))
-            ):
+            if not session.store.is_bound and (info := self._ask_broker(subjects.stream_info)):
                 return str(info["created"])
+        return None
+
+    def _judge_dms(self, rows: list[Row]) -> dict[int, bool]:
+        """For the number of each unread DM, whether it is from this login's DM stream."""
+        stream = self._stream_created and self._ask_broker(subjects.stream_info)
+        if not stream:
+            return {}
+        verdicts = {}
+        for number, seq, envelope in rows:
+            if seq > stream["state"]["last_seq"]:
+                verdicts[number] = False
+            elif found := self._ask_broker(subjects.message_get, {"seq": seq}):
+                message_id = json.loads(envelope)["id"]
+                body = base64.b64decode(found["message"].get("data", ""))
+                verdicts[number] = _id_of(body) == message_id
+        return verdicts
+
+    def _ask_broker(
+        self, subject: Callable[[str], str], request: Json | None = None
+    ) -> Json | None:
+        """Make a JetStream request about the DM stream."""
+        session = self.session()
+        if session is None:
+            raise stopped_error()
+        stream = self._settings.space.stream("DM")
+        ask = partial(session.engine.broker_info, subject(stream), request)
+        return session.call("reading the DM stream", ask, session.deadline(None))
+
+
+def _id_of(body: bytes) -> object:
+    """The id in a message, which any peer may have written."""
+    try:
+        return json.loads(body)["id"]
+    except (ValueError, TypeError, KeyError, RecursionError):
         return None
 
 

@@ -10,7 +10,8 @@ at one URL, A first. They then shared one scope, with these aliases in this orde
     3: the creation time of B's DM stream
 
 Each tenant proves who it is by the stream that it sees. A conversation goes to the tenant in whose
-stream it was held. Other rows name no stream, and stay with A, for whom the scope was made.
+stream it was held, and an unread DM to the tenant whose stream has it. Other rows leave no such
+trace. They stay with the *founder*, A, for whom the scope was made.
 """
 
 from __future__ import annotations
@@ -19,10 +20,13 @@ import hashlib
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from cotal_sync._store.database import Cursor, DatabaseError
+from cotal_sync._store.database import Cursor, DatabaseError, Row
+
+#: An address and two streams.
+_ALIASES_OF_TWO_TENANTS = 3
 
 
 class OldAliases(NamedTuple):
@@ -33,6 +37,18 @@ class OldAliases(NamedTuple):
     #: When the login's DM stream was created. None if the broker could not be asked.
     stream_created: str | None
     has_login: bool
+    #: Asks the broker which of ``disputed_dms`` are this login's. It leaves out any it cannot tell.
+    judge_dms: Callable[[list[Row]], dict[int, bool]]
+
+
+class _OldScope(NamedTuple):
+    """A scope that format 1 made."""
+
+    scope: str
+    #: The digests of its aliases, each with its place in the order in which they were added.
+    positions: dict[str, int]
+    #: False once an owner has taken it over.
+    is_free: bool
 
 
 class Owner(NamedTuple):
@@ -65,7 +81,7 @@ def find(cursor: Cursor, owner: Owner) -> str | None:
     return known[owner.aliases[0]] if known.keys() >= {*owner.aliases, *owner.markers} else None
 
 
-def register(cursor: Cursor, owner: Owner) -> Registration:
+def register(cursor: Cursor, owner: Owner, is_own_dm: dict[int, bool]) -> Registration:
     """Record an owner's aliases and markers. A new owner gets its rows from format 1."""
     known = _known(cursor, owner.aliases + owner.markers)
     scope = next((known[alias] for alias in owner.aliases if alias in known), None)
@@ -73,7 +89,7 @@ def register(cursor: Cursor, owner: Owner) -> Registration:
     if scope is None:
         scope = os.urandom(6).hex()
         if owner.old_aliases:
-            scope, unclaimed = _inherit(cursor, owner.old_aliases, scope)
+            scope, unclaimed = _inherit(cursor, owner.old_aliases, scope, is_own_dm)
     wanted = dict.fromkeys(owner.markers, "") | dict.fromkeys(owner.aliases, scope)
     added = wanted.keys() - known.keys()
     cursor.execute_many(
@@ -91,40 +107,69 @@ def _known(cursor: Cursor, texts: Iterable[str]) -> dict[str, str]:
     return {by_digest[alias]: scope for alias, scope in cursor.execute(query, list(by_digest))}
 
 
-def _inherit(cursor: Cursor, old: OldAliases, new_scope: str) -> tuple[str, str | None]:
-    """The scope for a new owner, and any scope of format 1 that it had to leave unclaimed."""
+def disputed_dms(cursor: Cursor, owner: Owner) -> list[Row]:
+    """The number, sequence and envelope of each unread DM that a new owner may have a claim to."""
+    old = owner.old_aliases
+    found = old and not _known(cursor, owner.aliases) and _find_old_scope(cursor, old)
+    if not found or len(found.positions) < _ALIASES_OF_TWO_TENANTS:
+        return []
+    scope = found.scope if found.is_free else _unclaimed(found.scope)
+    return cursor.execute("SELECT number, seq, envelope FROM cotal_queue WHERE scope = ?", [scope])
+
+
+def _find_old_scope(cursor: Cursor, old: OldAliases) -> _OldScope | None:
     known = _known(cursor, [old.by_stream, old.by_address])
-    old_scope = known.get(old.by_stream) or known.get(old.by_address)
-    if old_scope is None:
+    scope = known.get(old.by_stream) or known.get(old.by_address)
+    if scope is None:
+        return None
+    rows = cursor.execute("SELECT alias, old_position FROM cotal_scopes WHERE scope = ?", [scope])
+    positions = {alias: position for alias, position in rows if position}
+    return _OldScope(scope, positions, is_free=len(positions) == len(rows))
+
+
+def _inherit(
+    cursor: Cursor, old: OldAliases, new_scope: str, is_own_dm: dict[int, bool]
+) -> tuple[str, str | None]:
+    """The scope for a new owner, and any scope of format 1 that it had to leave unclaimed."""
+    found = _find_old_scope(cursor, old)
+    if found is None:
         return new_scope, None
-    query = "SELECT alias, old_position FROM cotal_scopes WHERE scope = ?"
-    positions = {row[0]: row[1] for row in cursor.execute(query, [old_scope])}
-    is_free = None not in positions.values()
     # With no login, another stream at the same address is the same mesh, wiped. And a scope with
     # a single alias has never seen a stream, so nothing can tell against the first who asks.
-    if is_free and (not old.has_login or len(positions) == 1):
-        return old_scope, None
+    if found.is_free and (not old.has_login or len(found.positions) == 1):
+        return found.scope, None
     if old.stream_created is None and old.has_login:
         raise DatabaseError(
             "it has rows from cotal-sync 0.2, and only the broker can tell whether they are this "
             "login's; try again when the broker can be reached"
         )
-    is_founder = is_free and positions.get(digest(old.by_stream)) in (1, 2)
-    scope = old_scope if is_founder else new_scope
-    if is_founder:
-        _move_conversations(cursor, f"unclaimed {old_scope}", "old_scope = ?", [old_scope])
-    own = "old_scope = ? AND stream_created = ?", [old_scope, old.stream_created]
-    _move_conversations(cursor, scope, *own)
-    cursor.execute(f"DELETE FROM cotal_old_conversations WHERE {own[0]}", own[1])
-    return scope, old_scope if is_free and not is_founder else None
+    is_founder = found.is_free and found.positions.get(digest(old.by_stream)) in (1, 2)
+    scope = found.scope if is_founder else new_scope
 
-
-def _move_conversations(cursor: Cursor, scope: str, where: str, values: Iterable[object]) -> None:
-    chosen = f"SELECT context_id FROM cotal_old_conversations WHERE {where}"
-    for table in "cotal_conversations", "cotal_turns":
-        cursor.execute(
-            f"UPDATE {table} SET scope = ? WHERE context_id IN ({chosen})", [scope, *values]
+    # The founder keeps the old scope, so what is another tenant's has to leave that.
+    unclaimed = _unclaimed(found.scope)
+    query = "SELECT context_id, stream_created FROM cotal_old_conversations WHERE old_scope = ?"
+    streams = cursor.execute(query, [found.scope])
+    is_own_conversation = {row[0]: row[1] == old.stream_created for row in streams}
+    for table, key, is_own in (
+        ("cotal_conversations", "context_id", is_own_conversation),
+        ("cotal_turns", "context_id", is_own_conversation),
+        ("cotal_queue", "number", is_own_dm),
+    ):
+        source = found.scope if found.is_free else unclaimed
+        cursor.execute_many(
+            f"UPDATE {table} SET scope = ? WHERE {key} = ? AND scope = ?",
+            [
+                (scope if own else unclaimed, row, source)
+                for row, own in is_own.items()
+                if own != is_founder
+            ],
         )
+    return scope, found.scope if found.is_free and not is_founder else None
+
+
+def _unclaimed(old_scope: str) -> str:
+    return f"unclaimed {old_scope}"
 
 
 def note_format_1_owners(cursor: Cursor) -> None:
@@ -137,8 +182,7 @@ def note_format_1_owners(cursor: Cursor) -> None:
         positions.append((counts[scope], alias))
     cursor.execute_many("UPDATE cotal_scopes SET old_position = ? WHERE alias = ?", positions)
 
-    # A scope that two tenants have used has an address and two streams.
-    for scope in (scope for scope, count in counts.items() if count > 2):
+    for scope in (scope for scope, count in counts.items() if count >= _ALIASES_OF_TWO_TENANTS):
         streams = defaultdict(set)
         query = "SELECT context_id, details FROM cotal_turns WHERE scope = ?"
         for context_id, details in cursor.execute(query, [scope]):

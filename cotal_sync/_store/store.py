@@ -225,14 +225,24 @@ class Store:
             is_current = schema.version_of(cursor) == len(schema.MIGRATIONS)
             scope = scopes.find(cursor, owner) if is_current else None
         if scope is None:
-            with database.transaction(deadline, lock="schema") as cursor:
-                schema.migrate(cursor)
-                registration = scopes.register(cursor, owner)
-            self._on_registered(registration)
-            scope = registration.scope
+            scope = self._register(database, owner, deadline)
         alias = scopes.digest(owner.aliases[0])
         check = f"SELECT version, scope FROM cotal_schema, cotal_scopes WHERE alias = '{alias}'"
         return _Binding(owner, scope, check)
+
+    def _register(self, database: Database, owner: Owner, deadline: float) -> str:
+        with database.transaction(deadline, lock="schema") as cursor:
+            schema.migrate(cursor)
+            disputed = scopes.disputed_dms(cursor, owner)
+            registration = None if disputed else scopes.register(cursor, owner, {})
+        if registration is None:
+            assert owner.old_aliases
+            verdicts = owner.old_aliases.judge_dms(disputed)
+            # Asking the broker may have taken longer than the caller could wait.
+            with database.transaction(monotonic() + self._timeout, lock="schema") as cursor:
+                registration = scopes.register(cursor, owner, verdicts)
+        self._on_registered(registration)
+        return registration.scope
 
     def _database(self) -> Database:
         if self._shared is None:

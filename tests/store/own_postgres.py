@@ -28,6 +28,10 @@ class Server:
         """The mode "immediate" is a crash: nothing more is written."""
         self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
 
+    def log(self):
+        with open(f"{self._folder}/log", encoding="utf-8") as file:
+            return file.read()
+
     def _run(self, program, *arguments):
         command = [f"{self._programs}/{program}", *arguments, "-D", f"{self._folder}/data"]
         user = "postgres" if os.getuid() == 0 else None  # It refuses to run as root.

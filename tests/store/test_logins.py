@@ -1,16 +1,19 @@
 """Logins that share a URL, a name and a store share no rows, new or from 0.2.0."""
 
+import asyncio
 import contextlib
 import hashlib
+import json
 import math
 import re
 import sqlite3
 from pathlib import Path
 
+import nats
 import pytest
 
 import cotal_sync
-from tests.support import Seen, eventually, listen
+from tests.support import PATIENCE, Seen, listen
 from tests.support.tls import Certificates
 
 TENANTS = ("acme", "globex")
@@ -93,6 +96,20 @@ def test_rows_follow_a_login_to_a_wiped_broker_and_the_store_holds_no_token(
     assert b"secret" not in (tmp_path / "store.db").read_bytes()
 
 
+async def fill_dm_stream(mesh, tenant, bodies):
+    """Add messages that are for nobody, and return when the stream was created."""
+    client = await nats.connect(mesh.url, **as_user(tenant))
+    try:
+        reply = await client.request("$JS.API.STREAM.INFO.DM_main", timeout=PATIENCE)
+        stream = json.loads(reply.data)
+        subject = re.sub(r"[*>]", "nobody", stream["config"]["subjects"][0])
+        for body in bodies:
+            await client.request(subject, body, timeout=PATIENCE)
+        return stream["created"]
+    finally:
+        await client.close()
+
+
 def restore_two_logins(location, mesh, desk):
     """Load what 0.2.0 wrote, as if it had been written on this broker's port and streams."""
     is_postgres = location.startswith("postgresql://")
@@ -100,9 +117,13 @@ def restore_two_logins(location, mesh, desk):
     script = Path(__file__).with_name(name).read_text(encoding="utf-8")
     was = dict(re.findall(r"^-- (url|\w+'s stream): (.*)", script, re.MULTILINE))
     changes = [("servers", was["url"], mesh.url)]
+    blobs = map(bytes.fromhex, re.findall(r"[Xx]'?(7b[0-9a-f]+)'", script, re.IGNORECASE))
+    envelopes = [blob for blob in blobs if b"'s DM " in blob]
     for tenant in TENANTS:
-        endpoint = desk(mesh, ":memory:", **as_user(tenant)).start()
-        created = endpoint._sessions.running().base_engine.dm_stream_created
+        endpoint = desk(mesh, ":memory:", consume=False, **as_user(tenant)).start()
+        # The stream has the tenant's unread DMs where it had them, behind a question and an answer.
+        bodies = [b"", b"", *(body for body in envelopes if tenant.encode() in body)]
+        created = asyncio.run(fill_dm_stream(mesh, tenant, bodies))
         changes.append(("stream", was[f"{tenant}'s stream"], created))
         endpoint.stop()
     for kind, old, new in changes:
@@ -142,9 +163,9 @@ def test_the_rows_that_0_2_0_mixed_go_to_their_owners_whoever_comes_first(
         assert answers == [f"{tenant}'s answer"]
         dms[tenant] = endpoint.on_dm(Seen())
         endpoint.start().unicast(endpoint.id, "new")
-        eventually(lambda: "new" in dms[tenant].texts)  # noqa: B023
-    eventually(lambda: sorted(dms["acme"].texts) == ["acme's DM 0", "acme's DM 1", "new"])
-    assert dms["globex"].texts == ["new"]
+        dms[tenant].wait(3)
+    for tenant in TENANTS:
+        assert sorted(dms[tenant].texts) == [f"{tenant}'s DM 0", f"{tenant}'s DM 1", "new"]
     assert warnings["globex"].codes == (["rows-unclaimed"] if order[0] == "globex" else [])
     assert warnings["acme"] == []
 
