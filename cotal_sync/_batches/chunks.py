@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -103,14 +103,33 @@ def read_answers(reply: Delivery, most: int) -> tuple[Answers, Any]:
     return answers, values
 
 
-def fit(count: int, make: Callable[[int], Json], limit: int) -> tuple[int, Json, bytes]:
-    """How many of ``count`` items fit in ``limit`` bytes, at least one, and the part for those."""
+def write_content(part: Json) -> str:
+    """The members of an envelope that has only this part."""
+    if "arrow" not in part:
+        return f'"parts":[{jsontext.to_text(part)}]'
+    # Base64 holds nothing that JSON escapes, so a megabyte of it need not be searched for that.
+    head = jsontext.to_text({key: value for key, value in part.items() if key != "arrow"})
+    return f'"parts":[{head[:-1]},"arrow":"{part["arrow"]}"}}]'
+
+
+class Fitted(NamedTuple):
+    """A part that holds the first ``items`` of those that were offered, in ``size`` bytes."""
+
+    items: int
+    part: Json
+    content: str
+    size: int
+
+
+def fit(count: int, make: Callable[[int], Json], limit: int) -> Fitted:
+    """Make a part for as many of ``count`` items as fit in ``limit`` bytes, and at least one."""
     while True:
         part = make(count)
-        encoded = msgspec.json.encode(part) if "arrow" in part else jsontext.dump(part)
-        if len(encoded) <= limit or count <= 1:
-            return count, part, encoded
-        count = max(1, int(count * limit / len(encoded) * 0.9))
+        content = write_content(part)
+        size = len(content) if content.isascii() else len(jsontext.to_bytes(content))
+        if size <= limit or count <= 1:
+            return Fitted(count, part, content, size)
+        count = max(1, int(count * limit / size * 0.9))
 
 
 class ItemHandler:
@@ -176,7 +195,7 @@ class ItemHandler:
             fields = {"count": count, "seconds": seconds * count, "errors": failed}
             return make_part(ANSWERS, fields, values[: count - len(failed)])
 
-        return fit(done, make, chunk.limit)[1]
+        return fit(done, make, chunk.limit).part
 
     def _span_ends(self, count: int) -> list[int]:
         return list(range(count, 0, -1))

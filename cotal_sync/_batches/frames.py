@@ -6,7 +6,8 @@ None of those libraries is a dependency, so each is imported by name where it is
 from __future__ import annotations
 
 import importlib.util
-import io
+import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ LIBRARIES = ("pandas", "polars", "pyarrow")
 ANSWER = "answer"
 #: In an Arrow table's metadata, this says that the table stands for a single column.
 _IS_COLUMN = b"cotal-sync.column"
+_PLAIN_NUMBERS = re.compile(r"(u?int|float)\d+|bool")
 
 
 def load(module: str) -> Any:
@@ -55,31 +57,53 @@ def to_arrow(frame: Any) -> Any:
     """A frame as an Arrow table, without its index."""
     arrow = load("pyarrow")
     try:
-        if library_of(frame) == "pandas":
-            return arrow.Table.from_pandas(frame, preserve_index=False, nthreads=1)
-        return frame.to_arrow() if library_of(frame) == "polars" else arrow.table(frame)
+        if library_of(frame) != "pandas":
+            return frame.to_arrow() if library_of(frame) == "polars" else arrow.table(frame)
+        # preserve_index=False would also forget that the column labels are not text.
+        table = arrow.Table.from_pandas(frame.reset_index(drop=True), nthreads=1)
     except (arrow.ArrowException, OverflowError, TypeError) as error:
         raise TypeError(f"the frame cannot travel as Arrow: {error}") from error
+    # Every chunk repeats the descriptions of the columns, so leave out those that Arrow's own types
+    # make needless. The dtype is written anew, since pyarrow calls Arrow's decimals "object".
+    metadata = table.schema.pandas_metadata
+    metadata["columns"] = [
+        each | {"numpy_type": str(dtype)} if each["pandas_type"] == "decimal" else each
+        for each, dtype in zip(metadata["columns"], frame.dtypes, strict=True)
+        if not _PLAIN_NUMBERS.fullmatch(each["numpy_type"]) or each["pandas_type"] == "categorical"
+    ]
+    return table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 
 
 def from_arrow(table: Any, library: str) -> Any:
     """An Arrow table as a frame of a library, with the dtypes that ``to_arrow`` was given."""
     if library != "pandas":
         return load("polars").from_arrow(table) if library == "polars" else table
-    pandas, types = load("pandas"), load("pyarrow").types
-    frame = table.to_pandas(use_threads=False)
-    described = (table.schema.pandas_metadata or {}).get("columns", ())
-    held_objects = {each["field_name"] for each in described if each["numpy_type"] == "object"}
-    kinds = [dtype.kind for dtype in frame.dtypes]
+    pandas, arrow = load("pandas"), load("pyarrow")
+    metadata = table.schema.pandas_metadata
+    described = {each["field_name"]: each for each in (metadata or {}).get("columns", ())}
+    # pyarrow would infer a dtype for Python objects, fail on a nested Arrow dtype, and make floats
+    # of the integers beside a missing one. It converts nulls in the place of such columns.
+    own_columns = {}
     for number, field in enumerate(table.schema):
         column = table.column(number)
-        # Left to itself, pyarrow infers a dtype for Python objects, and turns integers into
-        # floats to make room for a missing value.
-        if field.name in held_objects:
-            frame.isetitem(number, pandas.Series(column.to_pylist(), dtype=object))
-        elif column.null_count and types.is_integer(field.type) and kinds[number] == "f":
-            dtype = str(field.type).replace("u", "U").replace("int", "Int")
-            frame.isetitem(number, pandas.array(column.to_pylist(), dtype=dtype))
+        description = described.get(field.name, {})
+        dtype = description.get("numpy_type", "")
+        if dtype.endswith("[pyarrow]"):
+            own_columns[number] = pandas.arrays.ArrowExtensionArray(column)
+        elif dtype == "object":
+            own_columns[number] = pandas.Series(column.to_pylist(), dtype=object)
+        elif column.null_count and arrow.types.is_integer(field.type):
+            nullable = str(field.type).replace("u", "U").replace("int", "Int")
+            own_columns[number] = pandas.array(column.to_pylist(), dtype=nullable)
+        else:
+            continue
+        description.update(numpy_type="object", pandas_type="empty", metadata=None)
+        table = table.set_column(number, field.name, arrow.nulls(len(table)))
+    if own_columns and metadata:
+        table = table.replace_schema_metadata({"pandas": json.dumps(metadata)})
+    frame = table.to_pandas(use_threads=False)
+    for number, values in own_columns.items():
+        frame.isetitem(number, values)
     return frame
 
 
@@ -125,10 +149,11 @@ def take(table: Any, positions: Sequence[int]) -> Any:
 
 def write_arrow(table: Any) -> str:
     """An Arrow table as text: its IPC stream, in base64."""
-    sink = io.BytesIO()
-    with load("pyarrow").ipc.new_stream(sink, table.schema) as writer:
+    arrow = load("pyarrow")
+    sink = arrow.BufferOutputStream()
+    with arrow.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return str(load("pybase64").b64encode_as_string(sink.getbuffer()))
+    return str(load("pybase64").b64encode_as_string(sink.getvalue()))
 
 
 def read_arrow(text: str) -> Any:

@@ -43,6 +43,11 @@ class ChunkSize:
     def count(self) -> int:
         return max(1, int(min(self._most, self._by_time, self._by_question, self._by_reply)))
 
+    @property
+    def is_known(self) -> bool:
+        """Whether any chunk has been answered."""
+        return self._by_reply != math.inf
+
     def note_question(self, count: int, size: int) -> None:
         self._by_question = 0.95 * self.limit * count / size
 

@@ -100,14 +100,19 @@ def make_frame(results: list[Result], items: Items) -> Any:
     library = items.library or frames.default_library()
     results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
     answered = [result for result in results if result.error is None]
-    #: For each item, the number of its result, and that of its answer among all the answers.
-    owners = [0] * items.count
-    rows: list[int | None] = [None] * items.count
+    # For each item: the number of its result, and the number of its answer among all the answers.
+    owners: list[int] = []
+    rows: list[int | None] = []
+    positions: list[int] = []
+    count = 0
     for number, result in enumerate(results):
-        for position in result.positions:
-            owners[position] = number
-    for row, position in enumerate(each for result in answered for each in result.positions):
-        rows[position] = row
+        length = len(result.positions)
+        owners += [number] * length
+        rows += [None] if result.error else range(count, count := count + length)
+        positions += result.positions
+    if positions != sorted(positions):  # A result has gaps where its task had failures.
+        order = sorted(range(len(positions)), key=positions.__getitem__)
+        owners, rows = [owners[n] for n in order], [rows[n] for n in order]
     answers = narwhals.from_native(_answer_frame(answered, rows, library), eager_only=True)
     answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
     errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]

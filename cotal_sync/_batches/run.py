@@ -218,8 +218,10 @@ class Run:
     def _window_size(self) -> int:
         if self._options.concurrency:
             return self._options.concurrency
-        # Each thread has a chunk to work on, and another that is on its way or waiting.
-        return min(MAX_WINDOW, 2 * self._holders.threads) or self._window.size
+        if self._chunk_size:
+            # Once chunks have their size, each thread has one to work on and one on its way.
+            return min(MAX_WINDOW, self._holders.threads * (2 if self._chunk_size.is_known else 1))
+        return self._window.size
 
     def _send_next(self) -> None:
         count = self._chunk_size.count if self._chunk_size else 1
@@ -267,15 +269,16 @@ class Run:
             if not values:
                 return 1, questions[0]
         fields = {"budget": size.seconds * _BUDGET, "limit": size.limit}
-        count, _, encoded = chunks.fit(
+        count, _, content, length = chunks.fit(
             len(values),
             lambda count: chunks.make_part(
                 chunks.CHUNK, fields | {"library": self.items.library}, values[:count]
             ),
             size.limit,
         )
-        size.note_question(count, len(encoded))
-        return count, f'"parts":[{encoded.decode()}]'
+        if count > 1:  # The size of a single item's chunk is mostly overhead.
+            size.note_question(count, length)
+        return count, content
 
     def _send(
         self, positions: Sequence[int], attempts: int, content: str, *, is_chunk: bool
@@ -338,7 +341,8 @@ class Run:
         if not answers.count:
             return
         if self._chunk_size:
-            self._chunk_size.note_reply(answers.count, reply._attempt.inbound.size, answers.seconds)
+            size = reply._attempt.inbound.size if answers.arrow is None else values.nbytes * 4 // 3
+            self._chunk_size.note_reply(answers.count, size + 1, answers.seconds)
         result.seconds = answers.seconds / answers.count
         result.positions = task.positions[: answers.count]
         result.values = values

@@ -1,0 +1,212 @@
+"""``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
+
+from decimal import Decimal
+
+import numpy
+import pandas
+import polars
+import polars.testing
+import pyarrow
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from cotal_sync import RemoteError
+
+DETAILS = ["error", "peer", "attempts", "seconds"]
+MAKERS = {"pandas": pandas.DataFrame, "polars": polars.DataFrame, "pyarrow": pyarrow.table}
+each_library = pytest.mark.parametrize("library", MAKERS)
+
+
+@pytest.fixture
+def run(mesh):
+    """Makes a batch of some items, for a worker that has this function."""
+
+    def run(function, items, **options):
+        mesh.connect("worker", role="scorer").on_frame(function, expose_errors=True, **options)
+        return mesh.endpoint("notebook").batch("scorer", items)
+
+    return run
+
+
+def _integers(bits, signed):
+    return st.integers(-(2 ** (bits - 1)) * signed, 2 ** (bits - signed) - 1)
+
+
+_NANOSECONDS = st.integers(-(2**62), 2**62)
+_WORDS = st.sampled_from(["low", "mid", "high"])
+_DECIMALS = st.integers(-(10**19), 10**19).map(lambda n: Decimal(n).scaleb(-3))
+_RECORDS = st.fixed_dictionaries({"n": _integers(64, True), "s": st.text()})
+#: Each Arrow type, with the values of a cell.
+ARROW_TYPES = {
+    **{getattr(pyarrow, f"int{n}")(): _integers(n, True) for n in (8, 16, 32, 64)},
+    **{getattr(pyarrow, f"uint{n}")(): _integers(n, False) for n in (8, 16, 32, 64)},
+    **{getattr(pyarrow, f"float{n}")(): st.floats(width=n, allow_nan=False) for n in (32, 64)},
+    **{pyarrow.timestamp(unit): st.integers(0, 2**32) for unit in ("s", "ms", "us")},
+    pyarrow.timestamp("ns", "Europe/Oslo"): _NANOSECONDS,
+    pyarrow.duration("ns"): _NANOSECONDS,
+    pyarrow.bool_(): st.booleans(),
+    pyarrow.string(): st.text(),
+    pyarrow.large_string(): st.text(),
+    pyarrow.binary(): st.binary(),
+    pyarrow.date32(): st.dates(),
+    pyarrow.time64("us"): st.times(),
+    pyarrow.decimal128(25, 3): _DECIMALS,
+    pyarrow.dictionary(pyarrow.int8(), pyarrow.string()): _WORDS,
+    pyarrow.list_(pyarrow.int64()): st.lists(_integers(64, True) | st.none(), max_size=3),
+    pyarrow.list_(pyarrow.int16(), 2): st.lists(_integers(16, True), min_size=2, max_size=2),
+    pyarrow.struct({"n": pyarrow.int64(), "s": pyarrow.string()}): _RECORDS,
+    pyarrow.null(): st.none(),
+}
+#: pandas' own dtypes, likewise. Its Arrow-backed ones are made from ``ARROW_TYPES``.
+PANDAS_TYPES = [
+    *((f"int{n}", _integers(n, True)) for n in (8, 16, 32, 64)),
+    *((f"uint{n}", _integers(n, False)) for n in (8, 16, 32, 64)),
+    *((f"float{n}", st.floats(width=n)) for n in (16, 32, 64)),
+    ("bool", st.booleans()),
+    ("Int64", _integers(64, True) | st.none()),
+    ("UInt8", _integers(8, False) | st.none()),
+    ("Float64", st.floats(allow_nan=False) | st.none()),
+    ("boolean", st.booleans() | st.none()),
+    ("str", st.text() | st.none()),
+    ("string", st.text() | st.none()),
+    ("datetime64[s]", st.integers(0, 2**32) | st.none()),
+    ("datetime64[ns, Europe/Oslo]", st.integers(0, 2**61) | st.none()),
+    ("timedelta64[ns]", _NANOSECONDS | st.none()),
+    ("period[M]", st.dates().map(str) | st.none()),
+    ("interval[int64, right]", st.integers(0, 99).map(lambda n: pandas.Interval(n, n + 1))),
+    (pandas.CategoricalDtype(["mid", "low", "high"], ordered=True), _WORDS | st.none()),
+    *(
+        (object, cells | st.none())
+        for cells in (st.text(), st.binary(), st.dates(), st.times(), st.booleans(), _DECIMALS)
+    ),
+    *((object, cells | st.none()) for cells in (_integers(64, True), _RECORDS)),
+    (object, st.lists(_integers(64, True) | st.none(), max_size=3)),
+]
+
+
+@st.composite
+def frames_of(draw, library):
+    """A frame with a column of every dtype."""
+    length = draw(st.integers(1, 12))
+
+    def cells(strategy):
+        # A few values, repeated: the columns are many, and the rows must span several chunks.
+        return (draw(st.lists(strategy, min_size=1, max_size=3)) * length)[:length]
+
+    table = pyarrow.table(
+        {str(kind): pyarrow.array(cells(s | st.none()), kind) for kind, s in ARROW_TYPES.items()}
+    )
+    if library == "pyarrow":
+        return table
+    if library == "polars":
+        enum = polars.Series("enum", cells(_WORDS), polars.Enum(["mid", "low", "high"]))
+        return polars.from_arrow(table).with_columns(enum)
+    frame = table.to_pandas(types_mapper=pandas.ArrowDtype)
+    own = {
+        f"{n} {dtype}": pandas.Series(cells(strategy), dtype=dtype)
+        for n, (dtype, strategy) in enumerate(PANDAS_TYPES)
+    }
+    labels = draw(st.permutations(range(length)))
+    return pandas.concat([frame, pandas.DataFrame(own)], axis=1).set_axis(labels)
+
+
+@each_library
+def test_frames_of_every_dtype_come_back_equal(mesh, library):
+    seen = []
+    mesh.connect("worker", role="scorer").on_frame(lambda frame: seen.append(frame) or frame)
+    caller = mesh.endpoint("notebook")
+
+    @settings(
+        max_examples=12,
+        phases=[Phase.generate],
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(frames_of(library))
+    def check(frame):
+        back = caller.batch("scorer", frame).to_frame()
+        assert type(seen[-1]) is type(back) is type(frame)
+        if library == "pandas":
+            assert list(seen[-1].dtypes) == list(frame.dtypes)
+            pandas.testing.assert_frame_equal(back.drop(columns=DETAILS), frame, check_exact=True)
+        elif library == "polars":
+            assert seen[-1].schema == frame.schema
+            polars.testing.assert_frame_equal(back.drop(DETAILS), frame, check_exact=True)
+        else:
+            assert seen[-1].schema == frame.schema
+            assert back.drop_columns(DETAILS).equals(frame)
+
+    check()
+
+
+@each_library
+def test_a_bad_row_costs_only_itself_and_leaves_integers_exact(run, library):
+    def score(frame):
+        return [2**60 + 1 // n + n for n in pyarrow.table(frame)["n"].to_pylist()]
+
+    numbers = [*range(2, 300), 0, *range(300, 400)]
+    batch = run(score, MAKERS[library]({"n": numbers}))
+    back = pyarrow.table(batch.to_frame()).to_pydict()
+    assert list(back) == ["answer", *DETAILS]
+    assert back["answer"] == [2**60 + n if n else None for n in numbers]
+    assert [n for n, error in enumerate(back["error"]) if error] == [298]
+    assert "ZeroDivisionError" in back["error"][298]
+    assert set(back["peer"]) == {"worker"} and set(back["attempts"]) == {1}
+    answers = batch.results()
+    assert isinstance(answers[298], RemoteError) and answers[0].data == 2**60 + 2
+
+
+def test_a_frame_larger_than_a_message_goes_in_few_calls_and_keeps_its_index(run):
+    calls = []
+    values = numpy.random.default_rng(1).random((20_000, 16))
+    frame = pandas.DataFrame(values, index=[f"row {n}" for n in range(20_000)])
+    back = run(lambda rows: calls.append(1) or rows[0] + rows[15], frame).to_frame()
+    assert frame.join(back)["answer"].equals(frame[0] + frame[15])
+    assert len(calls) < 30
+
+
+def test_a_function_that_sorts_or_drops_rows_gives_no_row_anothers_answer(run):
+    frame = pandas.DataFrame({"n": [None if n == 40 else -n for n in range(100)]})
+    back = run(lambda rows: rows.dropna().sort_values("n"), frame).to_frame()
+    assert back["n"].equals(frame["n"])
+    assert "returned 0 rows for 1" in back["error"][40]
+
+
+def test_a_frame_worker_takes_rows_from_any_caller_in_its_own_library(mesh, run):
+    rows = [{"a": n, "b": 0.5} for n in range(50)]
+    batch = run(lambda frame: frame.select(sum=polars.col("a") + 1), rows, library="polars")
+    assert [each.data for each in batch.results()] == [{"sum": n + 1} for n in range(50)]
+    caller = mesh.endpoint("notebook")
+    assert caller.ask_role("scorer", data={"a": 1}).data == {"sum": 2}
+    assert list(caller.batch("scorer", pandas.DataFrame(rows)).to_frame()["sum"][:2]) == [1, 2]
+
+
+@each_library
+def test_a_frame_goes_by_rows_to_a_worker_that_takes_none(mesh, library):
+    mesh.connect("worker", role="scorer").on_item(lambda row: row | {"peer": "mine"})
+    columns = {"a": [2**60 + 1, 2, 3], "b": ["x", "y", None]}
+    back = mesh.endpoint("notebook").batch("scorer", MAKERS[library](columns)).to_frame()
+    assert type(back) is type(MAKERS[library](columns))
+    back = pyarrow.table(back).to_pydict()
+    assert {name: back[name] for name in columns} == columns
+    assert (back["answer_peer"], back["peer"]) == (["mine"] * 3, ["worker"] * 3)
+
+
+@each_library
+def test_an_empty_frame_gives_an_empty_frame(run, library):
+    back = run(lambda frame: frame, MAKERS[library]({"a": []})).to_frame()
+    assert len(back) == 0 and pyarrow.table(back).column_names[:5] == ["answer", *DETAILS]
+
+
+def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
+    calls = []
+    with pytest.raises(TypeError, match="cannot travel as Arrow.*mixed"):
+        run(calls.append, pandas.DataFrame({"mixed": [1, "a"]})).results()
+    caller = mesh.endpoint("notebook")
+    with pytest.raises(TypeError, match=r"collect\(\)"):
+        caller.batch("scorer", polars.LazyFrame({"a": [1]}))
+    plain = mesh.peer("plain", "ok", role="plain")
+    with pytest.raises(ValueError, match=r"items\[200\]\['ratio'\]"):
+        caller.batch("plain", pandas.DataFrame({"ratio": [1.0] * 200 + [numpy.inf]})).results()
+    assert calls == list(plain.received) == []
