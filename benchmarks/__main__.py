@@ -1,9 +1,10 @@
 """Runs the workloads in interleaved rounds, each sample on a new broker, and prints a table."""
 
 import argparse
+from importlib.util import find_spec
 
 from benchmarks import table
-from benchmarks.processes import CELERY, NODE, OURS, prepare_node
+from benchmarks.processes import NODE, OURS, prepare_node
 from benchmarks.redis_server import celery_can_run
 from benchmarks.workloads import WORKLOADS
 
@@ -33,7 +34,8 @@ def main():
     if NODE.name not in without and not prepare_node():
         without.append(NODE.name)
     if not celery_can_run():
-        without.append(CELERY.name)
+        without.append("Celery")
+    without += [rival for rival in ("Dask", "joblib") if not find_spec(rival.lower())]
     print(table.HEAD)
     for workload in WORKLOADS:
         if not arguments.only or any(part in workload.name for part in arguments.only):

@@ -93,17 +93,6 @@ def rate_in_flight(spec, submit):
     return rate(spec["count"], lambda: keep_in_flight(spec["count"], submit))
 
 
-def rate_of_batch(spec, run):
-    """``run`` has the workers double each of some numbers, and returns the results in order."""
-
-    def run_and_check(count):
-        if run(range(count)) != [2 * number for number in range(count)]:
-            raise ValueError("a wrong result")
-
-    run_and_check(min(WARM_UP, spec["count"]))
-    return rate(spec["count"], lambda: run_and_check(spec["count"]))
-
-
 def latencies(count, call, warm_up=WARM_UP, pause=0):
     seconds = []
     for _ in range(warm_up + count):

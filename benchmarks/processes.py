@@ -18,6 +18,8 @@ class Contender(NamedTuple):
     module: str
     #: cotal_sync reads 64 KiB at a time, where asyncio's default is 256 KiB. A rival can too.
     read_size: int | None = None
+    #: For a batch: whether Celery uses chunks, or which of our ways is taken.
+    options: tuple = ()
 
 
 OURS = Contender("cotal_sync", "ours")
@@ -27,7 +29,12 @@ ASYNCIO_TUNED = Contender("asyncio nats-py, 64 KiB reads", "aio", 65536)
 WRAPPER = Contender("usual wrapper", "wrapper")
 WRAPPER_TUNED = Contender("usual wrapper, 64 KiB reads", "wrapper", 65536)
 NODE = Contender("Node", "node")
-CELERY = Contender("Celery group on Redis", "celery_group")
+CELERY = Contender("Celery group on Redis", "celery_tasks")
+CELERY_CHUNKS = Contender("Celery chunks, best size", "celery_tasks", options=("chunks",))
+DASK = Contender("Dask", "dask_cluster")
+JOBLIB = Contender("joblib", "joblib_pool")
+OURS_PLAIN = Contender("cotal_sync, on_task", "ours", options=("plain",))
+OURS_STORED = Contender("cotal_sync, with an id", "ours", options=("stored",))
 EVERYONE = (OURS, RAW, ASYNCIO, ASYNCIO_TUNED, WRAPPER, WRAPPER_TUNED, NODE)
 
 

@@ -1,13 +1,11 @@
 """How each kind of sample is run. ``scale`` shrinks the counts, for a quick look."""
 
-import contextlib
 import subprocess
 import sys
 import time
 
 from benchmarks.broker import Broker
-from benchmarks.processes import CELERY, OURS, ContenderProcess
-from benchmarks.redis_server import redis_server
+from benchmarks.processes import OURS, ContenderProcess
 
 _BEATS_A_SECOND = 500
 _LONG_TTL = 600
@@ -62,20 +60,6 @@ def round_trip(contender, scale, count):
             answerer.resume()
             with ContenderProcess(contender, "ask", asking) as asker:
                 return asker.read_report()
-
-
-def batch(contender, scale, count, workers):
-    """One process maps trivial items over some workers, each in a process of its own."""
-    with contextlib.ExitStack() as stack:
-        if contender is CELERY:
-            specs = [{"redis_port": stack.enter_context(redis_server())}] * (workers + 1)
-        else:
-            broker = stack.enter_context(Broker())
-            specs = [broker.make_inbox(f"bench{number}") for number in range(workers + 1)]
-        for spec in specs[1:]:
-            stack.enter_context(ContenderProcess(contender, "work", spec)).read_report()
-        spec = specs[0] | {"count": max(8, int(count * scale))}
-        return stack.enter_context(ContenderProcess(contender, "map_items", spec)).read_report()
 
 
 def heartbeats(contender, scale, peers, ttl=6, seconds=3):

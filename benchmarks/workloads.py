@@ -4,14 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks import scenarios, turns
+from benchmarks import batches, scenarios, turns
 from benchmarks.processes import (
     ASYNCIO,
     ASYNCIO_TUNED,
     CELERY,
+    CELERY_CHUNKS,
+    DASK,
     EVERYONE,
+    JOBLIB,
     NODE,
     OURS,
+    OURS_PLAIN,
+    OURS_STORED,
     RAW,
     WRAPPER,
     WRAPPER_TUNED,
@@ -88,13 +93,55 @@ SPEED = [
         EVERYONE,
         {WRAPPER: 1.5, NODE: 0.85},
     ),
+]
+
+_ITEMS = {"rate": "items/s"}
+
+BATCHES = [
     Workload(
-        "map_role, 5,000 items on 4 workers",
-        partial(scenarios.batch, count=5000, workers=4),
-        {"rate": "items/s"},
-        (OURS, CELERY),
-        {CELERY: 6},
+        "batch of 5,000 quick items",
+        partial(batches.sample, count=5000),
+        _ITEMS,
+        (OURS, OURS_STORED, OURS_PLAIN, CELERY_CHUNKS, CELERY, DASK, JOBLIB),
+        {CELERY_CHUNKS: 3},
         most_rounds=3,
+    ),
+    Workload(
+        "batch of a frame, 50,000 by 32",
+        partial(batches.sample, count=50_000, shape="numbers"),
+        _ITEMS,
+        (OURS, OURS_STORED, DASK, JOBLIB),
+        {DASK: 0.67},
+        most_rounds=3,
+    ),
+    Workload(
+        "batch of 100 items of 0.2 s",
+        partial(batches.sample, count=100, sleep=0.2),
+        {"share": "times the workers' own time"},
+        ceiling=1.1,
+        most_rounds=1,
+    ),
+    Workload(
+        "larger: 50,000 quick items",
+        partial(batches.sample, count=50_000),
+        _ITEMS,
+        (OURS, OURS_STORED, CELERY_CHUNKS, DASK, JOBLIB),
+        most_rounds=1,
+    ),
+    *(
+        Workload(
+            f"larger: {name}",
+            partial(batches.sample, count=count, shape=shape),
+            _ITEMS,
+            (OURS, DASK, JOBLIB),
+            most_rounds=1,
+        )
+        for name, count, shape in [
+            ("a frame of 500,000 by 32", 500_000, "numbers"),
+            ("a wide frame, 5,000 by 1,000", 5000, "wide"),
+            ("50,000 rows of text", 50_000, "text"),
+            ("50,000 ragged rows", 50_000, "ragged"),
+        ]
     ),
 ]
 
@@ -182,4 +229,4 @@ COST = [
     ),
 ]
 
-WORKLOADS = SPEED + SCALE + COST
+WORKLOADS = SPEED + BATCHES + SCALE + COST

@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from benchmarks import table
-from benchmarks.processes import CELERY, NODE, OURS, WRAPPER
+from benchmarks.processes import CELERY_CHUNKS, NODE, OURS, WRAPPER
 from benchmarks.redis_server import celery_can_run
 from benchmarks.workloads import Workload
 
 
-def contenders_in_a_short_run(workload):
+def contenders_in_a_short_run(workload, *more):
     options = ["--rounds=1", "--scale=0.01", "--without=Node", "--without=KiB", "--without=asyncio"]
     printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks", workload, *options],
+        [sys.executable, "-m", "benchmarks", workload, *options, *more],
         cwd=Path(__file__).parents[1],
         text=True,
     )
@@ -25,8 +25,9 @@ def test_a_short_run_prints_a_row_for_each_contender():
 
 
 def test_a_batch_runs_against_celery_where_that_is_installed():
-    rivals = [CELERY.name] if celery_can_run() else []
-    assert contenders_in_a_short_run("map_role") == ["cotal_sync", *rivals]
+    rivals = [CELERY_CHUNKS.name] if celery_can_run() else []
+    left_out = [f"--without={name}" for name in ("cotal_sync,", "group", "Dask", "joblib")]
+    assert contenders_in_a_short_run("5,000 quick", *left_out) == ["cotal_sync", *rivals]
 
 
 def test_a_miss_is_reported_as_a_miss_for_rates_and_for_times():

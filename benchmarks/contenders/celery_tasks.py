@@ -1,12 +1,13 @@
-"""A Celery group on Redis, with Celery's default settings."""
+"""Celery on Redis, as a group or in chunks, with Celery's default settings."""
 
 import os
 import warnings
+from functools import partial
 
 from celery import Celery, group, signals
 from celery.exceptions import SecurityWarning
 
-from benchmarks import job
+from benchmarks import batches, job
 
 
 def _app(spec):
@@ -16,11 +17,7 @@ def _app(spec):
     url = f"redis://127.0.0.1:{spec['redis_port']}/0"
     app = Celery("bench", broker=url, backend=url)
     app.conf.worker_redirect_stdouts = False
-
-    @app.task(name="double")
-    def double(number):
-        return 2 * number
-
+    app.task(name="double")(batches.double)
     return app
 
 
@@ -34,4 +31,12 @@ def work(spec):
 
 def map_items(spec):
     double = _app(spec).tasks["double"]
-    return job.rate_of_batch(spec, lambda items: group(map(double.s, items))().get(timeout=300))
+    if not spec.get("chunks"):
+        return batches.timed(spec, lambda items: group(map(double.s, items))().get(timeout=300))
+
+    def run(items, size):
+        chunks = double.chunks(zip(items), size)().get(timeout=300)
+        return [result for chunk in chunks for result in chunk]
+
+    samples = [batches.timed(spec, partial(run, size=size)) for size in batches.CELERY_CHUNKS]
+    return max(samples, key=lambda sample: sample["rate"])

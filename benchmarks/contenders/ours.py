@@ -1,12 +1,14 @@
 """cotal_sync, through its public API. Only the identity is set, so that the runner knows it."""
 
+import itertools
 import logging
 import threading
+from functools import partial
 
 import psutil
 
 import cotal_sync
-from benchmarks import job
+from benchmarks import batches, job
 
 
 def _endpoint(spec, **options):
@@ -92,19 +94,29 @@ def ask(spec):
 
 
 def work(spec):
-    worker = _endpoint(spec, role="doubler")
-    worker.on_task(lambda task: task.reply(data=2 * task.data))
+    worker = _endpoint(spec, role="doubler", store=spec["store"])
+    if "shape" in spec:
+        worker.on_frame(batches.score)
+    elif spec.get("plain"):
+        worker.on_task(lambda task: task.reply(data=2 * task.data))
+    else:
+        worker.on_item(partial(batches.double, sleep=spec.get("sleep", 0)))
     worker.start()
     job.ready()
 
 
 def map_items(spec):
-    mesh = _peer(spec)
+    mesh = _endpoint(spec, store=spec["store"]).start()
+    numbers = itertools.count()
 
     def run(items):
-        return [answer.data for answer in mesh.map_role("doubler", items, progress=False)]
+        name = f"run {next(numbers)}" if spec.get("stored") else None
+        batch = mesh.batch("doubler", items, id=name, progress=False)
+        if "shape" in spec:
+            return batch.to_frame()["answer"]
+        return [answer.data for answer in batch.results()]
 
-    return job.rate_of_batch(spec, run)
+    return batches.timed(spec, run)
 
 
 def read_roster(spec):
