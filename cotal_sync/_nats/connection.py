@@ -15,9 +15,8 @@ from typing import Any, cast
 
 from msgspec import Struct
 
-from cotal_sync._nats.client import Server, Socket
+from cotal_sync._nats.client import Callbacks, Server, Socket
 from cotal_sync._nats.frames import (
-    FrameReader,
     Metadata,
     OnMessage,
     parse_headers,
@@ -28,7 +27,6 @@ from cotal_sync._nats.frames import (
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
 from cotal_sync._nats.scope import Scope, Timer, end_of_turn, mark_retrieved, with_timeout
 from cotal_sync._nats.subjects import denied
-from cotal_sync._nats.tcp import read_info
 from cotal_sync.errors import (
     BrokerError,
     CotalError,
@@ -104,7 +102,7 @@ class Connection:
         self.refusal_owners: dict[str, OnRefusal] = {}
         self._inbox = f"{inbox_prefix}.{os.urandom(8).hex()}"
         self._numbers = itertools.count(1)
-        self._frames = FrameReader(self._on_line, report)
+        self._routes: dict[str, OnMessage] = {}
         self._subscriptions: dict[str, tuple[str, OnRefusal | None]] = {}
         self._requests: dict[str, tuple[str, OnReply]] = {}
         self._pongs: deque[asyncio.Future[None]] = deque()
@@ -112,12 +110,22 @@ class Connection:
         #: For each subscription that the broker may yet refuse, the pong that will confirm it.
         self._unconfirmed: deque[tuple[int, str]] = deque()
         self._pongs_heard = 0
-        self._keepalive = Keepalive(socket)
-        self._received = 0
+        self._keepalive = Keepalive(socket.transport)
         self._unwritten: list[bytes] = []
         self._call_last = end_of_turn()
-        self._on_info(socket.info)
-        socket.attach(self._on_bytes, self.close)
+        self._on_info(socket.transport.info)
+        self._has_later_info = False
+        socket.client.attach(
+            Callbacks(
+                routes=self._routes,
+                report=report,
+                on_ping=lambda: self._write(b"PONG\r\n"),
+                on_pong=self._on_pong,
+                on_info=self._on_info,
+                on_error=self._on_error,
+                on_lost=self.close,
+            )
+        )
         self.subscribe(f"{self._inbox}.r.*", self._on_reply)
         self._unconfirmed.clear()  # No limit refuses a connection's first subscription.
         self.scope.every(_PING_INTERVAL, self._check_alive)
@@ -129,7 +137,8 @@ class Connection:
 
     async def learn_limits(self) -> None:
         """Wait for the account's own limits, which the broker sends just after the login."""
-        if not self._received:
+        await asyncio.sleep(0)  # The read loop now parses what came together with the login's pong.
+        if not self._has_later_info:
             await self.flush()
 
     async def outlast_pulls(self) -> None:
@@ -167,7 +176,7 @@ class Connection:
         queue: str = "",
     ) -> str:
         sid = str(next(self._numbers))
-        self._frames.routes[sid] = on_message
+        self._routes[sid] = on_message
         self._subscriptions[sid] = subject, on_refusal
         if self._unconfirmed and self._unconfirmed[-1][0] == self._next_pong():
             # Some refusals name no subject. A ping between two subscriptions tells them apart.
@@ -193,7 +202,7 @@ class Connection:
         return sid
 
     def unsubscribe(self, sid: str) -> None:
-        self._frames.routes.pop(sid, None)
+        self._routes.pop(sid, None)
         if self._subscriptions.pop(sid, None):
             self._write(f"UNSUB {sid}\r\n".encode())
 
@@ -202,7 +211,7 @@ class Connection:
         if self._subscriptions.pop(sid, None):
             self._write(f"UNSUB {sid}\r\n".encode())
         drained = self.flush()
-        drained.add_done_callback(lambda _: self._frames.routes.pop(sid, None))
+        drained.add_done_callback(lambda _: self._routes.pop(sid, None))
         return drained
 
     def flush(self) -> asyncio.Future[None]:
@@ -273,7 +282,7 @@ class Connection:
             return
         self._write_out()
         self.closed = reason
-        self._frames.routes.clear()
+        self._routes.clear()
         self.socket.abort()
         self.scope.close()
         for callback in self._on_close:
@@ -290,10 +299,11 @@ class Connection:
 
     def _give_up_after(self, timeout: float, give_up: Callable[[], None]) -> Timer:
         """A reply may be queued behind a large snapshot, so any such backlog is read first."""
-        received = self._received
+        transport = self.socket.transport
+        received = transport.received
 
         def callback() -> None:
-            if self._received - received < BACKLOG:
+            if transport.received - received < BACKLOG:
                 give_up()
             else:
                 # The pong ends the backlog, but never comes if the link works only inwards.
@@ -326,30 +336,11 @@ class Connection:
             if not self.closed:
                 data = b"".join(frames)
                 self._keepalive.wrote(len(data))
-                self.socket.write(data)
-
-    def _on_bytes(self, data: bytes) -> None:
-        self._received += len(data)
-        try:
-            self._frames.feed(data)
-        except (ValueError, IndexError, RecursionError):
-            self.close("it sent something that is not the NATS protocol")
+                self.socket.transport.write(data)
 
     def _on_reply(self, subject: str, reply: str, headers: bytes, body: bytes) -> None:
         if request := self._requests.pop(subject, None):
             request[1](Reply(headers, body))
-
-    def _on_line(self, line: str) -> None:
-        if self.closed:
-            return
-        if line == "PONG":
-            self._on_pong()
-        elif line == "PING":
-            self._write(b"PONG\r\n")
-        elif line.startswith("INFO "):
-            self._on_info(read_info(line.encode("latin-1")))
-        elif line.startswith("-ERR"):
-            self._on_error(line[5:].strip("'"))
 
     def _on_pong(self) -> None:
         self._keepalive.answered()
@@ -362,6 +353,9 @@ class Connection:
             pong.set_result(None)
 
     def _on_info(self, info: dict[str, Any]) -> None:
+        if self.closed:
+            return
+        self._has_later_info = True
         if set(info.get("connect_urls") or ()) != set(self.info.get("connect_urls") or ()):
             self.on_cluster_change()
         self.info.update(info)
@@ -371,7 +365,7 @@ class Connection:
         for address in info.get("connect_urls") or ():
             if _NODE_ADDRESS.fullmatch(str(address)):
                 with contextlib.suppress(ValueError):
-                    nodes.append(self.socket.announced(address))
+                    nodes.append(self.socket.server.neighbour(address))
         random.shuffle(nodes)
         self.nodes = list(dict.fromkeys(nodes + self.nodes))
         if info.get("ldm") and not self.lame_duck:
@@ -379,6 +373,8 @@ class Connection:
             self.on_lame_duck()
 
     def _on_error(self, words: str) -> None:
+        if self.closed:
+            return
         if refusal := _REFUSAL.search(words):
             self._on_refusal(refusal[1].lower() == "publish", refusal[2])
         elif refusal := _REPLY_REFUSAL.search(words):
@@ -431,7 +427,7 @@ class Connection:
 
     def _check_alive(self) -> None:
         self._write_out()
-        if self._keepalive.is_alive(self._received, mid_frame=self._frames.mid_frame):
+        if self._keepalive.is_alive(mid_frame=self.socket.client.mid_frame):
             self.flush()
         else:
             self.close("it stopped answering pings")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cotal_sync._nats.client import Socket
+from cotal_sync._nats.transport import DialledTransport
 
 #: So many bytes between two looks may be a queue that an answer is waiting in.
 BACKLOG = 64 * 1024
@@ -18,8 +18,8 @@ class Keepalive:
     that a pause of our own process is not held against it either.
     """
 
-    def __init__(self, socket: Socket) -> None:
-        self._socket = socket
+    def __init__(self, transport: DialledTransport) -> None:
+        self._transport = transport
         #: Whether the last look found the ping waiting behind a transfer.
         self.congested = False
         self._written = 0
@@ -41,15 +41,15 @@ class Keepalive:
         self._silent_pings = 0
         self.congested = False
 
-    def is_alive(self, received: int, *, mid_frame: bool) -> bool:
+    def is_alive(self, *, mid_frame: bool) -> bool:
         """``received`` counts every byte so far, and ``mid_frame`` says that more are due."""
-        received += self._socket.incomplete
+        received = self._transport.received
         arrived = received - self._received
         self._received = received
         if not self._silent_pings:
             self._start_ping()
             return True
-        downloading = arrived > 0 and (mid_frame or self._socket.incomplete > 0)
+        downloading = arrived > 0 and mid_frame
         self.congested = self._is_uploading() or downloading or self._is_in_doubt(arrived)
         if not self.congested:
             self._silent_pings += 1
@@ -59,7 +59,7 @@ class Keepalive:
         self._silent_pings = 1
         self._doubts = 0
         self._ping_offset = self._written
-        self._unsent_before_ping = self._socket.unsent()
+        self._unsent_before_ping = self._transport.unsent()
         self._largest_before_ping = self._largest_write
         self._largest_write = 0
 
@@ -67,7 +67,7 @@ class Keepalive:
         """Bytes written after the ping do not count: a broken proxy can swallow any number."""
         earlier = self._unsent_before_ping
         after_ping = self._written - self._ping_offset
-        self._unsent_before_ping = max(0, self._socket.unsent() - after_ping)
+        self._unsent_before_ping = max(0, self._transport.unsent() - after_ping)
         return self._unsent_before_ping < earlier
 
     def _is_in_doubt(self, arrived: int) -> bool:

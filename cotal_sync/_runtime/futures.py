@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -38,24 +37,6 @@ def _take(ticket: list[bool]) -> bool:
         return False
 
 
-class _LazyCondition(new_rlock):  # type: ignore[misc, valid-type]
-    """A future's condition variable, which is only a lock until somebody waits.
-
-    A ``threading.Condition`` is slow to make, and nobody waits on most pipelined futures.
-    """
-
-    _waited_on: threading.Condition | None = None
-
-    def wait(self, timeout: float | None = None) -> bool:
-        self._waited_on = self._waited_on or threading.Condition(self)
-        return self._waited_on.wait(timeout)
-
-    def notify_all(self) -> None:
-        if self._waited_on:
-            self._waited_on.notify_all()
-            self._waited_on = None
-
-
 class _Future(Future[T]):
     """A standard future whose done-callbacks run on threads of their own."""
 
@@ -63,13 +44,7 @@ class _Future(Future[T]):
     may_cancel: Callable[[], bool] | None = None
 
     def __init__(self, callbacks: Executor[Future[None]]) -> None:
-        # As Future's own does, apart from the condition.
-        self._condition = _LazyCondition()
-        self._state = "PENDING"
-        self._result = None
-        self._exception = None
-        self._waiters = []
-        self._done_callbacks: list[Callable[[Future[T]], object]] = []
+        super().__init__()
         self._callback_threads = callbacks
         self._relay: Future[None] | None = None
         #: Taken by whichever comes first: the start of the work, or cancel().
@@ -87,13 +62,11 @@ class _Future(Future[T]):
         return not self.unstarted and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        if self._state != "FINISHED":
-            self._prepare_to_wait()
+        self._prepare_to_wait()
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._state != "FINISHED":
-            self._prepare_to_wait()
+        self._prepare_to_wait()
         return super().exception(timeout)
 
     def _prepare_to_wait(self) -> None:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-import io
 import logging
-import os
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -24,13 +22,6 @@ from cotal_sync._runtime.threads import (
 _log = logging.getLogger("cotal_sync")
 
 
-def _open_pipe() -> tuple[io.FileIO, io.FileIO]:
-    reader, writer = os.pipe()
-    os.set_blocking(reader, False)
-    os.set_blocking(writer, False)
-    return io.FileIO(reader, "r"), io.FileIO(writer, "w")
-
-
 class Portal:
     """An event loop on its own thread. Other threads reach it only through ``post``."""
 
@@ -42,15 +33,15 @@ class Portal:
         self._logs = logs.new_log_queue()
         with logs.diverted_to(self._logs):
             self._loop = EventLoop()
-        self._wake_reader, self._wake_writer = _open_pipe()
-        self._loop.add_reader(self._wake_reader.fileno(), self._on_wake)
+        # The loop's callbacks would otherwise keep some caller's context variables for good.
+        self._context = contextvars.Context()
         # After Ctrl-C the thread may or may not be coming. Whoever takes this owns the loop.
         self._claim = new_lock()
         try:
             self._thread = start_real_thread("cotal-loop", self._run)
         except BaseException:
             if self._claim.acquire(blocking=False):
-                self._close_loop()
+                self._loop.close()
             else:
                 self.close()
             raise
@@ -64,8 +55,8 @@ class Portal:
         if not self._woken:
             try:
                 self._woken = True
-                self._wake_writer.write(b"!")
-            except (OSError, ValueError):  # The pipe has been closed meanwhile.
+                self._loop.call_soon_threadsafe(self._run_calls, context=self._context)
+            except RuntimeError:  # The loop has been closed meanwhile.
                 return not self.closed
             except BaseException:  # Ctrl-C must not leave the loop marked as woken.
                 self._woken = False
@@ -88,18 +79,8 @@ class Portal:
         self._loop.disown_sockets()
         process.keep_forever(self)
 
-    def _on_wake(self) -> None:
-        # This runs after the writes that the calls queue, for which their callers are waiting.
-        self._loop.call_last(self._rearm)
-        self._run_calls()
-
-    def _rearm(self) -> None:
-        self._wake_reader.read(256)
-        self._woken = False
-        if self._calls:
-            self._run_calls()
-
     def _run_calls(self) -> None:
+        self._woken = False
         # Only those here now, so that busy callers cannot keep the loop from its sockets.
         for _ in range(len(self._calls)):
             function, args = self._calls.popleft()
@@ -119,17 +100,12 @@ class Portal:
                 self._loop.run_until_complete(self._wind_down())
             finally:
                 self.closed = True
-                self._close_loop()
+                self._loop.close()
                 self._ended.set()
 
     async def _wind_down(self) -> None:
         self._run_calls()
         await finish_other_tasks()
-
-    def _close_loop(self) -> None:
-        self._loop.close()
-        self._wake_writer.close()
-        self._wake_reader.close()
 
 
 class _SharedPortal:
@@ -143,7 +119,6 @@ class _SharedPortal:
 
     def enter(self) -> Portal:
         with self._lock:
-            # The loop's callbacks would otherwise keep this caller's context variables for good.
             self._portal = self._portal or contextvars.Context().run(Portal)
             self._users += 1
             return self._portal

@@ -44,10 +44,10 @@ class Dialer(NamedTuple):
     async def _open(self, stack: contextlib.AsyncExitStack) -> Socket:
         untried = [self.url, *self.others]
         while True:
-            socket = Socket(Server(untried.pop(0)))
+            socket = Socket(Server(untried.pop(0)), self.login)
             stack.push_async_callback(_wait_closed, socket)
             try:
-                await socket.open(self.login, _NODE_TIMEOUT if untried else _TIMEOUT)
+                await socket.open(_NODE_TIMEOUT if untried else _TIMEOUT)
             except BrokerUnreachableError:
                 if not untried:
                     raise

@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from cotal_sync._nats.client import Login
+from cotal_sync._nats.tls import Tls
 from cotal_sync._wire import jsontext, names, registry
 from cotal_sync._wire.credentials import parse_creds
 from cotal_sync._wire.names import Space
@@ -447,9 +448,9 @@ class LocalMesh:
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE
         if creds is None:
-            return Dialer(self.url, Login("local-mesh", tls, **self._secrets))  # type: ignore[arg-type]
+            return Dialer(self.url, Login("local-mesh", Tls(tls), **self._secrets))  # type: ignore[arg-type]
         credential = parse_creds(creds)
         assert credential.key
         return Dialer(
-            self.url, Login("local-mesh", tls, jwt=credential.jwt, sign=credential.key.sign)
+            self.url, Login("local-mesh", Tls(tls), jwt=credential.jwt, sign=credential.key.sign)
         )

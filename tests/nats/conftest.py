@@ -1,6 +1,7 @@
 import pytest
 
 from cotal_sync._nats.client import Login, Server
+from cotal_sync._nats.tls import Tls
 from cotal_sync.testing._broker import free_port
 from tests.support import PATIENCE
 from tests.support.tls import Certificates
@@ -25,4 +26,4 @@ def listener(request, make_mesh, certificates):
         config = {"websocket": where | (config or {"no_tls": True})}
     mesh = make_mesh(token="s3cret", config=config)
     url = f"{scheme}://127.0.0.1:{port if 'websocket' in config else mesh.port}"
-    return mesh, Server(url), Login("a", secure and certificates.context, token="s3cret")
+    return mesh, Server(url), Login("a", Tls(secure and certificates.context), token="s3cret")

@@ -5,6 +5,8 @@ import gc
 import json
 import re
 import socket
+import ssl
+import struct
 import sys
 import threading
 import time
@@ -13,8 +15,9 @@ import psutil
 import pytest
 
 import cotal_sync
-from cotal_sync._nats import tcp
-from cotal_sync._nats.client import Login, Server, Socket
+from cotal_sync._nats import transport
+from cotal_sync._nats.client import Socket
+from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import poll
 from cotal_sync.errors import (
     AuthenticationError,
@@ -120,22 +123,31 @@ def test_a_shared_secret_works_in_a_link_and_a_wrong_one_is_named(make_mesh, log
             cotal_sync.connect(name="a", servers=mesh.url, **wrong)
 
 
-def test_a_refusal_is_recognised_when_a_reset_overtakes_it(mesh, proxy, monkeypatch):
-    feed_data = asyncio.StreamReader.feed_data
-
-    def feed_and_reset(reader, data):
-        feed_data(reader, data)
-        if b"-ERR" in data:
-            reader.set_exception(ConnectionResetError())
-
-    monkeypatch.setattr(asyncio.StreamReader, "feed_data", feed_and_reset)
-    for words, error in [
+@pytest.mark.parametrize("after_connect", [False, True])
+@pytest.mark.parametrize(
+    ("words", "error"),
+    [
         (b"Authorization Violation", AuthenticationError),
         (b"User Authentication Expired", CredentialExpiredError),
-    ]:
-        proxy.to_client = lambda frame, words=words: frame.op != "PONG" or b"-ERR '%b'\r\n" % words
+    ],
+)
+def test_a_refusal_is_recognised_when_a_reset_follows_it(words, error, after_connect):
+    greeting = b'INFO {"auth_required":true}\r\n'
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def refuse():
+            with listener.accept()[0] as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                time.sleep(0.02)  # A reset during the client's connect() would hide everything.
+                if after_connect:
+                    client.sendall(greeting)
+                    time.sleep(0.05)
+                client.sendall(greeting * (not after_connect) + b"-ERR '%b'\r\n" % words)
+
+        threading.Thread(target=refuse, daemon=True).start()
         with pytest.raises(error):
-            mesh.connect("a", servers=proxy.url)
+            cotal_sync.connect(name="a", servers=f"127.0.0.1:{listener.getsockname()[1]}")
 
 
 def test_creds_for_an_open_broker_are_a_mistake_that_is_named(mesh):
@@ -170,7 +182,7 @@ def test_required_tls_refuses_a_plain_broker_and_sends_it_nothing(
     mesh, proxy, certificates, monkeypatch
 ):
     # A broker that is slow to greet would be offered a TLS handshake.
-    monkeypatch.setattr(tcp, "_TLS_FIRST_AFTER", PATIENCE)
+    monkeypatch.setattr(transport, "_TLS_FIRST_AFTER", PATIENCE)
     link = f"://hunter2@127.0.0.1:{proxy.port}/main"
     for scheme, options in [
         ("cotals", {}),
@@ -245,23 +257,36 @@ def test_a_ping_that_overtakes_the_logins_pong_does_not_fail_the_login(mesh, pro
     assert proxy.connections == 1
 
 
-@pytest.mark.parametrize("broken_by", ["us", "the broker"])
-def test_a_link_that_breaks_under_writes_is_lost_in_silence(listener, caplog, broken_by):
+async def opened(server, login):
+    link = Socket(server, login)
+    await link.open(PATIENCE)
+    return link
+
+
+async def assert_lost(conn):
+    assert await poll(lambda: conn.closed, time.monotonic() + PATIENCE)
+    assert await conn.socket.wait_closed(time.monotonic() + PATIENCE)
+
+
+@pytest.mark.parametrize("broken_by", ["us", "the broker", "a reset"])
+def test_a_connection_that_breaks_under_writes_is_lost_in_silence(listener, caplog, broken_by):
     mesh, server, login = listener
-    # aiohttp writes for wss, and on older Pythons sees a break only on the loop's next turn.
-    burst = 1 if server.url.startswith("wss") else 10
 
     async def write_until_lost():
-        link, lost = Socket(server), []
-        await link.open(login, PATIENCE)
-        link.attach(lambda data: None, lost.append)
-        {"us": link._cut, "the broker": mesh.kill}[broken_by]()
-        while not lost:
-            for _ in range(burst):
-                link.write(b"PING\r\n")
+        link = await opened(server, login)
+        conn = Connection(link, "_INBOX", pytest.fail)
+        if broken_by == "a reset":
+            # A process that dies with bytes unread resets its connections.
+            mesh.freeze()
+            conn.flush()
+            await asyncio.sleep(0.05)
+        (link.transport.abort if broken_by == "us" else mesh.kill)()
+        deadline = time.monotonic() + PATIENCE
+        while not conn.closed and time.monotonic() < deadline:
+            for _ in range(10 * (broken_by != "a reset")):
+                link.transport.write(b"PING\r\n")
             await asyncio.sleep(0)
-        link.abort()
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
+        await assert_lost(conn)
 
     asyncio.run(write_until_lost())
     gc.collect()  # asyncio logs a task's unseen failure when it frees the task.
@@ -269,82 +294,76 @@ def test_a_link_that_breaks_under_writes_is_lost_in_silence(listener, caplog, br
     assert not sockets_to(int(server.url.rpartition(":")[2]))
 
 
-def test_a_link_that_is_reset_is_lost(listener):
-    mesh, server, login = listener
-
-    async def lose():
-        link, lost = Socket(server), []
-        await link.open(login, PATIENCE)
-        link.attach(lambda data: None, lost.append)
-        # A process that dies with bytes unread resets its connections.
-        mesh.freeze()
-        link.write(b"PING\r\n")
-        await asyncio.sleep(0.05)
-        mesh.kill()
-        assert await poll(lambda: lost, time.monotonic() + PATIENCE)
-        link.abort()
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
-
-    asyncio.run(lose())
-
-
 def test_a_broker_that_dies_during_the_login_fails_it(listener):
-    """Old nats-py goes on to read such a link, and would never yield to the loop."""
     mesh, server, login = listener
-
-    class ToADyingBroker(Socket):
-        async def _log_in(self, login):
-            self._client._transport.write = lambda data: None
-            asyncio.get_running_loop().call_later(0.05, mesh.kill)
-            await super()._log_in(login)
 
     async def fail():
-        link = ToADyingBroker(server)
+        link = Socket(server, login)
+        link.transport.write = lambda data: mesh.kill()
         with pytest.raises(BrokerUnreachableError, match="hung up during the login"):
-            await link.open(login, PATIENCE)
+            await link.open(PATIENCE)
         assert await link.wait_closed(time.monotonic() + PATIENCE)
 
-    began = time.monotonic()
     asyncio.run(fail())
-    # pytest's timeout would end only the task that spins, and the rest would then pass.
-    assert time.monotonic() - began < PATIENCE
 
 
-def test_a_link_that_breaks_just_after_the_login_is_lost(listener):
-    _, server, login = listener
-
+def test_a_connection_that_breaks_just_after_the_login_is_lost(listener):
     async def lose():
-        link, lost = Socket(server), []
-        await link.open(login, PATIENCE)
-        link._cut()
-        await asyncio.wait([link._client._reading_task], timeout=PATIENCE)
-        link.attach(lambda data: None, lost.append)
-        assert await poll(lambda: lost, time.monotonic() + PATIENCE)
-        link.abort()
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
+        link = await opened(*listener[1:])
+        link.transport.abort()
+        await asyncio.sleep(0.01)
+        await assert_lost(Connection(link, "_INBOX", pytest.fail))
 
     asyncio.run(lose())
 
 
-def test_bytes_that_arrive_just_before_attaching_come_once_and_end_nothing(mesh):
-    async def attach():
-        link, received, lost = Socket(Server(f"nats://127.0.0.1:{mesh.port}")), [], []
-        await link.open(Login("a"), PATIENCE)
-        await asyncio.sleep(0)  # nats-py is now waiting to read.
-        link._protocol.data_received(b"+OK\r\n")
-        link.attach(received.append, lost.append)
-        link.write(b"PING\r\n")
-        await poll(lambda: lost or b"PONG" in b"".join(received), time.monotonic() + PATIENCE)
-        await asyncio.sleep(0.01)
-        assert (lost, b"".join(received).count(b"+OK")) == ([], 1)
-        link.abort()
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
-
-    asyncio.run(attach())
-
-
-def test_a_refused_login_is_an_error_and_nothing_in_the_log(listener, caplog):
+def test_a_refused_login_is_an_error_and_nothing_in_the_log(listener, certificates, caplog):
     _, server, login = listener
+    tls = login.tls.required and certificates.context
     with pytest.raises(AuthenticationError):
-        cotal_sync.connect(name="a", servers=server.url, tls=login.tls, token="wrong")
+        cotal_sync.connect(name="a", servers=server.url, tls=tls, token="wrong")
     assert not caplog.records
+
+
+@pytest.mark.parametrize("garbage", [b"MSG a 1 x\r\n", b"INFO {\r\n", b"INFO 1\r\n"])
+def test_a_connection_that_brings_garbage_is_replaced(mesh, proxy, garbage):
+    peer = mesh.connect("a", servers=proxy.url, timeout=PATIENCE)
+    proxy.to_client = lambda frame: frame.connection > 0 or garbage
+    assert peer.multicast("general", "hi").seq == 1
+    assert reconnects(peer) == 1
+
+
+def test_odd_subjects_and_headers_from_a_peer_are_harmless(listener):
+    _, server, login = listener
+    odd = ["a.\f7", "a.b\vc", "a.\r1", "a.\xff"]
+
+    async def exchange():
+        conn = Connection(await opened(server, login), "_INBOX", pytest.fail)
+        seen = []
+        await conn.subscribe_confirmed("a.*", lambda *message: seen.append(message), pytest.fail)
+        sent = [
+            (subject, reply, headers, b"body")
+            for subject in odd
+            for reply in ("", subject)
+            for headers in (b"", b"NATS/1.0 \xff", b"NATS/1.0\r\nStatus: 404\r\n\r\n")
+        ]
+        for subject, reply, headers, body in sent:
+            conn.publish(subject, body, reply, headers)
+        await conn.flush()
+        assert (seen, conn.closed) == (sent, None)
+        conn.close()
+        await assert_lost(conn)
+
+    asyncio.run(exchange())
+
+
+def test_reconnects_share_one_load_of_the_systems_authorities(make_mesh, certificates, monkeypatch):
+    mesh = make_mesh(config={"tls": certificates.config})
+    loads = []
+    monkeypatch.setattr(
+        ssl, "create_default_context", lambda: loads.append(1) or certificates.context
+    )
+    peer = mesh.connect("a", tls=True)
+    for _ in range(3):
+        peer.reconnect()
+    assert (reconnects(peer), len(loads)) == (3, 1)

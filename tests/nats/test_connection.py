@@ -11,7 +11,7 @@ from tests.support.scripted import ScriptedSocket, on_a_loop
 
 
 @on_a_loop
-async def test_the_frames_of_one_turn_share_one_write():
+async def test_the_frames_of_one_burst_share_one_write():
     socket = ScriptedSocket()
     await socket.lines()
     socket.conn.publish("a", b"1")
@@ -62,21 +62,17 @@ async def test_a_subscription_is_refused_at_once_or_later():
     assert (await socket.lines())[-1] == ["UNSUB", sid]
 
 
-@pytest.mark.parametrize(
-    ("data", "reason"),
-    [(b"-ERR 'Stale Connection'\r\n", "Stale Connection"), (b"MSG a 1 x\r\n", "not the NATS")],
-)
 @on_a_loop
-async def test_everything_ends_with_the_connection(data, reason):
+async def test_everything_ends_with_the_connection():
     socket, closes = ScriptedSocket(), []
     conn = socket.conn
     conn.on_close(lambda: closes.append(conn.closed))
     waiting = [conn.request("a"), conn.flush()]
     task = conn.scope.spawn(asyncio.sleep(3600))
-    socket.feed(data)
-    socket.lose("a second reason")
+    socket.feed(b"-ERR 'Stale Connection'\r\n")
+    conn.close("a second reason")
     for future in [*waiting, conn.flush()]:
-        with pytest.raises(NotConnectedError, match=reason):
+        with pytest.raises(NotConnectedError, match="Stale Connection"):
             await future
     with pytest.raises(NotConnectedError):
         conn.request("a")

@@ -1,14 +1,16 @@
+import asyncio
+from functools import partial
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
 from cotal_sync._nats import frames
+from cotal_sync._nats.client import Callbacks, NatsClient
 
 # A broker passes on any bytes in a subject, other than those that end a word.
-subjects = st.binary(min_size=1, max_size=12).map(
-    lambda raw: raw.translate(None, b" \t\r\n") or b"s"
-)
+subjects = st.binary(min_size=1, max_size=12).map(lambda raw: raw.translate(None, b" \t\n") or b"s")
 messages = st.tuples(
     subjects, st.just(b"") | subjects, st.binary(max_size=30), st.binary(max_size=30)
 )
@@ -21,16 +23,32 @@ def on_the_wire(subject, reply, headers, body):
 
 
 def read(chunks, route=None):
+    """What the client's parser passes on, as subscription 1 and the other callbacks see it."""
     seen = []
 
     def record(subject, reply, headers, body):
         seen.append((subject.encode("latin-1"), reply.encode("latin-1"), headers, body))
 
-    reader = frames.FrameReader(seen.append, seen.append)
-    reader.routes["1"] = route or record
-    for chunk in chunks:
-        reader.feed(chunk)
+    async def parse():
+        client = NatsClient(None)
+        ping, pong = (partial(seen.append, line) for line in ("PING", "PONG"))
+        routes = {"1": route or record, "7": lambda *_: seen.append("misrouted")}
+        client.attach(Callbacks(routes, seen.append, ping, pong, *[seen.append] * 3))
+        for chunk in chunks:
+            await client.parser.parse(chunk)
+
+    asyncio.run(parse())
     return seen
+
+
+@pytest.mark.parametrize("odd", [b"a\fb", b"a\f7", b"a\v", b"\f", b"a\r7", b"\xff", b"7"])
+def test_an_odd_subject_arrives_unchanged_at_its_own_subscription(odd):
+    sent = [
+        (subject, reply, headers, b"x 5\r\n")
+        for subject, reply in [(odd, b""), (odd, odd), (b"a", odd)]
+        for headers in (b"", b"NATS/1.0 \xff")
+    ]
+    assert read(on_the_wire(*one) for one in sent) == sent
 
 
 @given(st.lists(messages | st.just("PING"), max_size=6), st.integers(1, 60))

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import cotal_sync
-from cotal_sync._nats import connection, tcp
+from cotal_sync._nats import connection, transport
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
 from cotal_sync._runtime.eventloop import EventLoop
 from cotal_sync.errors import BrokerUnreachableError, TlsError
@@ -17,9 +17,9 @@ from tests.support.scripted import ScriptedSocket, on_a_loop
 
 
 class Link:
-    """A stand-in for a socket, whose queues the test sets before each look."""
+    """A stand-in for a transport, whose queues the test sets before each look."""
 
-    incomplete = 0
+    received = 0
     stuck = 0
 
     def unsent(self):
@@ -29,7 +29,8 @@ class Link:
         keepalive = Keepalive(self)
         keepalive.wrote(wrote)
         for look in range(50):
-            if not keepalive.is_alive(look * arrives, mid_frame=mid_frame):
+            self.received = look * arrives
+            if not keepalive.is_alive(mid_frame=mid_frame):
                 return look
             self.stuck = max(0, self.stuck - drains)
             keepalive.wrote(writes)
@@ -94,7 +95,7 @@ def test_a_link_that_carries_only_the_brokers_bytes_is_replaced(mesh, proxy, mon
 
 def test_the_socket_reports_an_upload_as_it_drains(mesh, proxy):
     peer = mesh.connect("a", servers=proxy.url, timeout=PATIENCE)
-    link = peer._sessions.running().base_engine.connections.conn.socket
+    link = peer._sessions.running().base_engine.connections.conn.socket.transport
     proxy.stall("up")
     peer.futures.multicast("general", "this one stops the proxy from reading")
     sending = peer.futures.multicast("general", "x" * 1_000_000)
@@ -155,7 +156,7 @@ def test_a_tls_first_broker_that_hangs_up_on_a_plain_client_is_named(make_mesh, 
 
 def test_a_slow_plain_greeting_is_not_taken_for_a_tls_fault(make_mesh, certificates, monkeypatch):
     mesh = make_mesh(config={"tls": certificates.config})
-    monkeypatch.setattr(tcp, "_TLS_FIRST_AFTER", 0)
+    monkeypatch.setattr(transport, "_TLS_FIRST_AFTER", 0)
     heard = Seen()
 
     def pump(source, sink):

@@ -62,18 +62,22 @@ def url_of(listener):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-def test_a_dial_is_cancelled_at_each_turn_of_a_loop_that_then_ends(listener, caplog, host):
+def test_a_dial_is_cancelled_at_each_step_of_a_loop_that_then_ends(listener, caplog, host):
     _, server, login = listener
     server = Server(server.url.replace("127.0.0.1", host), "127.0.0.1")
 
-    async def cancel_after(turns):
-        link = Socket(server, tls_first=turns % 2 == 1)
-        opening = asyncio.create_task(link.open(login, PATIENCE))
-        for _ in range(turns):
+    async def dial():
+        link = Socket(server, login)
+        await link.open(PATIENCE)
+        return link
+
+    async def cancel_after(steps):
+        login.tls.handshake_first = steps % 2 == 1
+        opening = asyncio.create_task(dial())
+        for _ in range(steps):
             await asyncio.sleep(0.0005)
         if not opening.cancel():
-            opening.result()
-            link.abort()
+            opening.result().abort()
         await finish_other_tasks()
         return not opening.cancelled()
 
@@ -81,9 +85,9 @@ def test_a_dial_is_cancelled_at_each_turn_of_a_loop_that_then_ends(listener, cap
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ResourceWarning)
         # It goes on until a dial gets through, so that every step has been interrupted.
-        for turns in (*range(30), *range(30, 30_000, 7)):
+        for steps in (*range(30), *range(30, 30_000, 7)):
             loop = EventLoop()
-            connected = loop.run_until_complete(cancel_after(turns))
+            connected = loop.run_until_complete(cancel_after(steps))
             loop.close()
             port = int(server.url.rpartition(":")[2])
             links = psutil.Process().net_connections()

@@ -6,6 +6,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
+import psutil
 import pytest
 
 from cotal_sync import CotalEndpoint, UsageError
@@ -133,12 +134,8 @@ def test_ctrl_c_before_the_loop_thread_exists_leaves_no_socket(monkeypatch):
         unstarted.append(thread)
         raise KeyboardInterrupt
 
+    before = psutil.Process().num_fds()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(threading.Thread, "start", be_interrupted)
         Portal()
-    portal = unstarted[0]._target.__self__
-    assert (
-        portal._loop.is_closed(),
-        portal._wake_reader.closed,
-        portal._wake_writer.closed,
-    ) == (True, True, True)
+    assert unstarted and psutil.Process().num_fds() <= before

@@ -1,9 +1,10 @@
 """A connection whose broker is the test, for frames that a real one sends only rarely."""
 
 import asyncio
+import contextlib
 import functools
 
-from cotal_sync._nats.client import Server
+from cotal_sync._nats.client import NatsClient, Server
 from cotal_sync._nats.connection import Connection
 
 
@@ -16,26 +17,30 @@ def on_a_loop(test):
 
 
 class ScriptedSocket:
-    """The socket under ``conn``, which records what is written and is fed by the test."""
+    """A stand-in for the socket and transport under ``conn``, with the real client and parser.
+
+    It records what is written, and is fed by the test.
+    """
 
     server = Server("nats://scripted")
 
     def __init__(self, **info):
         self.info = {"jetstream": True} | info
         self.aborted = False
-        self.incomplete = 0
+        self.received = 0
+        self.mid_message = False
         self.stuck = 0
         self.writes = []
         self.reported = []
         self.write = self.writes.append
+        self.transport = self
+        self.client = NatsClient(self)
         self.conn = Connection(self, "_INBOX", self.reported.append)
 
-    def attach(self, on_bytes, on_lost):
-        self.feed = on_bytes
-        self.lose = on_lost
-
-    def announced(self, address):
-        return Server(f"nats://{address}")
+    def feed(self, data):
+        self.received += len(data)
+        with contextlib.suppress(StopIteration):  # Parsing never waits, so one step ends it.
+            self.client.parser.parse(data).send(None)
 
     def unsent(self):
         return self.stuck

@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from cotal_sync._nats.tcp import is_address
+from cotal_sync._nats.transport import is_address
 
 _PEM = serialization.Encoding.PEM
 

@@ -12,6 +12,7 @@ from functools import partial
 from cotal_sync._engine.context import Context
 from cotal_sync._nats.client import Login
 from cotal_sync._nats.scope import Condition, with_timeout
+from cotal_sync._nats.tls import Tls
 from cotal_sync._rules import backoff
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.identity import check_successor
@@ -44,6 +45,7 @@ class CredentialRefresher:
 
     def __init__(self, ctx: Context, source: Source | None) -> None:
         self._ctx = ctx
+        self._tls = Tls(ctx.settings.connect_options.tls)
         self._source = source
         #: A successor that has been fetched, and not yet accepted by a broker.
         self._next: Credential | None = None
@@ -95,7 +97,7 @@ class CredentialRefresher:
         if credential is None:
             return Login(
                 name,
-                connect_options.tls,
+                self._tls,
                 connect_options.user,
                 connect_options.password,
                 connect_options.token,
@@ -106,7 +108,7 @@ class CredentialRefresher:
             token = credential.jwt
         signer = connect_options.sentinel or credential
         sign = signer.key.sign if signer.key else None
-        return Login(name, connect_options.tls, token=token, jwt=signer.jwt, sign=sign)
+        return Login(name, self._tls, token=token, jwt=signer.jwt, sign=sign)
 
     def accepted(self, credential: Credential | None) -> None:
         self._suspect = False

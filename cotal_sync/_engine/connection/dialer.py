@@ -21,7 +21,6 @@ class Dialer:
         self._refresher = refresher
         self._given = [Server(url) for url in ctx.settings.connect_options.servers]
         self._servers = list(self._given)
-        self._tls_first = False
 
     def learn_from(self, conn: Connection) -> None:
         """Note the cluster's present nodes, and put the one that we were on at the end."""
@@ -69,11 +68,10 @@ class Dialer:
         raise telling
 
     async def _open(self, server: Server, login: Login, timeout: float) -> Connection:
-        socket = Socket(server, tls_first=self._tls_first)
-        await socket.open(login, timeout)
-        self._tls_first = socket.tls_first
+        socket = Socket(server, login)
+        await socket.open(timeout)
         try:
-            check_broker(server.url, socket.info.get("version"))
+            check_broker(server.url, socket.transport.info.get("version"))
         except ConnectError:
             socket.abort()
             raise
