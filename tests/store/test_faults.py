@@ -136,8 +136,7 @@ def test_a_full_disk_says_so_and_costs_no_message(mesh, tmp_path):
 
     def limit_pages(count):
         """SQLite gives the same error at this limit as when the disk is full."""
-        with store.transaction() as tx:
-            tx.execute(f"PRAGMA max_page_count = {count}")
+        store.write(lambda tx: tx.execute(f"PRAGMA max_page_count = {count}"))
 
     limit_pages(1)
     bob.receive(PATIENCE).reply("x" * 100_000)
