@@ -13,6 +13,8 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
+from attrs import define
+
 from cotal_sync._runtime.fork_gate import delay_forks, unpatched
 from cotal_sync._runtime.threads import Waiter, is_green
 from cotal_sync._store import schema, scopes
@@ -28,6 +30,9 @@ _LEAST_TIME = 0.5
 #: Seconds past the deadline in which a helper thread may still report the true cause.
 _GRACE = 0.2
 _LONGEST_PAUSE = 0.25
+#: Seconds for which a failed write is reported even though others have worked. A full disk still
+#: takes small writes, and the large one is tried again within this time.
+_FAULT_STANDS = 3.0
 
 
 class Transaction:
@@ -50,6 +55,15 @@ class _Binding(NamedTuple):
     owner: Owner
     scope: str
     check: str
+
+
+@define
+class _WriteFault:
+    """A lasting failure of a write, such as a full disk."""
+
+    text: str
+    at: float
+    has_written_since: bool = False
 
 
 class _SharedDatabase:
@@ -83,11 +97,17 @@ class Store:
         self._shared: _SharedDatabase | None = None
         self._binding: _Binding | None = None
         self._times_closed = 0
-        #: Why the last attempt failed. A failed write stands until a write has worked.
-        self.failure: str | None = None
-        #: How many attempts have failed.
-        self.failures = 0
-        self._write_failed = False
+        #: Why the last attempt failed, until one has worked.
+        self._failure: str | None = None
+        self._write_fault: _WriteFault | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the store is not working, if it is not."""
+        fault = self._write_fault
+        if fault and not (fault.has_written_since and monotonic() > fault.at + _FAULT_STANDS):
+            return fault.text
+        return self._failure
 
     @property
     def is_bound(self) -> bool:
@@ -147,17 +167,16 @@ class Store:
                 yield tx
         except DatabaseError as error:
             raise self._note_failure(error, write) from None
-        if write or not self._write_failed:
-            self.failure, self._write_failed = None, False
+        self._note_success(write)
 
     def is_writable(self) -> bool:
         """Try a write, briefly, for a caller that can do without. A failure is not recorded."""
-        before = self.failure, self._write_failed
+        before = self._failure, self._write_fault
         touch = "UPDATE cotal_scopes SET scope = scope WHERE scope = ?"
         try:
             self.write(lambda tx: tx.execute(touch, [tx.scope]), monotonic() + 1)
         except StoreError:
-            self.failure, self._write_failed = before
+            self._failure, self._write_fault = before
             return False
         return True
 
@@ -199,8 +218,7 @@ class Store:
                 if is_over or not error.is_transient:
                     raise failure from None
             else:
-                if write or not self._write_failed:
-                    self.failure, self._write_failed = None, False
+                self._note_success(write)
                 return result
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -252,12 +270,16 @@ class Store:
         return self._shared.database
 
     def _note_failure(self, error: DatabaseError, write: bool) -> StoreError:
-        self.failures += 1
-        # An outage that has ended for readers has ended for writers too. A full disk has not.
-        self._write_failed = self._write_failed or (write and not error.is_transient)
         failure = f"cannot use {self.location}: {error}. Mend it, or give another as store="
-        self.failure = failure
+        self._failure = failure
+        if write and not error.is_transient:
+            self._write_fault = _WriteFault(failure, monotonic())
         return StoreError(failure)
+
+    def _note_success(self, write: bool) -> None:
+        self._failure = None
+        if write and (fault := self._write_fault):
+            fault.has_written_since = True
 
 
 #: Takes the database, the deadline, and a function that raises once the caller has stopped waiting.

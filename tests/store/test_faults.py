@@ -65,7 +65,7 @@ def test_a_frozen_postgres_is_given_up_on_and_costs_no_reply(mesh, cleanup):
     turn = web.conversation("bob").send("?")
     relay.stall()
     with pytest.raises(cotal_sync.StoreError, match=r"(in time|timeout).*store="):
-        turn.result(PATIENCE)
+        turn.result(1)
     assert not web.health()["ok"]
     relay.mend()
     assert turn.result(PATIENCE).text == "?"
@@ -78,7 +78,7 @@ web = cotal_sync.CotalEndpoint(sys.argv[1], **json.loads(sys.argv[2]))
 (turn,) = web.conversation("bob", id="1").turns
 if os.getuid() == 0:
     os.setuid(65534)
-for call in (lambda: web.conversation("bob").send("?"), lambda: turn.result(20)):
+for call in (lambda: web.conversation("bob").send("?"), lambda: turn.result(2)):
     try:
         call()
     except cotal_sync.StoreError as error:
@@ -114,7 +114,7 @@ def check_store_failure(mesh, store, complaint, mend):
     bob.on_dm(echo)
     warnings = listen(web, "warning")
     with pytest.raises(cotal_sync.StoreError, match=f"({complaint}).*store="):
-        web.conversation("bob").send("?")
+        web.conversation("bob").send("?", timeout=1)
     assert "store=" in " ".join(web.health()["problems"])
     assert web.ask("bob", "needs no store").text == "needs no store"
 
@@ -141,7 +141,7 @@ def test_a_full_disk_says_so_and_costs_no_message(mesh, tmp_path):
     limit_pages(1)
     bob.receive(PATIENCE).reply("x" * 100_000)
     with pytest.raises(cotal_sync.StoreError, match="disk is full"):
-        turn.result(PATIENCE)
+        turn.result(2)
     assert not web.health()["ok"]
     limit_pages(10**6)
     assert len(turn.result(PATIENCE).text) == 100_000
