@@ -30,9 +30,9 @@ def test_every_part_of_an_answer_is_shown_without_its_control_characters(cli, me
     assert shown == 'one\n\ttwo[2J\n{"k": ""}\n[artifact a.txt]\n'
 
 
-def test_without_an_answer_it_fails_and_says_why(cli, mesh):
+def test_without_an_answer_it_fails_and_says_why(cli, mesh, quick_misses):
     mesh.peer("mute")
-    silence = cli("ask", mesh.link, "mute", "hi", "--timeout", "3", "--json")
+    silence = cli("ask", mesh.link, "mute", "hi", "--timeout", "1.5", "--json")
     assert (silence.status, silence.json["error"]["code"]) == (1, "no-reply")
 
     status, out, err = cli("ask", mesh.link, "nobody", "hi")

@@ -14,7 +14,7 @@ def login(mesh, **rights):
 
 
 @on_both_meshes
-def test_send_stores_a_dm_a_task_and_a_post(cli, mesh):
+def test_send_stores_a_dm_a_task_and_a_post(cli, mesh, quick_misses):
     bob = mesh.peer("bob", role="critic", channels=["news"])
     me = [mesh.link, "--name", "ops", *login(mesh)]
     assert cli("send", *me, "bob", "one").out.startswith(f"stored for {bob.id} at sequence 1, as ")

@@ -187,9 +187,9 @@ def test_ten_thousand_peers_are_read_and_watched(mesh, proxy, wire):
 
 @pytest.mark.parametrize("skew", [-3_600_000, 3_600_000])
 def test_a_peer_is_live_for_as_long_as_it_beats_whatever_its_clock_says(mesh, wire, skew):
-    me = mesh.connect("me", presence_ttl=2, heartbeat_interval=0.1)
+    me = mesh.connect("me", presence_ttl=1.2, heartbeat_interval=0.1)
     events = listen(me, "presence")
-    until = now_ms() + 3000
+    until = now_ms() + 2000
     eventually(lambda: put_row(wire, "local.ann", ts=now_ms() + skew) and now_ms() > until)
     assert [kind for kind, name in transitions(events) if name == "ann"] == ["join"]
     eventually(lambda: ("offline", "ann") in transitions(events))

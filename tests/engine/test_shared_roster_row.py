@@ -72,7 +72,7 @@ def test_the_row_shows_the_busiest_and_goes_offline_with_the_last(mesh, wire, si
         second.stop,
     ]
     for step in steps:
-        wait_for_writes(wire, 6)
+        wait_for_writes(wire, 3)
         validate(wire.get("presence", first.id), "Presence")
         step()
     wait_for_writes(wire, 3)
