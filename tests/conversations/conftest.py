@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 
@@ -8,3 +10,11 @@ def caller(mesh, tmp_path):
     if mesh.auth:
         shared["creds"] = mesh.mint()
     return lambda **options: mesh.endpoint("web", **shared | options)
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves a SQLite store's clock forward by some seconds."""
+    real_time, skipped = time.time, []
+    monkeypatch.setattr(time, "time", lambda: real_time() + sum(skipped))
+    return skipped.append

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cotal_sync
-from tests.conversations.scripts import Paused, texts
+from tests.conversations.scripts import texts
 from tests.support import PATIENCE, Seen, echo, eventually, numbers, on_both_meshes
 
 pytestmark = on_both_meshes
@@ -30,7 +30,7 @@ def test_an_agent_that_comes_later_gives_each_turn_its_own_answer(mesh, caller, 
     turns = [
         caller(store=store_location).conversation(role="helper").send(text) for text in numbers(3)
     ]
-    assert [turn.state for turn in turns] == ["sent", "queued", "queued"]
+    assert [turn.state for turn in turns] == ["sent"] * 3
     with pytest.raises(cotal_sync.NoReplyError) as waited:
         turns[2].result(0)
     assert waited.value.reason == "no-holder"
@@ -49,40 +49,43 @@ def test_an_agent_that_comes_later_gives_each_ask_its_own_answer(mesh, wire, cal
         earlier.stop()
         eventually(lambda: all(web.roster()[0].status == "offline" for web in callers))
     asks = [callers[n % 2].futures.ask_role("helper", str(n)) for n in range(4)]
-    eventually(lambda: queued_tasks(wire) and all(ask.running() for ask in asks))
+    eventually(lambda: queued_tasks(wire) == 4)
     agent = mesh.agent("claude", slow_script, role="helper")
     assert [ask.result(PATIENCE).text for ask in asks] == [f"answer to: {n}" for n in range(4)]
     assert sorted(agent.texts) == numbers(4)
 
 
-def test_an_ask_that_timed_out_says_whether_it_was_sent(wire, caller):
+def test_an_ask_always_queues_its_task(wire, caller):
     web = caller()
-    for words in ("the task waits for one", "this question was not sent"):
-        with pytest.raises(cotal_sync.NoReplyError, match=words):
-            web.ask_role("helper", "?", timeout=2)
-        assert queued_tasks(wire) == 1
+    for count in (1, 2):
+        with pytest.raises(cotal_sync.NoReplyError, match="the task waits for one"):
+            web.ask_role("helper", "?", timeout=1)
+        assert queued_tasks(wire) == count
+
+
+def test_a_workers_failure_reaches_an_ask_that_replies_to_something(mesh, wire, caller):
+    ask = caller().futures.ask_role("r", "?", reply_to="an-earlier-message")
+    eventually(lambda: queued_tasks(wire))
+    mesh.peer("worker", Exception("card declined"), role="r")
+    assert str(ask.exception(PATIENCE)) == "card declined"
+
+
+def test_an_agent_that_takes_a_task_and_fails_in_silence_fails_its_turn(mesh, caller):
+    turn = caller().conversation(role="helper").send("?")
+    mesh.agent("claude", lambda turn: turn.fail("rate_limit"), role="helper")
+    with pytest.raises(cotal_sync.PeerFailedError, match=r"'claude'.*rate_limit"):
+        turn.result(PATIENCE)
 
 
 def test_a_cancelled_task_in_the_queue_spoils_no_later_answer(mesh, caller):
     web = caller()
-    assert web.conversation(role="helper").send("cancelled").cancel()
+    web.conversation(role="helper").send("cancelled").cancel()
     turn = web.conversation(role="helper").send("wanted")
     mesh.agent("claude", slow_script, role="helper")
     assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: wanted"]
 
 
-def test_an_agent_that_has_a_task_and_has_said_nothing_gets_no_dm(mesh, caller):
-    web, go = caller(), threading.Event()
-    task = web.conversation(role="helper").send("task")
-    agent = mesh.agent("claude", lambda turn: go.wait(PATIENCE) and turn.text, role="helper")
-    agent.wait()
-    dm = web.conversation("claude").send("dm")
-    assert dm.state == "queued"
-    go.set()
-    assert (dm.result(PATIENCE).text, task.result(PATIENCE).text) == ("dm", "task")
-
-
-def test_a_task_that_idle_agents_pass_over_holds_up_the_role_only_briefly(mesh, caller):
+def test_a_task_that_idle_agents_pass_over_holds_up_nothing(mesh, caller):
     web = caller()
     web.conversation(role="helper").send("ignored")
     mesh.agent("claude", lambda turn: None, role="helper").wait()
@@ -90,27 +93,11 @@ def test_a_task_that_idle_agents_pass_over_holds_up_the_role_only_briefly(mesh, 
     assert web.conversation("other").ask("next", timeout=PATIENCE).text == "answer to: next"
 
 
-@pytest.mark.parametrize("asked", [{"role": "helper"}, {"to": "claude"}], ids=["role", "name"])
-def test_a_role_whose_agent_left_in_a_turn_gets_no_task_that_it_could_take(
-    mesh, wire, caller, asked
-):
-    agent, web = mesh.agent("claude", script := Paused(), role="helper"), caller()
-    first = web.conversation(**asked).send("first")
-    script.began.wait()
-    agent.stop(), script.go.set()
-    with pytest.raises(cotal_sync.PeerFailedError):
-        first.result(PATIENCE)
-    second = web.conversation(role="helper").send("second")
-    assert (second.state, queued_tasks(wire)) == ("queued", 0)
-    mesh.agent("successor", role="helper")
-    assert second.result(PATIENCE).text == "answer to: second"
-
-
-def test_workers_that_come_later_work_side_by_side(mesh, caller):
+def test_workers_that_come_later_work_side_by_side(mesh, wire, caller):
     web, together = caller(), threading.Barrier(6, timeout=PATIENCE)
     turns = [web.conversation(role="r").send(text) for text in "abc"]
     asks = [web.futures.ask_role("r", text) for text in "def"]
-    eventually(lambda: all(ask.running() for ask in asks))
+    eventually(lambda: queued_tasks(wire) == 6)
     worker = mesh.connect("worker", role="r")
     worker.on_task(lambda task: (together.wait(), echo(task)), threads=6)
     assert [each.result(PATIENCE).text for each in asks + turns] == list("defabc")
