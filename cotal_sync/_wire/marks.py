@@ -107,11 +107,11 @@ def may_be_in(body: bytes) -> bool:
 
 
 def find(envelope: Json) -> list[Mark]:
-    """The marks in a DM's text and data, in order. A note that it quotes does not count."""
+    """The marks in a DM's text and data, in order. A note or a reminder only asks for one."""
     found = []
     for part in _parts_of(envelope):
         if _is_text(part):
-            text = _NOTE_AT_END.sub("", part["text"])
+            text = "" if _REMINDER_TEXT.match(part["text"]) else _NOTE_AT_END.sub("", part["text"])
         else:
             text = jsontext.dump(part.get("data")).decode() if type(part) is dict else ""
         found += find_in(text)
