@@ -30,9 +30,10 @@ from cotal_sync.types import MessageKind
 
 T = TypeVar("T")
 
-NOUNS = {"dm": "DM", "anycast": "task", "channel": "post"}
+NOUNS = {"dm": "DM", "anycast": "task", "channel": "post", "turn": "turn"}
 _LONGEST_ERROR = 4000
 _MAX_FRAMES = 50
+_MAX_CAUSES = 20
 NEVER_SETTLED = Failure(
     "it was received again and again, and never settled: its loop raised or was left, or its "
     "process died",
@@ -90,7 +91,7 @@ class Delivery:
         # A post's envelope also goes to other handlers, and to retries.
         self._shared = attempt.inbound.kind == "channel"
         attempt.inbound.seen = True
-        if log.isEnabledFor(logging.DEBUG):
+        if log.isEnabledFor(logging.DEBUG) and type(self) is Delivery:
             log_step(session, attempt, "received")
 
     @property
@@ -140,7 +141,7 @@ class Delivery:
     @property
     def kind(self) -> MessageKind:
         """``dm``, ``channel`` or ``anycast``, as the broker vouches for it."""
-        return self._attempt.inbound.kind
+        return cast(MessageKind, self._attempt.inbound.kind)
 
     @property
     def channel(self) -> str | None:
@@ -303,6 +304,8 @@ class Delivery:
         )
         if self.kind == "anycast" and self._is_in_conversation() and not session.reads_dms():
             content = extensions.with_marker(content, extensions.TASKS_ONLY)
+        if depth := extensions.reply_depth(self._envelope):
+            content += f',"{extensions.REPLY_DEPTH}":{min(depth, 2**31) + 1}'
         if self.channel is None:
             route = envelopes.route_to("dm", self._envelope["from"]["id"])
         else:
@@ -439,18 +442,42 @@ def failure_of(session: DeliverySession, attempt: DeliveryAttempt, error: BaseEx
     handler = attempt.handler
     name = type(error).__name__
     account = _account_of(error)
-    frames = list(traceback.walk_tb(error.__traceback__))[-_MAX_FRAMES:]
     return Failure(
         error=account,
         public_text=account if handler and handler.expose_errors else f"the handler raised {name}",
         exception_type=name,
-        traceback="\n".join(
-            f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-            for frame, line in frames
-        ),
+        traceback=_traceback_of(error),
         final="not-retried" if handler and not isinstance(error, handler.retry_on) else None,
         delay=_delay(session, handler.backoff if handler else retry_delay, attempt.number),
     )
+
+
+def _traceback_of(error: BaseException) -> str:
+    """The exception's frames, and then a paragraph for each of its causes and group members."""
+    found = [("", error)]
+    for _, each in found:  # The list grows while it is read.
+        members = getattr(each, "exceptions", ())
+        related = (
+            [("In the group: ", member) for member in members] if type(members) is tuple else []
+        )
+        if each.__cause__ is not None or not each.__suppress_context__:
+            cause = each.__cause__ if each.__cause__ is not None else each.__context__
+            related.append(
+                ("Caused by: " if cause is each.__cause__ else "While handling: ", cause)
+            )
+        for label, other in related:
+            is_new = isinstance(other, BaseException) and all(other is not e for _, e in found)
+            if is_new and len(found) <= _MAX_CAUSES:
+                found.append((label, other))
+    paragraphs = []
+    for label, each in found:
+        lines = [label + _account_of(each)] if label else []
+        for frame, line in list(traceback.walk_tb(each.__traceback__))[-_MAX_FRAMES:]:
+            lines.append(
+                f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            )
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
 
 
 def _account_of(error: BaseException) -> str:

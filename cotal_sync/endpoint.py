@@ -29,7 +29,6 @@ from cotal_sync._config.options import (
     HandlerOptions,
     Options,
 )
-from cotal_sync._engine import DEFAULT_MAX_HOLD
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
@@ -89,6 +88,7 @@ from cotal_sync.types import (
 from cotal_sync.values import AgentList, ChannelList, History, Roster, ServiceDescription
 
 F = TypeVar("F", bound=Callable[[Delivery], object])
+TurnF = TypeVar("TurnF", bound=Callable[[Turn], object])
 G = TypeVar("G", bound=Callable[[Any], object])
 M = TypeVar("M", bound=Callable[[Delivery], AbstractContextManager[Any]])
 P = TypeVar("P")
@@ -802,6 +802,67 @@ class CotalEndpoint:
     # Receiving.
 
     @overload
+    def on_turn(self, handler: TurnF, **options: Unpack[HandlerOptions]) -> TurnF: ...
+
+    @overload
+    def on_turn(self, **options: Unpack[HandlerOptions]) -> Callable[[TurnF], TurnF]: ...
+
+    def on_turn(
+        self,
+        handler: TurnF | None = None,
+        *,
+        threads: int = 1,
+        ordered: bool = True,
+        max_attempts: int | Literal["auto"] | None = "auto",
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
+        backoff: float | Callable[[int], float] | None = None,
+        expose_errors: bool = False,
+        max_hold: float | Literal["auto"] | None = "auto",
+        around: Callable[[], AbstractContextManager[Any]] | None = None,
+    ) -> TurnF | Callable[[TurnF], TurnF]:
+        """Handle each turn that ends in a conversation with an ``id``, whichever process sent it.
+
+        From the first time that this identity uses such a handler, each turn is handled at least
+        once, by one process with the same store, also if it ended while none was running. While
+        the endpoint is a peer, it moves all of the identity's turns on.
+
+        Args:
+            handler: A function of one ``Turn``. Leave it out to get a decorator.
+            threads: How many calls may run at once.
+            ordered: Whether the turns of one conversation are handled one at a time.
+            max_attempts: Attempts after which a turn goes to the failed list, or None for no
+                limit. ``"auto"`` is 20.
+            retry_on: The exception types that are worth another attempt.
+            backoff: Seconds before the next attempt, or a function from the failed attempt's
+                number to seconds. The default is 0.25, doubling up to 30.
+            expose_errors: It has no effect here, since nobody waits for an answer.
+            max_hold: Seconds after which a call's turn is given to somebody else. ``"auto"`` is
+                3,600.
+            around: A function whose context manager wraps each call, such as Flask's
+                ``app.app_context``.
+
+        Returns:
+            The handler, or a decorator that registers one.
+
+        Raises:
+            UsageError: There is another turn handler, or the endpoint does not consume.
+            StoreError: The endpoint is a peer, and its store cannot be used.
+        """
+        return handlers.register(
+            self._sessions,
+            handler,
+            "turn",
+            threads=threads,
+            ordered=ordered,
+            max_attempts=max_attempts,
+            retry_on=retry_on,
+            backoff=backoff,
+            expose_errors=expose_errors,
+            max_hold=max_hold,
+            around=around,
+        )
+
+    @overload
     def on_dm(self, handler: F, **options: Unpack[HandlerOptions]) -> F: ...
 
     @overload
@@ -817,7 +878,7 @@ class CotalEndpoint:
         retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
         backoff: float | Callable[[int], float] | None = None,
         expose_errors: bool = False,
-        max_hold: float = DEFAULT_MAX_HOLD,
+        max_hold: float | Literal["auto"] | None = "auto",
         around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> F | Callable[[F], F]:
         """Handle DMs.
@@ -835,7 +896,8 @@ class CotalEndpoint:
             backoff: Seconds before the next attempt, or a function from the failed attempt's
                 number to seconds. The default is 0.25, doubling up to 30.
             expose_errors: Whether an asker is told an exception's text, and not just its type.
-            max_hold: Seconds after which a call's message is given to somebody else.
+            max_hold: Seconds after which a call's message is given to somebody else. ``"auto"`` is
+                3,600, and ``health()`` then expects DM calls to end within the ack wait.
             around: A function whose context manager wraps each call, such as Flask's
                 ``app.app_context``.
 
@@ -875,7 +937,7 @@ class CotalEndpoint:
         retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
         backoff: float | Callable[[int], float] | None = None,
         expose_errors: bool = False,
-        max_hold: float = DEFAULT_MAX_HOLD,
+        max_hold: float | Literal["auto"] | None = "auto",
         around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> F | Callable[[F], F]:
         """Handle the tasks for this endpoint's role, taking one only when a thread is free.
@@ -893,7 +955,8 @@ class CotalEndpoint:
             backoff: Seconds before the next attempt, or a function from the failed attempt's
                 number to seconds. The default is 0.25, doubling up to 30.
             expose_errors: Whether an asker is told an exception's text, and not just its type.
-            max_hold: Seconds after which a call's message is given to somebody else.
+            max_hold: Seconds after which a call's message is given to somebody else. ``"auto"`` is
+                3,600, and ``health()`` then expects DM calls to end within the ack wait.
             around: A function whose context manager wraps each call, such as Flask's
                 ``app.app_context``.
 
@@ -1019,7 +1082,7 @@ class CotalEndpoint:
         retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
         backoff: float | Callable[[int], float] | None = None,
         expose_errors: bool = False,
-        max_hold: float = DEFAULT_MAX_HOLD,
+        max_hold: float | Literal["auto"] | None = "auto",
         around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> F | Callable[[F], F]:
         """Join a channel, and handle its posts. A channel may have several handlers.
@@ -1039,7 +1102,8 @@ class CotalEndpoint:
             backoff: Seconds before the next attempt, or a function from the failed attempt's
                 number to seconds. The default is 0.25, doubling up to 30.
             expose_errors: Whether an asker is told an exception's text, and not just its type.
-            max_hold: Seconds after which a call's message is given to somebody else.
+            max_hold: Seconds after which a call's message is given to somebody else. ``"auto"`` is
+                3,600, and ``health()`` then expects DM calls to end within the ack wait.
             around: A function whose context manager wraps each call, such as Flask's
                 ``app.app_context``.
 

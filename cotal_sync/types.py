@@ -8,6 +8,8 @@ from attrs import frozen
 
 #: How a message was addressed: to a peer, to a channel, or to a role.
 MessageKind = Literal["dm", "channel", "anycast"]
+#: What a handler is given: a kind of message, or a turn that has ended.
+HandlerKind = Literal["dm", "channel", "anycast", "turn"]
 #: What a peer says that it is.
 PeerKind = Literal["agent", "endpoint"]
 #: A peer's status in the roster.
@@ -69,8 +71,10 @@ ActivityType = Literal[
 ]
 #: How an agent's run ended. It is ``lost`` if its end was never published, or was missed.
 RunOutcome = Literal["finished", "interrupted", "failed", "lost"]
-#: Why a message went to the failed list.
-FailureReason = Literal["max-attempts", "not-retried", "rejected", "crashed", "crowded", "stopped"]
+#: Why a message went to the failed list. Only version 0.2.0 set messages aside as ``crowded``.
+FailureReason = Literal[
+    "max-attempts", "not-retried", "rejected", "crashed", "reply-loop", "stopped", "crowded"
+]
 #: The ``state`` in ``health()``.
 HealthState = Literal["idle", "connecting", "connected", "reconnecting", "stopping", "stopped"]
 #: Whether a service's command ran, as far as anybody can tell.

@@ -253,9 +253,7 @@ def _is_retried(task: Delivery, error: BaseException) -> bool:
 
 
 def _item_error(task: Delivery, offset: int, error: BaseException) -> ItemError:
-    session: Any = task._session
-    assert task._attempt.handler
-    failure = invoking._report(session, task._attempt.handler, task._attempt, task, error)
+    failure = invoking.report_failure(task._session, task._attempt, error)
     if _is_retried(task, error):
         return ItemError(offset)
     return ItemError(offset, failure.public_text, failure.exception_type)

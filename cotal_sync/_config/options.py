@@ -88,7 +88,7 @@ class Options(TypedDict, total=False):
 
 
 class HandlerOptions(TypedDict, total=False):
-    """The keyword arguments that ``on_dm``, ``on_task`` and ``on_channel`` share."""
+    """The keyword arguments that ``on_dm``, ``on_task``, ``on_channel`` and ``on_turn`` share."""
 
     threads: int
     ordered: bool
@@ -96,5 +96,5 @@ class HandlerOptions(TypedDict, total=False):
     retry_on: type[BaseException] | tuple[type[BaseException], ...]
     backoff: float | Callable[[int], float] | None
     expose_errors: bool
-    max_hold: float
+    max_hold: float | Literal["auto"] | None
     around: Callable[[], AbstractContextManager[Any]] | None

@@ -12,6 +12,7 @@ from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import (
     DEFAULT_MAX_HOLD,
     MAX_QUEUED,
+    STORE_TIMEOUT,
     Failure,
     Handler,
     Host,
@@ -22,13 +23,6 @@ from cotal_sync._engine.ports import (
 from cotal_sync._engine.presence.cache import Listing
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
-from cotal_sync._engine.receiving.mailbox import (
-    CLAIM,
-    Delivered,
-    Exchange,
-    Mailbox,
-    UnreadDm,
-)
 from cotal_sync._engine.receiving.replies import Page
 from cotal_sync._engine.receiving.reply_queue import Dm, Sorting
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
@@ -37,19 +31,17 @@ from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
 
 __all__ = [
-    "CLAIM",
     "DEFAULT_MAX_HOLD",
     "MAX_QUEUED",
     "SOURCE_TIMEOUT",
+    "STORE_TIMEOUT",
     "BaseEngine",
     "ConnectOptions",
     "Context",
-    "Delivered",
     "DeliveryAttempt",
     "Dm",
     "DmOnlyEngine",
     "Engine",
-    "Exchange",
     "Failure",
     "Features",
     "Frame",
@@ -58,7 +50,6 @@ __all__ = [
     "InboundMessage",
     "InboxPosition",
     "Listing",
-    "Mailbox",
     "NeedsTurn",
     "Outcome",
     "Outgoing",
@@ -69,7 +60,6 @@ __all__ = [
     "Sorting",
     "Source",
     "TakenTask",
-    "UnreadDm",
     "add_problems",
     "blank_health",
     "now_ms",

@@ -27,8 +27,8 @@ from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._engine.presence.writer import PresenceWriter, RowSource
 from cotal_sync._engine.receiving.attempts import HandlerRegistry, PendingReceives
 from cotal_sync._engine.receiving.barriers import Barriers
+from cotal_sync._engine.receiving.dispatcher import TurnDispatcher
 from cotal_sync._engine.receiving.inbox import Inbox
-from cotal_sync._engine.receiving.mailbox import Mailbox
 from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._engine.sending.outbox import Outbox
@@ -52,7 +52,7 @@ _Bind = Callable[[Connection], Awaitable[object]]
 class Components:
     """The features of one engine, wired together. The connection manager binds them as one."""
 
-    def __init__(self, ctx: Context, row: RowSource, mailbox: Mailbox) -> None:
+    def __init__(self, ctx: Context, row: RowSource) -> None:
         self.ctx = ctx
         self.daemon = DaemonClient(ctx)
         self.cache = RosterCache(ctx)
@@ -65,7 +65,7 @@ class Components:
         self.unresolved = UnresolvedSends(ctx, self.resolver, self.outbox, self.agents)
         self.receives = PendingReceives(ctx, self._receives_changed)
         self.pools = HandlerRegistry(ctx)
-        self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, mailbox)
+        self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, self.cache)
         self.replies = ReplyReader(ctx, self.inbox)
         self.barriers = Barriers(ctx)
         self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
@@ -75,7 +75,8 @@ class Components:
         self.channels = ChannelManager(ctx, self.posts, self.registry, self.history, self.daemon)
         self.taps = Taps(ctx)
         self.responders = Responders(ctx)
-        self._dispatchers = self.inbox, self.tasks, self.posts
+        self.ended_turns = TurnDispatcher(ctx)
+        self._dispatchers = self.inbox, self.tasks, self.posts, self.ended_turns
         self.monitor = WorkMonitor(ctx, self.pools, self.inbox, self.tasks, self.posts)
         self.consumers = (
             self.inbox.consumer,
@@ -97,12 +98,16 @@ class Components:
         removed = self.pools.update(handlers)
         self.inbox.pool = next(iter(self.pools.of_kind("dm")), None)
         self.tasks.pool = next(iter(self.pools.of_kind("anycast")), None)
+        self.ended_turns.pool = next(iter(self.pools.of_kind("turn")), None)
+        self.ended_turns.queue.refresh()
         self.posts.set_pools(self.pools.of_kind("channel"))
         for pool in removed:
             for attempt in pool.recall():
                 attempt.dispatcher.take_back(attempt)
         self.inbox.unpark()
         self.tasks.unpark()
+        if self.inbox.pool:
+            self.inbox.become_service()
 
     def _receives_changed(self) -> None:
         if not self.receives.polling:
@@ -225,6 +230,8 @@ class Components:
         if not self.ctx.lifecycle.draining:
             for consumer in self.consumers:
                 consumer.start()
+            for dispatcher in self._dispatchers:
+                dispatcher.queue.start()
             self.channels.resume(conn)
             self.monitor.start(conn)
 
@@ -263,6 +270,7 @@ class Components:
         self.taps.stop()
         self.tasks.stop()
         self.posts.stop()
+        self.ended_turns.stop()
 
     async def drain(self, deadline: float, *, exiting: bool) -> float:
         """Let handlers finish and sends be stored. Returns the seconds added to the deadline."""
@@ -272,7 +280,7 @@ class Components:
             handlers_deadline = min(deadline, monotonic() + _EXIT_PATIENCE)
         patience = deadline - monotonic()
         await poll(lambda: not self.pools.load, handlers_deadline)
-        await poll(lambda: not any(each.set_aside.saving for each in self._dispatchers), deadline)
+        await poll(lambda: not any(each.is_saving for each in self._dispatchers), deadline)
         flushed_by = await self._flush_backlog(deadline, patience) if exiting else deadline
         await poll(lambda: not self.pending_sends(), flushed_by)
         await poll(lambda: not self.replies.is_busy(), min(flushed_by, monotonic() + CLOSE_TIMEOUT))
@@ -305,10 +313,12 @@ class Components:
         if self.ctx.identity.private:
             counts["abandoned"] += self.inbox.unhandled
         if counts["abandoned"] or self.pools.load:
+            heir = ", unless they are DMs and this name runs again"
             self.ctx.warn(
                 "abandoned",
                 f"stopped with {self.pools.load} handler call(s) still running, and "
-                f"{counts['abandoned']} message(s) unhandled that no other process will get",
+                f"{counts['abandoned']} message(s) unhandled that no other process will get"
+                + (heir if self.inbox.durable.is_bequeathed else ""),
                 count=counts["abandoned"],
             )
         for dispatcher in self._dispatchers:
@@ -324,8 +334,9 @@ class Components:
         await asyncio.gather(self.writer.say_goodbye(conn), self._leave(conn, deadline))
 
     async def _close_inbox(self, conn: Connection, deadline: float) -> None:
-        await self.inbox.overflow.flush(deadline)
-        await best_effort(self.inbox.durable.delete_if_private(conn), deadline)
+        for dispatcher in self._dispatchers:
+            await dispatcher.queue.flush(deadline)
+        await self.inbox.close_durable(conn, deadline)
         await best_effort(conn.flush(), deadline)
 
     async def _leave(self, conn: Connection, deadline: float) -> None:

@@ -17,7 +17,6 @@ from cotal_sync._engine.ports import Handler, Outcome, WorkQueue, stopped_error
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.mailbox import Mailbox
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.outbox import Outgoing, too_large
 from cotal_sync._engine.services.client import ServiceClient
@@ -43,10 +42,8 @@ class Engine(BaseEngine):
     ones, and runs the coroutines through ``call``.
     """
 
-    def __init__(
-        self, ctx: Context, source: Source | None, row: RowSource, mailbox: Mailbox
-    ) -> None:
-        parts = self._parts = Components(ctx, row, mailbox)
+    def __init__(self, ctx: Context, source: Source | None, row: RowSource) -> None:
+        parts = self._parts = Components(ctx, row)
         super().__init__(ctx, source, parts)
         # A session calls the methods of these features in the same way as this class's own.
         self.channels = parts.channels
@@ -204,6 +201,7 @@ class Engine(BaseEngine):
 
     def wake_turn_handler(self) -> None:
         """A turn has been queued for the ``on_turn`` handler."""
+        self._parts.ended_turns.wake()
 
     # Channels.
 
@@ -293,6 +291,8 @@ class Engine(BaseEngine):
         self.ctx.lifecycle.close()
         parts.inbox.stop()
         deadline += await parts.drain(handled_by, exiting=exiting)
+        # After a change of creds, the store's DMs are for the session that has replaced this one.
+        await parts.inbox.return_unread(max(handled_by, monotonic()), keep=parts.posts.is_replaced)
         await parts.monitor.note_cut_off(deadline)
         self.ctx.counts["unflushed"] = max(0, accepted - self.ctx.counts["sent"])
         await self.connections.halt()

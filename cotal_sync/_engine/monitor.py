@@ -8,10 +8,10 @@ from time import monotonic
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
-from cotal_sync._engine.ports import DEFAULT_MAX_HOLD, now_ms
+from cotal_sync._engine.ports import STORE_TIMEOUT, now_ms
 from cotal_sync._engine.receiving.attempts import HandlerPool, HandlerRegistry
 from cotal_sync._engine.receiving.inbox import Inbox
-from cotal_sync._engine.receiving.tasks import STORE_PATIENCE, TaskDispatcher
+from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import best_effort
 from cotal_sync.types import Health
@@ -55,6 +55,7 @@ class WorkMonitor:
             "channel": self._posts.window.backlog,
         }
         add_problems(health, self._stuck_inbox(), *map(_overheld, self._pools.all))
+        add_problems(health, self._inbox.other_store_problem())
         for what, window in (("inbox", self._inbox.window), ("role", self._tasks.window)):
             if window.jammed:
                 add_problems(
@@ -79,7 +80,7 @@ class WorkMonitor:
             if attempt.inbound.lease and attempt.inbound.seen and not attempt.settled
             if attempt.recorded or attempt.inbound.kind == "anycast"
         ]
-        deadline = monotonic() + min(max(deadline - monotonic(), 0.1), STORE_PATIENCE)
+        deadline = monotonic() + min(max(deadline - monotonic(), 0.1), STORE_TIMEOUT)
         if cut_off:
             host = self._ctx.host
             noted = host.offload(partial(host.failures.note_hand_backs, cut_off))
@@ -122,10 +123,9 @@ class WorkMonitor:
         handler = pool.handler
         waiting = pool.queue.depth + self._inbox.window.backlog
         # Whoever sets max_hold has said how long a call may rightly take.
-        chosen = handler.max_hold != DEFAULT_MAX_HOLD
-        patience = handler.max_hold if chosen else self._inbox.consumer.leases.ack_wait
+        limit = handler.max_hold if handler.chose_max_hold else self._inbox.consumer.leases.ack_wait
         still_for = monotonic() - self._progress_at
-        if not waiting or still_for < patience:
+        if not waiting or still_for < limit:
             return None
         return (
             f"the inbox is stuck: {handler.name} has finished no call in {still_for:.0f} s, and "

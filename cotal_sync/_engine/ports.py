@@ -10,12 +10,15 @@ from typing import Any, Literal, Protocol, TypeVar
 from attrs import frozen
 
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._rules.store_queue import Exchange, Exchanged
 from cotal_sync.errors import EndpointStoppedError
-from cotal_sync.types import FailureReason, MessageKind
+from cotal_sync.types import FailureReason, HandlerKind
 
 T = TypeVar("T")
 
 DEFAULT_MAX_HOLD = 3600.0
+#: The longest that receiving waits for the store, before it goes on with the broker alone.
+STORE_TIMEOUT = 2.0
 #: The bounds on each queue of messages that are waiting for the application.
 MAX_QUEUED = 10_000
 MAX_QUEUED_BYTES = 64 * 1024 * 1024
@@ -43,7 +46,7 @@ class Outcome(Protocol):
 class Handler:
     """A user's function, and how it is to be run."""
 
-    kind: MessageKind
+    kind: HandlerKind
     function: Callable[[Any], object]
     name: str
     #: A handler takes over the queue and the threads of the one that had this slot before.
@@ -57,6 +60,8 @@ class Handler:
     expose_errors: bool = False
     ordered: bool = True
     max_hold: float = DEFAULT_MAX_HOLD
+    #: Whether the user gave ``max_hold``, and so has said how long a call may rightly take.
+    chose_max_hold: bool = False
     replay: bool = False
     around: Callable[[], AbstractContextManager[Any]] | None = None
 
@@ -78,7 +83,9 @@ class Failure:
 
 
 class FailureRecorder(Protocol):
-    """The store's record of failures. Each call blocks, so the loop offloads it."""
+    """The store's queues and its record of failures. Each call blocks, so the loop offloads it."""
+
+    def exchange(self, request: Exchange) -> Exchanged: ...
 
     def set_aside(self, attempts: Sequence[Any]) -> None:
         """Commit these attempts' messages to the failed list, and tell their askers."""

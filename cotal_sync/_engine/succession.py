@@ -101,6 +101,7 @@ class Succession:
         old.tasks.stop()
         self.take_over_posts()
         old.posts.stop()
+        old.ended_turns.stop()
         if self._same_id:
             # The two have shared one row, as processes on one credential do, so it stays live.
             await self._stop_presence()
@@ -111,7 +112,7 @@ class Succession:
         await poll(lambda: not old.pools.load, math.inf)
         self._new.posts.inherit_parked(old.posts)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
-        self._new.inbox.overflow.waiting = True
+        self._new.inbox.queue.waiting = True
 
     async def _await_empty_inbox(self) -> None:
         """Or until it has stalled, on DMs that await a retry or that are not acknowledged."""
@@ -203,7 +204,7 @@ class Succession:
     def _note_progress(self, info: Json) -> None:
         inbox = self._old.inbox
         is_alone = inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
-        unexplained = info["num_ack_pending"] - len(inbox.known_not_replies())
+        unexplained = info["num_ack_pending"] - len(inbox.unacknowledged())
         self._is_held_elsewhere = unexplained > 0 and not is_alone
         if info["ack_floor"]["stream_seq"] != self._ack_floor:
             self._ack_floor = info["ack_floor"]["stream_seq"]

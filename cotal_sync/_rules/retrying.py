@@ -8,18 +8,30 @@ from cotal_sync._rules.asking import is_question
 from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json
 
-#: Somebody is waiting, and would rather hear of the failure than wait for minutes.
+#: A question's asker is waiting, and would rather hear of the failure than wait for minutes.
 QUESTION_ATTEMPTS = 3
 OTHER_ATTEMPTS = 20
+#: The longest chain of replies to replies that handlers are given. An ask is over at its answer,
+#: so a chain that goes on in its context is soon taken for a loop.
+_REPLIES_AFTER_ASK = 4
+_REPLIES_IN_CHAIN = 100
 
 
 def has_asker(envelope: Json) -> bool:
-    """Whether somebody waits to hear of a failure. No error gets an error, so none can loop."""
+    """Whether somebody waits to hear of a failure. An error report never gets one in return."""
     return (
         "channel" not in envelope
         and is_question(envelope)
         and extensions.find_part(envelope, extensions.ERROR) is None
     )
+
+
+def is_reply_loop(envelope: Json) -> bool:
+    """Whether a reply ends so long a chain that two handlers must be answering each other."""
+    depth = extensions.reply_depth(envelope)
+    if depth <= _REPLIES_AFTER_ASK:
+        return False
+    return depth > _REPLIES_IN_CHAIN or str(envelope.get("contextId")).startswith("ask.")
 
 
 def attempt_limit(max_attempts: int | Literal["auto"] | None, envelope: Json) -> int | None:
@@ -48,7 +60,8 @@ def earlier_attempts(failures: int, unexplained: int, record: AttemptRecord, *, 
         # A task is pulled only for a free thread, so nearly every delivery is an attempt.
         return max(failures + elsewhere, record.attempts)
     # Processes that share an inbox pass DMs to each other all the time, so deliveries prove
-    # nothing. But a first attempt is never recorded, and a message that kills did so then too.
+    # nothing. But a first attempt is never recorded. So if the first recorded attempt killed its
+    # process, count the unrecorded one before it too.
     first_was_fatal = record.unfinished and record.attempts == 1 and elsewhere > 1
     return max(failures, record.attempts + first_was_fatal)
 

@@ -14,7 +14,8 @@ from msgspec import Struct
 #: The queue of a lasting inbox. A private inbox's queue has its consumer's name, ``dm_...``.
 INBOX = "inbox"
 ENDED_TURNS = "turns"
-#: Seconds for which a claimed row belongs to one process, unless that process renews the claim.
+POSTS = "posts"
+#: The most seconds for which a claimed row belongs to one process, unless the claim is renewed.
 CLAIM = 30.0
 
 
@@ -44,12 +45,12 @@ class Exchange(NamedTuple):
     #: The rows that have been handled.
     remove: Sequence[int] = ()
     #: Rows that are handed back, or whose claim is renewed, each with the seconds until it is due.
-    postpone: Sequence[tuple[int, float]] = ()
-    #: Rows whose ``failures`` and ``details`` have changed, each with the seconds until it is due.
-    retry: Sequence[tuple[QueuedMessage, float]] = ()
+    #: Their ``failures`` and ``details`` are written too.
+    postpone: Sequence[tuple[QueuedMessage, float]] = ()
     #: How many new messages, and how many retries, to claim.
     room: int = 0
     room_for_retries: int = 0
+    claim_for: float = CLAIM
     #: Whether to claim retries that are not due yet.
     early: bool = False
     #: Also claim the answers that are kept for this asker.
@@ -70,3 +71,7 @@ class Exchanged(NamedTuple):
     next_retry: float | None = None
     #: Whether any process has ever read the queue from this store.
     has_reader: bool = False
+    #: How many rows have moved here from other queues.
+    inherited: int = 0
+    #: The random name of the identity's rows, which differs from one store to another.
+    scope: str | None = None

@@ -6,11 +6,12 @@ usual message costs nothing. A store that fails costs only accuracy, and health 
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import TypeVar
 
-from cotal_sync import _engine
+from cotal_sync._engine import STORE_TIMEOUT, DeliveryAttempt
 from cotal_sync._rules.retrying import (
     OTHER_ATTEMPTS,
     AttemptRecord,
@@ -18,24 +19,26 @@ from cotal_sync._rules.retrying import (
     kills_its_process,
 )
 from cotal_sync._store import failed
-from cotal_sync._store.store import Store
+from cotal_sync._store.store import Store, Transaction
 from cotal_sync.errors import StoreError
+
+T = TypeVar("T")
 
 #: A poll that just misses a message, or a loop that ends at one, should not touch the disk.
 _FREE_DELIVERIES = 2
 
 
-def begin(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
+def begin(store: Store, attempt: DeliveryAttempt) -> bool:
     """Correct the attempt's number, and record its start. False if it must not be run."""
     limit = attempt.limit
     return limit is None or _begin(store, attempt, attempt.number - 1, limit)
 
 
-def begin_receive(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
+def begin_receive(store: Store, attempt: DeliveryAttempt) -> bool:
     """The same for a message that ``receive`` is about to give out.
 
     An attempt that never ends may be a loop's ``break`` as well as its exception or a crash. So
-    even a question is given the larger number of those.
+    even a question gets as many attempts as any other message.
     """
     lease = attempt.inbound.lease
     # With no record to go by, the engine takes each unexplained delivery of a task for a failure.
@@ -45,34 +48,57 @@ def begin_receive(store: Store, attempt: _engine.DeliveryAttempt) -> bool:
     return _begin(store, attempt, attempt.number - 1 - guessed, OTHER_ATTEMPTS)
 
 
-def _begin(store: Store, attempt: _engine.DeliveryAttempt, failures: int, limit: int) -> bool:
-    allowed = _judge(attempt, failures, limit, AttemptRecord())
-    with contextlib.suppress(StoreError), store.transaction() as tx:
-        key = key_of(attempt)
-        allowed = _judge(attempt, failures, limit, AttemptRecord(*failed.read_attempts(tx, key)))
+def _begin(store: Store, attempt: DeliveryAttempt, failures: int, limit: int) -> bool:
+    key = key_of(attempt)
+    is_task = attempt.inbound.kind == "anycast"
+    # The record is read once, so that a transaction which runs again does not count itself.
+    records: list[AttemptRecord] = []
+
+    def judge(record: AttemptRecord) -> tuple[int, bool]:
+        earlier = earlier_attempts(failures, attempt.unexplained, record, task=is_task)
+        allowed = not kills_its_process(earlier, limit, record, attempt.lapses)
+        return earlier + allowed, allowed
+
+    def record_start(tx: Transaction) -> tuple[int, bool]:
+        records.append(AttemptRecord(*failed.read_attempts(tx, key)))
+        number, allowed = judge(records[0])
         if allowed:
-            failed.write_attempts(tx, key, attempt.number, unfinished=True)
-        attempt.recorded = True
+            failed.write_attempts(tx, key, number, unfinished=True)
+        return number, allowed
+
+    judgement = _try_write(store, record_start)
+    attempt.recorded = judgement is not None
+    attempt.number, allowed = judgement or judge(AttemptRecord())
     return allowed
 
 
-def end(store: Store, attempt: _engine.DeliveryAttempt, *, handled: bool) -> None:
-    with contextlib.suppress(StoreError), store.transaction() as tx:
-        if handled:
-            failed.forget_attempts(tx, [key_of(attempt)])
-        else:
-            failed.write_attempts(tx, key_of(attempt), attempt.number)
+def end(store: Store, attempt: DeliveryAttempt, *, handled: bool) -> None:
+    key = key_of(attempt)
+    if handled:
+        _try_write(store, lambda tx: failed.forget_attempts(tx, [key]))
+    else:
+        _try_write(store, lambda tx: failed.write_attempts(tx, key, attempt.number))
 
 
-def note_hand_backs(store: Store, attempts: Iterable[_engine.DeliveryAttempt]) -> None:
+def note_hand_backs(store: Store, attempts: Sequence[DeliveryAttempt]) -> None:
     """Call this before the broker hears of them, or the next holder may take one for a crash."""
-    with contextlib.suppress(StoreError), store.transaction() as tx:
+
+    def record(tx: Transaction) -> None:
         for attempt in attempts:
             attempt.recorded = False
             failed.write_attempts(tx, key_of(attempt), attempt.number - 1, hand_backs=1)
 
+    _try_write(store, record)
 
-def key_of(attempt: _engine.DeliveryAttempt) -> str:
+
+def _try_write(store: Store, work: Callable[[Transaction], T]) -> T | None:
+    try:
+        return store.write(work, monotonic() + STORE_TIMEOUT)
+    except StoreError:
+        return None
+
+
+def key_of(attempt: DeliveryAttempt) -> str:
     inbound = attempt.inbound
     assert inbound.lease
     metadata = inbound.lease.metadata
@@ -80,13 +106,3 @@ def key_of(attempt: _engine.DeliveryAttempt) -> str:
     handler = attempt.pool.handler.name if attempt.pool and inbound.kind == "channel" else ""
     facts = inbound.kind, metadata.seq, metadata.stored_ns, inbound.envelope["id"], handler
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-
-def _judge(
-    attempt: _engine.DeliveryAttempt, failures: int, limit: int, record: AttemptRecord
-) -> bool:
-    task = attempt.inbound.kind == "anycast"
-    earlier = earlier_attempts(failures, attempt.unexplained, record, task=task)
-    refused = kills_its_process(earlier, limit, record, attempt.lapses)
-    attempt.number = earlier if refused else earlier + 1
-    return not refused

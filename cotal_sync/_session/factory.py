@@ -12,7 +12,6 @@ import attrs
 
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
-from cotal_sync._conversations.mailbox import StoreMailbox
 from cotal_sync._engine import (
     BaseEngine,
     Context,
@@ -35,7 +34,6 @@ from cotal_sync._session.session import Registrations, Session
 from cotal_sync._session.workers import Workers
 from cotal_sync._store.store import Store
 from cotal_sync._wire.credentials import Credential
-from cotal_sync._wire.identity import shared_address
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import PresenceEvent, read_presence
 from cotal_sync.delivery import Delivery
@@ -80,7 +78,6 @@ class SessionFactory:
         identity, credential = login
         scope = StoreScope(settings, login, config.creds_path, predecessor)
         store = Store(config.store, scope.owner, scope.warn, settings.timeout)
-        mailbox = StoreMailbox(store, shared_address(identity, settings.name))
 
         def make_engine(host: Host) -> BaseEngine:
             features = config.features(credential, identity)
@@ -94,18 +91,18 @@ class SessionFactory:
             ctx.rename(config.card["name"])
             ctx.inbox_position = position
             row = self.own_row.source(self._card, ctx, config.environment)
-            return Engine(ctx, source, row, mailbox)
+            return Engine(ctx, source, row)
 
         def make_runner(weak: weakref.ref[Session]) -> EngineRunner:
             workers = Workers(
                 partial(_listeners_of, weak),
                 partial(_present, weak),
                 partial(_handle, weak),
-                FailureRecorder(weak),
+                FailureRecorder(weak, store),
             )
             return EngineRunner(make_engine(workers), workers)
 
-        session = Session(make_runner, self.registrations, mailbox)
+        session = Session(make_runner, self.registrations, store)
         scope.session = weakref.ref(session)
         return session
 
@@ -130,8 +127,8 @@ def _handle(weak: weakref.ref[Session], attempt: DeliveryAttempt) -> None:
     session = weak()
     if session is None:
         return  # Its start failed, and it is stopping, which hands the message back.
-    if turn := session.waits_for:
-        turn.wait(math.inf)
+    if drained := session.waits_for:
+        drained.wait(math.inf)
     engine = session.base_engine
     if type(engine) is DmOnlyEngine and not engine.may_deliver(attempt):
         session.post(engine.take_back, attempt)

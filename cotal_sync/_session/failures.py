@@ -9,25 +9,35 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from datetime import datetime, timezone
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from time import monotonic
+from typing import Any, Literal, Protocol, TypeVar, cast
 
 import attrs
 
-from cotal_sync import _engine
 from cotal_sync._arguments import check_count, check_function, deadline_after
-from cotal_sync._engine import Failure, Handler, stopped_error
+from cotal_sync._engine import (
+    STORE_TIMEOUT,
+    DeliveryAttempt,
+    Engine,
+    Failure,
+    Handler,
+    InboundMessage,
+    RetryFromStore,
+    stopped_error,
+)
 from cotal_sync._rules.retrying import has_asker
+from cotal_sync._rules.store_queue import Exchange, Exchanged
 from cotal_sync._session import attempt_log, invoking
-from cotal_sync._session.retry_claim import RetryClaim
-from cotal_sync._store import failed
+from cotal_sync._store import failed, queue
 from cotal_sync._store.failed import FailedRow
-from cotal_sync._wire import envelopes, extensions, jsontext
+from cotal_sync._store.store import Store, Transaction
+from cotal_sync._wire import envelopes, extensions, jsontext, marks
 from cotal_sync._wire.envelopes import Route
 from cotal_sync._wire.messages import Message, Receipt, read_message
 from cotal_sync._wire.names import covers, quoted
-from cotal_sync.delivery import NOUNS, Delivery
+from cotal_sync.delivery import NOUNS
 from cotal_sync.errors import CotalError, CotalWarning, UsageError
-from cotal_sync.types import FailureReason, MessageKind
+from cotal_sync.types import FailureReason, HandlerKind
 
 T = TypeVar("T")
 
@@ -36,7 +46,7 @@ class FailureSession(invoking.HandlerSession, Protocol):
     """What the failed list needs from a ``Session``."""
 
     @property
-    def engine(self) -> _engine.Engine: ...
+    def engine(self) -> Engine: ...
 
     def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
 
@@ -54,13 +64,13 @@ class FailedMessage:
 
     @property
     def message(self) -> Message:
-        """The message as it arrived."""
-        return read_message(self._row.envelope)
+        """The message as it arrived. For a turn it is empty, and its ``id`` is the turn's."""
+        return read_message(marks.hide(self._row.envelope))
 
     @property
-    def kind(self) -> MessageKind:
-        """``dm``, ``channel`` or ``anycast``."""
-        return cast(MessageKind, self._detail("kind"))
+    def kind(self) -> HandlerKind:
+        """``dm``, ``channel``, ``anycast``, or ``turn`` for a turn that ``on_turn`` failed on."""
+        return cast(HandlerKind, self._detail("kind"))
 
     @property
     def handler(self) -> str | None:
@@ -74,7 +84,7 @@ class FailedMessage:
 
     @property
     def traceback(self) -> str:
-        """Where that exception was raised, a frame to a line. It is empty if there was none."""
+        """Where that exception was raised, then each of its causes and group members, or ``""``."""
         return str(self._detail("traceback"))
 
     @property
@@ -93,7 +103,7 @@ class FailedMessage:
         return datetime.fromtimestamp(self._row.failed_at, timezone.utc)
 
     def retry(
-        self, handler: Callable[[Delivery], object] | None = None, timeout: float | None = None
+        self, handler: Callable[[Any], object] | None = None, timeout: float | None = None
     ) -> bool:
         """Run the handler on the original message once more, and wait for it.
 
@@ -105,24 +115,17 @@ class FailedMessage:
             timeout: Seconds to wait for the handler's threads. By default it waits without end.
 
         Returns:
-            True if the message was handled, and has left the list. If not, it stays there, with
-            the new ``error`` and one more of ``attempts``.
+            True if this call has handled the message, which has left the list. After a failure it
+            stays there, with the new ``error`` and one more of ``attempts``. It is also False,
+            with nothing run, if the message has left the list or another call is retrying it.
 
         Raises:
-            UsageError: There is no handler for it, it has left the list already, or another call
-                is retrying it.
+            UsageError: There is no handler for it.
             StoreError: The store cannot be used.
             CotalTimeoutError: The handler did not finish in time. It goes on, and the message
                 leaves the list if it is handled.
         """
-        deadline = deadline_after(timeout, math.inf)
-        session = self._usable_session()
-        chosen = self._registered_handler() if handler is None else self._adopt(handler)
-        claim = RetryClaim(session.store, self._row.key, session.settings.ack_wait)
-        self._row = claim.take()
-        failure = self._run(chosen, claim, deadline)
-        self._record(failure)
-        return failure is None
+        return self._retry(handler, deadline_after(timeout, math.inf)) == "handled"
 
     def discard(self) -> None:
         """Remove it from the list for good. It does nothing if it has gone already.
@@ -130,8 +133,28 @@ class FailedMessage:
         Raises:
             StoreError: The store cannot be used.
         """
-        with self._usable_session().store.transaction() as tx:
-            failed.remove(tx, self._row.key)
+        self._usable_session().store.write(lambda tx: failed.remove(tx, self._row.key))
+
+    def _retry(
+        self, function: Callable[[Any], object] | None, deadline: float
+    ) -> Literal["handled", "failed", "skipped"]:
+        session = self._usable_session()
+        handler = self._registered_handler() if function is None else self._adopt(function)
+        # The claim keeps two calls, in any processes, from running the message at once.
+        token = os.urandom(8).hex()
+
+        def claim(seconds: float, *, is_new: bool = False) -> FailedRow | None:
+            return session.store.write(
+                lambda tx: failed.claim(tx, self._row.key, token, seconds, is_new=is_new)
+            )
+
+        row = claim(session.settings.ack_wait, is_new=True)
+        if row is None:
+            return "skipped"
+        self._row = row
+        failure = self._run(handler, claim, deadline)
+        self._record(failure)
+        return "failed" if failure else "handled"
 
     def _detail(self, name: str) -> Any:
         return self._row.details[name]
@@ -141,7 +164,7 @@ class FailedMessage:
         self._session.check_usable()
         return self._session
 
-    def _adopt(self, function: Callable[[Delivery], object]) -> Handler:
+    def _adopt(self, function: Callable[[Any], object]) -> Handler:
         check_function(function, "the handler")
         return Handler(self.kind, function, invoking.name_of(function), slot=object())
 
@@ -164,27 +187,29 @@ class FailedMessage:
         named = [each for each in by_function.values() if each.name == self.handler]
         if len(named) > 1:
             return [each for each in named if each.pattern == self._detail("pattern")]
-        # One that was alone on its channel may have been renamed as it was mended.
+        # A handler that was the only one on its channel may have been renamed when it was fixed.
         return named or (list(by_function.values()) if self._detail("alone") else [])
 
-    def _run(self, handler: Handler, claim: RetryClaim, deadline: float) -> Failure | None:
+    def _run(
+        self, handler: Handler, claim: Callable[[float], object], deadline: float
+    ) -> Failure | None:
         session = self._session
         envelope = jsontext.clone(self._row.envelope)
-        inbound = _engine.InboundMessage(self.kind, envelope, None, 0, None)
+        inbound = InboundMessage(self.kind, envelope, None, 0, None)
         inbound.historical = self._detail("historical")
-        retry = _engine.RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
-        session.post(retry.keep_claim, claim.renew)
+        retry = RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
+        session.post(retry.keep_claim, partial(claim, session.settings.ack_wait))
         if not self._run_on_pool(retry, deadline):
             try:
                 invoking.run_handler(session, retry.attempt, interruptible=True)
             except KeyboardInterrupt:
                 session.post(retry.take_back, retry.attempt)
-                claim.release()
+                claim(0)
                 raise
             session.call("retry()", retry.wait, math.inf)
         return retry.attempt.failure
 
-    def _run_on_pool(self, retry: _engine.RetryFromStore, deadline: float) -> bool:
+    def _run_on_pool(self, retry: RetryFromStore, deadline: float) -> bool:
         """False if the handler has no threads, or if waiting for them might never end."""
         session = self._session
         if session.base_engine.ctx.host.in_handler():
@@ -198,13 +223,12 @@ class FailedMessage:
     def _record(self, failure: Failure | None) -> None:
         """Store how a retry went, which also ends its claim."""
         row = self._row
-        with self._session.store.transaction() as tx:
-            if failure is None:
-                failed.remove(tx, row.key)
-            else:
-                details = row.details | _describe(failure, self.attempts + 1)
-                failed.update(tx, row.key, details)
-                self._row = row._replace(details=details, failed_at=tx.now)
+        if failure is None:
+            self._session.store.write(lambda tx: failed.remove(tx, row.key))
+        else:
+            details = row.details | _describe(failure, self.attempts + 1)
+            now = self._session.store.write(lambda tx: failed.update(tx, row.key, details))
+            self._row = row._replace(details=details, failed_at=now)
 
     def __repr__(self) -> str:
         message_id = quoted(self._row.envelope["id"])
@@ -214,32 +238,39 @@ class FailedMessage:
 def list_failed(session: FailureSession, limit: int | None) -> list[FailedMessage]:
     if limit is not None:
         check_count(limit, "limit")
-    if not isinstance(session.base_engine, _engine.Engine):
+    if not isinstance(session.base_engine, Engine):
         raise UsageError("a DM-only reader has no store, and so no failed list")
     if not session.store.exists():
         return []
-    with session.store.transaction(write=False) as tx:
-        rows = failed.oldest(tx, limit)
+    rows = session.store.read(lambda tx: failed.oldest(tx, limit))
     return [FailedMessage(session, row) for row in rows]
 
 
 @attrs.frozen
 class FailureRecorder:
-    """What the engine calls, off the loop, to have failures stored."""
+    """What the engine calls, off the loop, to use the store's queues and its failed list."""
 
     #: A weak reference, since the engine must not keep its session alive.
     _session: Callable[[], FailureSession | None]
+    _store: Store
 
-    def set_aside(self, attempts: Sequence[_engine.DeliveryAttempt]) -> None:
+    def exchange(self, request: Exchange) -> Exchanged:
+        return queue.exchange(self._store, request, monotonic() + STORE_TIMEOUT)
+
+    def set_aside(self, attempts: Sequence[DeliveryAttempt]) -> None:
         session = self._session()
         if session is None:
             raise stopped_error()
         rows = [_row_of(session, attempt) for attempt in attempts]
+        recorded = [attempt_log.key_of(attempt) for attempt in attempts if attempt.recorded]
+
+        def save(tx: Transaction) -> float:
+            failed.add(tx, rows)
+            failed.forget_attempts(tx, recorded)
+            return tx.now
+
         try:
-            with session.store.transaction() as tx:
-                failed.add(tx, rows)
-                failed.forget_attempts(tx, [attempt_log.key_of(a) for a in attempts if a.recorded])
-                now = tx.now
+            now = self._store.write(save, monotonic() + STORE_TIMEOUT)
         finally:
             # Even if the store is failing: the handler will not run again, so nobody need wait.
             for attempt in attempts:
@@ -247,20 +278,19 @@ class FailureRecorder:
         for row in rows:
             session.emit("failed", FailedMessage(session, row._replace(failed_at=now)))
 
-    def note_hand_backs(self, attempts: Sequence[_engine.DeliveryAttempt]) -> None:
-        if session := self._session():
-            attempt_log.note_hand_backs(session.store, attempts)
+    def note_hand_backs(self, attempts: Sequence[DeliveryAttempt]) -> None:
+        attempt_log.note_hand_backs(self._store, attempts)
 
 
 def _describe(failure: Failure, attempts: int) -> dict[str, Any]:
     return {"error": failure.error, "traceback": failure.traceback, "attempts": attempts}
 
 
-def _row_of(session: FailureSession, attempt: _engine.DeliveryAttempt) -> FailedRow:
+def _row_of(session: FailureSession, attempt: DeliveryAttempt) -> FailedRow:
     assert attempt.failure
     inbound = attempt.inbound
     envelope = inbound.envelope
-    if inbound.frame:
+    if inbound.frame and inbound.kind != "turn":
         envelope = envelopes.open_envelope(inbound.kind, inbound.frame[0], b"", inbound.frame[1])
     handler = attempt.pool.handler if attempt.pool else None
     details = _describe(attempt.failure, attempt.number) | {
@@ -269,6 +299,8 @@ def _row_of(session: FailureSession, attempt: _engine.DeliveryAttempt) -> Failed
         "handler": handler and handler.name,
         "historical": inbound.historical,
     }
+    if inbound.kind == "turn":
+        return FailedRow(failed.turn_key(envelope["id"]), envelope, details)
     place = 0
     if inbound.kind == "channel":
         handlers = session.registrations.handlers
@@ -282,7 +314,7 @@ def _row_of(session: FailureSession, attempt: _engine.DeliveryAttempt) -> Failed
     return FailedRow(key, envelope, details)
 
 
-def _tell_asker(session: FailureSession, attempt: _engine.DeliveryAttempt) -> None:
+def _tell_asker(session: FailureSession, attempt: DeliveryAttempt) -> None:
     envelope = attempt.inbound.envelope
     if attempt.answered or not has_asker(envelope):
         return

@@ -12,7 +12,6 @@ from typing import Any, Literal, TypeVar, get_args
 
 import attrs
 
-from cotal_sync import _engine
 from cotal_sync._arguments import (
     check_count,
     check_flag,
@@ -20,7 +19,7 @@ from cotal_sync._arguments import (
     check_seconds,
     check_timeout,
 )
-from cotal_sync._engine import Handler
+from cotal_sync._engine import DEFAULT_MAX_HOLD, DeliveryAttempt, Handler
 from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
@@ -33,7 +32,7 @@ from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync.delivery import NEVER_SETTLED, NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
-from cotal_sync.types import EventName, MessageKind
+from cotal_sync.types import EventName, HandlerKind
 
 F = TypeVar("F")
 
@@ -46,7 +45,7 @@ _origins: weakref.WeakKeyDictionary[Handler, shell.CellRun] = weakref.WeakKeyDic
 def register(
     sessions: SessionManager,
     function: F | None,
-    kind: MessageKind,
+    kind: HandlerKind,
     pattern: str = "",
     **options: Any,
 ) -> F | Callable[[F], F]:
@@ -57,7 +56,7 @@ def register(
 
 
 def _add(
-    sessions: SessionManager, function: F, kind: MessageKind, pattern: str, options: dict[str, Any]
+    sessions: SessionManager, function: F, kind: HandlerKind, pattern: str, options: dict[str, Any]
 ) -> F:
     handler = _make_handler(function, kind, pattern, **options)
     process.notice_fork()
@@ -70,9 +69,12 @@ def _add(
         _swap(sessions, replaced, [handler])
     if cell:
         _origins[handler] = cell
-    if pattern and sessions.running_peer():
+    if session := sessions.running_peer():
         try:
-            channels.join(sessions, pattern, None)
+            if pattern:
+                channels.join(sessions, pattern, None)
+            elif kind == "turn":
+                session.follow_all_turns(sessions.deadline(None))
         except BaseException:
             _swap(sessions, [handler], replaced)
             raise
@@ -141,7 +143,7 @@ def receive(sessions: SessionManager, timeout: float | None) -> Delivery:
 
 
 def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> Delivery:
-    """After a change of creds the old inbox is read first, and its end is not the endpoint's."""
+    """After a change of creds, read the old inbox until its session stops, and then the new."""
     while True:
         session = sessions.receiving(connected_by)
         try:
@@ -154,7 +156,7 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
                 return delivery
 
 
-def _admit(session: Session, attempt: _engine.DeliveryAttempt) -> bool:
+def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
     """Count an attempt at a message that keeps coming back, or set the message aside."""
     try:
         admitted = attempt_log.begin_receive(session.store, attempt)
@@ -230,7 +232,7 @@ def _swap(sessions: SessionManager, removed: list[Handler], added: list[Handler]
 
 def _make_handler(
     function: Any,
-    kind: MessageKind,
+    kind: HandlerKind,
     pattern: str,
     *,
     threads: int,
@@ -239,7 +241,7 @@ def _make_handler(
     backoff: object,
     expose_errors: bool,
     ordered: bool,
-    max_hold: float | None,
+    max_hold: float | Literal["auto"] | None,
     around: Any,
     replay: bool = False,
 ) -> Handler:
@@ -258,7 +260,8 @@ def _make_handler(
         backoff=_check_backoff(backoff),
         expose_errors=check_flag(expose_errors, "expose_errors"),
         ordered=check_flag(ordered, "ordered"),
-        max_hold=_wait_limit(max_hold, "max_hold"),
+        max_hold=DEFAULT_MAX_HOLD if max_hold == "auto" else _wait_limit(max_hold, "max_hold"),
+        chose_max_hold=max_hold != "auto",
         replay=check_flag(replay, "replay"),
         around=around,
     )

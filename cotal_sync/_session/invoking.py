@@ -11,9 +11,8 @@ from numbers import Number
 from time import monotonic
 from typing import Any, Protocol
 
-from cotal_sync import _engine
-from cotal_sync._engine import Failure, Handler
-from cotal_sync._rules.retrying import has_asker
+from cotal_sync._engine import DeliveryAttempt, Failure, Frame, Handler
+from cotal_sync._rules.retrying import has_asker, is_reply_loop
 from cotal_sync._runtime.events import Fault
 from cotal_sync._runtime.executor import reject_deferred
 from cotal_sync._runtime.logs import log
@@ -37,6 +36,25 @@ _CRASHED = Failure(
     "the handler's process died or hung",
     final="crashed",
 )
+_REPLY_LOOP = Failure(
+    "it was not handled, since it is one of a long chain of replies to replies; have one of the "
+    "two handlers return without a reply() when message.reply_to is set",
+    "the handlers keep replying to each other",
+    final="reply-loop",
+)
+
+
+class _FailedDelivery(Delivery):
+    """The ``delivery`` of a handler's exception. When that is pickled, this becomes a Message."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> Any:
+        return _unpickle_message, (self._envelope,)
+
+
+def _unpickle_message(envelope: jsontext.Json) -> Message:
+    return read_message(envelope)
 
 
 class HandlerRegistrations(Protocol):
@@ -54,6 +72,8 @@ class HandlerSession(DeliverySession, Protocol):
     @property
     def registrations(self) -> HandlerRegistrations: ...
 
+    def find_turn(self, turn_id: str) -> object | None: ...
+
 
 def unwrap(function: Any) -> Any:
     """The function inside a ``functools.partial``."""
@@ -67,7 +87,7 @@ def name_of(function: object) -> str:
 
 
 def run_handler(
-    session: HandlerSession, attempt: _engine.DeliveryAttempt, *, interruptible: bool = False
+    session: HandlerSession, attempt: DeliveryAttempt, *, interruptible: bool = False
 ) -> None:
     """Call the attempt's handler, and tell the engine how that went.
 
@@ -75,6 +95,11 @@ def run_handler(
     """
     handler = attempt.handler
     assert handler
+    inbound = attempt.inbound
+    # A message that is retried from the failed list has no key, and runs whatever its depth.
+    if "replyTo" in inbound.envelope and inbound.key and is_reply_loop(inbound.envelope):
+        session.post(session.base_engine.finished, attempt, _REPLY_LOOP, 0.0)
+        return
     if attempt.unexplained and not attempt_log.begin(session.store, attempt):
         session.post(session.base_engine.finished, attempt, _CRASHED, 0.0)
         return
@@ -82,7 +107,9 @@ def run_handler(
     failure = None
     started = monotonic()
     try:
-        if handler.around is None and not session.registrations.middleware:
+        if handler.kind == "turn":
+            _call_with_turn(session, handler, delivery.id)
+        elif handler.around is None and not session.registrations.middleware:
             result = handler.function(delivery)
             if result is not None:
                 _check_result(session, handler, attempt, result)
@@ -91,7 +118,8 @@ def run_handler(
     except BaseException as error:
         if interruptible and isinstance(error, KeyboardInterrupt):
             raise
-        failure = _report(session, handler, attempt, delivery, error)
+        failure = report_failure(session, attempt, error)
+    delivery._flush_progress()
     seconds = monotonic() - started
     if attempt.recorded:
         attempt_log.end(session.store, attempt, handled=failure is None)
@@ -102,7 +130,7 @@ def run_handler(
 
 
 def _call_wrapped(
-    session: HandlerSession, handler: Handler, attempt: _engine.DeliveryAttempt, delivery: Delivery
+    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, delivery: Delivery
 ) -> None:
     with contextlib.ExitStack() as wrappers:
         for middleware in session.registrations.middleware:
@@ -112,8 +140,16 @@ def _call_wrapped(
         _check_result(session, handler, attempt, handler.function(delivery))
 
 
+def _call_with_turn(session: HandlerSession, handler: Handler, turn_id: str) -> None:
+    """Middleware is for messages, so only ``around`` wraps this call."""
+    turn = session.find_turn(turn_id)
+    if turn is not None:  # Otherwise its conversation has been deleted since it was claimed.
+        with (handler.around or contextlib.nullcontext)():
+            reject_deferred(handler.function(turn), f"the handler {handler.name}")
+
+
 def _check_result(
-    session: HandlerSession, handler: Handler, attempt: _engine.DeliveryAttempt, result: object
+    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, result: object
 ) -> None:
     """Nothing is done with what a handler returns, so say when its author expected otherwise."""
     if result is None:
@@ -142,23 +178,27 @@ def _is_content(result: object) -> bool:
     )
 
 
-def _report(
-    session: HandlerSession,
-    handler: Handler,
-    attempt: _engine.DeliveryAttempt,
-    delivery: Delivery,
-    error: BaseException,
+def report_failure(
+    session: DeliverySession, attempt: DeliveryAttempt, error: BaseException
 ) -> Failure:
+    """Emit a handler's exception as an ``error`` event, and say what it means for the message."""
+    handler = attempt.handler
+    assert handler
     _observe(session, error)
     failure = failure_of(session, attempt, error)
     raised = f"{handler.name} raised {failure.exception_type}"
     text = f"{raised} on {describe(attempt)}, in attempt {attempt.number}"
-    key = handler.name, failure.exception_type, failure.traceback
+    # The texts of its causes may differ with each message, so only its own frames identify a fault.
+    key = handler.name, failure.exception_type, failure.traceback.partition("\n\n")[0]
+    delivery: object = _FailedDelivery(attempt, session)
+    with contextlib.suppress(Exception):  # Most exceptions have no such attribute.
+        if not isinstance(own := error.delivery, _FailedDelivery):  # type: ignore[attr-defined]
+            delivery = own
     session.emit("error", Fault(error, text, key, delivery))
     return failure
 
 
-def run_tap(session: DeliverySession, handler: TapHandler, frame: _engine.Frame) -> None:
+def run_tap(session: DeliverySession, handler: TapHandler, frame: Frame) -> None:
     try:
         message = _read_frame(*frame)
     except BadMessageError:

@@ -361,6 +361,8 @@ class SessionManager:
             for handler in self.registrations.handlers:
                 self.check_can_handle(handler)
             session.call("start()", session.base_engine.start, deadline)
+            if self.registrations.has_turn_handler():
+                session.follow_all_turns(deadline)
         except BaseException as error:
             if session.lifecycle.stop_requested:
                 if isinstance(error, CotalError):

@@ -12,7 +12,6 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
-from cotal_sync._conversations.mailbox import StoreMailbox
 from cotal_sync._engine import (
     DeliveryAttempt,
     Engine,
@@ -23,6 +22,7 @@ from cotal_sync._engine import (
     now_ms,
     stopped_error,
 )
+from cotal_sync._rules.store_queue import ENDED_TURNS
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
@@ -31,6 +31,8 @@ from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, ma
 from cotal_sync._session import invoking
 from cotal_sync._session.runner import EngineRunner
 from cotal_sync._session.turn_futures import TurnFuture
+from cotal_sync._store import queue
+from cotal_sync._store.store import Store
 from cotal_sync._turns import messages
 from cotal_sync._turns.client import Question, TurnClient
 from cotal_sync._turns.follower import Follower
@@ -39,7 +41,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
 from cotal_sync._wire.schema import json_schema
-from cotal_sync.conversation import Conversation, Turn, TurnAccess
+from cotal_sync.conversation import Conversation, Turn, TurnAccess, find_turn
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import (
     CotalTimeoutError,
@@ -73,6 +75,9 @@ class Registrations:
 
     def has_dm_handler(self) -> bool:
         return any(handler.kind == "dm" for handler in self.handlers)
+
+    def has_turn_handler(self) -> bool:
+        return any(handler.kind == "turn" for handler in self.handlers)
 
 
 class _Ask(NamedTuple):
@@ -128,11 +133,10 @@ class Session:
         self,
         make_runner: Callable[[weakref.ref[Session]], EngineRunner],
         registrations: Registrations,
-        mailbox: StoreMailbox,
+        store: Store,
     ) -> None:
-        self.mailbox = mailbox
         self.registrations = registrations
-        self.store = mailbox.store
+        self.store = store
         self.runner = make_runner(weakref.ref(self))
         self.workers = self.runner.workers
         self.emit = self.workers.emit
@@ -153,6 +157,8 @@ class Session:
         #: Calls that last, such as taps, each as a function that repeats it on another session.
         self.standing_calls: dict[object, Callable[[Session, float], None]] = {}
         self._entropy = Entropy()
+        #: Whether the store has been told that this identity has an ``on_turn`` handler.
+        self._queues_ended_turns = False
         self._turn_jobs = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
         engine = self.base_engine
         #: A DM-only reader has none.
@@ -291,8 +297,19 @@ class Session:
         # An open mesh is known by its DM stream, so the store is used only once connected.
         if not engine.has_connected:
             self.call("connecting", engine.connect, deadline)
+        if not self._queues_ended_turns and self.registrations.has_turn_handler():
+            self.store.write(lambda tx: queue.add_reader(tx, ENDED_TURNS), deadline)
+            self._queues_ended_turns = True
         assert self.follower
         return TurnClient(self, self.follower)
+
+    def follow_all_turns(self, deadline: float) -> None:
+        """For ``on_turn``: have the store queue each turn that ends, and move all turns on."""
+        self.turn_client(deadline).follow()
+
+    def find_turn(self, turn_id: str) -> Turn | None:
+        access = TurnAccess(self.turn_client, self.deadline, self.settings.converter)
+        return find_turn(access, turn_id)
 
     def run_turn_job(self, job: Callable[[], None], key: object = None) -> None:
         """Jobs with the same key run one at a time, in order."""

@@ -39,19 +39,34 @@ def find(tx: Transaction, key: str) -> FailedRow | None:
     return next(iter(_select(tx, "AND key = ?", key)), None)
 
 
-def update(tx: Transaction, key: str, details: dict[str, Any]) -> None:
+def update(tx: Transaction, key: str, details: dict[str, Any]) -> float:
+    """Record a new failure, and return its time."""
     tx.execute(
         "UPDATE cotal_failed SET details = ?, failed_at = ? WHERE scope = ? AND key = ?",
         [dump(details), tx.now, tx.scope, key],
     )
+    return tx.now
 
 
-def set_details(tx: Transaction, key: str, details: dict[str, Any]) -> None:
-    """Unlike ``update``, this is no new failure."""
+def claim(
+    tx: Transaction, key: str, token: str, seconds: float, *, is_new: bool
+) -> FailedRow | None:
+    """Claim a row for one retry, or renew that claim. It lapses, so that a crash cannot keep it.
+
+    Returns the row without the claim in its details, or None if it has gone or is another's.
+    """
+    row = find(tx, key)
+    if row is None:
+        return None
+    earlier = row.details.pop("claim", None) or {"token": None, "until": 0}
+    if earlier["token"] != token and not (is_new and earlier["until"] <= tx.now):
+        return None
+    details = row.details | {"claim": {"token": token, "until": tx.now + seconds}}
     tx.execute(
         "UPDATE cotal_failed SET details = ? WHERE scope = ? AND key = ?",
         [dump(details), tx.scope, key],
     )
+    return row
 
 
 def remove(tx: Transaction, *keys: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
-from cotal_sync._rules.store_queue import CLAIM, ENDED_TURNS, Exchange, Exchanged, QueuedMessage
+from cotal_sync._rules.store_queue import ENDED_TURNS, Exchange, Exchanged, QueuedMessage
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._wire import jsontext
@@ -16,22 +16,31 @@ _MAX_CLAIMED_BYTES = 16 * 1024 * 1024
 _IN_QUEUE = "FROM cotal_queue WHERE scope = ? AND queue = ?"
 _NEW = f"{_IN_QUEUE} AND failures = 0 AND available_at <= ? ORDER BY stored_ns, seq"
 _RETRIES = f"{_IN_QUEUE} AND failures > 0"
+#: A condition on ``cotal_conversations``: ``on_turn`` has handled all of the conversation's turns.
+ALL_TURNS_HANDLED = f"""NOT EXISTS (
+    SELECT 1 FROM cotal_turns t WHERE t.context_id = cotal_conversations.context_id AND (
+        EXISTS (SELECT 1 FROM cotal_queue q
+                WHERE q.scope = t.scope AND q.queue = '{ENDED_TURNS}' AND q.seq = t.number)
+        OR EXISTS (SELECT 1 FROM cotal_failed f
+                   WHERE f.scope = t.scope AND f.key = '{failed.turn_key("")}' || t.id)))"""
 _SIZES = "SELECT number, length(envelope)"
 
 
-def exchange(store: Store, request: Exchange) -> Exchanged:
+def exchange(store: Store, request: Exchange, deadline: float | None = None) -> Exchanged:
     """Make the request's changes, and claim rows for it. A poll that finds nothing only reads.
 
     If this runs again after a commit that was not heard, the rows that the first run claimed are
     only delayed: they come back when that claim lapses.
     """
-    if not (request.put or request.remove or request.postpone or request.retry):
+    if not (request.put or request.remove or request.postpone):
         if not store.exists():
             return Exchanged()
-        state, claimable = store.read(lambda tx: (_state(tx, request), _claimable(tx, request)))
+        state, claimable = store.read(
+            lambda tx: (_state(tx, request), _claimable(tx, request)), deadline
+        )
         if not (claimable or request.inherit or (request.reading and not state.has_reader)):
             return state
-    return store.write(partial(_exchange, request=request))
+    return store.write(partial(_exchange, request=request), deadline)
 
 
 def add_reader(tx: Transaction, queue: str) -> None:
@@ -49,7 +58,9 @@ def queue_ended_turn(tx: Transaction, turn_id: str) -> bool:
         "SELECT number, context_id FROM cotal_turns WHERE scope = ? AND id = ?", [tx.scope, turn_id]
     )
     # The row looks like an empty message, so that it is ordered, retried and listed as one.
-    envelope = {"id": turn_id, "from": {"id": "", "name": ""}, "contextId": context_id, "parts": []}
+    # Its context is not spelt as a question's, since nobody waits for an answer.
+    sender = {"id": "", "name": ""}
+    envelope = {"id": turn_id, "from": sender, "contextId": f"of {context_id}", "parts": []}
     _put(tx, ENDED_TURNS, [(QueuedMessage(number, int(tx.now * 1e9), jsontext.dump(envelope)), 0)])
     return True
 
@@ -71,21 +82,18 @@ def _exchange(tx: Transaction, request: Exchange) -> Exchanged:
     if request.put and queue.startswith("dm_") and not _has_rows(tx, queue):
         _delete_abandoned(tx)
     _put(tx, queue, request.put)
-    tx.execute_many(
-        "UPDATE cotal_queue SET queue = ? WHERE scope = ? AND queue = ?",
-        [(queue, tx.scope, other) for other in request.inherit],
-    )
+    inherited = 0
+    for other in request.inherit:
+        inherited += tx.execute(f"SELECT count(*) {_IN_QUEUE}", [tx.scope, other])[0][0]
+        update = "UPDATE cotal_queue SET queue = ? WHERE scope = ? AND queue = ?"
+        tx.execute(update, [queue, tx.scope, other])
     tx.execute_many("DELETE FROM cotal_queue WHERE number = ?", [(n,) for n in request.remove])
     tx.execute_many(
-        "UPDATE cotal_queue SET available_at = ? WHERE number = ?",
-        [(tx.now + delay, number) for number, delay in request.postpone],
-    )
-    tx.execute_many(
         "UPDATE cotal_queue SET available_at = ?, failures = ?, details = ? WHERE number = ?",
-        [(tx.now + delay, row.failures, row.details, row.number) for row, delay in request.retry],
+        [(tx.now + due, row.failures, row.details, row.number) for row, due in request.postpone],
     )
-    claimed = _claim(tx, _claimable(tx, request))
-    return _state(tx, request)._replace(claimed=claimed)
+    claimed = _claim(tx, _claimable(tx, request), request.claim_for)
+    return _state(tx, request)._replace(claimed=claimed, inherited=inherited)
 
 
 def _put(tx: Transaction, queue: str, rows: Iterable[tuple[QueuedMessage, float]]) -> None:
@@ -135,14 +143,14 @@ def _claimable(tx: Transaction, request: Exchange) -> list[int]:
     return numbers
 
 
-def _claim(tx: Transaction, numbers: list[int]) -> list[QueuedMessage]:
+def _claim(tx: Transaction, numbers: list[int], seconds: float) -> list[QueuedMessage]:
     if not numbers:
         return []
     chosen = f"WHERE number IN ({', '.join('?' for _ in numbers)})"
     tx.execute(
         "UPDATE cotal_queue SET available_at = ?, asker = NULL, deliveries = deliveries + 1 "
         + chosen,
-        [tx.now + CLAIM, *numbers],
+        [tx.now + seconds, *numbers],
     )
     rows = tx.execute(
         "SELECT seq, stored_ns, envelope, deliveries, failures, details, number "
@@ -162,6 +170,7 @@ def _state(tx: Transaction, request: Exchange) -> Exchanged:
         more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
         next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
         has_reader=_has_reader(tx, request.queue),
+        scope=tx.scope,
     )
 
 

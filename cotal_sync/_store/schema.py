@@ -100,6 +100,7 @@ _VERSION_2: tuple[Step, ...] = (
         stream_created TEXT NOT NULL
     )""",
     scopes.note_format_1_owners,
+    "DROP TABLE cotal_held",
     # The unread DMs become one of several queues.
     "DROP INDEX cotal_unread_order",
     "DROP INDEX cotal_unread_asker",

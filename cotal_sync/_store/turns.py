@@ -155,7 +155,7 @@ def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
 
 def expire(tx: Transaction, ttl: float) -> None:
     """Delete a few conversations that are due: ours by our ``ttl``, and anybody's by their own."""
-    select = "SELECT context_id FROM cotal_conversations WHERE"
+    select = f"SELECT context_id FROM cotal_conversations WHERE {queue.ALL_TURNS_HANDLED} AND"
     ours = "scope = ? AND unfinished = ? AND updated_at < ? ORDER BY updated_at"
     due = tx.execute(
         f"SELECT * FROM ({select} {ours} LIMIT {_EXPIRED_AT_ONCE}) AS finished "

@@ -7,9 +7,11 @@ tasks-only parts only ever answer a question from this library, which its ``cont
 
 from __future__ import annotations
 
-from cotal_sync._wire.jsontext import Json, to_text
+from typing import NamedTuple
+
+from cotal_sync._wire.jsontext import Json, load, to_text
 from cotal_sync._wire.messages import Message, read_message
-from cotal_sync.errors import RemoteError
+from cotal_sync.errors import BadMessageError, RemoteError
 
 #: Marks a reply as progress, which does not end its question's turn.
 PROGRESS = "cotal-sync.progress"
@@ -22,6 +24,13 @@ TRACE = "cotal-sync.trace"
 TASKS_ONLY = "cotal-sync.tasks-only"
 #: The only part of a DM that an endpoint sends to itself, to learn when its inbox has caught up.
 BARRIER = "cotal-sync.barrier"
+#: The only part of a DM to oneself that asks whether the inbox has a reader. ``store`` names the
+#: store in which unread DMs are waiting.
+PROBE = "cotal-sync.probe"
+#: The only part of a DM to oneself that wraps an unread ``dm``, on its way back from a ``store``.
+RETURNED = "cotal-sync.returned"
+#: The envelope's member that counts the replies in an unbroken chain, from the second one.
+REPLY_DEPTH = "cotal-sync.replyDepth"
 #: Parts that describe one message and its sender, and so are dropped when parts are forwarded.
 NOT_FORWARDED = (TRACE, TASKS_ONLY)
 
@@ -39,6 +48,39 @@ def find_part(envelope: Json, kind: str) -> Json | None:
 
 def is_barrier(dm: Json) -> bool:
     return bool(dm["from"]["id"] == dm["to"] and dm.get("parts") == [{"kind": BARRIER}])
+
+
+class ReturnedDm(NamedTuple):
+    """The DM that a ``RETURNED`` part wraps, and the store that it has come from."""
+
+    envelope: Json
+    body: bytes
+    store: object
+
+
+def returned_part(body: bytes, store: str | None) -> Json:
+    # The DM is carried as text, so that wrapping adds nothing to the depth of its nesting.
+    return {"kind": RETURNED, "store": store, "dm": body.decode()}
+
+
+def returned_dm(own_dm: Json) -> ReturnedDm | None:
+    """What a DM wraps, if anything. Only a DM from the inbox's own address may be unwrapped."""
+    part = find_part(own_dm, RETURNED)
+    if part is None:
+        return None
+    try:
+        body = part["dm"].encode()
+        envelope = load(body)
+        is_dm = type(envelope["id"]) is str and type(envelope["from"]["id"]) is str
+    except (AttributeError, BadMessageError, LookupError, TypeError, UnicodeError):
+        return None
+    return ReturnedDm(envelope | {"to": own_dm["to"]}, body, part.get("store")) if is_dm else None
+
+
+def reply_depth(envelope: Json) -> int:
+    """0 for a message that is no reply, 1 for a reply to such a message, and so on."""
+    depth = envelope.get(REPLY_DEPTH)
+    return depth if type(depth) is int and depth > 0 else int("replyTo" in envelope)
 
 
 def with_trace(content: str, fields: dict[str, str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import math
 import os
 import pkgutil
 import sys
@@ -115,20 +116,20 @@ def _act(action: str, failed: FailedMessage, *, quietly: bool) -> dict[str, str 
         failed.discard()
         outcome = "discarded"
     else:
-        error = _retry(failed)
-        outcome = "handled" if error is None else "failed"
+        outcome, error = _retry(failed)
     if not quietly:
         output.show(output.one_line(f"{failed.message.id} {outcome} {error or ''}"))
     return {"id": failed.message.id, "outcome": outcome, "error": error}
 
 
-def _retry(failed: FailedMessage) -> str | None:
-    """Why it failed again, if it did."""
+def _retry(failed: FailedMessage) -> tuple[str, str | None]:
+    """The outcome, and the error if it has failed again."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            return None if failed.retry() else failed.error
+            outcome = failed._retry(None, math.inf)
     except UsageError as error:  # One message without a handler must not keep the rest waiting.
-        return str(error)
+        return "failed", str(error)
+    return outcome, failed.error if outcome == "failed" else None
 
 
 def _show(failed: list[FailedMessage], endpoint: CotalEndpoint, *, as_json: bool) -> None:
@@ -152,7 +153,7 @@ def _describe(failed: FailedMessage) -> tuple[object, ...]:
         message.id,
         messages.clock_time(failed.failed_at),
         message.sender.name or message.sender.id,
-        "inbox" if failed.kind == "dm" else messages.destination(message),
+        {"dm": "inbox", "turn": "on_turn"}.get(failed.kind) or messages.destination(message),
         failed.attempts,
         messages.summary(message),
         failed.error,

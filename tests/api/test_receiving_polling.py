@@ -127,7 +127,7 @@ def test_errors_and_warnings_are_logged_when_nobody_listens(mesh, caplog):
     error, warning = caplog.records
     assert (error.name, error.levelname) == ("cotal_sync", "ERROR")
     assert error.exc_info[0] is ZeroDivisionError
-    assert warning.levelname == "WARNING" and "1 failed attempt" in warning.getMessage()
+    assert warning.levelname == "WARNING" and "after 1 attempt" in warning.getMessage()
 
 
 def test_no_user_code_runs_on_the_loop_thread_and_all_of_it_may_ask(mesh, proxy, wire):

@@ -1,6 +1,8 @@
 """What becomes of a message whose handler keeps failing."""
 
 import json
+import pickle
+import sys
 import threading
 import time
 from datetime import datetime, timezone
@@ -8,7 +10,7 @@ from datetime import datetime, timezone
 import pytest
 
 import cotal_sync
-from cotal_sync._session.retry_claim import RetryClaim
+from cotal_sync._store import failed as failed_rows
 from cotal_sync._wire import extensions
 from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
 from tests.support.messaging import Gate, lasting, verdicts
@@ -178,8 +180,7 @@ def test_a_later_process_retries_the_original_and_its_reply_reaches_the_sender(
     assert entry.retry() is True
     with web.receive(PATIENCE) as reply:
         assert (reply.data, reply.message.reply_to) == ([data, 4], sent.id)
-    with pytest.raises(cotal_sync.UsageError, match="has left the failed list"):
-        entry.retry()
+    assert entry.retry() is False  # It has gone, which must not end a loop over the list.
     unwanted.discard(), unwanted.discard()
     assert later.failed() == []
 
@@ -233,8 +234,7 @@ def test_two_processes_never_retry_one_message_at_once(mesh, store_location, bac
     (entry,) = mesh.endpoint("worker", **options).failed()
     assert entry.failed_at == failed[0].failed_at
     time.sleep(1.3)  # Longer than a claim lasts without renewal.
-    with pytest.raises(cotal_sync.UsageError, match="another call is retrying"):
-        entry.retry(gate)
+    assert entry.retry(gate) is False
     gate.open()
     assert (first.result(PATIENCE), len(gate), worker.failed()) == (True, 1, [])
 
@@ -254,8 +254,7 @@ def test_a_retry_that_is_interrupted_or_outlasts_its_timeout_is_not_left_half_do
     assert worker.failed()[0].attempts == 1
     with pytest.raises(cotal_sync.CotalTimeoutError):
         entry.retry(timeout=0.5)
-    with pytest.raises(cotal_sync.UsageError, match="another call is retrying"):
-        entry.retry()
+    assert entry.retry() is False
     gate.open()
     eventually(lambda: worker.failed() == [])
     assert len(gate) == 1
@@ -267,7 +266,8 @@ def test_the_claim_of_a_retry_that_never_ended_lapses(mesh):
     worker.on_dm(broken, max_attempts=1)
     worker.unicast(worker.id, "pay")
     (entry,) = failed.wait()
-    RetryClaim(entry._session.store, entry._row.key, 0.05).take()
+    key = entry._row.key
+    entry._session.store.write(lambda tx: failed_rows.claim(tx, key, "dead", 0.05, is_new=True))
     time.sleep(0.1)
     assert entry.retry(lambda dm: None)
 
@@ -362,3 +362,46 @@ def test_an_ask_and_a_turn_raise_the_workers_error(mesh):
     with pytest.raises(cotal_sync.RemoteError, match="card declined"):
         web.conversation("worker").ask("pay")
     assert [each.attempts for each in worker.failed()] == [3, 1]
+
+
+def test_an_entry_shows_the_causes_and_the_members_of_a_group(mesh):
+    def handle(dm):
+        try:
+            raise ConnectionError("the price service is down")
+        except ConnectionError as error:
+            if dm.text == "group":
+                raise ExceptionGroup("all", [error, KeyError("tea")]) from None  # noqa: F821
+            if dm.text == "context":
+                broken(dm)
+            raise RuntimeError("pricing failed") from (error if dm.text == "cause" else None)
+
+    worker = mesh.connect("worker")
+    failed = quiet(worker)
+    worker.on_dm(handle, max_attempts=1)
+    texts = ["hidden", "cause", "context", *["group"] * (sys.version_info >= (3, 11))]
+    for text in texts:
+        worker.unicast(worker.id, text)
+    shown = [
+        "ConnectionError: the price service is down\nFile" in entry.traceback
+        for entry in failed.wait(len(texts))
+    ]
+    assert shown == [text != "hidden" for text in texts]
+
+
+def test_a_listeners_exception_keeps_its_own_delivery_and_can_be_pickled(mesh):
+    def handle(dm):
+        error = ValueError("no van")
+        if dm.text == "own":
+            error.delivery = "by Tuesday"
+        raise error
+
+    worker = mesh.connect("worker")
+    errors = listen(worker, "error")
+    listen(worker, "warning")
+    worker.on_dm(handle, max_attempts=1)
+    worker.unicast(worker.id, "own")
+    sent = worker.unicast(worker.id, "plain")
+    own, plain = errors.wait(2)
+    assert (own.delivery, plain.delivery.attempt) == ("by Tuesday", 1)
+    copy = pickle.loads(pickle.dumps(plain))
+    assert (copy.args, copy.delivery.id, copy.delivery.text) == (("no van",), sent.id, "plain")

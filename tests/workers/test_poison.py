@@ -81,27 +81,6 @@ def test_several_workers_together_never_fill_the_window(mesh, wire):
     assert wire.api("CONSUMER.INFO.TASK_main.svc_r")["num_ack_pending"] > 500
 
 
-@pytest.mark.parametrize("kind", ["dm", "channel"])
-def test_the_most_tried_is_the_first_to_be_set_aside(mesh, wire, kind):
-    web, worker = mesh.connect("web"), mesh.connect("worker")
-    failed, send_many = listen(worker, "failed"), sender_of(web, kind, worker)
-
-    def handle(delivery):
-        again_at_once.append(delivery.text == "old" and delivery.attempt < 5)
-        raise KeyError
-
-    again_at_once = []
-    options = {"max_attempts": None, "backoff": lambda _: 0 if again_at_once[-1] else 600}
-    handle_with(worker, kind, handle, **options)
-    send_many("old", 1)
-    eventually(lambda: len(again_at_once) == 5)
-    send_many("new", 800)
-    first = failed.wait()[0]
-    assert (first.message.text, first.attempts, first.reason) == ("old", 5, "crowded")
-    if kind == "dm":  # It was waiting in the broker, which has now had its ack.
-        eventually(lambda: wire.inbox(worker)["ack_floor"]["stream_seq"] >= 1)
-
-
 @pytest.mark.parametrize("kind", ["dm", "anycast"])
 def test_retries_that_are_always_due_leave_time_for_new_messages(mesh, kind):
     web, worker, good = mesh.connect("web"), mesh.connect("worker", role="r"), Seen()

@@ -1,6 +1,5 @@
 """Health and the roster show whether work is moving."""
 
-import math
 import time
 
 import pytest
@@ -44,7 +43,7 @@ def test_a_stuck_inbox_is_a_problem_and_a_queue_of_tasks_is_not(mesh, gate):
 def test_max_hold_says_how_long_a_call_may_take(mesh, gate):
     patient, hasty = mesh.connect("patient"), mesh.connect("hasty", role="r")
     listen(hasty, "warning")
-    patient.on_dm(gate, max_hold=math.inf), hasty.on_task(gate, max_hold=2.5)
+    patient.on_dm(gate, max_hold=3600), hasty.on_task(gate, max_hold=2.5)
     send_all(patient, patient.id, numbers(2))
     gate.wait()
     hasty.anycast("r", "x")

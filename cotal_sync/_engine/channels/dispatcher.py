@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import random
 from collections.abc import Callable, Container, Hashable
-from operator import attrgetter
+from functools import partial
 from time import monotonic
 
 from cotal_sync._engine.channels.durable_posts import DurablePostConsumer
@@ -18,10 +19,18 @@ from cotal_sync._engine.receiving.attempts import (
     dedupe_key,
 )
 from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.set_aside import SetAsideQueue
+from cotal_sync._engine.receiving.dispatcher import (
+    SLOW_POLL,
+    RetryingDispatcher,
+    as_retry,
+    last_attempt,
+)
+from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED, StoredLease
 from cotal_sync._engine.receiving.window import AckWindow
 from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.receiving import RecentIds
+from cotal_sync._rules.store_queue import POSTS, Exchange, QueuedMessage
+from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import covers
 from cotal_sync.types import FailureReason
@@ -29,6 +38,8 @@ from cotal_sync.types import FailureReason
 _DURABLE_WINDOW = 256
 #: With the window above, this stays within the broker's 1,000 unacknowledged copies.
 _MAX_RETRYING = 500
+#: With this many posts queued for a handler, durable copies move to the store.
+_FAR_BEHIND = 500
 _POSTS_PER_MILESTONE = 1000
 
 
@@ -36,14 +47,14 @@ class _LiveAfterReplay(InboundMessage):
     """A post that was shown as a replay, and is still owed to the handlers that skip replays."""
 
 
-class ChannelDispatcher:
+class ChannelDispatcher(RetryingDispatcher):
     """The dispatcher of channel posts, whether they come live, replayed or as durable copies."""
 
     def __init__(self, ctx: Context, receives: PendingReceives) -> None:
-        self._ctx = ctx
+        self.durable_posts = DurablePostConsumer(ctx, self._accept_copy, self._durable_demand)
+        super().__init__(ctx, self.durable_posts.consumer.leases, POSTS, SLOW_POLL)
+        self.queue.on_exchanged = self._fetch_copies
         self._receives = receives
-        self.durable_posts = DurablePostConsumer(ctx, self.accept, self._durable_demand)
-        self._leases = self.durable_posts.consumer.leases
         self._pools: list[HandlerPool] = []
         self._matches: dict[str, list[HandlerPool]] = {}
         self._open: dict[Hashable, InboundMessage] = {}
@@ -66,7 +77,6 @@ class ChannelDispatcher:
         self._retries: dict[DeliveryAttempt, Timer] = {}
         #: For each attempt that follows a failure and has not ended, the one that failed.
         self._retrying: dict[DeliveryAttempt, DeliveryAttempt] = {}
-        self.set_aside = SetAsideQueue(ctx, self._saved)
         self.window = AckWindow(ctx, self.durable_posts.consumer)
         self.durable_posts.consumer.on_info = self.window.note
 
@@ -78,11 +88,12 @@ class ChannelDispatcher:
         self._pools = pools
         self._matches = {}
         for attempt in [attempt for attempt in self._retries if attempt.pool not in (None, *pools)]:
-            self._retry(attempt)
+            self._resubmit(attempt)
         for inbound in [inbound for inbound in self.parked if self._pools_for(inbound)]:
             self._unpark(inbound)
             self._route(inbound)
         self.durable_posts.consumer.refresh()
+        self.queue.refresh()
 
     def accept(
         self, envelope: Json, size: int, lease: Lease | None = None, *, historical: bool = False
@@ -173,6 +184,7 @@ class ChannelDispatcher:
         while self.parked and self._receives.waiting and self._lend(next(iter(self.parked))):
             self._unpark(next(iter(self.parked)))
         self.durable_posts.consumer.refresh()
+        self.queue.refresh()
 
     def count_overflow(self, count: int = 1) -> None:
         self._ctx.counts["posts"] += count
@@ -182,57 +194,74 @@ class ChannelDispatcher:
             "have been dropped so far; use more threads, or a durable channel",
         )
 
-    def ack(self, attempt: DeliveryAttempt) -> None:
-        if not attempt.settled:
-            attempt.settled = True
-            self._ctx.counts["handled"] += 1
-            self._end_attempt(attempt.inbound)
+    def _on_ack(self, attempt: DeliveryAttempt) -> None:
+        self._end_attempt(attempt.inbound)
 
-    def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
-        """A post is offered again from here: a live copy cannot go back to the broker."""
-        if attempt.settled:
-            return
-        attempt.settled = True
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        """A post is offered again from memory, since a live copy cannot go back to the broker."""
         if self._ctx.lifecycle.draining:
             self._miss(attempt.inbound)
         else:
             self._try_again(attempt, delay)
 
-    def fail(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        if attempt.settled:
-            return
-        attempt.settled = True
-        attempt.failure = failure
-        if reason := attempt.reason_to_give_up(failure) or self._reason_not_to_wait(attempt):
-            self._give_up(attempt, reason)
-        elif self._ctx.lifecycle.draining:
-            self._miss(attempt.inbound)
-        else:
-            self._ctx.counts["handler_retries"] += 1
-            again = self._try_again(attempt, failure.delay)
-            again.failures += 1
-            again.number += 1
-            if again.pool:
-                self._retrying[again] = attempt
-            else:
-                attempt.inbound.failures += 1
+    def _is_last_chance(self, attempt: DeliveryAttempt) -> bool:
+        return self._ctx.lifecycle.draining and not self._can_come_again(attempt.inbound)
 
-    def working(self, attempt: DeliveryAttempt) -> None:
-        if attempt.inbound.lease:
-            self._leases.renew([attempt.inbound.lease])
+    def _retry(self, attempt: DeliveryAttempt, delay: float) -> None:
+        inbound = attempt.inbound
+        if self._ctx.lifecycle.draining:
+            self._miss(inbound)
+        elif self._has_room_for_retry(attempt) or not self.queue.available:
+            self._retry_from_memory(attempt, delay)
+        elif self._can_wait_for_store(inbound):
+            # Several handlers may fail on one post, and a live post has no stamp of the broker's.
+            # A random stamp keeps their rows apart.
+            seq = inbound.lease.metadata.seq if inbound.lease else 0
+            row = QueuedMessage(seq, random.getrandbits(62), jsontext.dump(inbound.envelope))
+            handler = attempt.pool and self._name_of(attempt.pool)
+            row = as_retry(row, attempt, handler=handler, historical=inbound.historical)
+            self._lent.pop(inbound, None)
+            self.queue.put(row, delay, partial(self._on_retry_stored, attempt, delay))
+        else:
+            self._drop(inbound)
+
+    def _has_room_for_retry(self, attempt: DeliveryAttempt) -> bool:
+        """A retry that came from the store goes back there, to make way for the next."""
+        return (
+            max(len(self._retrying), len(self._retries)) < _MAX_RETRYING
+            and not (attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2)
+            and attempt.inbound.lease not in self.queue.retries
+        )
+
+    def _retry_from_memory(self, attempt: DeliveryAttempt, delay: float) -> None:
+        again = self._try_again(attempt, delay)
+        again.failures += 1
+        again.number += 1
+        if again.pool:
+            self._retrying[again] = attempt
+        else:
+            attempt.inbound.failures += 1
+
+    def _on_retry_stored(self, attempt: DeliveryAttempt, delay: float, committed: bool) -> None:
+        if committed:
+            self._end_attempt(attempt.inbound)
+        else:
+            self._retry_from_memory(attempt, delay)
+
+    def _name_of(self, pool: HandlerPool) -> str:
+        """A name for a handler that is the same in the next run. Lambdas differ only by place."""
+        wanted = pool.handler.name, pool.handler.pattern
+        alike = [
+            each for each in self._pools if (each.handler.name, each.handler.pattern) == wanted
+        ]
+        return f"{' '.join(wanted)} {alike.index(pool) if pool in alike else 0}"
 
     def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
-        pool = attempt.pool
-        assert pool
-        pool.remove(attempt)
         if self._retrying:
             self._retrying.pop(attempt, None)
-        if failure is None:
-            self.ack(attempt)
-        else:
-            self.fail(attempt, failure)
+        super().finished(attempt, failure, seconds)
         if self.durable_posts.bound:
-            self.durable_posts.consumer.refresh()
+            self._fetch_copies()
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
         inbound = attempt.inbound
@@ -249,11 +278,11 @@ class ChannelDispatcher:
             self._route(inbound)
 
     def stop(self) -> None:
-        """Give back what a successor can have. Other queued posts exist only here, so they stay."""
+        """Hand back the posts that a later run can get. Others exist only here, so they stay."""
         self.take_over()
         self.durable_posts.consumer.stop()
         for attempt in list(self._retries):
-            self._retry(attempt)
+            self._resubmit(attempt)
         for pool in self._pools:
             for attempt in pool.recall():
                 if self._can_come_again(attempt.inbound):
@@ -326,7 +355,8 @@ class ChannelDispatcher:
                 or pool.bytes > MAX_QUEUED_BYTES
             ):
                 inbound.complete = False
-                self.count_overflow()
+                if not self.durable_posts.is_member(inbound.envelope["channel"]):
+                    self.count_overflow()  # A member gets the post later, as a durable copy.
             else:
                 inbound.attempts += 1
                 attempt = DeliveryAttempt(inbound, self, pool)
@@ -334,6 +364,8 @@ class ChannelDispatcher:
                     attempt.unexplained = inbound.lease.metadata.deliveries - 1
                 pool.add(attempt)
                 pool.submit(attempt)
+                if self.durable_posts.bound and len(pool.attempts) >= _FAR_BEHIND:
+                    self.durable_posts.consumer.refresh()
         if not inbound.attempts:
             self._release(inbound)
 
@@ -365,38 +397,25 @@ class ChannelDispatcher:
         del self.parked[inbound]
         self._parked_bytes -= inbound.size
 
-    def _reason_not_to_wait(self, attempt: DeliveryAttempt) -> FailureReason | None:
-        """Why the post cannot wait here for a retry. This makes room if it can."""
-        if self._ctx.lifecycle.draining:
-            return None if self._can_come_again(attempt.inbound) else "stopped"
-        waiting = max(len(self._retrying), len(self._retries))
-        if waiting < _MAX_RETRYING and not (
-            attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2
-        ):
-            return None
-        most_tried = max(self._retries, key=attrgetter("number"), default=attempt)
-        if most_tried.number <= attempt.number or most_tried not in self._retrying:
-            return "crowded"
-        assert most_tried.pool
-        self._retries.pop(most_tried).cancel()
-        most_tried.pool.remove(most_tried)
-        self._give_up(self._retrying.pop(most_tried), "crowded")
-        return None
-
     def _give_up(self, attempt: DeliveryAttempt, reason: FailureReason) -> None:
-        inbound = attempt.inbound
-        self._lent.pop(inbound, None)
-        unsaved = self.set_aside
-        if inbound.lease or (
-            len(unsaved.attempts) < 2 * MAX_QUEUED and unsaved.bytes < MAX_QUEUED_BYTES
-        ):
-            unsaved.add(attempt, reason)
-        else:  # The store is failing or far behind, and live posts keep coming.
-            inbound.complete = False
-            self.count_overflow()
-            self._end_attempt(inbound)
+        self._lent.pop(attempt.inbound, None)
+        if self._can_wait_for_store(attempt.inbound):
+            super()._give_up(attempt, reason)
+        else:
+            self._drop(attempt.inbound)
 
-    def _saved(self, attempt: DeliveryAttempt) -> None:
+    def _can_wait_for_store(self, inbound: InboundMessage) -> bool:
+        """Live posts keep coming while the store is failing or slow, so their number is bounded."""
+        count = len(self.set_aside.attempts) + self.queue.uncommitted
+        size = self.set_aside.bytes + self.queue.uncommitted_bytes
+        return inbound.lease is not None or (count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES)
+
+    def _drop(self, inbound: InboundMessage) -> None:
+        inbound.complete = False
+        self.count_overflow()
+        self._end_attempt(inbound)
+
+    def _on_saved(self, attempt: DeliveryAttempt) -> None:
         self._end_attempt(attempt.inbound)
         self.durable_posts.consumer.refresh()
 
@@ -406,11 +425,11 @@ class ChannelDispatcher:
         again.unexplained = attempt.unexplained
         if again.pool:
             again.pool.add(again)
-        self._retries[again] = Timer(self._ctx.scope, lambda: self._retry(again))
+        self._retries[again] = Timer(self._ctx.scope, lambda: self._resubmit(again))
         self._retries[again].after(delay)
         return again
 
-    def _retry(self, attempt: DeliveryAttempt) -> None:
+    def _resubmit(self, attempt: DeliveryAttempt) -> None:
         self._retries.pop(attempt).cancel()
         pool = attempt.pool
         if pool and not (pool.removed or self._ctx.lifecycle.draining):
@@ -450,12 +469,110 @@ class ChannelDispatcher:
         if inbound.lease and inbound.lease in self._leases.held:
             self._leases.forget(inbound.lease)
 
+    # Durable copies, and the store's queue.
+
     def _durable_demand(self) -> int:
-        window = min(_DURABLE_WINDOW, self.durable_posts.consumer.capacity())
+        if self._copies_go_to_store():
+            return self._durable_window() - self.queue.uncommitted
+        return self._room_for_copies()
+
+    def _durable_window(self) -> int:
+        return min(_DURABLE_WINDOW, self.durable_posts.consumer.capacity())
+
+    def _room_for_copies(self) -> int:
         if self._receives.polling:
-            return window
+            return self._durable_window()
         if not self._pools:
             return 0
         # Copies are read even behind a backlog of live posts, before dedupe forgets their ids.
-        loads = (len(pool.attempts) for pool in self._pools)
-        return window + len(self._retrying) - min(len(self._leases.held), *loads)
+        in_hand = min(len(self._leases.held), *(len(pool.attempts) for pool in self._pools))
+        retrying = len(self._retrying) + len(self.queue.retries)
+        return self._durable_window() + retrying - in_hand
+
+    def _copies_go_to_store(self) -> bool:
+        """Whether a handler is so far behind that the broker may soon discard its copies.
+
+        The broker keeps only a member's newest 1,000. Once some are in the store, later ones
+        follow them there, to stay in order.
+        """
+        if not (self._pools and self.queue.available) or self._ctx.lifecycle.draining:
+            return False
+        if self.queue.waiting:
+            return True
+        queued = max(len(pool.attempts) for pool in self._pools) - len(self._retrying)
+        return queued >= _FAR_BEHIND and len(self._leases.held) >= self._durable_window()
+
+    def _accept_copy(self, envelope: Json, size: int, lease: Lease) -> None:
+        if dedupe_key(envelope) in self._handled or not self._copies_go_to_store():
+            self.accept(envelope, size, lease)
+            return
+        if not self.queue.waiting:
+            # The broker discards the copies that we hold first, and a crash would then lose them.
+            for held in self._open.values():
+                if held.lease and held.lease.reply:
+                    self.queue.put(_row_of(held.envelope, held.lease), 0, lambda _: None)
+
+        def on_done(committed: bool) -> None:
+            if committed:
+                self._leases.ack(lease)
+            else:
+                self.accept(envelope, size, lease)
+
+        self.queue.put(_row_of(envelope, lease), 0, on_done)
+
+    def _wanted(self) -> Exchange | None:
+        lifecycle = self._ctx.lifecycle
+        if lifecycle.draining or not lifecycle.peer or self._predecessor or self.is_replaced:
+            return None
+        if not (self._pools or self._receives.waiting):
+            return None
+        shares = map(self._room_for_retries, self._pools)
+        retries = min(shares, default=len(self._receives.waiting))
+        # Copies that are on their way to the store occupy no handler.
+        room = min(MAX_CLAIMED, self._room_for_copies() + self.queue.uncommitted)
+        if len(self._leases.held) > _FAR_BEHIND + _MAX_RETRYING:
+            room = 0
+        return Exchange(POSTS, room=max(0, room), room_for_retries=retries)
+
+    def _fetch_copies(self) -> None:
+        """Ask the broker and the store for as many durable copies as there is room for."""
+        self.durable_posts.consumer.refresh()
+        if (
+            self.queue.waiting
+            and self.queue.available
+            and (wanted := self._wanted())
+            and wanted.room
+        ):
+            self.queue.exchange_soon()
+
+    def _on_claimed(self, lease: StoredLease) -> None:
+        row = lease.row
+        envelope = jsontext.load_object(row.envelope)
+        if self._ctx.lifecycle.draining:
+            self._leases.nak(lease)
+            return
+        if not row.failures:
+            self.accept(envelope, len(row.envelope), lease)
+            return
+        # A retry is for the one handler that failed, so it passes no dedupe.
+        details = jsontext.load_object(row.details)
+        inbound = InboundMessage("channel", envelope, object(), len(row.envelope), lease)
+        inbound.historical = details["historical"]
+        inbound.failures = row.failures
+        self._open[inbound.key] = inbound
+        pool = next((p for p in self._pools if self._name_of(p) == details["handler"]), None)
+        if pool:
+            inbound.attempts = 1
+            attempt = DeliveryAttempt(inbound, self, pool, row.failures, number=row.failures + 1)
+            attempt.unexplained = row.deliveries - 1
+            pool.add(attempt)
+            pool.submit(attempt)
+        elif details["handler"] is None:
+            self._route(inbound)
+        else:
+            inbound.attempts = 1
+            self._give_up(last_attempt(inbound, self, row), "stopped")
+
+
+def _row_of(envelope: Json, lease: Lease) -> QueuedMessage:
+    return QueuedMessage(lease.metadata.seq, lease.metadata.stored_ns, jsontext.dump(envelope))

@@ -29,6 +29,8 @@ class DurablePostConsumer:
         )
         self._info_subject = subjects.consumer_info(self.consumer.stream, self.consumer.name)
         self.bound = False
+        #: Tells whether the daemon is making copies of a channel's posts for this endpoint.
+        self.is_member: Callable[[str], bool] = lambda _: False
         self._full = False
 
     async def bind(self, conn: Connection) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -19,7 +20,7 @@ from cotal_sync._rules.retrying import attempt_limit
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, CotalTimeoutError
-from cotal_sync.types import FailureReason, MessageKind
+from cotal_sync.types import FailureReason, HandlerKind
 
 # For this long after a receive() call, the application counts as one that polls.
 _POLLING = 1.0
@@ -30,7 +31,10 @@ _MAX_LOOK_AHEAD = 700
 
 
 def dedupe_key(envelope: Json) -> Hashable:
-    """It holds the sender, so that no peer can shadow another. An empty id is no key."""
+    """What identifies a message: its sender too, so that no peer can suppress another's.
+
+    Messages with an empty id are all different.
+    """
     if not envelope["id"]:
         return object()
     key = f"{envelope['from']['id']} {envelope['id']}"
@@ -41,17 +45,17 @@ def dedupe_key(envelope: Json) -> Hashable:
 class InboundMessage(Struct, eq=False, gc=False):
     """One message, however many copies of it have arrived."""
 
-    kind: MessageKind
+    kind: HandlerKind
     envelope: Json
     key: Hashable
     size: int
     lease: Lease | None
     historical: bool = False
-    #: Attempts at it that have not ended.
+    #: How many attempts at the message have not ended.
     attempts: int = 0
-    #: False once somebody who should have had it has missed it.
+    #: For a post: False once one of its handlers has missed it.
     complete: bool = True
-    #: Whether the application has had it in its hands.
+    #: Whether the application has been given the message.
     seen: bool = False
     #: For a post, how many ``with receive()`` blocks it has made raise.
     failures: int = 0
@@ -61,23 +65,56 @@ class InboundMessage(Struct, eq=False, gc=False):
     frame: tuple[str, bytes] | None = None
 
 
-class Dispatcher(Protocol):
-    """Where an attempt is settled. Only the first verdict on an attempt counts."""
+class Dispatcher(abc.ABC):
+    """Where attempts come from, and where they are settled. Only the first verdict counts."""
 
-    def ack(self, attempt: DeliveryAttempt) -> None: ...
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
 
-    def nak(self, attempt: DeliveryAttempt, delay: float) -> None: ...
+    def ack(self, attempt: DeliveryAttempt) -> None:
+        if not attempt.settled:
+            attempt.settled = True
+            self._ctx.counts["handled"] += 1
+            self._on_ack(attempt)
 
-    def working(self, attempt: DeliveryAttempt) -> None: ...
+    def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        if not attempt.settled:
+            attempt.settled = True
+            self._on_nak(attempt, delay)
 
     def fail(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        """Have the message tried again later, or set it aside."""
+        if not attempt.settled:
+            attempt.settled = True
+            attempt.failure = failure
+            self._on_failure(attempt, failure)
 
     def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
-        """The handler has returned or raised."""
+        """The handler has returned, which acknowledges, or it has raised."""
+        if pool := attempt.pool:
+            pool.remove(attempt)
+            pool.prefetch.record(seconds)
+        if failure is None:
+            self.ack(attempt)
+        else:
+            attempt.seconds = seconds
+            self.fail(attempt, failure)
 
+    @abc.abstractmethod
+    def working(self, attempt: DeliveryAttempt) -> None:
+        """Renew the attempt's lease now."""
+
+    @abc.abstractmethod
     def take_back(self, attempt: DeliveryAttempt) -> None:
         """The attempt never reached the application."""
+
+    @abc.abstractmethod
+    def _on_ack(self, attempt: DeliveryAttempt) -> None: ...
+
+    @abc.abstractmethod
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None: ...
+
+    @abc.abstractmethod
+    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None: ...
 
 
 class DeliveryAttempt(Struct, eq=False):
@@ -86,7 +123,7 @@ class DeliveryAttempt(Struct, eq=False):
     inbound: InboundMessage
     dispatcher: Dispatcher
     pool: HandlerPool | None
-    #: Failures that led to no new delivery by the broker, as those of a post do not.
+    #: A post's earlier failures, which the broker's count of deliveries does not include.
     failures: int = 0
     since: float = field(default_factory=monotonic)
     settled: bool = False
@@ -101,6 +138,8 @@ class DeliveryAttempt(Struct, eq=False):
     #: Whether the asker has had an answer, or a report of the failure.
     answered: bool = False
     failure: Failure | None = None
+    #: How long a failed attempt kept a handler's thread from other work.
+    seconds: float = 0
     #: Why its message is being set aside.
     reason: FailureReason | None = None
     #: Attempts with the same key run one at a time, in order.
@@ -118,11 +157,6 @@ class DeliveryAttempt(Struct, eq=False):
         """How many attempts the message gets."""
         max_attempts = self.pool.handler.max_attempts if self.pool else "auto"
         return attempt_limit(max_attempts, self.inbound.envelope)
-
-    def reason_to_give_up(self, failure: Failure) -> FailureReason | None:
-        limit = self.limit
-        spent = limit is not None and self.number >= limit
-        return failure.final or ("max-attempts" if spent else None)
 
 
 class HandlerPool:
@@ -145,7 +179,7 @@ class HandlerPool:
         queued = len(self.attempts)
         room = self.prefetch.window(threads) - queued
         if self._per_order_key and self.bytes < MAX_QUEUED_BYTES:
-            # Messages that wait their turn occupy no thread, so look past them for others.
+            # Messages that wait for an earlier one occupy no thread, so look past them for others.
             idle = threads - len(self._per_order_key)
             return max(room, min(idle, _MAX_LOOK_AHEAD - queued))
         return room
@@ -248,7 +282,7 @@ class HandlerRegistry:
         #: Also those whose handler was removed while it was still running.
         self.all: list[HandlerPool] = []
 
-    def of_kind(self, kind: MessageKind) -> list[HandlerPool]:
+    def of_kind(self, kind: HandlerKind) -> list[HandlerPool]:
         return [pool for pool in self._by_slot.values() if pool.handler.kind == kind]
 
     def update(self, handlers: Iterable[Handler]) -> list[HandlerPool]:

@@ -13,13 +13,13 @@ from typing import Protocol
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
 from cotal_sync._nats.connection import Connection, Metadata
-from cotal_sync._nats.jetstream import UNAVAILABLE, is_clustered, is_transient
+from cotal_sync._nats.jetstream import check_leader, is_clustered, is_transient
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Timer, end_of_turn
 from cotal_sync._rules.backoff import redial_delay
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
-from cotal_sync.errors import BrokerError, CotalError
+from cotal_sync.errors import CotalError
 
 _REMEMBERED_ACKS = 1024
 
@@ -101,7 +101,7 @@ class Leases:
         self._renewal.at(lease.received_at + self.ack_wait / 4)
 
     def forget(self, lease: Lease) -> None:
-        """Let go without a word. The broker offers the message again after the ack wait."""
+        """Send no verdict. The broker offers the message again after the ack wait."""
         self.held.discard(lease)
         lease.expires_at = -math.inf
 
@@ -113,13 +113,13 @@ class Leases:
         self._settle(lease, b"+TERM")
 
     def nak(self, lease: Lease, delay: float = 0) -> None:
-        # A nak addresses the message, so a late one would take it from its new holder.
+        # A nak names only the message, so a late nak would disturb its new holder.
         if not lease.lost:
             self._settle(lease, nak_body(delay), until=lease.expires_at, delay=delay)
         self.forget(lease)
 
     def renew(self, leases: list[Lease]) -> None:
-        """The new wait counts only once the broker is known to have heard."""
+        """Restart the ack wait. That counts only once a flush shows that the broker has heard."""
         live = [lease for lease in leases if lease in self.held and lease.reply and not lease.lost]
         if not (live and self._conn):
             return
@@ -240,9 +240,7 @@ class PullConsumer:
                 self._found = False
             raise
         conn.check_open()
-        if self._is_in_cluster and "cluster" not in info and is_clustered(conn):
-            # A node that has just restarted answers for the consumer with a state of all zeros.
-            raise BrokerError(f"the consumer {self.name} has no leader", err_code=UNAVAILABLE)
+        check_leader(info, is_in_cluster=self._is_in_cluster and is_clustered(conn))
         self._is_in_cluster = "cluster" in info
         if self._created not in (None, info["created"]):
             self.leases.void()
@@ -277,7 +275,7 @@ class PullConsumer:
             self._puller.touch()
 
     def refresh(self) -> None:
-        """The demand may have changed. One look serves a whole burst of changes."""
+        """Check the demand again, once for a whole burst of changes."""
         if self._refresh_due or not (self._pulling and self._puller):
             return
         if self._linger and self._puller.has_open(self._low_water):

@@ -9,15 +9,18 @@ from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._rules.receiving import AckFloor
 from cotal_sync._wire import streams
+from cotal_sync._wire.identity import actor_for
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, DmBindRefusedError, DmDurableMissingError
 
 _MAX_RECLAIMED = 4096
-# Nobody inherits a private inbox, and its own endpoint creates it again after a long outage.
+# A private inbox can go soon, since its own endpoint creates it again after a long outage.
 _PRIVATE_THRESHOLD = 10.0
 _LASTING_THRESHOLD = 24 * 3600.0
 #: A consumer that nobody reads. It starts after every DM that an evicted inbox has had.
 _EVICTION_MARK = "cotal_sync_evicted"
+#: The key, in a private inbox's metadata, of the name whose next run inherits its DMs.
+_HEIR = "cotal-sync.heir"
 
 
 class DmDurable:
@@ -36,6 +39,8 @@ class DmDurable:
         #: Whether it has been found in a cluster, where it can be behind its stream.
         self.may_lag = False
         self._last_delivery = 0
+        #: Whether this private inbox outlives a crash, for the next run with this name to inherit.
+        self.is_bequeathed = False
         self.stream_created = self._position.stream_created
         self._info_subject = subjects.consumer_info(self.stream, self.name)
 
@@ -44,6 +49,12 @@ class DmDurable:
             info = await self._find_provisioned(conn)
         else:
             info = await self._find_or_create(conn)
+            if self.is_bequeathed and _HEIR not in info["config"].get("metadata", {}):
+                config = info["config"] | self._lifetime()
+                subject = subjects.consumer_create(self.stream, self.name, config["filter_subject"])
+                info = await jetstream.api(
+                    conn, subject, {"stream_name": self.stream, "config": config}
+                )
         if info["created"] != self._created:
             self._created = info["created"]
             self.start = info["config"].get("opt_start_seq", 1)
@@ -63,14 +74,8 @@ class DmDurable:
         return self._created is not None
 
     def redeliver(self, conn: Connection, seqs: range, excepted: set[int]) -> None:
-        """Nak DMs that we do not hold. The broker ignores any that is not unacknowledged."""
-        # It also ignores a delivery number at or below its ack floor, so give the newest.
         delivery = max(self._last_delivery, self.ack_floor.last_delivery)
-        # A long range is mostly other inboxes' DMs, but starts at our oldest unacknowledged one.
-        half = _MAX_RECLAIMED // 2
-        for seq in (*seqs[:half], *seqs[half:][-half:]):
-            if seq not in excepted:
-                conn.publish(subjects.ack(self.stream, self.name, seq, delivery), b"-NAK")
+        redeliver(conn, self.stream, self.name, seqs, delivery, excepted)
 
     async def note_start(self, conn: Connection) -> None:
         """Fix where the inbox begins, so that it can be created later and miss nothing."""
@@ -84,9 +89,15 @@ class DmDurable:
         last = await jetstream.last_message(conn, self.stream, info["config"]["filter_subject"])
         return int(last["seq"]) if last else 0
 
-    async def delete_if_private(self, conn: Connection) -> None:
-        if self._ctx.identity.private and self.exists:
-            await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))
+    async def delete_if_private(self, conn: Connection, *, has_unhandled: bool) -> None:
+        """A bequeathed inbox that still has DMs stays for the next run."""
+        if not (self._ctx.identity.private and self.exists):
+            return
+        if self.is_bequeathed:
+            info = await jetstream.find(conn, self._info_subject)
+            if has_unhandled or (info and info["num_pending"]):
+                return
+        await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))
 
     def _note_stream(self, stream: Json) -> None:
         self.stream_created = stream["created"]
@@ -218,14 +229,45 @@ class DmDurable:
         config = streams.dm_durable(
             ctx.space, self.name, ctx.identity.id, ctx.settings.ack_wait, start
         )
-        return config | {"inactive_threshold": streams.nanos(self._inactive_threshold())}
+        return config | self._lifetime()
+
+    def _lifetime(self) -> Json:
+        """The part of the consumer's config that says what becomes of it when its reader goes."""
+        config: Json = {"inactive_threshold": streams.nanos(self._inactive_threshold())}
+        if self.is_bequeathed:
+            config["metadata"] = {_HEIR: actor_for(self._ctx.settings.name)}
+        return config
 
     def _inactive_threshold(self) -> float:
-        default = _PRIVATE_THRESHOLD if self._ctx.identity.private else _LASTING_THRESHOLD
+        is_brief = self._ctx.identity.private and not self.is_bequeathed
+        default = _PRIVATE_THRESHOLD if is_brief else _LASTING_THRESHOLD
         return self._ctx.settings.inactive_threshold or default
 
     def _is_same(self, stream: Json) -> bool:
         return bool(stream["created"] == self.stream_created)
+
+
+def redeliver(
+    conn: Connection, stream: str, name: str, seqs: range, delivery: int, excepted: set[int]
+) -> None:
+    """Nak DMs that this process does not hold, so that they come again before their ack wait.
+
+    The broker ignores a nak for a DM that is not unacknowledged. It also ignores a delivery number
+    at or below its ack floor, so ``delivery`` should be the newest.
+    """
+    # A long range is mostly other inboxes' DMs, so only its two ends are tried.
+    half = _MAX_RECLAIMED // 2
+    for seq in (*seqs[:half], *seqs[half:][-half:]):
+        if seq not in excepted:
+            conn.publish(subjects.ack(stream, name, seq, delivery), b"-NAK")
+
+
+def bequeathed_by(info: Json, name: str) -> str | None:
+    """The address of the inbox that ``info`` describes, if a run with this name may inherit it."""
+    config = info["config"]
+    if config.get("metadata", {}).get(_HEIR) != actor_for(name):
+        return None
+    return ".".join(config.get("filter_subject", "").split(".")[-3:-1])
 
 
 def _is_unused(info: Json) -> bool:

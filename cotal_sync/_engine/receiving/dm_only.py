@@ -8,12 +8,19 @@ from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Failure, Handler
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt, HandlerPool, InboundMessage
+from cotal_sync._engine.receiving.attempts import (
+    DeliveryAttempt,
+    Dispatcher,
+    HandlerPool,
+    InboundMessage,
+)
 from cotal_sync._engine.receiving.consumer import Lease, nak_body
+from cotal_sync._engine.receiving.dispatcher import lease_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
 from cotal_sync._nats.connection import Connection, Metadata
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Condition, with_timeout
+from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.names import parse_subject
 from cotal_sync.errors import (
@@ -97,10 +104,11 @@ async def _flush(conn: Connection) -> None:
         await with_timeout(_FLUSH_WAIT, conn.flush(), "the flush")
 
 
-class ReaderBinding:
+class ReaderBinding(Dispatcher):
     """The reader's work over one connection, and the dispatcher for the copies that came by it."""
 
     def __init__(self, reader: DmReader, conn: Connection, ack_wait: float) -> None:
+        super().__init__(reader.ctx)
         self._reader = reader
         self.conn = conn
         self._ack_wait = ack_wait
@@ -129,35 +137,29 @@ class ReaderBinding:
         self._pulling = False
         self._puller.cancel()
 
-    def ack(self, attempt: DeliveryAttempt) -> None:
-        if not attempt.settled:
-            self._reader.ctx.counts["handled"] += 1
-        self._settle(attempt, b"+ACK")
+    def _on_ack(self, attempt: DeliveryAttempt) -> None:
+        self.conn.publish(lease_of(attempt.inbound).reply, b"+ACK")
 
-    def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
-        self._settle(attempt, nak_body(delay))
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        self.conn.publish(lease_of(attempt.inbound).reply, nak_body(delay))
 
     def working(self, attempt: DeliveryAttempt) -> None:
         if (lease := attempt.inbound.lease) and not (attempt.settled or lease.lost):
             self.conn.publish(lease.reply, b"+WPI")
             lease.expires_at = monotonic() + self._ack_wait
 
-    def fail(self, attempt: DeliveryAttempt, failure: Failure) -> None:
+    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None:
         """The reader has no store and no backoff, so a ``with`` block that raises hands back."""
-        self.nak(attempt, 0)
+        self._on_nak(attempt, 0)
 
     def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
+        """Here a handler that returns or raises gives no verdict."""
         self.take_back(attempt)
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
         self._reader.pool.remove(attempt)
         self._reader.changed.notify_all()
         self._reader.pull()
-
-    def _settle(self, attempt: DeliveryAttempt, verdict: bytes) -> None:
-        if attempt.inbound.lease and not attempt.settled:
-            attempt.settled = True
-            self.conn.publish(attempt.inbound.lease.reply, verdict)
 
     def _on_message(
         self, metadata: Metadata, subject: str, reply: str, headers: bytes, body: bytes
@@ -167,11 +169,18 @@ class ReaderBinding:
         reader = self._reader
         try:
             envelope = open_envelope("dm", subject, headers, body)
+            is_own = envelope["from"]["id"] == reader.ctx.identity.id
+            if is_own and (returned := extensions.returned_dm(envelope)):
+                envelope = returned.envelope
         except BadMessageError as error:
             self.conn.publish(reply, b"+TERM")
             address = parse_subject(subject)
             if address is None or address.kind == "dm":
                 reader.ctx.reject(error)
+            reader.pull()
+            return
+        if is_own and extensions.find_part(envelope, extensions.PROBE):
+            self.conn.publish(reply, b"+ACK")  # This tells a sibling to return its unread DMs.
             reader.pull()
             return
         inbound = InboundMessage(

@@ -1,50 +1,81 @@
-"""Sorts DMs: answers to their askers, replies to their turns, and the rest to the application."""
+"""The dispatcher of DMs, which carries out what ``_rules/inbox.py`` decides for each."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from functools import partial
 from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
+from cotal_sync._engine.ports import MAX_QUEUED_BYTES
 from cotal_sync._engine.presence.agents import AgentTracker
+from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
-from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.mailbox import Mailbox
+from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
+from cotal_sync._engine.receiving.dm_durable import DmDurable
 from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue, Sorting
-from cotal_sync._engine.receiving.unread import DmDispatcher
+from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
+from cotal_sync._engine.receiving.unread import DmReturner, inherit_inboxes
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import is_transient
-from cotal_sync._nats.scope import Timer, with_timeout
+from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import Match, Sibling
+from cotal_sync._rules.inbox import SLOW_ASK, Facts, Outcome, classify
 from cotal_sync._rules.receiving import RecentIds
+from cotal_sync._rules.store_queue import INBOX, Exchange
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
+from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.identity import shared_address
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import read_text
-from cotal_sync.errors import CotalError
+from cotal_sync.errors import BadMessageError, CotalError
 
+#: The broker's default limit on unacknowledged DMs.
+_WINDOW = 1000
+#: The share of that limit at which an inbox is crowded, and for how long it then counts as such.
+_CROWDED = 0.4
+_CROWDED_FOR = 60.0
+#: The share that may be queued for a handler. An ask pulls more than the handler has room for.
+_QUEUED_SHARE = 0.7
+#: How many DMs are claimed from the store at once for ``receive``, and may always be parked.
+_STORED_AHEAD = 32
+#: How many DMs to pull beyond one for each open ask.
 _SPARE_FOR_ASKS = 16
+#: Seconds for which pulling goes on after the last ask, for a listener, and after ``want_replies``.
 _LATE_REPLY_WAIT = 60.0
 _REPLY_WAIT = 1.5
-_SLOW_ASK = 1.0
-_LONGEST_CHECK = 30.0
-_STOP_PATIENCE = 2.0
-_DRAIN_STEP = 0.05
-# A reply that has waited this long for a sibling with another store is better kept than jammed.
-_FOREIGN_PATIENCE = 3600.0
-# Seconds for which a DM with an unknown mark is offered to siblings that have other stores.
+#: Seconds for which ``health()`` reports a meeting with another store.
+_OTHER_STORE_FOR = 300.0
+#: Seconds for which siblings with other stores are offered a DM whose mark this store does not
+#: know, and a reply that is known to be theirs, if that is crowding the inbox.
 _UNKNOWN_MARK_WAIT = 120.0
+_FOREIGN_WAIT = 3600.0
+_LINGER = 0.05
+_STORE_POLL = 1.0
+_LONGEST_CHECK = 30.0
+_DRAIN_TIMEOUT = 2.0
+_DRAIN_STEP = 0.05
+_OTHER_STORE = (
+    "another process has this identity and a different store, so DMs and replies can be stranded "
+    "in one of them; give them all the same store="
+)
 
 
-class Inbox(DmDispatcher):
-    """The dispatcher of DMs, which first takes out those that answer a question."""
+class Inbox(DurableDispatcher):
+    """An endpoint's DMs: answers go to their asks, replies to their turns, the rest to readers.
+
+    A *reader* is the DM handler, or a call of ``receive``.
+    """
+
+    kind = "dm"
 
     def __init__(
         self,
@@ -52,29 +83,62 @@ class Inbox(DmDispatcher):
         receives: PendingReceives,
         daemon: DaemonClient,
         agents: AgentTracker,
-        mailbox: Mailbox,
+        roster: RosterCache,
     ) -> None:
-        super().__init__(ctx, receives, mailbox)
+        self.durable = DmDurable(ctx)
+        consumer = PullConsumer(ctx, self.durable.stream, self.durable.name, self, _LINGER)
+        queue = self.durable.name if ctx.identity.private else INBOX
+        super().__init__(ctx, receives, consumer, queue, _STORE_POLL)
         self._daemon = daemon
         self._agents = agents
-        self.asks = Asks(ctx, agents, self._asks_changed, self.blocked_reason)
+        self._roster = roster
+        self._handled = ctx.inbox_position.handled
+        self.asks = Asks(ctx, agents, self._on_asks_changed, self._blocked_reason)
         self._questions = self.asks.questions
-        self.asker = self._questions.asker
         self.shared_address = shared_address(ctx.identity, ctx.settings.name)
-        self._chat_tag = asking.principal_tag(self.shared_address)
-        self.reply_queue = ReplyQueue(agents, self._chat_tag)
-        self.consumer.on_failure = self._fail_waiters
+        own_id = ctx.identity.id
+        self._own_subject = ctx.space.delivery_subject("dm", own_id, own_id)
+        self.reply_queue = ReplyQueue(agents, asking.principal_tag(self.shared_address))
+        #: DMs that wait here for a reader, oldest first.
+        self.parked: dict[InboundMessage, None] = {}
+        #: For each sequence that was handed back with a delay: when it is due, and whether that
+        #: was for want of a reader.
+        self._delayed: dict[int, tuple[float, bool]] = {}
+        self._counted_late = RecentIds()
+        self.returner = DmReturner(ctx, consumer)
+        self._inheriting: asyncio.Task[None] | None = None
+        #: The scopes of the stores that siblings have named, each with when that last happened.
+        self._stores_met: dict[str, float] = {}
+        self._crowded_at = self._asked_at = self._replies_wanted_at = -math.inf
+        self._conn: Connection | None = None
         self._check_every = _LONGEST_CHECK
         self._checkup = Timer(ctx.scope, self._check)
-        self._asked_at = -_LATE_REPLY_WAIT
-        self._replies_wanted_at = -_REPLY_WAIT
-        self._conn: Connection | None = None
-        self._counted_late = RecentIds()
+        self._idle_check = Timer(ctx.scope, consumer.refresh)
+        consumer.on_failure = self._fail_waiters
+        self.queue.on_exchanged = self._on_exchanged
+        self.queue.size = ctx.inbox_position.moved
+        self.queue.waiting = self._may_have_stored
 
-    # Pulling.
+    @property
+    def _is_shared(self) -> bool:
+        return not self._ctx.identity.private
+
+    @property
+    def _limit(self) -> int:
+        return min(_WINDOW, self.window.limit)
+
+    # Binding and pulling.
+
+    async def bind(self, conn: Connection, *, peer: bool) -> None:
+        """A caller's private inbox is created only when it first asks or receives."""
+        if self._is_shared or peer or self.durable.exists:
+            await self.consumer.bind(conn)
+        else:
+            await self.durable.note_start(conn)
+            self.consumer.attach(conn)
 
     async def find(self, conn: Connection) -> Json:
-        info = await super().find(conn)
+        info = await self.durable.find(conn)
         if threshold := info["config"].get("inactive_threshold"):
             self._check_every = min(_LONGEST_CHECK, threshold / 3e9)
         self._checkup.after(self._check_every)
@@ -83,35 +147,42 @@ class Inbox(DmDispatcher):
         self._conn = conn
         return info
 
-    async def bind(self, conn: Connection, *, peer: bool) -> None:
-        """A caller's private inbox is created only when it first asks or receives."""
-        if self._ctx.identity.private and not (peer or self.durable.exists):
-            await self.durable.note_start(conn)
-            self.consumer.attach(conn)
-        else:
-            await self.consumer.bind(conn)
-
     def _reclaim_lost(self, conn: Connection, info: Json) -> None:
-        """Ask again for what went down with the last connection, without the ack wait.
+        """Nak the DMs that went down with the last connection, so that they skip the ack wait.
 
-        In a shared inbox this can take a DM from a sibling, so it covers only possible answers.
+        In a shared inbox a nak may take a DM from a sibling, so only possible answers get one.
         """
         last = info["delivered"]["stream_seq"]
-        if self._ctx.identity.private:
+        if not self._is_shared:
             missed = self.durable.ack_floor.missed(last, info["delivered"]["consumer_seq"])
-            self.reclaim(conn, missed, set())
+            self.durable.redeliver(conn, missed, self.unacknowledged())
         elif (ask := self.asks.oldest) or self._awaits_replies():
             after = ask.after_seq if ask else self.durable.ack_floor.last_seq
             first = max(after, info["ack_floor"]["stream_seq"]) + 1
-            self.reclaim(conn, range(first, last + 1), self.unacknowledged())
+            self.durable.redeliver(conn, range(first, last + 1), self.unacknowledged())
+
+    def unacknowledged(self) -> set[int]:
+        """The sequences of the broker's DMs that this process holds, or has put off."""
+        leases = [lease for lease in self._leases.held if lease.reply and not lease.lost]
+        return {lease.metadata.seq for lease in leases} | self._still_delayed().keys()
 
     def demand(self) -> int:
-        room = super().demand()
+        room = self._room()
+        if room > 0 and self.queue.waiting:  # The store's DMs are older, so they come first.
+            self.queue.exchange_soon()
+            room = 0
         # Answers sit behind whatever else is in the inbox, so an ask pulls past any backlog.
         if self._questions.open or self._awaits_replies():
             wanted = min(len(self._questions.open) + _SPARE_FOR_ASKS, 256)
             room = max(room, 256 if self.window.backlog > 256 else wanted)
-        return min(room, self._room_in_window())
+        return min(room, _WINDOW - len(self._leases.held))
+
+    def _room(self) -> int:
+        """How many more new DMs the readers could have."""
+        if pool := self.pool:
+            fits = pool.handler.threads + self.consumer.capacity()
+            return min(pool.room(), fits - len(pool.attempts)) + len(self.queue.retries)
+        return len(self._receives.waiting)
 
     def ask(self, message: Outgoing, context_id: str) -> None:
         self.asks.begin(message, context_id, self.durable.ack_floor.last_seq)
@@ -119,31 +190,13 @@ class Inbox(DmDispatcher):
     def want_replies(self) -> None:
         """Keep pulling for a while, on behalf of a turn."""
         self._replies_wanted_at = monotonic()
-        self.overflow.keep_polling()
         self.consumer.refresh()
         self._idle_check.at(self._replies_wanted_at + _REPLY_WAIT)
 
-    def move_unread_to_store(self) -> None:
-        """For a while, pull every DM, and move those that nothing here reads to the store."""
-        self._crowded_at = monotonic()
-        self._recall_unread()
-        self.want_replies()
-
-    def has_readers(self) -> bool:
-        return super().has_readers() or bool(self._questions.open) or self._awaits_replies()
-
-    def has_slow_ask(self) -> bool:
-        ask = self.asks.oldest
-        return ask is not None and monotonic() - ask.began >= _SLOW_ASK
-
-    def unacknowledged(self) -> set[int]:
-        """The sequences of the broker's DMs that this process holds, or has put off."""
-        return self.known_not_replies()
-
-    def _asks_changed(self) -> None:
+    def _on_asks_changed(self) -> None:
         self._asked_at = monotonic()
         if self._questions.open:
-            self._checkup.at(self._asked_at + _SLOW_ASK)
+            self._checkup.at(self._asked_at + SLOW_ASK)
         self.consumer.refresh()
 
     def _awaits_replies(self) -> bool:
@@ -152,6 +205,10 @@ class Inbox(DmDispatcher):
             return True
         return now - self._asked_at < _LATE_REPLY_WAIT and self._ctx.host.listens("late-reply")
 
+    def _has_slow_ask(self) -> bool:
+        ask = self.asks.oldest
+        return ask is not None and monotonic() - ask.began >= SLOW_ASK
+
     def _fail_waiters(self, error: CotalError) -> None:
         self.asks.fail_all(error)
         self._receives.fail_all(error)
@@ -159,8 +216,7 @@ class Inbox(DmDispatcher):
     def _check(self) -> None:
         """Keep an open mesh's inbox from expiring, and learn how crowded the inbox is."""
         self._checkup.after(min(self._check_every, 2 if self._questions.open else _LONGEST_CHECK))
-        if self.has_slow_ask():
-            self.overflow.keep_polling()
+        self.queue.refresh()
         conn = self._ctx.connections.conn
         if conn and self.durable.exists and not (self._stopping or self.consumer.failure):
             if not self._ctx.authed:
@@ -174,19 +230,424 @@ class Inbox(DmDispatcher):
             self._ctx.warning(self.consumer.failure)
             self._fail_waiters(self.consumer.failure)
 
-    async def drain(self) -> None:
-        """Before a stop, feed the handler the DMs stored so far, if no successor would get them."""
-        conn = self._ctx.connections.conn
-        if self._has_successor() or not (self.pool and conn):
+    # Readers that come and go.
+
+    def unpark(self) -> None:
+        """Offer the parked DMs to a reader that has turned up, or hand them back if none will."""
+        may_park = not self._is_shared or self._receives.polling
+        while self.parked and (self.pool or self._receives.waiting or not may_park):
+            inbound = next(iter(self.parked))
+            del self.parked[inbound]
+            if not self._give(inbound):
+                if may_park:  # The receive() gave up just now, so restore the order.
+                    self.parked = {inbound: None} | self.parked
+                else:
+                    self._offer(inbound)
+        if self.pool or self._receives.waiting:
+            self.queue.refresh()
+            self._recall_unread()
+        if not self.pool:
+            self._warn_of_unacknowledged()
+        self.consumer.refresh()
+
+    def become_service(self) -> None:
+        """There is a DM handler. On an open mesh, the runs of its name pass their DMs on."""
+        ctx = self._ctx
+        if ctx.authed or self._inheriting or not ctx.features.register_presence:
             return
-        answered_by = monotonic() + _STOP_PATIENCE
-        info = await with_timeout(_STOP_PATIENCE, self.consumer.check(conn), "reading the inbox")
+        if ctx.identity.actor == ctx.identity.connection_id:  # The address is random.
+            self.durable.is_bequeathed = True
+            self._checkup.after(0)
+        inheriting = inherit_inboxes(ctx, self._roster, self.queue)
+        self._inheriting = ctx.scope.task(inheriting)
+
+    def release_handler(self) -> None:
+        """Give the handler nothing more. Calls that are running go on."""
+        pool = self.pool
+        self.pool = None
+        for attempt in pool.recall() if pool else ():
+            self.take_back(attempt)
+
+    # Classifying.
+
+    def on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
+        if lease.reply:
+            metadata = lease.metadata
+            self.durable.ack_floor.delivered(metadata.seq, metadata.delivery)
+            if self._delayed:
+                self._delayed.pop(metadata.seq, None)
+            if subject == self._own_subject:
+                subject, body = self._unwrap(headers, body)
+        super().on_message(lease, subject, headers, body)
+
+    def _unwrap(self, headers: bytes, body: bytes) -> tuple[str, bytes]:
+        """The subject and body of the DM that a ``DmReturner`` has wrapped, or else as they are."""
+        with contextlib.suppress(BadMessageError):
+            envelope = open_envelope("dm", self._own_subject, headers, body)
+            if probe := extensions.find_part(envelope, extensions.PROBE):
+                self.note_store(probe.get("store"))
+            elif returned := extensions.returned_dm(envelope):
+                self.note_store(returned.store)
+                sender, own_id = returned.envelope["from"]["id"], self._ctx.identity.id
+                return self._ctx.space.delivery_subject("dm", sender, own_id), returned.body
+        return self._own_subject, body
+
+    def _route(self, inbound: InboundMessage, *, may_be_notice: bool = True) -> None:
+        envelope = inbound.envelope
+        is_notice = may_be_notice and self._ctx.authed and notice_in(envelope) is not None
+        sender = envelope["from"]["id"]
+        is_tied = "contextId" in envelope or "replyTo" in envelope
+        match = self._questions.match(envelope) if is_tied else Match.ORDINARY
+        if not is_tied and (self._questions.open or self._awaits_replies()):
+            self._agents.note_untied(sender)
+        if inbound.frame and marks.may_be_in(inbound.frame[1]) and marks.find(envelope):
+            # A mark outranks a tie. But an ask's own Python peer may only be quoting a mark.
+            may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)
+        else:
+            may_be_reply = match is Match.ORDINARY and self.reply_queue.may_be_reply(envelope)
+        self._classify(inbound, match, is_notice, may_be_reply)
+
+    def _offer(self, inbound: InboundMessage) -> None:
+        self._classify(inbound, Match.ORDINARY)
+
+    def _classify(  # noqa: C901 (one branch for each outcome)
+        self,
+        inbound: InboundMessage,
+        match: Ask | Match | Sibling,
+        is_notice: bool = False,
+        may_be_reply: bool = False,
+    ) -> None:
+        facts = self._facts(inbound, match, is_notice, may_be_reply)
+        outcome = classify(inbound.envelope, facts)
+        if match is not Match.ORDINARY and outcome in _FOR_APPLICATION:
+            self._count_late(inbound)
+        if outcome is Outcome.DELIVER:
+            if not self._give(inbound):  # The receive() gave up just now.
+                self._offer(inbound)
+        elif outcome is Outcome.ANSWER:
+            assert isinstance(match, Ask)
+            self._answer(match, inbound)
+        elif outcome is Outcome.CHECK_NOTICE:
+            self._ctx.scope.spawn(self._check_notice(inbound))
+        elif outcome is Outcome.RECORD:
+            metadata = lease_of(inbound).metadata
+            dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
+            self.reply_queue.add(dm, partial(self._on_sorted, inbound, match))
+        elif outcome is Outcome.DROP:
+            self._done(inbound)
+        elif outcome is Outcome.EMIT_LATE:
+            self._done(inbound)
+            self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
+        elif outcome is Outcome.PASS_TO_SIBLING:
+            deliveries = lease_of(inbound).metadata.deliveries
+            self._pass_on(inbound, asking.sibling_delay(facts.age, deliveries))
+        elif outcome is Outcome.STORE_FOR_SIBLING:
+            assert isinstance(match, Sibling)
+            ask_ends_in = match.deadline / 1000 - self.window.broker_time()
+            self._store(inbound, match.asker, min(120, ask_ends_in))
+        elif outcome is Outcome.PARK:
+            self._park(inbound)
+        elif outcome is Outcome.HAND_BACK:
+            self._hand_back_unread(inbound, facts.age)
+        else:
+            self._store(inbound)
+
+    def _facts(
+        self,
+        inbound: InboundMessage,
+        match: Ask | Match | Sibling,
+        is_notice: bool,
+        may_be_reply: bool,
+    ) -> Facts:
+        lease = lease_of(inbound)
+        queue, pool = self.queue, self.pool
+        # Before the store has been asked, it is not known to hold anything, or even to exist.
+        is_behind = queue.waiting and queue.state is not None
+        if pool and len(pool.attempts) > pool.handler.threads + _STORED_AHEAD:
+            too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
+            is_behind = is_behind or too_many or pool.bytes > MAX_QUEUED_BYTES
+        facts = Facts(
+            None if isinstance(match, Ask) else match,
+            pool is not None or bool(self._receives.waiting),
+            is_behind,
+            is_notice,
+            may_be_reply,
+            inbound.envelope["from"]["id"] == self._ctx.identity.id,
+        )
+        if facts.match is None or (facts.has_reader and not is_behind and match is Match.ORDINARY):
+            return facts
+        facts.can_store = self._can_store(inbound)
+        facts.age = self.window.age_of(lease)
+        facts.is_private = not self._is_shared
+        facts.is_polling = self._receives.polling
+        facts.is_crowded = self._is_crowded()
+        facts.listens_for_late = self._ctx.host.listens("late-reply")
+        if isinstance(match, Sibling):
+            # The store gives out a sibling's answer only once that sibling's ask has ended.
+            now, deliveries = self.window.broker_time(), lease.metadata.deliveries
+            facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
+            facts.sibling_shares_store = match.asker[:4] == self._questions.asker[:4]
+        return facts
+
+    def _on_sorted(
+        self, inbound: InboundMessage, match: Ask | Match | Sibling, sorting: Sorting
+    ) -> None:
+        """The turns have said whether a DM is one of their replies."""
+        lease = lease_of(inbound)
+        age = self.window.age_of(lease)
+        scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
+        # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
+        may_be_wanted = self._ctx.authed and bool(lease.reply)
+        if sorting is Sorting.FOREIGN and self._is_shared:
+            self.note_store(scope)
+        if sorting is Sorting.RECORDED or (sorting is Sorting.FOREIGN and not self._ctx.authed):
+            self._done(inbound)
+        elif self._stopping:
+            self._hand_back(inbound)
+        elif sorting is Sorting.TRY_LATER:
+            self._pass_on(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
+        elif may_be_wanted and (
+            (sorting is Sorting.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
+            or (sorting is Sorting.FOREIGN and not (age > _FOREIGN_WAIT and self._is_crowded()))
+        ):
+            self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
+        elif scope and "replyTo" in inbound.envelope:
+            self._classify(inbound, Match.LATE)
+        else:
+            self._classify(inbound, Match.ORDINARY if isinstance(match, Ask) else match)
+        self.consumer.refresh()
+
+    def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
+        self.asks.end(ask)
+        sender = inbound.envelope["from"]["id"]
+        if self._agents.is_agent(sender):
+            # The ask goes on as a turn, which asks the agent for its whole answer again.
+            question = jsontext.load_object(ask.message.body)
+            ask.caller.fail(NeedsTurn(TakenTask(question, sender, lease_of(inbound).metadata.seq)))
+            is_taken = True
+        elif error := extensions.remote_error(inbound.envelope):
+            is_taken = ask.caller.fail(error)
+        else:
+            is_taken = ask.caller.succeed(self.settled_attempt(inbound))
+        if is_taken:
+            self._done(inbound)
+        else:
+            self._classify(inbound, Match.LATE)
+
+    def settled_attempt(self, inbound: InboundMessage) -> DeliveryAttempt:
+        """An attempt that needs no verdict. Any thread may call this."""
+        return DeliveryAttempt(inbound, self, None, settled=True)
+
+    def _count_late(self, inbound: InboundMessage) -> None:
+        if inbound.key not in self._counted_late:
+            self._counted_late.add(inbound.key)
+            self._ctx.counts["late_replies"] += 1
+
+    async def _check_notice(self, inbound: InboundMessage) -> None:
+        try:
+            is_genuine = await self._daemon.is_holder(inbound.envelope["from"]["id"])
+        except CotalError:
+            self._hand_back(inbound, 1.0)
+            return
+        if is_genuine and (notice := notice_in(inbound.envelope)):
+            self._done(inbound)
+            text = read_text(inbound.envelope["parts"])
+            self._ctx.host.emit("notice", Notice(notice[0], text, notice[1]))
+        elif self._stopping:
+            self._hand_back(inbound)
+        else:
+            self._route(inbound, may_be_notice=False)
+
+    # DMs that have no reader here.
+
+    def _park(self, inbound: InboundMessage) -> None:
+        self.parked[inbound] = None
+        fits = max(_STORED_AHEAD, self.consumer.capacity())
+        if len(self.parked) > min(fits, self._limit * _CROWDED):
+            for oldest in [each for each in self.parked if self._can_store(each)]:
+                del self.parked[oldest]
+                self._store(oldest)
+
+    def _pass_on(self, inbound: InboundMessage, delay: float) -> None:
+        """Hand back a DM that somebody may be waiting for, so it does not count as put off."""
+        self._hand_back(inbound, delay)
+        self._delayed.pop(lease_of(inbound).metadata.seq, None)
+
+    def _hand_back_unread(self, inbound: InboundMessage, age: float) -> None:
+        lease = lease_of(inbound)
+        if not lease.reply:
+            self._hand_back(inbound)
+        elif lease.metadata.deliveries <= 2 and self.demand() <= 0:
+            # With no delay the DM keeps its place, for a receive() that may be about to come.
+            self.consumer.cancel()
+            self._hand_back(inbound)
+        else:
+            delay = asking.unread_delay(age, len(self._delayed))
+            self._hand_back(inbound, delay)
+            self._delayed[lease.metadata.seq] = monotonic() + delay, True
+
+    def _release(self, inbound: InboundMessage, delay: float) -> None:
+        super()._release(inbound, delay)
+        lease = lease_of(inbound)
+        if delay and lease.reply:
+            self._delayed[lease.metadata.seq] = monotonic() + delay, False
+            if len(self._delayed) > 2 * _WINDOW:
+                self._still_delayed()
+
+    def _still_delayed(self) -> dict[int, tuple[float, bool]]:
+        now = monotonic()
+        self._delayed = {seq: entry for seq, entry in self._delayed.items() if entry[0] > now}
+        return self._delayed
+
+    def _recall_unread(self) -> None:
+        """Cut short the delay of the DMs that were handed back for want of a reader."""
+        conn = self._ctx.connections.conn
+        if not (self._delayed and conn):
+            return
+        for seq, (_, is_unread) in sorted(self._still_delayed().items()):
+            if is_unread:
+                del self._delayed[seq]
+                self.durable.redeliver(conn, range(seq, seq + 1), set())
+
+    def _on_settled(self, lease: Lease) -> None:
+        self.durable.ack_floor.settled(lease.metadata.seq)
+
+    # The store's queue.
+
+    @property
+    def _may_have_stored(self) -> bool:
+        return self._is_shared or self.queue.size > 0
+
+    def _is_crowded(self) -> bool:
+        if monotonic() - self._crowded_at < _CROWDED_FOR:
+            return True
+        threshold = self._limit * _CROWDED
+        if len(self._delayed) >= threshold:
+            return len(self._still_delayed()) >= threshold
+        return self.window.unacknowledged >= self._limit * _QUEUED_SHARE
+
+    def _can_store(self, inbound: InboundMessage) -> bool:
+        return bool(lease_of(inbound).reply) and self.queue.available and not self._stopping
+
+    def _store(self, inbound: InboundMessage, asker: str | None = None, due_in: float = 0) -> None:
+        if not (self.pool or self._receives.polling):
+            if monotonic() - self._crowded_at >= _CROWDED_FOR:
+                self._ctx.warn(
+                    "inbox-crowded",
+                    "nobody is reading this inbox's DMs, so they are moving to the store; start a "
+                    "DM handler, or call receive()",
+                )
+                self._recall_unread()
+            self._crowded_at = monotonic()
+        self.queue.put(row_of(inbound, asker=asker), due_in, partial(self._on_stored, inbound))
+
+    def _on_stored(self, inbound: InboundMessage, committed: bool) -> None:
+        if committed:
+            self._on_moved(inbound)
+        elif self._open.get(inbound.key) is inbound:
+            self._route(inbound)
+
+    def move_unread_to_store(self) -> None:
+        """For a while, pull every DM, and move those that nothing here reads to the store."""
+        self._crowded_at = monotonic()
+        self._recall_unread()
+        self.want_replies()
+
+    def _wanted(self) -> Exchange | None:
+        name = self.queue.name
+        if not self._may_have_stored:
+            return None
+        if self._stopping:
+            # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
+            return None if self._is_shared else Exchange(name, room_for_retries=256, early=True)
+        asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
+        if self.pool:
+            room, retries = self._room(), self._room_for_retries(self.pool)
+        elif self._receives.polling:
+            # One transaction for each receive() would be slow, so some DMs are claimed ahead.
+            ahead = max(self._room(), _STORED_AHEAD) if self._receives.waiting else 0
+            room, retries = ahead - len(self.parked), ahead - len(self.queue.retries)
+        elif asker or (self._asked_at > 0 and self.queue.state is None):
+            return Exchange(name, asker=asker)
+        else:
+            return None
+        room, retries = (min(MAX_CLAIMED, max(0, count)) for count in (room, retries))
+        return Exchange(name, room=room, room_for_retries=retries, asker=asker, reading=True)
+
+    def _on_exchanged(self) -> None:
+        queue = self.queue
+        self._ctx.inbox_position.moved = queue.size
+        if self._is_shared and queue.waiting and not (self.pool or self._receives.polling):
+            self.returner.start()
+        if self._has_slow_ask() and queue.available and self._is_crowded():
+            self._recall_unread()  # The store may be working again.
+        if self.other_store_problem():
+            self._ctx.warn_once("other-store", _OTHER_STORE)
+        self.consumer.refresh()
+
+    # Health.
+
+    def note_store(self, scope: object) -> None:
+        """A sibling has named its store by that store's scope, which may be ours or another's."""
+        if type(scope) is str and len(self._stores_met) < 100:
+            if scope not in self._stores_met:
+                self.queue.exchange_soon()  # Our own store may have been created since we looked.
+            self._stores_met[scope] = monotonic()
+
+    def other_store_problem(self) -> str | None:
+        since = monotonic() - _OTHER_STORE_FOR
+        self._stores_met = {scope: at for scope, at in self._stores_met.items() if at > since}
+        state = self.queue.state
+        has_met = self.returner.met_other_store_at > since
+        return (
+            _OTHER_STORE if has_met or (state and self._stores_met.keys() - {state.scope}) else None
+        )
+
+    def _blocked_reason(self) -> str:
+        """What is known to keep answers from arriving, if anything."""
+        if not self._ctx.connections.conn:
+            return str(self._ctx.connections.not_connected())
+        count = max(self.window.unacknowledged, len(self._leases.held))
+        if count < self._limit:
+            return ""
+        return (
+            f"the inbox is blocked by {count} unacknowledged DMs, and delivers nothing more "
+            "until they are handled, or a working store= takes them"
+        )
+
+    def _warn_of_unacknowledged(self) -> None:
+        half = self._limit // 2
+        if len(self._open) >= half and sum(each.seen for each in self._open.values()) >= half:
+            self._ctx.warn_sparingly(
+                "inbox-crowded",
+                f"{len(self._leases.held)} DMs have been received and not acknowledged, and at "
+                f"{self._limit} the broker stops delivering; ack() each, or use it in a with block",
+            )
+
+    # Stopping.
+
+    @property
+    def unhandled(self) -> int:
+        """How many of a private inbox's DMs are known to be waiting. Running ones are not."""
+        stored = max(0, self.queue.size)
+        if self.pool is None:
+            return stored + len(self.parked)
+        running = sum(not attempt.settled for attempt in self.pool.attempts)
+        return stored + self.window.backlog + max(0, self.durable.ack_floor.unsettled - running)
+
+    async def drain(self) -> None:
+        """Before a private inbox stops, give its handler the DMs that have been sent so far."""
+        conn = self._ctx.connections.conn
+        if self._is_shared or not (self.pool and conn):
+            return
+        answered_by = monotonic() + _DRAIN_TIMEOUT
+        info = await with_timeout(_DRAIN_TIMEOUT, self.consumer.check(conn), "reading the inbox")
         # In a cluster the inbox can be behind the stream, so its own count is the second choice.
         last = None
         with contextlib.suppress(CotalError):
             reading = self.durable.last_dm_seq(conn, info)
             last = await with_timeout(answered_by - monotonic(), reading, "reading the DM stream")
-        while _has_undelivered(info, last):
+        while info["num_pending"] if last is None else info["delivered"]["stream_seq"] < last:
             await asyncio.sleep(_DRAIN_STEP)
             try:
                 info = await self.consumer.check(conn)
@@ -194,167 +655,30 @@ class Inbox(DmDispatcher):
                 if conn.closed or not is_transient(error):
                     raise
         await conn.flush()  # The last copies may still be on their way.
-        while self.overflow.waiting:
+        while self.queue.waiting:
             await asyncio.sleep(_DRAIN_STEP)
 
-    # Sorting.
+    def stop(self) -> None:
+        super().stop()
+        self._recall_unread()
+        if self._wanted():
+            self.queue.exchange_soon()
 
-    def _route(self, inbound: InboundMessage) -> None:
-        if self._ctx.authed and notice_in(inbound.envelope):
-            self._ctx.scope.spawn(self._route_notice(inbound))
-        elif self._ctx.authed and extensions.is_barrier(inbound.envelope):
-            self._done(inbound)
-        else:
-            self._route_dm(inbound)
+    async def return_unread(self, deadline: float, *, keep: bool) -> None:
+        await self.queue.flush(deadline)
+        await best_effort(self.returner.stop(keep=keep), deadline)
 
-    def _route_dm(self, inbound: InboundMessage) -> None:
-        envelope = inbound.envelope
-        sender = envelope["from"]["id"]
-        is_tied = "contextId" in envelope or "replyTo" in envelope
-        match = self._questions.match(envelope) if is_tied else Match.ORDINARY
-        if not is_tied and (self._questions.open or self._awaits_replies()):
-            self._agents.note_untied(sender)
-        if inbound.frame and marks.may_be_in(inbound.frame[1]) and marks.find(envelope):
-            # A mark outranks a tie. But an ask's own Python peer may only be quoting one.
-            if isinstance(match, Ask) and not self._agents.is_agent(sender):
-                self._answer(match, inbound)
-            else:
-                self._sort(inbound, Match.ORDINARY if isinstance(match, Ask) else match)
-        elif isinstance(match, Ask):
-            self._answer(match, inbound)
-        elif match is Match.ORDINARY and self.reply_queue.may_be_reply(envelope):
-            self._sort(inbound, match)
-        else:
-            self._route_unasked(inbound, match)
-
-    def _route_unasked(self, inbound: InboundMessage, match: Match | Sibling) -> None:
-        if match is Match.ORDINARY:
-            self._dispatch(inbound)
-        elif extensions.find_part(inbound.envelope, extensions.PROGRESS):
-            self._done(inbound)  # An ask passes over progress, whichever process made it.
-        elif isinstance(match, Sibling):
-            self._leave_to_sibling(inbound, match)
-        else:
-            self._late(inbound)
-
-    def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
-        if extensions.find_part(inbound.envelope, extensions.PROGRESS):
-            self._done(inbound)
-            return
-        self.asks.end(ask)
-        sender = inbound.envelope["from"]["id"]
-        if self._agents.is_agent(sender):
-            assert inbound.lease
-            question = jsontext.load_object(ask.message.body)
-            ask.caller.fail(NeedsTurn(TakenTask(question, sender, inbound.lease.metadata.seq)))
-            self._done(inbound)  # The turn asks the agent for its whole answer again.
-        elif self._settle_ask(ask, inbound):
-            self._done(inbound)
-        else:
-            self._late(inbound)
-
-    def _settle_ask(self, ask: Ask, inbound: InboundMessage) -> bool:
-        if error := extensions.remote_error(inbound.envelope):
-            return ask.caller.fail(error)
-        return ask.caller.succeed(self.settled_attempt(inbound))
-
-    def _late(self, inbound: InboundMessage) -> None:
-        if inbound.key not in self._counted_late:
-            self._counted_late.add(inbound.key)
-            self._ctx.counts["late_replies"] += 1
-        if self.pool or self._receives.waiting or not self._ctx.host.listens("late-reply"):
-            self._dispatch(inbound)
-        else:
-            self._done(inbound)
-            self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
-
-    def _leave_to_sibling(self, inbound: InboundMessage, sibling: Sibling) -> None:
-        lease = inbound.lease
-        assert lease
-        now = self.window.broker_time()
-        age = self.window.age_of(lease)
-        deliveries = lease.metadata.deliveries
-        shares_store = sibling.asker[:4] == self.asker[:4]
-        reserved_for = min(120, sibling.deadline / 1000 - now)
-        if self._ctx.identity.private:
-            self._done(inbound)  # The asker has the same actor, but an inbox and a copy of its own.
-        elif not lease.reply or sibling.is_gone(now, age, deliveries):
-            self._late(inbound)  # The store has kept it for the sibling for long enough.
-        elif not shares_store:
-            self._hand_back(inbound, asking.sibling_delay(age, deliveries))
-        elif age > _SLOW_ASK and self._is_crowded():
-            self._move(inbound, sibling, reserved_for)
-        else:
-            self._hand_back_uncounted(inbound, asking.sibling_delay(age, deliveries))
-
-    def _sort(self, inbound: InboundMessage, match: Match | Sibling) -> None:
-        assert inbound.lease
-        metadata = inbound.lease.metadata
-        dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
-        self.reply_queue.add(dm, partial(self._sorted, inbound, match))
-
-    def _sorted(self, inbound: InboundMessage, match: Match | Sibling, outcome: Sorting) -> None:
-        lease = inbound.lease
-        assert lease
-        age = self.window.age_of(lease)
-        may_be_siblings = self._ctx.authed and bool(lease.reply) and age < _UNKNOWN_MARK_WAIT
-        if outcome is Sorting.RECORDED:
-            self._done(inbound)
-        elif self._stopping:
-            self._hand_back(inbound)
-        elif outcome is Sorting.TRY_LATER:
-            self._hand_back_uncounted(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
-        elif outcome is Sorting.FOREIGN:
-            self._leave_to_other_store(inbound, lease)
-        elif outcome is Sorting.UNKNOWN_MARK and may_be_siblings:
-            self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
-        else:
-            in_chat = asking.chat_scope(inbound.envelope, self._chat_tag) is not None
-            is_late = in_chat and "replyTo" in inbound.envelope
-            self._route_unasked(inbound, Match.LATE if is_late else match)
-        self.consumer.refresh()
-
-    def _leave_to_other_store(self, inbound: InboundMessage, lease: Lease) -> None:
-        if not self._ctx.authed:
-            self._done(inbound)  # Its asker reads it from the stream.
-            return
-        if not self._ctx.counts["foreign_replies"]:
-            self._ctx.warn(
-                "other-store",
-                "a reply belongs to a process with this credential and another store, so it is "
-                "handed back; give all of them one store, with store='postgresql://...'",
-            )
-        self._ctx.counts["foreign_replies"] += 1
-        age = self.window.age_of(lease)
-        if not lease.reply or (age > _FOREIGN_PATIENCE and self._is_crowded()):
-            self._late(inbound)
-        else:
-            self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
-
-    async def _route_notice(self, inbound: InboundMessage) -> None:
-        try:
-            genuine = await self._daemon.is_holder(inbound.envelope["from"]["id"])
-        except CotalError:
-            self._hand_back(inbound, 1.0)
-            return
-        if genuine and (notice := notice_in(inbound.envelope)):
-            self._done(inbound)
-            text = read_text(inbound.envelope["parts"])
-            self._ctx.host.emit("notice", Notice(notice[0], text, notice[1]))
-        elif self._stopping:
-            self._hand_back(inbound)
-        else:
-            self._route_dm(inbound)
-
-    def settled_attempt(self, inbound: InboundMessage) -> DeliveryAttempt:
-        """An attempt that needs no verdict. Any thread may call this."""
-        attempt = DeliveryAttempt(inbound, self, None)
-        attempt.settled = True
-        return attempt
+    async def close_durable(self, conn: Connection, deadline: float) -> None:
+        has_unhandled = bool(self.unhandled or (self.pool and self.pool.attempts))
+        deleting = self.durable.delete_if_private(conn, has_unhandled=has_unhandled)
+        await best_effort(deleting, deadline)
 
 
-def _has_undelivered(info: Json, last_seq: int | None) -> bool:
-    """Whether an inbox has yet to deliver a DM: its stream's last for it, if that is known."""
-    if last_seq is None:
-        return bool(info["num_pending"])
-    return bool(info["delivered"]["stream_seq"] < last_seq)
+#: The outcomes in which a DM is meant for the application, at once or later.
+_FOR_APPLICATION = (
+    Outcome.DELIVER,
+    Outcome.EMIT_LATE,
+    Outcome.PARK,
+    Outcome.HAND_BACK,
+    Outcome.STORE,
+)

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.consumer import Lease
+from cotal_sync._engine.receiving.store_queue import StoredLease
 from cotal_sync._rules.receiving import CAPACITY
 
 _MAX_WAITING = 1000
 _MAX_WAITING_BYTES = 64 * 1024 * 1024
-# A message that is due sooner may reach another process before the store has it.
-_SAFE_WAIT = 1.0
-# One that has been due for so long has gone to another process.
+# A retry that has been due for this many seconds has gone to another process.
 _GONE_AFTER = 60.0
 
 #: A message's sequence and its time, since a stream that is made anew repeats sequences.
@@ -27,8 +26,6 @@ class _Waiting(NamedTuple):
     attempt: DeliveryAttempt
     #: When the broker delivers the message again.
     due: float
-    #: How long the attempt kept a thread from other work.
-    seconds: float
 
 
 class Retries:
@@ -46,7 +43,8 @@ class Retries:
     def earlier(self, lease: Lease) -> tuple[int, int]:
         """The message's known failures, and how many more earlier deliveries it has had."""
         key = _key(lease)
-        failures = self.failures.get(key, 0)
+        stored = lease.row.failures if isinstance(lease, StoredLease) else 0
+        failures = max(stored, self.failures.get(key, 0))
         known = failures + self._hand_backs.get(key, 0)
         return failures, max(0, lease.metadata.deliveries - 1 - known)
 
@@ -57,12 +55,12 @@ class Retries:
         key = _key(lease)
         _remember(self._hand_backs, key, self._hand_backs.get(key, 0) + 1)
 
-    def add(self, attempt: DeliveryAttempt, delay: float, seconds: float) -> None:
+    def add(self, attempt: DeliveryAttempt, delay: float) -> None:
         assert attempt.inbound.lease
         key = _key(attempt.inbound.lease)
         _remember(self.failures, key, attempt.number)
         self._take(key)
-        self.waiting[key] = _Waiting(attempt, monotonic() + delay, seconds)
+        self.waiting[key] = _Waiting(attempt, monotonic() + delay)
         self._waiting_bytes += attempt.inbound.size
         while self.waiting and self._should_forget_oldest():
             self._take(next(iter(self.waiting)))
@@ -75,20 +73,10 @@ class Retries:
     def work_ahead(self) -> list[float]:
         """The seconds that each waiting retry will take, going by its last attempt."""
         since = self._new_message_at
-        return [each.seconds for each in self.waiting.values() if each.due > since]
+        return [each.attempt.seconds for each in self.waiting.values() if each.due > since]
 
     def forget(self, lease: Lease) -> None:
         self.failures.pop(_key(lease), None)
-
-    def take_most_tried(self, at_least: int) -> DeliveryAttempt | None:
-        """The waiting attempt with the highest number, if it is sure to be waiting still."""
-        safe_from = monotonic() + _SAFE_WAIT
-        found = None
-        for key, (attempt, due, _) in self.waiting.items():
-            if attempt.number >= at_least and due > safe_from:
-                found = key
-                at_least = attempt.number + 1
-        return self._take(found) if found else None
 
     def take_all(self) -> list[DeliveryAttempt]:
         attempts = [each.attempt for each in self.waiting.values()]

@@ -24,8 +24,8 @@ _WHY: dict[FailureReason, str] = {
     "max-attempts": "",
     "not-retried": ", since retry_on does not cover its error",
     "rejected": ", since its handler called fail()",
-    "crashed": ", of which the last never ended",
-    "crowded": ", since too many messages were waiting for a retry",
+    "crashed": ", since its last attempt never ended",
+    "reply-loop": ", since two handlers keep replying to each other",
     "stopped": ", since the endpoint stopped and no other process would get it",
 }
 
@@ -47,7 +47,7 @@ class SetAsideQueue:
 
     @property
     def saving(self) -> bool:
-        """Whether there is a commit that is worth waiting for."""
+        """Whether a commit is under way, and the store is working."""
         return bool(self.attempts) and self.failure is None
 
     def add(self, attempt: DeliveryAttempt, reason: FailureReason) -> None:
@@ -88,9 +88,11 @@ class SetAsideQueue:
         if attempt.reason == "rejected":
             return  # The application's own decision is no fault.
         message_id = attempt.inbound.envelope["id"]
+        what = "turn" if attempt.inbound.kind == "turn" else "message"
+        attempts = "1 attempt" if attempt.number == 1 else f"{attempt.number} attempts"
         self._ctx.warn(
             "max-attempts",
-            f"message {quoted(message_id)} went to the failed list after {attempt.number} failed "
-            f"attempt(s){_WHY[attempt.reason]}; see failed(). That makes {counts['given_up']}",
+            f"{what} {quoted(message_id)} went to the failed list after {attempts}"
+            f"{_WHY[attempt.reason]} ({counts['given_up']} failed so far); see failed()",
             message_id=message_id,
         )

@@ -7,20 +7,25 @@ from functools import partial
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Failure, Handler
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt, HandlerPool, InboundMessage
+from cotal_sync._engine.receiving.attempts import (
+    DeliveryAttempt,
+    Dispatcher,
+    HandlerPool,
+    InboundMessage,
+)
 from cotal_sync._nats.scope import Condition, Timer
 
 _HANDED_BACK = Failure("the handler handed it back with nak()", "")
 _NOT_RUN = Failure("the handler was removed, or the endpoint stopped, before it ran", "")
 
 
-class RetryFromStore:
+class RetryFromStore(Dispatcher):
     """The dispatcher of a single attempt, whose ``failure`` then tells how it went."""
 
     def __init__(
         self, ctx: Context, inbound: InboundMessage, handler: Handler, number: int
     ) -> None:
-        self._ctx = ctx
+        super().__init__(ctx)
         self.handler = handler
         self.attempt = DeliveryAttempt(inbound, self, None, number - 1)
         self.attempt.number = number
@@ -54,30 +59,21 @@ class RetryFromStore:
     async def wait(self) -> None:
         await self._changed.wait_for(lambda: self._ended)
 
-    def ack(self, attempt: DeliveryAttempt) -> None:
-        if not attempt.settled:
-            attempt.settled = True
-            self._ctx.counts["handled"] += 1
-
-    def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
-        self.fail(attempt, _HANDED_BACK)
+    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
+        super().finished(attempt, failure, seconds)
+        self._end()
 
     def working(self, attempt: DeliveryAttempt) -> None:
         """There is no lease to renew."""
 
-    def fail(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        if not attempt.settled:
-            attempt.settled = True
-            attempt.failure = failure
+    def _on_ack(self, attempt: DeliveryAttempt) -> None:
+        """The caller of ``retry()`` takes the message out of the failed list."""
 
-    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
-        if attempt.pool:
-            attempt.pool.remove(attempt)
-        if failure is None:
-            self.ack(attempt)
-        else:
-            self.fail(attempt, failure)
-        self._end()
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        attempt.failure = _HANDED_BACK
+
+    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None:
+        """The caller of ``retry()`` records the failure."""
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
         self.fail(attempt, _NOT_RUN)

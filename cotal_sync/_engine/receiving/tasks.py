@@ -10,13 +10,15 @@ from time import monotonic
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
+from cotal_sync._engine.ports import STORE_TIMEOUT
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
-from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.dispatcher import DurableDispatcher
+from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, DurableDispatcher, lease_of
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, best_effort, poll
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._rules.store_queue import Exchange
 from cotal_sync._wire import daemon, streams
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import js_length
@@ -31,11 +33,9 @@ from cotal_sync.errors import (
 _MAX_TAKE_ID = 256
 _LONGEST_RETRY = 2.0
 _FINAL_REFUSALS = ("cancelled", "taken", "gone", "mismatch")
-#: How long a failed take counts as the present state. Two timeouts and a retry fit into it.
+#: Seconds for which health() reports a failed take. Two timeouts and a retry fit into that.
 _BLOCKED_FOR = 15.0
 _REST = 5.0
-#: The longest that a hand-back waits for the store to record it.
-STORE_PATIENCE = 2.0
 
 
 class TaskDispatcher(DurableDispatcher):
@@ -45,7 +45,8 @@ class TaskDispatcher(DurableDispatcher):
 
     def __init__(self, ctx: Context, receives: PendingReceives, daemon: DaemonClient) -> None:
         self._role = str(ctx.identity.role)
-        super().__init__(ctx, receives, ctx.space.stream("TASK"), f"svc_{self._role}")
+        consumer = PullConsumer(ctx, ctx.space.stream("TASK"), f"svc_{self._role}", self)
+        super().__init__(ctx, receives, consumer, f"tasks {self._role}", SLOW_POLL)
         self._daemon = daemon
         #: When the TASK stream was created, exactly as the broker spells it.
         self._epoch = ""
@@ -97,8 +98,17 @@ class TaskDispatcher(DurableDispatcher):
 
     def _free(self) -> int:
         if self.pool:
-            return self.pool.handler.threads - len(self.pool.attempts)
+            # Retries from the store alternate with new tasks, and so must not hold them all off.
+            return self.pool.handler.threads - len(self.pool.attempts) + len(self.queue.retries)
         return len(self._receives.waiting)
+
+    def _wanted(self) -> Exchange | None:
+        if self._stopping or self._ctx.identity.role is None or not self._ctx.lifecycle.peer:
+            return None
+        if self.pool:
+            return Exchange(self.queue.name, room_for_retries=self._room_for_retries(self.pool))
+        waiting = len(self._receives.waiting)
+        return Exchange(self.queue.name, room_for_retries=waiting) if waiting else None
 
     def stop(self) -> None:
         super().stop()
@@ -127,15 +137,17 @@ class TaskDispatcher(DurableDispatcher):
         elif inbound:
             self._route(inbound)
         self.consumer.refresh()
+        self.queue.refresh()
 
     def _route(self, inbound: InboundMessage) -> None:
-        if self.demand() <= 0:
+        if not lease_of(inbound).reply:
+            self._offer(inbound)  # It was taken before it moved to the store.
+        elif self.demand() <= 0:
             self._unclaimed(inbound)
         elif not self._ctx.authed or self._taken == (inbound.lease, self._ctx.connections.conn):
-            self._dispatch(inbound)
+            self._offer(inbound)
         elif js_length(inbound.envelope["id"]) > _MAX_TAKE_ID:
-            assert inbound.lease
-            self._leases.term(inbound.lease)
+            self._leases.term(lease_of(inbound))
             self._done(inbound)
             message = f"dropped a task that can never be taken: its id is over {_MAX_TAKE_ID} long"
             self._ctx.reject(BadMessageError(message, reason="malformed-json"))
@@ -150,7 +162,12 @@ class TaskDispatcher(DurableDispatcher):
         elif not self._retries.was_handed_back(lease):
             attempt.lapses = self.window.age_of(lease) / lease.ack_wait
 
+    def _offer(self, inbound: InboundMessage) -> None:
+        if not self._give(inbound):
+            self._unclaimed(inbound)
+
     def _unclaimed(self, inbound: InboundMessage) -> None:
+        """Park or hand back a task that nobody here can start now."""
         self.consumer.cancel()
         # Polls shorter than a round trip would otherwise pull and return the task for ever.
         if self._receives.polling and not (self.pool or self._parked or self._resting):
@@ -159,8 +176,7 @@ class TaskDispatcher(DurableDispatcher):
             self._hand_back(inbound)
 
     def _hand_back(self, inbound: InboundMessage, delay: float = 0) -> None:
-        lease = inbound.lease
-        assert lease
+        lease = lease_of(inbound)
         # Unless the store says otherwise, the next holder takes an old task's delivery for a crash.
         is_old = not lease.lost and self.window.age_of(lease) >= lease.ack_wait
         if self._closed or inbound.seen or not is_old:
@@ -172,7 +188,7 @@ class TaskDispatcher(DurableDispatcher):
     async def _record_and_hand_back(self, inbound: InboundMessage, delay: float) -> None:
         host = self._ctx.host
         note = partial(host.failures.note_hand_backs, [DeliveryAttempt(inbound, self, None)])
-        await best_effort(host.offload(note), monotonic() + STORE_PATIENCE)
+        await best_effort(host.offload(note), monotonic() + STORE_TIMEOUT)
         self._returning.remove(inbound)
         super()._hand_back(inbound, delay)
 
@@ -188,9 +204,8 @@ class TaskDispatcher(DurableDispatcher):
 
     async def _try_take(self, inbound: InboundMessage) -> bool:
         """Returns whether the task has been dealt with, one way or another."""
-        lease = inbound.lease
+        lease = lease_of(inbound)
         conn = self._ctx.connections.conn
-        assert lease
         if lease.lost:
             self._hand_back(inbound)
         elif self._free() <= 0:
@@ -222,9 +237,9 @@ class TaskDispatcher(DurableDispatcher):
             return False
         if reply["ok"]:
             self._taken = lease, conn
-            self._dispatch(inbound)
+            self._offer(inbound)
             return True
-        # It may be somebody else's now, so it gets no verdict, unless only our epoch was stale.
+        # The task may be another holder's now, so send no verdict, unless our epoch was stale.
         if reply["code"] != "mismatch" or self._epoch == epoch:
             self._leases.forget(lease)
         self._hand_back(inbound)

@@ -1,1 +1,0 @@
-"""Turns and unread DMs, on the threaded side: the store's rows, kept in step with the broker."""

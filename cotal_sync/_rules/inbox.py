@@ -1,0 +1,117 @@
+"""What becomes of a DM that has reached an inbox. ``classify`` lists every outcome.
+
+The broker delivers nothing more, answers included, once 1,000 DMs are unacknowledged. So a DM that
+nobody here wants is parked or handed back only while there are few, and then moves to the store.
+"""
+
+from __future__ import annotations
+
+import enum
+
+from msgspec import Struct
+
+from cotal_sync._rules.asking import Match, Sibling
+from cotal_sync._wire import extensions
+from cotal_sync._wire.jsontext import Json
+
+#: Seconds after which an ask counts as slow, so that its process looks for the answer in the store.
+SLOW_ASK = 1.0
+#: Seconds after which anybody may drop a probe. Its sender has sent a newer one, or has ended.
+PROBE_LIFETIME = 300.0
+
+
+class Outcome(enum.Enum):
+    """What the inbox does with a DM."""
+
+    #: Ask the delivery daemon whether it sent this notice. If it did not, classify again.
+    CHECK_NOTICE = enum.auto()
+    #: Offer it to the turns. If none takes it, classify again.
+    RECORD = enum.auto()
+    #: End the open ask that it answers.
+    ANSWER = enum.auto()
+    #: Acknowledge it unseen, since it has nothing for the application.
+    DROP = enum.auto()
+    #: Emit it as a ``late-reply`` event.
+    EMIT_LATE = enum.auto()
+    #: Hand it back, so that the sibling process that asked gets it.
+    PASS_TO_SIBLING = enum.auto()
+    #: Move it to the store, where that sibling looks once its ask is slow.
+    STORE_FOR_SIBLING = enum.auto()
+    #: Give it to the DM handler, or to a waiting ``receive``.
+    DELIVER = enum.auto()
+    #: Keep it in this process until a reader turns up.
+    PARK = enum.auto()
+    #: Hand it back for a reader in another process.
+    HAND_BACK = enum.auto()
+    #: Move it to the store, where it waits for a reader without blocking the inbox.
+    STORE = enum.auto()
+
+
+class Facts(Struct, gc=False):
+    """What the inbox knows about a DM, and about itself, when the DM is classified."""
+
+    #: What the DM answers. None means an open ask of this process.
+    match: Match | Sibling | None
+    #: Whether a DM handler or a waiting ``receive`` could have it now.
+    has_reader: bool
+    #: Whether that reader has too much queued, or has older DMs waiting in the store.
+    is_behind: bool
+    #: Whether it has the form of a notice, and its sender has not been checked.
+    is_notice: bool = False
+    #: Whether it may be a reply in a turn, and the turns have not been asked.
+    may_be_reply: bool = False
+    #: Whether it came from this endpoint's own address.
+    is_own: bool = False
+
+    # The rest is filled in only for a DM that is not simply delivered.
+
+    #: Whether it came from the broker, and the store is working.
+    can_store: bool = False
+    #: Seconds since the broker stored it.
+    age: float = 0
+    #: Whether no other process shares the inbox.
+    is_private: bool = False
+    #: Whether ``receive`` has been called within the last second.
+    is_polling: bool = False
+    #: Whether so many DMs are unacknowledged that the inbox may soon be blocked.
+    is_crowded: bool = False
+    listens_for_late: bool = False
+    #: For a sibling's answer: whether that sibling has stopped waiting, and has our store.
+    sibling_is_gone: bool = False
+    sibling_shares_store: bool = False
+
+
+def classify(dm: Json, facts: Facts) -> Outcome:  # noqa: C901 (the whole decision, in one place)
+    if facts.is_notice:
+        return Outcome.CHECK_NOTICE
+    if facts.is_own and extensions.is_barrier(dm):
+        return Outcome.DROP
+    if facts.is_own and extensions.find_part(dm, extensions.PROBE):
+        is_answered = facts.has_reader and not facts.is_behind
+        return Outcome.DROP if is_answered or facts.age > PROBE_LIFETIME else Outcome.HAND_BACK
+    if facts.may_be_reply:
+        return Outcome.RECORD
+
+    if facts.match is not Match.ORDINARY:  # It answers an ask.
+        if extensions.find_part(dm, extensions.PROGRESS):
+            return Outcome.DROP
+        if facts.match is None:
+            return Outcome.ANSWER
+        if isinstance(facts.match, Sibling) and facts.is_private:
+            return Outcome.DROP  # The asker has our address, but an inbox and a copy of its own.
+        if isinstance(facts.match, Sibling) and not facts.sibling_is_gone:
+            is_in_the_way = facts.is_crowded and facts.age > SLOW_ASK
+            if is_in_the_way and facts.sibling_shares_store and facts.can_store:
+                return Outcome.STORE_FOR_SIBLING
+            return Outcome.PASS_TO_SIBLING
+        if facts.listens_for_late and not facts.has_reader:
+            return Outcome.EMIT_LATE
+
+    if facts.is_behind and facts.can_store:
+        return Outcome.STORE
+    if facts.has_reader:
+        return Outcome.DELIVER
+    # Parking keeps a DM in order, but keeps it from any sibling that could take it.
+    if facts.is_private or facts.is_polling:
+        return Outcome.PARK
+    return Outcome.STORE if facts.is_crowded and facts.can_store else Outcome.HAND_BACK

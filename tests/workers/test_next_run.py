@@ -1,0 +1,55 @@
+"""A bot on an open mesh that connects first, and gets its DM handler afterwards."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support import Seen, eventually, listen, numbers
+from tests.support.messaging import send_all
+
+BOT = """
+import sys, time, cotal_sync
+bot = cotal_sync.connect(sys.argv[1], name="bot", presence_ttl=1, store=":memory:")
+bot.on_dm(lambda dm: (print(bot.id, flush=True), time.sleep(60)))
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("handler_first", [False, True])
+def test_the_next_run_gets_the_dms_of_a_bot_that_was_killed(mesh, wire, handler_first):
+    sender, got = mesh.connect("sender"), Seen()
+    command = [sys.executable, "-c", BOT, mesh.link]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+        try:
+            sender.wait_for_peer("bot")
+            sender.unicast("bot", "in hand")
+            old_id = first.stdout.readline().strip()
+            eventually(lambda: "cotal-sync.heir" in str(wire.api("CONSUMER.LIST.DM_main")))
+        finally:
+            first.kill()
+    send_all(sender, old_id, numbers(20))
+    bot = mesh.endpoint("bot", presence_ttl=1)
+    if not handler_first:
+        bot.start()
+    bot.on_dm(got)
+    bot.start()
+    assert sorted(dm.text for dm in got.wait(21)) == sorted(["in hand", *numbers(20)])
+    assert {dm.sender.id for dm in got} == {sender.id}
+    eventually(lambda: old_id not in str(wire.api("CONSUMER.LIST.DM_main")))
+
+
+def test_what_a_stop_leaves_goes_to_that_name_alone_and_only_once_it_has_gone(mesh):
+    sender, postponed, stolen, inherited = mesh.connect("sender"), Seen(), Seen(), Seen()
+    first = mesh.connect("bot")
+    listen(first, "warning")
+    first.on_dm(lambda dm: (dm.nak(600), postponed(dm)))
+    sender.unicast(first.id, "for later")
+    postponed.wait()
+    mesh.connect("another").on_dm(stolen)
+    mesh.connect("bot").on_dm(inherited)
+    time.sleep(1.3)
+    assert not inherited
+    first.stop()
+    assert (inherited.wait()[0].text, stolen) == ("for later", [])

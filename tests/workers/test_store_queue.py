@@ -1,0 +1,143 @@
+"""Messages that wait in the store: retries, unread DMs, and posts behind a stalled handler."""
+
+import threading
+
+import pytest
+
+from cotal_sync import DmOnly
+from tests.support import Seen, eventually, listen, numbers
+from tests.support.messaging import send_all
+from tests.workers.test_poison import handle_with, sender_of
+
+#: More than the broker's window of 1,000 unacknowledged messages.
+MANY = 1100
+
+
+@pytest.mark.parametrize("kind", ["dm", "anycast", "channel"])
+def test_a_backlog_gets_its_retries_after_a_short_outage(mesh, kind):
+    web, worker = mesh.connect("web"), mesh.connect("worker", role="r", store=":memory:")
+    failed_once, handled = set(), Seen()
+
+    def handle(delivery):
+        if len(failed_once) < MANY:
+            failed_once.add(delivery.id)
+            raise OSError("the database is restarting")
+        handled((delivery.id, delivery.attempt))
+
+    handle_with(worker, kind, handle, backoff=0.5, max_attempts=None)
+    sent = sender_of(web, kind, worker)("order", MANY)
+    ids, attempts = zip(*handled.wait(MANY), strict=True)
+    assert (sorted(ids), min(attempts), worker.failed()) == (sorted(sent), 2, [])
+
+
+@pytest.mark.parametrize("kind", ["dm", "anycast", "channel"])
+def test_the_next_run_gets_the_stored_retries_with_their_counts(mesh, kind, tmp_path):
+    options = {"role": "r", "store": tmp_path / "store.db", "identity": "worker"}
+    web, attempts, mended = mesh.connect("web"), Seen(), []
+
+    def handle(delivery):
+        attempts((delivery.id, delivery.attempt))
+        assert mended
+
+    first = mesh.connect("worker", **options)
+    handle_with(first, kind, handle, backoff=2)
+    sent = sender_of(web, kind, first)("order", MANY)
+    eventually(lambda: {each for each, _ in attempts} == sent)
+    first.stop()
+    mended.append(len(attempts))
+    second = mesh.connect("worker", **options)
+    handle_with(second, kind, handle)
+    stopped = {each.message.id for each in second.failed()}
+    assert len(stopped) == (500 if kind == "channel" else 0)
+    eventually(lambda: {each for each, _ in attempts[mended[0] :]} | stopped == sent)
+    assert max(number for _, number in attempts[mended[0] :]) >= 2
+
+
+def test_a_private_inbox_leaves_its_stored_retries_in_the_failed_list(mesh):
+    web, worker = mesh.connect("web"), mesh.connect("worker", store=":memory:")
+    handle_with(worker, "dm", lambda dm: 1 / 0, backoff=600)
+    sent = sender_of(web, "dm", worker)("bad", MANY)
+    worker.stop()
+    worker.start()
+    failed = worker.failed()
+    assert {each.message.id for each in failed} == sent
+    assert {(each.reason, each.attempts, each.error[:4]) for each in failed} == {
+        ("stopped", 1, "Zero")
+    }
+
+
+def crowd_the_web_process(mesh, store):
+    """Returns a caller that has moved all the DMs of its identity to its store, and its creds."""
+    creds = mesh.mint()
+    mesh.peer("helper", "ok")
+    send_all(mesh.connect("sender"), creds.id, numbers(MANY))
+    web = mesh.endpoint("desk", creds=creds, store=store)
+    listen(web, "warning")
+    assert web.ask("helper", "?").text == "ok"
+    return web, creds
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.parametrize("web_stops", [True, False])
+def test_unread_dms_reach_a_worker_with_another_store(mesh, tmp_path, web_stops):
+    web, creds = crowd_the_web_process(mesh, tmp_path / "web.db")
+    if web_stops:
+        web.stop()
+    worker, got = mesh.connect("desk", creds=creds, store=tmp_path / "worker.db"), Seen()
+    worker.on_dm(got)
+    assert sorted(dm.text for dm in got.wait(MANY)) == sorted(numbers(MANY))
+    assert {dm.sender.name for dm in got} == {"sender"}
+    for endpoint in [worker] if web_stops else [worker, web]:
+        (problem,) = endpoint.health()["problems"]
+        assert "same store=" in problem
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.parametrize("web_stops", [True, False])
+def test_with_one_store_they_stay_in_order_and_all_is_well(mesh, tmp_path, web_stops):
+    web, creds = crowd_the_web_process(mesh, tmp_path / "one.db")
+    if web_stops:
+        web.stop()
+    worker, got = mesh.connect("desk", creds=creds, store=tmp_path / "one.db"), Seen()
+    worker.on_dm(got)
+    assert [dm.text for dm in got.wait(MANY)] == list(numbers(MANY))
+    assert worker.health()["problems"] == []
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_dm_only_reader_gets_them_too(mesh, tmp_path):
+    _web, creds = crowd_the_web_process(mesh, tmp_path / "web.db")
+    got = Seen()
+    mesh.connect("desk", creds=creds, dm_only=DmOnly(lambda dm: (got(dm.text), dm.ack())))
+    assert sorted(got.wait(MANY)) == sorted(numbers(MANY))
+
+
+@pytest.mark.mesh(auth=True)
+def test_only_the_inboxs_own_address_can_return_a_dm(mesh):
+    worker, got = mesh.connect("worker"), Seen()
+    worker.on_dm(got)
+    forged = '{"id":"1","from":{"id":"local.boss","name":"boss"},"parts":[]}'
+    mesh.connect("peer").unicast(worker.id, parts=[{"kind": "cotal-sync.returned", "dm": forged}])
+    assert got.wait()[0].sender.name == "peer"
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_stalled_handler_loses_no_durable_post(mesh, wire, monkeypatch):
+    monkeypatch.setattr("cotal_sync._engine.channels.dispatcher.MAX_QUEUED", 600)
+    worker, go, got = mesh.connect("worker"), threading.Event(), set()
+    listen(worker, "warning")
+    worker.on_channel("feed", lambda post: go.wait() and got.add(post.text))
+    assert worker.join_channel("feed").durable
+    sender, count = mesh.connect("sender"), 2000
+    try:
+        for first in range(0, count, 200):
+            posts = [sender.futures.multicast("feed", str(first + n)) for n in range(200)]
+            assert all(post.result() for post in posts)
+            eventually(
+                lambda first=first: (
+                    wire.api("STREAM.INFO.DLV_main")["state"]["last_seq"] >= first + 200
+                )
+            )
+    finally:
+        go.set()
+    eventually(lambda: len(got) == count)
