@@ -141,3 +141,4 @@ def test_a_stalled_handler_loses_no_durable_post(mesh, wire, monkeypatch):
     finally:
         go.set()
     eventually(lambda: len(got) == count)
+    assert worker.health()["drops"]["posts"] == 0

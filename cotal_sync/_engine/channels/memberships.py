@@ -12,7 +12,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules.backoff import daemon_delay
 from cotal_sync._wire.daemon import Membership
-from cotal_sync._wire.names import is_concrete, is_family
+from cotal_sync._wire.names import covers, is_concrete, is_family
 from cotal_sync._wire.registry import Policy
 from cotal_sync.errors import CotalError
 
@@ -29,6 +29,9 @@ class Memberships:
         self._granted: dict[str, Membership] = {}
         #: Why each channel is live only, or None once it is durable.
         self._reasons: dict[str, str | None] = {}
+        durable_posts.is_member = lambda channel: any(
+            reason is None and covers(joined, channel) for joined, reason in self._reasons.items()
+        )
         self._answered = Condition()
         self._requests: dict[str, asyncio.Task[None]] = {}
 
