@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import attrs
-import psutil
 
 from cotal_sync._engine import Context, RowSource, now_ms
 from cotal_sync._rules.own_presence import OwnPresence
@@ -108,6 +109,16 @@ def runtime_of(lifecycle_uid: str | None) -> Json:
     """The row's ``runtime``: an id for this process and lifecycle, and the process's start."""
     pid = os.getpid()
     if pid not in _start_times:
-        _start_times.setdefault(pid, math.floor(psutil.Process(pid).create_time() * 1000))
+        _start_times.setdefault(pid, math.floor((time.time() - _process_age()) * 1000))
     runtime = {"id": str(uuid.uuid4()), "startedAt": _start_times[pid], "source": RUNTIME_SOURCE}
     return _runtimes.setdefault((pid, lifecycle_uid), runtime)
+
+
+def _process_age() -> float:
+    """Seconds since this process started. Without Linux's ``/proc``, it counts as starting now."""
+    try:
+        # The start, in clock ticks since boot, is the 20th field after the program's name.
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):
+        return 0.0

@@ -11,13 +11,16 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Generic, TypeVar
 
 from cotal_sync._runtime import process
+from cotal_sync._runtime.fork_gate import thread_id
 from cotal_sync._runtime.threads import OneShotLock, ThreadBackend, new_rlock, worker_lock
 
 T = TypeVar("T")
 
 _DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
-# Unlike a thread's id, this stays right when gevent patches after the thread has started.
-_current_executor: ContextVar[object] = ContextVar("cotal_executor", default=None)
+# On a worker, its executor and its thread. Under gevent all workers share one thread, and only
+# the context tells them apart. A thread that a handler starts may inherit the context, as it does
+# on the free-threaded build, and then only the thread's id does.
+_worker: ContextVar[tuple[object, int] | None] = ContextVar("cotal_worker", default=None)
 
 
 def reject_deferred(result: object, what: str) -> None:
@@ -115,7 +118,7 @@ class Executor(Generic[T]):
             return self._closed and not self._worker_count
 
     def owns_this_thread(self) -> bool:
-        return _current_executor.get() is self
+        return _worker.get() == (self, thread_id())
 
     def join(self, deadline: float) -> None:
         for worker in self._workers.copy() - {threading.current_thread()}:
@@ -149,8 +152,8 @@ class Executor(Generic[T]):
             self._backend.run(self._spawn_worker)
 
     def _work(self) -> None:
-        _current_executor.set(self)
-        worker_lock.set(self._lock)
+        _worker.set((self, thread_id()))
+        worker_lock.set(threading.Condition(self._lock))
         key: Hashable = None
         wake_up = self._backend.new_one_shot_lock()
         while True:

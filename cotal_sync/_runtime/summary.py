@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast  # noqa: F401
 import logging
+import traceback
+import unicodedata  # noqa: F401
 from collections.abc import Hashable
 
 from attrs import define
-
-from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
 
 #: How many records of one fault are logged in full, until it has been quiet for a period.
 _IN_FULL = 5
@@ -16,6 +17,11 @@ PERIOD = 30.0
 _MAX_FAULTS = 256
 
 _log = logging.getLogger("cotal_sync")
+
+# Python imports modules to format its first traceback, and a child that is forked during an import
+# inherits the module's lock. So they are loaded now: ast and unicodedata above, and by this line
+# the one that suggests spellings.
+traceback.format_exception(AttributeError(name="", obj=None))
 
 
 @define
@@ -46,8 +52,7 @@ class FaultLog:
         fault = self._faults.setdefault(key, _Fault(level))
         fault.total += 1
         if fault.total <= _IN_FULL:
-            with delay_forks(BRIEFLY):  # Python imports modules to format a traceback.
-                _log.log(level, "%s", text, exc_info=error)
+            _log.log(level, "%s", text, exc_info=error)
         else:
             fault.unlogged += 1
             fault.latest = text

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,15 +29,15 @@ new_lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock")
 new_rlock: Callable[[], threading.RLock] = unpatched("_thread", "RLock")
 
 
-class _ThreadFacts(unpatched("_thread", "_local")):  # type: ignore[misc]
+class _ThreadFacts(unpatched("threading", "local")):  # type: ignore[misc]
     """What is known of the current OS thread. gevent's ``local`` would be for each greenlet."""
 
     is_loop = False
 
 
 this_thread = _ThreadFacts()
-#: On a worker, the lock of its queue, which the loop takes too.
-worker_lock: ContextVar[Any] = ContextVar("cotal_worker_lock", default=None)
+#: On a worker, a condition around the lock of its queue, which the loop takes too.
+worker_lock: ContextVar[threading.Condition | None] = ContextVar("cotal_worker_lock", default=None)
 
 
 def may_wait() -> bool:
@@ -48,8 +48,13 @@ def may_wait() -> bool:
     """
     if this_thread.is_loop:
         return False
-    lock = worker_lock.get()
-    return lock is None or not lock._is_owned()
+    if lock := worker_lock.get():
+        try:
+            lock.notify(0)  # This does nothing, except to raise unless this thread holds the lock.
+        except RuntimeError:
+            return True
+        return False
+    return True
 
 
 def check_may_wait() -> None:
@@ -171,7 +176,8 @@ def _run_beside_gevent(target: Callable[[], None]) -> None:
 
 def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:
     # A daemon, so that neither a stuck handler nor a forgotten stop() keeps a program from exiting.
-    thread = threading.Thread(target=target, name=name, daemon=True)
+    # On the free-threaded build, a thread would inherit the context variables of its starter.
+    thread = threading.Thread(target=Context().run, args=(target,), name=name, daemon=True)
     thread.start()
     return thread
 

@@ -23,12 +23,12 @@ FOR_GOOD = 10 * PATIENCE
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A wait that is cut short by a limit would pass for one that has ended."""
-    monkeypatch.setattr(fork_gate, "_PATIENCE", FOR_GOOD)
+    monkeypatch.setattr(fork_gate, "_LONGEST_WAIT", FOR_GOOD)
     monkeypatch.setattr(fork_gate, "BRIEFLY", FOR_GOOD)
 
 
 def await_fork():
-    eventually(lambda: fork_gate._forking)
+    eventually(lambda: fork_gate._forks)
 
 
 def test_a_fork_waits_for_a_block_which_may_enter_another_meanwhile():
@@ -54,42 +54,41 @@ def test_a_new_block_gives_way_to_a_fork_that_is_waiting():
         assert forked.result(PATIENCE) and entered.wait(PATIENCE)
 
 
-def test_a_thread_may_fork_within_its_own_block_and_transaction():
+def test_a_thread_may_fork_within_its_own_block():
     def go_on():
-        with delay_forks(), fork_gate.sqlite_lock:
+        with delay_forks():
             return True
 
     def on_another_thread():
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(go_on).result()
 
-    with delay_forks(FOR_GOOD), fork_gate.sqlite_lock:
+    with delay_forks(FOR_GOOD):
         assert holds_in_a_child(on_another_thread)
     assert on_another_thread()
 
 
 @pytest.mark.parametrize(("block", "fork"), [(0.1, FOR_GOOD), (FOR_GOOD, 0.1)])
 def test_a_block_that_waits_for_a_fork_does_not_hold_it_up_for_good(monkeypatch, block, fork):
-    monkeypatch.setattr(fork_gate, "_PATIENCE", fork)
+    monkeypatch.setattr(fork_gate, "_LONGEST_WAIT", fork)
     with ThreadPoolExecutor(1) as pool, delay_forks(block):
-        assert pool.submit(holds_in_a_child, lambda: not fork_gate._blocks).result(PATIENCE)
+        assert pool.submit(holds_in_a_child, lambda: True).result(PATIENCE)
 
 
-@pytest.mark.parametrize("held", ["delay_forks(600)", "sqlite_lock"])
-def test_ctrl_c_does_not_cut_the_wait_short_and_is_raised_after_the_fork(held):
-    program = f"""
+def test_ctrl_c_does_not_cut_the_wait_short_and_is_raised_after_the_fork():
+    program = """
 import os, signal, sys, threading, time
-from cotal_sync._runtime.fork_gate import delay_forks, sqlite_lock
+from cotal_sync._runtime.fork_gate import delay_forks
 
 def interrupt(*_):
     interrupted.set()
     raise KeyboardInterrupt
 
 def work():
-    with {held}:
+    with delay_forks(600):
         began.set()
         main = threading.main_thread().ident
-        while sys._current_frames()[main].f_code.co_name != "_wait_to_fork":
+        while sys._current_frames()[main].f_code.co_name != "_wait_for_blocks":
             time.sleep(0.01)
         while not interrupted.wait(0.2):
             signal.pthread_kill(main, signal.SIGINT)
@@ -106,11 +105,11 @@ try:
     for _ in range(3000):
         time.sleep(0.01)
 except KeyboardInterrupt:
-    print(os.wait()[1], sqlite_lock._is_owned())
+    print(os.wait()[1])
 """
     command = [sys.executable, "-W", "ignore", "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
-    assert (done.stdout, done.stderr) == ("0 False\n", "")
+    assert (done.stdout, done.stderr) == ("0\n", "")
 
 
 def test_a_thread_that_outlives_the_main_one_can_import_the_package():

@@ -40,7 +40,7 @@ class ImportRecorder:
         while frame and frame.f_code.co_name != "_find_and_load":
             frame = frame.f_back
         if frame:  # Otherwise it is a search, which locks no module.
-            threads = [thread for thread, _ in fork_gate._blocks.copy().values()]
+            threads = [thread for thread, *_ in fork_gate._blocks.copy().values()]
             self.modules["guarded" if threading.get_ident() in threads else "unguarded"].append(
                 name
             )
