@@ -1,13 +1,13 @@
 """Every name that ``cotal_sync`` exports."""
 
 from cotal_sync._config.options import DmOnly, HandlerOptions, Options
+from cotal_sync._notebook.live import LiveView
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.own_presence import PresenceWriteFailure
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
 from cotal_sync._session.failures import FailedMessage
-from cotal_sync._session.live_views import LiveView
 from cotal_sync._wire.activity import ActivityEvent, ToolCall
 from cotal_sync._wire.daemon import AnycastStatus, Notice
 from cotal_sync._wire.grants import Grants

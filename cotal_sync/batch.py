@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cache
 from time import monotonic
 from typing import Any, NoReturn
@@ -22,9 +22,12 @@ from cotal_sync._batches.pacing import MAX_WINDOW
 from cotal_sync._batches.results import Result, make_frame
 from cotal_sync._batches.run import BatchOptions, Run, add_note
 from cotal_sync._config.options import ASK_TIMEOUT
+from cotal_sync._notebook import markup
+from cotal_sync._notebook.live import LiveView, Source
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._runtime.threads import new_rlock
+from cotal_sync._session import live_views
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
 from cotal_sync.errors import CotalError, CotalTimeoutError, InheritedError
@@ -86,6 +89,7 @@ class Batch:
         self._run = Run(sessions, Items(items, prompt, converter), self._options)
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        self._sessions = sessions
 
     @property
     def role(self) -> str:
@@ -165,6 +169,28 @@ class Batch:
         with self._locked(math.inf):
             return self._run.retry_failed()
 
+    def live(self) -> LiveView:
+        """Show the progress, failures and peers in a notebook, redrawn until the batch ends.
+
+        The display sends no item, so call it before ``results()`` or ``to_frame()``.
+
+        Returns:
+            The view.
+
+        Raises:
+            UsageError: This is not a notebook.
+        """
+        return live_views.show(self._sessions, lambda: _BatchSource(self))
+
+    def _repr_html_(self, notes: Iterable[str] = (), alert: str = "") -> str:
+        errors: Counter[str] = Counter()
+        for result in self._run.results[:]:
+            if result.error and result.positions:
+                errors[f"{type(result.error).__name__}: {result.error}"] += len(result.positions)
+        progress = self.progress
+        title = f"Batch {self.id} for {self.role}" if self.id else f"Batch for {self.role}"
+        return markup.batch(title, progress.total, progress.by_peer, errors, notes, alert)
+
     def _map(self, *, return_exceptions: bool) -> list[Any]:
         """What ``map_role`` does."""
         try:
@@ -242,6 +268,21 @@ class Batch:
 
 def _still_running() -> CotalTimeoutError:
     return CotalTimeoutError("the batch did not finish in time; wait on it again to go on")
+
+
+class _BatchSource(Source):
+    """The content of a live batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.title = f"batch {batch.id or id(batch)}"
+        self._batch = batch
+
+    def refresh(self) -> None:
+        progress = self._batch.progress
+        self.is_finished = progress.answered + progress.failed == progress.total
+
+    def html(self, notes: list[str], alert: str) -> str:
+        return self._batch._repr_html_(notes, alert)
 
 
 class _Bar(contextlib.ExitStack):

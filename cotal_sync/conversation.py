@@ -17,6 +17,8 @@ from cattrs import BaseConverter
 from cotal_sync._arguments import check_count, check_flag, check_function, deadline_after
 from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._notebook import transcript
+from cotal_sync._notebook.live import LiveView
+from cotal_sync._notebook.transcript import LiveTranscript, TurnText
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turn_record import TurnRecord
@@ -29,7 +31,7 @@ from cotal_sync._wire import extensions, jsontext, names
 from cotal_sync._wire.envelopes import Parts, Route, check_message_id, route_to, write_content
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message
-from cotal_sync._wire.progress import split_reports
+from cotal_sync._wire.progress import is_first_report, split_reports
 from cotal_sync._wire.schema import json_schema
 from cotal_sync.errors import CotalError, CotalTimeoutError, NoReplyError, StoreError, UsageError
 from cotal_sync.types import TurnState
@@ -47,7 +49,8 @@ _WAIT_FOR_SIBLINGS = 1.0
 class Reply:
     """One message of a turn's answer. ``seq`` is its place in the broker's stream of DMs.
 
-    ``is_final`` says whether it is the turn's result.
+    ``is_final`` says whether it is the turn's result. ``is_restart`` says that the peer has begun
+    the work again, after a failure, so that the progress before this reply no longer counts.
     """
 
     seq: int
@@ -55,6 +58,7 @@ class Reply:
     is_final: bool = field(default=False, eq=False)
     _converter: BaseConverter | None = field(default=None, repr=False, eq=False)
     _returns: Any = field(default=None, repr=False, eq=False)
+    is_restart: bool = field(default=False, eq=False, kw_only=True)
 
     @property
     def text(self) -> str:
@@ -108,9 +112,16 @@ class TurnAccess(NamedTuple):
     #: Turns a call's ``timeout`` into a deadline.
     deadline: Callable[[float | None], float]
     converter: BaseConverter | None = None
+    #: Shows a live display. It is None for the turn of an ask, which has no endpoint at hand.
+    show_live: Callable[[LiveTranscript], LiveView] | None = None
 
     def client(self) -> TurnClient:
         return self.client_by(self.deadline(None))
+
+    def live(self, subject: LiveTranscript) -> LiveView:
+        if self.show_live is None:
+            raise UsageError("an ask's turn has no live display; use endpoint.turn(turn.id).live()")
+        return self.show_live(subject)
 
     def schema_of(self, returns: Any) -> Json | None:
         return None if returns is None else json_schema(returns, self.converter)
@@ -257,6 +268,19 @@ class Turn:
         self._record = client.load(self.id).record
         return is_withdrawn
 
+    def live(self) -> LiveView:
+        """Show the turn in a notebook, redrawn as its replies come and until it ends.
+
+        Meanwhile it shows what the agent is doing, if the credential may read its events.
+
+        Returns:
+            The view.
+
+        Raises:
+            UsageError: This is not a notebook.
+        """
+        return self._access.live(LiveTranscript(f"turn {self.id}", self._read_transcript, True))
+
     def __iter__(self) -> Iterator[Reply]:
         return self.stream()
 
@@ -273,20 +297,56 @@ class Turn:
         raise TypeError("a turn cannot be pickled; pass on its id instead")
 
     def _repr_html_(self) -> str:
-        title = f"Turn with {outcomes.asked_of(self._record)}"
-        return transcript.transcript(title, [self._text()])
+        return transcript.transcript(*self._read_transcript())
 
-    def _text(self) -> transcript.TurnText:
+    def _read_transcript(self) -> tuple[str, list[TurnText]]:
+        text = self._text()
+        return f"Turn with {outcomes.asked_of(self._record)}", [text]
+
+    def _text(self) -> TurnText:
         said = [reply.message for reply in self.replies()]
-        return transcript.TurnText(self.question, said, self._record.state)
+        record = self._record
+        error = str(self.error) if record.state == "failed" else None
+        agent_id = record.peer if record.to_agent else None
+        return TurnText(self.question, said, record.state, error, self._seconds(), agent_id)
 
-    def _reply(self, seq: int, envelope: Json) -> Reply:
+    def _seconds(self) -> float | None:
+        ended_at = self._record.ended_at
+        return None if ended_at is None else ended_at - self._record.created_at
+
+    def _flatten(self) -> dict[str, Any]:
+        replies = self.replies()
+        record = self._record
+        result = next((each for each in replies if each.is_final and record.state == "done"), None)
+        error = self.error if record.finished else None
+        return {
+            "id": self.id,
+            "state": record.state,
+            "question": transcript.content_of(self.question),
+            "answer": result and result.text,
+            "data": result and result.data,
+            "error": error and str(error),
+            "peer": record.peer_name,
+            "attempts": record.attempts,
+            "replies": len(replies),
+            "created_at": self.created_at,
+            "ended_at": self.ended_at if record.finished else None,
+            "seconds": self._seconds(),
+        }
+
+    def _reply(self, seq: int, envelope: Json, *, is_restart: bool = False) -> Reply:
         is_final = seq == self._record.result_seq
-        return Reply(seq, read_message(envelope), is_final, self._access.converter, self._returns)
+        message = read_message(envelope)
+        converter = self._access.converter
+        return Reply(seq, message, is_final, converter, self._returns, is_restart=is_restart)
 
-    def _replies_in(self, rows: list[tuple[int, Json]]) -> list[Reply]:
-        """A DM of progress may hold several reports, each of which is a reply."""
-        return [self._reply(seq, each) for seq, stored in rows for each in split_reports(stored)]
+    def _replies_in(self, rows: list[tuple[int, Json]], after: int) -> list[Reply]:
+        """The replies in the DMs that follow ``after``. A DM of progress may hold several."""
+        reports = [(seq, each) for seq, stored in rows for each in split_reports(stored)]
+        return [
+            self._reply(seq, each, is_restart=bool(after or index) and is_first_report(each))
+            for index, (seq, each) in enumerate(reports)
+        ]
 
     def _question_body(self, deadline: float | None = None) -> bytes:
         client = self._access.client()
@@ -309,7 +369,7 @@ class Turn:
         client.refresh(self._record, deadline, wait_for_siblings=_WAIT_FOR_SIBLINGS)
         self._test_replies()
         self._record, rows = client.load_replies(self.id, after, deadline)
-        return self._replies_in(rows)
+        return self._replies_in(rows, after)
 
     def _test_replies(self) -> None:
         """Show ``until`` each new reply once, and end the turn at the first that passes."""
@@ -322,7 +382,7 @@ class Turn:
                 is_past_end = record.finished and seq >= (record.result_seq or 0)
                 if is_past_end or extensions.find_part(envelope, extensions.ERROR):
                     return
-                if any(map(self._until, self._replies_in([(seq, envelope)]))):
+                if any(map(self._until, self._replies_in([(seq, envelope)], self._tested_seq))):
                     client.accept(self.id, seq, envelope)
                     return
                 self._tested_seq = seq
@@ -402,7 +462,7 @@ class Turn:
             fetched = self._fetch_replies(after, last_look)
         except CotalTimeoutError:  # During an outage, what the store has is all that there is.
             self._record, rows = self._access.client().load_replies(self.id, after)
-            fetched = self._replies_in(rows)
+            fetched = self._replies_in(rows, after)
         last = min(seen.last_seq if seen else math.inf, self._record.result_seq or math.inf)
         return [reply for reply in fetched if reply.seq <= last]
 
@@ -600,6 +660,29 @@ class Conversation:
         turn = self._start(question._replace(needs_waiter=True), deadline, returns, until)
         return turn._reply(*turn._answer(deadline))
 
+    def records(self) -> list[dict[str, Any]]:
+        """Flatten the turns, for ``pandas.DataFrame``.
+
+        Returns:
+            One flat dict for each turn, with its question, its answer or error, and its timings.
+        """
+        return [turn._flatten() for turn in self.turns]
+
+    def live(self) -> LiveView:
+        """Show the conversation in a notebook, redrawn as turns and replies come.
+
+        While a turn is open it shows what the agent is doing, if its events may be read.
+
+        Returns:
+            The view.
+
+        Raises:
+            UsageError: This is not a notebook.
+        """
+        read = partial(self._read_transcript, {})
+        key = f"{self._key.target} {self.id or id(self)}"
+        return self._access.live(LiveTranscript(key, read, False))
+
     def delete(self) -> None:
         """Remove the conversation from the store, with all of its text.
 
@@ -625,11 +708,22 @@ class Conversation:
         return f"<Conversation{named} with {self._key.target}>"
 
     def _repr_html_(self) -> str:
-        shown = self.turns[-transcript.MAX_TURNS - 1 :]
+        return transcript.transcript(*self._read_transcript({}))
+
+    def _read_transcript(self, known: dict[object, TurnText]) -> tuple[str, list[TurnText]]:
+        """``known`` keeps the turns that have ended between calls, which then read them once."""
+        last = self._load_turns(last=transcript.MAX_TURNS + 1)
         title = repr(self)[1:-1]
-        if len(shown) > transcript.MAX_TURNS:
+        if len(last) > transcript.MAX_TURNS:
             title += f", the last {transcript.MAX_TURNS} turns"
-        return transcript.transcript(title, [t._text() for t in shown[-transcript.MAX_TURNS :]])
+        texts = {}
+        for turn in last[-transcript.MAX_TURNS :]:
+            record = turn._record
+            key = record.id, record.state, record.last_seq
+            texts[key] = known[key] if record.finished and key in known else turn._text()
+        known.clear()
+        known.update(texts.items())
+        return title, list(texts.values())
 
     def _question(
         self, content: str, message_id: str | None, retries: int, returns: Any, until: Until | None

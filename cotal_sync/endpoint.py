@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, Literal, NoReturn, TypeVar, overload
 
 from cattrs import BaseConverter
@@ -30,17 +31,18 @@ from cotal_sync._config.options import (
     Options,
 )
 from cotal_sync._notebook import markup
+from cotal_sync._notebook.live import LiveView
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.own_presence import PresenceWriteFailure
-from cotal_sync._session import agents, ambient, failures, handlers, presence, services
+from cotal_sync._session import agents, ambient, failures, handlers, live_views, presence, services
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
 from cotal_sync._session.failures import FailedMessage
-from cotal_sync._session.live_views import LiveView, LiveViews
-from cotal_sync._session.manager import SessionManager
+from cotal_sync._session.live_views import ChannelSource, RosterSource, turn_access
+from cotal_sync._session.manager import SessionManager, Setup
 from cotal_sync._wire import names
 from cotal_sync._wire.daemon import AnycastStatus, Notice
 from cotal_sync._wire.envelopes import (
@@ -228,7 +230,6 @@ class CotalEndpoint:
         #: The last ``map_role`` that ended early: in any thread, and as ``batch`` in each thread.
         self._unfinished: Batch | None = None
         self._unfinished_here = threading.local()
-        self._views = LiveViews(self._sessions)
         if self._sessions.config.finder:
             ambient.register(self._sessions)
         for observer in list(endpoint_observers):
@@ -605,7 +606,7 @@ class CotalEndpoint:
         if (to is None) == (role is None):
             raise TypeError("a conversation is with a peer or with a role; give one of the two")
         route = route_to("dm", to) if role is None else route_to("anycast", role)
-        return Conversation(self._sessions.turn_access(), route, id, until, marks)
+        return Conversation(turn_access(self._sessions), route, id, until, marks)
 
     def conversations(
         self, *, state: TurnState | None = None, limit: int | None = 100
@@ -624,7 +625,7 @@ class CotalEndpoint:
         Raises:
             StoreError: The store cannot be used.
         """
-        return find_conversations(self._sessions.turn_access(), state, limit)
+        return find_conversations(turn_access(self._sessions), state, limit)
 
     def turn(self, turn_id: str) -> Turn:
         """Find a turn by its ``id``, in any process with this identity and store.
@@ -639,7 +640,7 @@ class CotalEndpoint:
             UsageError: The store has no such turn.
             StoreError: The store cannot be used.
         """
-        if turn := find_turn(self._sessions.turn_access(), turn_id):
+        if turn := find_turn(turn_access(self._sessions), turn_id):
             return turn
         raise UsageError(
             f"the store has no turn {turn_id[:64]!r} for this identity; it may have expired or "
@@ -1846,7 +1847,9 @@ class CotalEndpoint:
             UsageError: This is not a notebook.
             CotalTimeoutError: The deadline passed.
         """
-        return self._views.show_roster(timeout)
+        return live_views.show(
+            self._sessions, partial(RosterSource, self._sessions, timeout), timeout
+        )
 
     def live_channel(self, pattern: str, limit: int = 20, timeout: float | None = None) -> LiveView:
         """In a notebook, show a channel's newest posts as they come, without joining it.
@@ -1866,7 +1869,8 @@ class CotalEndpoint:
             CotalTimeoutError: The deadline passed.
             PermissionDeniedError: The credential may not read it.
         """
-        return self._views.show_channel(pattern, limit, timeout)
+        source = partial(ChannelSource, self._sessions, pattern, limit, timeout)
+        return live_views.show(self._sessions, source, timeout)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -1964,8 +1968,9 @@ def connect(
 ) -> CotalEndpoint:
     """Make an endpoint and start it. It takes the arguments of ``CotalEndpoint``.
 
-    Under IPython it takes the place of an earlier one with the same servers, space and name, so
-    that running a cell again leaves one endpoint.
+    Under IPython, an earlier endpoint with the same servers, space and name is restarted with these
+    options and no handlers, and returned. So running a cell again leaves one endpoint, whose
+    conversations and spawned agents still work.
 
     Returns:
         The endpoint, which is a peer.
@@ -1983,19 +1988,25 @@ def connect(
 
 
 def _start_in_notebook(endpoint: CotalEndpoint) -> CotalEndpoint:
-    settings = endpoint._sessions.complete_config().settings
+    """Start a new endpoint, or restart with its options the one that a cell connected before."""
+    new = endpoint._sessions
+    settings = new.complete_config().settings
     key = settings.connect_options.servers, settings.space.token, settings.name
     earlier = _notebook_endpoints.get(key)
-    was_running = earlier is not None and earlier._sessions.running_peer() is not None
-    # The earlier one stops first, or its last presence write could take the new one offline.
-    if earlier:
-        earlier.stop(_REPLACE_TIMEOUT)
+    if earlier is None:
+        _notebook_endpoints[key] = endpoint.start()
+        return endpoint
+    sessions = earlier._sessions
+    was_running = sessions.running_peer() is not None
+    earlier.stop(_REPLACE_TIMEOUT)
+    old_setup = sessions.replace_setup(Setup(new.config, new.registrations, new.own_row))
     try:
-        endpoint.start()
+        earlier.start()
     except Exception:
-        if earlier and was_running:
-            with contextlib.suppress(CotalError):
-                earlier.start()
+        sessions.replace_setup(old_setup)
+        with contextlib.suppress(CotalError):
+            earlier.start() if was_running else earlier.stop()
         raise
-    _notebook_endpoints[key] = endpoint
-    return endpoint
+    earlier._write_content = endpoint._write_content
+    earlier._futures = Futures(sessions)
+    return earlier

@@ -45,7 +45,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from types import TracebackType
 from typing import Any, Literal
 
 
@@ -61,6 +63,20 @@ class CotalError(Exception):
     def __init__(self, message: str, **details: Any) -> None:
         super().__init__(message)
         self.__dict__.update(details)
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython's traceback without this package's frames, which explain nothing to a user."""
+        entries = []
+        entry = self.__traceback__
+        while entry:
+            if not str(entry.tb_frame.f_globals.get("__name__")).startswith("cotal_sync."):
+                entries.append(entry)
+            entry = entry.tb_next
+        kept = None
+        for entry in reversed(entries):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        formatter = sys.modules["IPython"].get_ipython().InteractiveTB
+        return list(formatter.structured_traceback(type(self), self, kept))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A task queue pickles errors, and a turn belongs to this process's endpoint.

@@ -193,6 +193,7 @@ class History(_Table[Message]):
                 "sender_name": post.sender.name,
                 "sender_role": post.sender.role,
                 "text": post.text,
+                "data": post.data,
                 "reply_to": post.reply_to,
                 "context_id": post.context_id,
             }

@@ -7,13 +7,12 @@ import copy
 from time import monotonic
 
 from cotal_sync._engine.base import BaseEngine
-from cotal_sync._engine.channels.taps import Frame
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.connection.credentials import Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems
-from cotal_sync._engine.ports import Handler, Outcome, WorkQueue, stopped_error
+from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.consumer import Lease
@@ -213,12 +212,6 @@ class Engine(BaseEngine):
 
     def joined_channels(self) -> tuple[str, ...]:
         return self._parts.channels.joined
-
-    async def add_tap(self, subject: str, queue: WorkQueue[Frame]) -> None:
-        await self.taps.add(subject, queue)
-
-    def remove_tap(self, queue: WorkQueue[Frame]) -> None:
-        self._parts.taps.remove(queue)
 
     # Presence.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import Any
@@ -18,13 +19,15 @@ from cotal_sync._wire.presence import Card, Presence, ages_at
 MAX_ROWS = 200
 _MAX_CELL = 500
 _MAX_ARGUMENTS = 120
-#: Control characters but newline and tab, those that reorder text, and lone surrogates.
+_MAX_TALLIED = 10
+_ALERT = "#d9590c"
+#: Control characters other than newline and tab, characters that reorder text, and lone surrogates.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"idle": "#2e9e5b", "working": "#2f7de1", "waiting": "#d9932b", "offline": "#999"}
 #: Jupyter typesets $...$ in any output that lacks these classes.
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
-# The times that pandas can hold, in epoch milliseconds. A peer's stamp can be anything.
+# A peer's stamp can be any number. This is the latest that pandas can hold, in epoch milliseconds.
 _LATEST = 9.2e12
 
 
@@ -63,7 +66,7 @@ def age(seconds: float | None) -> str:
     return f"{seconds:.0f}s"
 
 
-def _escape(value: object) -> str:
+def escape(value: object) -> str:
     text = "" if value is None else str(value)
     shown = html.escape(CONTROLS.sub("\ufffd", text[:_MAX_CELL]))
     return shown + "…" if len(text) > _MAX_CELL else shown
@@ -71,26 +74,38 @@ def _escape(value: object) -> str:
 
 def _cell(value: object, *, dot: str = "", aside: str = "", wraps: bool = False) -> str:
     before = f'<span style="color:{dot}">●</span> ' if dot else ""
-    after = f" {_faint(aside)}" if aside else ""
+    after = f" {faint(aside)}" if aside else ""
     wrapping = "white-space:pre-wrap;overflow-wrap:anywhere" if wraps else "white-space:nowrap"
     style = f"text-align:left;vertical-align:top;{wrapping}"
-    return f'<td style="{style}">{before}{_escape(value)}{after}</td>'
+    return f'<td style="{style}">{before}{escape(value)}{after}</td>'
 
 
-def _faint(value: object) -> str:
-    return f'<span style="opacity:.6">{_escape(value)}</span>'
+def faint(value: object) -> str:
+    return f'<span style="opacity:.6">{escape(value)}</span>'
+
+
+def warning(text: str) -> str:
+    return f'<b style="color:{_ALERT}">{escape(text)}</b>'
+
+
+def heading(title: str, notes: Iterable[str], alert: str = "") -> str:
+    banner = f" {warning(alert)}" if alert else ""
+    return f"<div><b>{escape(title)}</b> {faint(' · '.join(notes))}{banner}</div>"
 
 
 def _table(
     title: str, notes: Iterable[str], heads: Iterable[str], rows: Iterable[str], alert: str = ""
 ) -> str:
-    banner = f' <b style="color:#d9590c">{_escape(alert)}</b>' if alert else ""
-    head = "".join(f'<th style="text-align:left">{_escape(name)}</th>' for name in heads)
+    grid = _grid(heads, rows, dimmed=bool(alert))
+    return f'<div class="{NO_MATH}">{heading(title, notes, alert)}{grid}</div>'
+
+
+def _grid(heads: Iterable[str], rows: Iterable[str], *, dimmed: bool = False) -> str:
+    head = "".join(f'<th style="text-align:left">{escape(name)}</th>' for name in heads)
     body = "".join(f"<tr>{row}</tr>" for row in rows)
     return (
-        f'<div class="{NO_MATH}"><div><b>{_escape(title)}</b> {_faint(" · ".join(notes))}{banner}'
-        f'</div><table style="margin-left:0;table-layout:auto;opacity:{0.6 if alert else 1}">'
-        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
+        f'<table style="margin-left:0;table-layout:auto;opacity:{0.6 if dimmed else 1}">'
+        f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
     )
 
 
@@ -180,3 +195,36 @@ def listing(
 def facts(title: str, pairs: Mapping[str, object]) -> str:
     rows = (_cell(key) + _cell(value, wraps=True) for key, value in pairs.items() if value)
     return _table(title, [], [], rows)
+
+
+def batch(
+    title: str,
+    total: int | None,
+    by_peer: Mapping[str, int],
+    errors: Mapping[str, int],
+    notes: Iterable[str] = (),
+    alert: str = "",
+) -> str:
+    """A batch's bar, its answers by peer, and its failures by error."""
+    answered, failed = sum(by_peer.values()), sum(errors.values())
+    of_total = "" if total is None else f" of {total:,}"
+    notes = [f"{answered:,}{of_total} answered", f"{failed:,} failed", *notes]
+    whole = total or answered + failed or 1
+    bar = "".join(
+        f'<div style="float:left;height:8px;width:{count / whole:.2%};background:{colour}"></div>'
+        for count, colour in ((answered, _COLOURS["idle"]), (failed, _ALERT))
+    )
+    return (
+        f'<div class="{NO_MATH}">{heading(title, notes, alert)}'
+        f'<div style="max-width:36em;height:8px;margin:.5em 0;overflow:hidden;border-radius:4px;'
+        f'background:rgba(128,128,128,.25)">{bar}</div>'
+        f"{_tally('answers', 'peer', by_peer)}{_tally('failures', 'error', errors)}</div>"
+    )
+
+
+def _tally(unit: str, noun: str, counts: Mapping[str, int]) -> str:
+    largest = Counter(counts).most_common(_MAX_TALLIED)
+    rows = [_cell(f"{count:,}") + _cell(name, wraps=True) for name, count in largest]
+    if rest := sum(counts.values()) - sum(count for _, count in largest):
+        rows.append(_cell(f"{rest:,}") + _cell(f"other {noun}s"))
+    return _grid((unit, noun), rows) if rows else ""

@@ -163,8 +163,8 @@ class Activity:
     def _tap(self, subject: str, deadline: float) -> None:
         session = self._session
         queue = _TapQueue(self._arrived, self._accept)
-        self._taps.callback(session.post, session.engine.remove_tap, queue)
-        session.call("activity()", partial(session.engine.add_tap, subject, queue), deadline)
+        self._taps.callback(session.post, session.engine.taps.remove, queue)
+        session.call("activity()", partial(session.engine.taps.add, subject, queue), deadline)
 
     def _accept(self, frame: Frame) -> None:
         self._arrived.append(frame)

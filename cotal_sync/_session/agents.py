@@ -12,6 +12,7 @@ from typing_extensions import Self
 from cotal_sync._arguments import check_flag, deadline_after
 from cotal_sync._notebook import markup
 from cotal_sync._rules.service_calls import CallState
+from cotal_sync._session.live_views import turn_access
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.services import manager_session, wait
 from cotal_sync._session.session import Session
@@ -83,7 +84,7 @@ class SpawnedAgent:
         Returns:
             The conversation.
         """
-        return Conversation(self._sessions.turn_access(), route_to("dm", self.id), id, until, marks)
+        return Conversation(turn_access(self._sessions), route_to("dm", self.id), id, until, marks)
 
     def despawn(self, *, graceful: bool = True, timeout: float | None = None) -> None:
         """Stop this agent, and never a later one of the same name. It may be gone already.

@@ -98,6 +98,19 @@ class IdentityProvider:
                 self.known = None
                 self._identify(None)
 
+    def keep_address(self, earlier: Identity) -> bool:
+        """Take an earlier random address in place of a new one. True if the inbox is the same."""
+        login = self.known
+        if login is None:
+            return False
+        identity = login.identity
+        if identity.private and earlier.private and not self._config.wanted.actor:
+            uid = self._config.wanted.lifecycle_uid or earlier.lifecycle_uid
+            identity = attrs.evolve(identity, actor=earlier.actor, lifecycle_uid=uid)
+            self.known = login._replace(identity=identity)
+            self.settle()
+        return identity.consumer("dm") == earlier.consumer("dm")
+
     def settle(self) -> None:
         self._settled = True
 

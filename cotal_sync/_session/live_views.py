@@ -1,34 +1,33 @@
-"""Notebook displays that redraw themselves in place while other cells run."""
+"""What an endpoint's live displays show, and the thread that redraws each."""
 
 from __future__ import annotations
 
-import uuid
+import contextlib
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
-from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from cotal_sync._arguments import check_count
 from cotal_sync._engine import now_ms
 from cotal_sync._notebook import markup
+from cotal_sync._notebook.live import LiveView, Source
 from cotal_sync._notebook.shell import ipython_shell
-from cotal_sync._runtime.threads import Latch
+from cotal_sync._notebook.transcript import LiveTranscript, Steps, transcript
 from cotal_sync._session import channels, presence
+from cotal_sync._session.activity import Activity
 from cotal_sync._session.manager import SessionManager
-from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync._wire.messages import Message
+from cotal_sync.conversation import TurnAccess
 from cotal_sync.errors import CotalError, UsageError
 
-_INTERVAL = 0.5
-_TICK = 0.1
-#: A display rests this many times as long as a redraw took, so a huge roster slows no cell.
-_REST = 20
-_LONGEST_REST = 10.0
 _READ_TIMEOUT = 2.0
 
+#: The open views of each endpoint, by their sources' titles.
+_views: WeakKeyDictionary[SessionManager, WeakValueDictionary[str, LiveView]] = WeakKeyDictionary()
 
-class _RosterSource:
+
+class RosterSource(Source):
     """The content of a live roster."""
 
     title = "roster"
@@ -40,24 +39,21 @@ class _RosterSource:
     def refresh(self) -> None:
         self._roster = presence.roster(self._sessions, _READ_TIMEOUT)
 
-    def html(self, alert: str) -> str:
-        notes = ["live"] if self._roster.view.fresh and not alert else []
-        return markup.roster(self._roster, self._roster.view, now_ms(), notes, alert)
-
-    def close(self) -> None:
-        pass
+    def html(self, notes: list[str], alert: str) -> str:
+        view = self._roster.view
+        return markup.roster(self._roster, view, now_ms(), notes if view.fresh else [], alert)
 
 
-class _ChannelSource:
-    """The content of a live channel, from a tap and history, which take no post from anybody."""
+class ChannelSource(Source):
+    """The content of a live channel. It uses a tap and history, so handlers lose no post to it."""
 
     def __init__(
         self, sessions: SessionManager, pattern: str, limit: int, timeout: float | None
     ) -> None:
+        self._pattern = names.check_pattern(pattern)
+        self._limit = check_count(limit, "limit", most=markup.MAX_ROWS)
         self.title = f"#{pattern}"
         self._sessions = sessions
-        self._pattern = pattern
-        self._limit = limit
         self._tapped: deque[Message] = deque(maxlen=limit)
         self._posts: list[Message] = []
         self._reconnects: int | None = None
@@ -77,7 +73,7 @@ class _ChannelSource:
 
     def refresh(self, timeout: float | None = _READ_TIMEOUT) -> None:
         health = self._sessions.health()
-        # Heartbeats stop long before a stalled connection is given up, if we watch them at all.
+        # A stalled connection counts as connected for a long time, but the roster goes stale soon.
         stalled = self._watches_presence and presence.view(self._sessions).state == "stale"
         self._silent = stalled or health["state"] != "connected"
         reconnects = health["retries"]["reconnects"]
@@ -93,125 +89,89 @@ class _ChannelSource:
         older = [post for post in self._posts if _key(post) not in repeated]
         self._posts = [*older, *{_key(post): post for post in fresh}.values()][-self._limit :]
 
-    def html(self, alert: str) -> str:
+    def html(self, notes: list[str], alert: str) -> str:
         if not alert and self._silent:
-            alert = "stale: nothing is arriving from the broker"
-        return markup.posts(self._pattern, self._posts, [] if alert else ["live"], alert)
+            notes, alert = [], "stale: nothing is arriving from the broker"
+        return markup.posts(self._pattern, self._posts, notes, alert)
 
     def close(self) -> None:
         self._tap.close()
-
-
-_Source = _RosterSource | _ChannelSource
 
 
 def _key(post: Message) -> tuple[object, ...]:
     return post.sender.id, post.id, post.ts
 
 
-class LiveView:
-    """A notebook display that updates itself, until ``close()`` or the endpoint's stop."""
+class TranscriptSource(Source):
+    """The content of a live turn or conversation, with its agent's events if they may be read."""
 
-    def __init__(self, shell: Any, session: Session, source: _Source) -> None:
-        self._shell = shell
-        self._session = session
-        self._source = source
-        # A cell that captures its output swaps the shell's publisher, and would swallow updates.
-        self._publisher = shell.display_pub
-        self._id = uuid.uuid4().hex
-        self._closing = False
-        self._ended = Latch()
-        self._html = source.html("")
-        self._shown_in: int | None = None
-        self._ipython_display_()
-        thread = session.workers.new_queue("cotal-live", LiveView._run, 1)
-        thread.submit(self)
-        thread.close()
+    def __init__(self, sessions: SessionManager, subject: LiveTranscript) -> None:
+        self.title = subject.key
+        self._sessions = sessions
+        self._subject = subject
+        #: The agent whose events were last asked for. A refusal is not asked about again.
+        self._agent_id: str | None = None
+        self._activity: Activity | None = None
+        self._steps = Steps()
+        self.refresh()
 
-    @property
-    def closed(self) -> bool:
-        """Whether the display has stopped updating."""
-        return self._ended.is_set
+    def refresh(self) -> None:
+        self._heading, self._turns = self._subject.read()
+        open_turn = next((turn for turn in self._turns if turn.state == "sent"), None)
+        is_open = open_turn or any(turn.state == "queued" for turn in self._turns)
+        self.is_finished = self._subject.ends and not is_open
+        if open_turn and open_turn.agent_id not in (None, self._agent_id):
+            self._follow(open_turn.agent_id)
+        for event in self._activity.poll() if self._activity else ():
+            self._steps.add(event)
+
+    def _follow(self, agent_id: str | None) -> None:
+        self.close()
+        self._agent_id, self._activity, self._steps = agent_id, None, Steps()
+        with contextlib.suppress(CotalError):
+            self._activity = Activity(self._sessions, agent_id, False, _READ_TIMEOUT)
+
+    def html(self, notes: list[str], alert: str) -> str:
+        steps = None if alert else self._steps
+        return transcript(self._heading, self._turns, notes, alert, steps)
 
     def close(self) -> None:
-        """Stop updating. The last picture stays, marked as no longer live."""
-        self._closing = True
-        self._ended.wait(monotonic() + _READ_TIMEOUT + 1)
+        if self._activity:
+            self._activity.close()
 
-    def __enter__(self) -> LiveView:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def turn_access(sessions: SessionManager) -> TurnAccess:
+    """What a conversation needs of its endpoint, which includes the means to show it live."""
+    return TurnAccess(
+        lambda deadline: sessions.connected(deadline).turn_client(deadline),
+        sessions.deadline,
+        sessions.config.settings.converter,
+        lambda subject: show(sessions, lambda: TranscriptSource(sessions, subject)),
+    )
 
-    def __repr__(self) -> str:
-        return f"<LiveView of {self._source.title}>"
 
-    def _ipython_display_(self) -> None:
-        # The cell that made the display may also end with it, and must show it just once.
-        if self._shown_in != self._shell.execution_count:
-            self._shown_in = self._shell.execution_count
-            self._publish(update=False)
+def show(
+    sessions: SessionManager, make_source: Callable[[], Source], timeout: float | None = None
+) -> LiveView:
+    shell = ipython_shell()
+    if not hasattr(shell, "kernel"):
+        raise UsageError(
+            "a live display needs a notebook; elsewhere, use on('roster', ...), tap() or activity()"
+        )
+    session = sessions.connected(sessions.deadline(timeout))
+    source = make_source()
+    views = _views.setdefault(sessions, WeakValueDictionary())
+    if earlier := views.get(source.title):
+        earlier.close()
+    view = views[source.title] = LiveView(shell, source)
 
-    def _publish(self, *, update: bool) -> None:
-        data = {"text/html": self._html, "text/plain": repr(self)}
-        self._publisher.publish(data, transient={"display_id": self._id}, update=update)
-
-    def _run(self) -> None:
-        due = monotonic() + _INTERVAL
+    def run(view: LiveView) -> None:
         try:
-            while not (self._closing or self._session.closed.wait(monotonic() + _TICK)):
-                if (began := monotonic()) >= due and not self._session.lifecycle.stop_requested:
-                    self._redraw()
-                    rest = max(_INTERVAL, _REST * (monotonic() - began))
-                    due = monotonic() + min(rest, _LONGEST_REST)
-            self._draw("no longer live: " + ("closed" if self._closing else "endpoint stopped"))
+            view._run(lambda: session.lifecycle.stop_requested)
         except Exception as error:
-            self._session.emit("error", error)
-        finally:
-            self._source.close()
-            self._ended.set()
+            session.emit("error", error)
 
-    def _redraw(self) -> None:
-        try:
-            self._source.refresh()
-        except CotalError as error:
-            self._draw(f"stale: {error}")
-        else:
-            self._draw("")
-
-    def _draw(self, alert: str) -> None:
-        html = self._source.html(alert)
-        if html != self._html:
-            self._html = html
-            self._publish(update=True)
-
-
-class LiveViews:
-    """An endpoint's live views, of which a new one ends any earlier one of the same thing."""
-
-    def __init__(self, sessions: SessionManager) -> None:
-        self._sessions = sessions
-        self._views: dict[str, LiveView] = {}
-
-    def show_roster(self, timeout: float | None) -> LiveView:
-        return self._show(lambda: _RosterSource(self._sessions, timeout), timeout)
-
-    def show_channel(self, pattern: str, limit: int, timeout: float | None) -> LiveView:
-        pattern = names.check_pattern(pattern)
-        limit = check_count(limit, "limit", most=markup.MAX_ROWS)
-        return self._show(lambda: _ChannelSource(self._sessions, pattern, limit, timeout), timeout)
-
-    def _show(self, make_source: Callable[[], _Source], timeout: float | None) -> LiveView:
-        shell = ipython_shell()
-        if not hasattr(shell, "kernel"):
-            raise UsageError(
-                "a live display needs a notebook; elsewhere, use on('roster', ...) or tap()"
-            )
-        session = self._sessions.connected(self._sessions.deadline(timeout))
-        source = make_source()
-        if earlier := self._views.pop(source.title, None):
-            earlier.close()
-        view = LiveView(shell, session, source)
-        self._views[source.title] = view
-        return view
+    thread = session.workers.new_queue("cotal-live", run, 1)
+    thread.submit(view)
+    thread.close()
+    return view

@@ -12,6 +12,7 @@ import math
 import weakref
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from cotal_sync._arguments import check_timeout, deadline_after
 from cotal_sync._config.card import OwnRow
@@ -28,7 +29,6 @@ from cotal_sync._session.session import Registrations, Session
 from cotal_sync._session.succession import Succession
 from cotal_sync._turns import report as turn_report
 from cotal_sync._wire.credentials import Credential
-from cotal_sync.conversation import TurnAccess
 from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
@@ -42,6 +42,14 @@ from cotal_sync.types import Health
 #: The most seconds by which a failed start overruns its deadline, to leave no thread behind.
 _TIDYING_OVERRUN = 0.25
 _HEALTH_TIMEOUT = 1.0
+
+
+class Setup(NamedTuple):
+    """What the application has given an endpoint: its options, its handlers and its status."""
+
+    config: Config
+    registrations: Registrations
+    own_row: OwnRow
 
 
 class SessionManager:
@@ -106,6 +114,19 @@ class SessionManager:
         self._reset()
         self._logins.check_options()
 
+    def replace_setup(self, setup: Setup) -> Setup:
+        """Be unused again, with other options and handlers, and give those that it had.
+
+        Stop any session first. A random address stays, so that peers see the same endpoint.
+        """
+        earlier = Setup(self.config, self.registrations, self.own_row)
+        login, position = self._logins.known, self._inbox_position
+        self.registrations, self.own_row = setup.registrations, setup.own_row
+        self.reconfigure(setup.config)
+        if login and self._logins.keep_address(login.identity):
+            self._inbox_position = position
+        return earlier
+
     def deadline(self, timeout: float | None) -> float:
         return deadline_after(timeout, self.config.settings.timeout)
 
@@ -131,14 +152,6 @@ class SessionManager:
         session = self.running() or self._open(deadline, as_peer=False)
         session.check_usable()
         return session
-
-    def turn_access(self) -> TurnAccess:
-        """It goes through this manager, so that a conversation outlasts a stop and a fork."""
-        return TurnAccess(
-            lambda deadline: self.connected(deadline).turn_client(deadline),
-            self.deadline,
-            self.config.settings.converter,
-        )
 
     def receiving(self, deadline: float) -> Session:
         """The session that ``receive`` reads from: after a change of creds, first the old one."""

@@ -21,6 +21,7 @@ from cotal_sync._wire.presence import Condition
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import CotalError, EndpointStoppedError
+from cotal_sync.testing._agent_events import EventWriter
 from cotal_sync.testing._agent_messaging import MAX_REMEMBERED, AgentMessaging
 from cotal_sync.testing._daemon_wire import as_javascript
 from cotal_sync.testing._peers import Recorder
@@ -129,6 +130,26 @@ class AgentTurn:
         """
         return self._send(text, data, is_last=True)
 
+    def write(self, text: str) -> None:
+        """Add to the model's own output, which ``activity()`` shows and nobody is sent.
+
+        Args:
+            text: The next piece of text. It goes nowhere unless the agent has ``events=True``.
+        """
+        self._agent._events.write(names.check_text(text, "text"))
+
+    def use_tool(self, name: str, arguments: Any = None) -> AbstractContextManager[None]:
+        """Show a tool call in ``activity()`` during a block. An exception makes the call an error.
+
+        Args:
+            name: The tool's name.
+            arguments: Its arguments, as JSON.
+
+        Returns:
+            A context manager.
+        """
+        return self._agent._events.tool_call(names.check_text(name, "name"), arguments)
+
     def wait_for_approval(self) -> AbstractContextManager[None]:
         """Show the agent as ``waiting``, with the condition ``approval``, during a block.
 
@@ -216,12 +237,14 @@ class StandInAgent(Recorder):
         *,
         old_connector: bool = False,
         ignores_note: bool = False,
+        events: bool = False,
     ) -> None:
         super().__init__(endpoint)
         self._script = _default_script if script is None else check_function(script, "script")
         old_connector = check_flag(old_connector, "old_connector")
         self._messaging = AgentMessaging(endpoint, old_connector=old_connector)
         self._ignores_note = check_flag(ignores_note, "ignores_note")
+        self._events = EventWriter(endpoint, is_on=check_flag(events, "events"))
         self._unread: deque[Callable[[], Condition | None]] = deque()
         #: The latest requests, by their code. None stands for the latest that had no note.
         self._requests: dict[str | None, AgentTurn] = {}
@@ -309,7 +332,10 @@ class StandInAgent(Recorder):
                 work = self._unread.popleft()
                 self._changed.notify_all()
             self._show_status("working")
-            if failure := work():
+            self._events.begin_run()
+            failure = work()
+            self._events.end_run(failed=failure is not None)
+            if failure:
                 self._show_condition(failure)
             self._show_status("idle")
             if self._unread:

@@ -16,7 +16,8 @@ from urllib.parse import quote
 
 from cotal_sync._nats.client import Login
 from cotal_sync._nats.tls import Tls
-from cotal_sync._wire import jsontext, names, registry
+from cotal_sync._notebook.shell import CellRun, current_cell
+from cotal_sync._wire import activity, jsontext, names, registry
 from cotal_sync._wire.credentials import parse_creds
 from cotal_sync._wire.names import Space
 from cotal_sync.endpoint import CotalEndpoint
@@ -37,6 +38,9 @@ _PORT_TRIES = 3
 _STOP_TIMEOUT = 2.0
 _AGENT_META = {"connector": "stand-in", "model": "script"}
 
+#: The running meshes that notebook cells have started.
+_started_by_cell: dict[LocalMesh, CellRun] = {}
+
 
 class LocalMesh:
     """A real nats-server on a free loopback port, running from now until ``stop()``.
@@ -44,7 +48,8 @@ class LocalMesh:
     With ``auth=True`` it enforces Cotal's credentials, and unless ``daemon=False`` it runs a
     stand-in for Cotal's delivery daemon. ``ack_wait`` and ``presence_ttl`` apply to what it
     provisions and to the endpoints that it makes. ``config`` adds nats-server settings.
-    The broker also ends when this process does, however that happens.
+    The broker also ends when this process does, however that happens, and in a notebook when the
+    cell that started it starts a mesh again.
     """
 
     def __init__(
@@ -79,9 +84,11 @@ class LocalMesh:
         self._goals = Goals()
         self._issuer: Issuer | None = None
         program = server or find_server()
+        cell = current_cell()
+        freed_port = _stop_earlier_runs(cell) if cell else 0
         self._folder = Path(tempfile.mkdtemp(prefix="cotal-mesh-"))
         self._broker = Broker(
-            self._folder, port or 0, self._login_config() | dict(config or {}), program
+            self._folder, port or freed_port, self._login_config() | dict(config or {}), program
         )
         try:
             self._launch(tries=1 if port else _PORT_TRIES)
@@ -90,6 +97,8 @@ class LocalMesh:
         except BaseException:
             self.stop()
             raise
+        if cell:
+            _started_by_cell[self] = cell
 
     @property
     def port(self) -> int:
@@ -188,6 +197,7 @@ class LocalMesh:
         *,
         old_connector: bool = False,
         ignores_note: bool = False,
+        events: bool = False,
         **options: Any,
     ) -> StandInAgent:
         """Start a stand-in for an LLM agent, which replies and shows its turns as a connector does.
@@ -199,12 +209,15 @@ class LocalMesh:
             old_connector: Whether it ties no DM to a message, and can write only to peers that
                 have a roster row.
             ignores_note: Whether it plays a model that marks no reply, even when reminded.
+            events: Whether it publishes its runs, and what its script writes and the tools that it
+                uses, for ``activity()``.
             options: Any of the options of ``CotalEndpoint``, such as ``role``.
 
         Returns:
             The agent.
         """
-        options["meta"] = _AGENT_META | dict(options.get("meta") or {})
+        switch = {activity.SWITCH: "on" if events else "off"}
+        options["meta"] = _AGENT_META | switch | dict(options.get("meta") or {})
         # A connector reads the roster when it needs to, and has a new address on every run.
         options.setdefault("watch_presence", False)
         if not self.auth:
@@ -214,6 +227,7 @@ class LocalMesh:
             script,
             old_connector=old_connector,
             ignores_note=ignores_note,
+            events=events,
         )
         self._agents.append(agent)
         return agent
@@ -380,6 +394,7 @@ class LocalMesh:
         """Stop the endpoints that this mesh made, end the broker and delete its store."""
         if os.getpid() != self._owner_pid:
             return
+        _started_by_cell.pop(self, None)
         self.thaw()
         with contextlib.ExitStack() as steps:
             steps.callback(shutil.rmtree, self._folder, ignore_errors=True)
@@ -454,3 +469,18 @@ class LocalMesh:
         return Dialer(
             self.url, Login("local-mesh", Tls(tls), jwt=credential.jwt, sign=credential.key.sign)
         )
+
+
+def _stop_earlier_runs(cell: CellRun) -> int:
+    """Stop the meshes that earlier runs of a cell started, and give the port of the first, or 0.
+
+    A new mesh on that port has the same link, so ``connect()`` replaces its earlier endpoints.
+    """
+    earlier = [
+        mesh
+        for mesh, origin in list(_started_by_cell.items())
+        if origin.key == cell.key and origin.number != cell.number
+    ]
+    for mesh in earlier:
+        mesh.stop()
+    return earlier[0].port if earlier else 0

@@ -14,6 +14,32 @@ def stream_tokens(question):
     question.reply("the whole answer")
 
 
+def test_a_stream_arrives_token_by_token_in_a_few_messages(mesh, wire):
+    mesh.connect("bot").on_dm(stream_tokens)
+    turn = mesh.endpoint("me").conversation("bot").send("?")
+    replies = list(turn.stream(PATIENCE))
+    assert [reply.text for reply in replies] == [*TOKENS, "the whole answer"]
+    assert not any(reply.is_restart for reply in replies)
+    assert len(wire.stored("DM")) < len(TOKENS) / 50
+
+
+def test_the_asker_can_tell_that_a_retry_has_begun_the_stream_again(mesh):
+    def answer(question):
+        for token in "abc":
+            question.progress(token)
+        if question.attempt == 1:
+            raise RuntimeError
+        question.reply("abc")
+
+    bot = mesh.connect("bot")
+    bot.on("error", lambda _: None)
+    bot.on_dm(answer, backoff=0)
+    turn = mesh.endpoint("me").conversation("bot").send("?")
+    for replies in (turn.stream(PATIENCE), turn.stream(PATIENCE)):
+        shown = [f"|{reply.text}" if reply.is_restart else reply.text for reply in replies]
+        assert shown == ["a", "b", "c", "|a", "b", "c", "abc"]
+
+
 def test_an_agent_and_an_ask_are_sent_only_the_answer(mesh, wire):
     mesh.connect("bot").on_dm(stream_tokens)
     claude = mesh.agent("claude", lambda turn: None)

@@ -159,11 +159,11 @@ def test_real_reads_make_flat_frames(mesh):
     reads = mesh.endpoint("b").roster(), alice.channel_history("general"), alice.list_channels()
     peer, post, channel = (pandas.DataFrame(table.records()).iloc[0] for table in reads)
     assert (peer["name"], peer["role"], peer["status"]) == ("alice", "critic", "idle")
-    assert (post["sender_id"], post["text"]) == (alice.id, "hi")
+    assert (post["sender_id"], post["text"], post["data"]) == (alice.id, "hi", {"n": 1})
     assert peer["started_at"] <= post["ts"] <= datetime.now(timezone.utc)
     assert list(channel[["messages", "replay_window", "description"]]) == [1, 7200, "Talk"]
     for table in reads:
-        assert all(map(pandas.api.types.is_scalar, table.records()[0].values()))
+        assert all(map(pandas.api.types.is_scalar, (table.records()[0] | {"data": 0}).values()))
 
 
 @pytest.mark.mesh(token="hunter2")

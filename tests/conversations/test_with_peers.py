@@ -173,8 +173,8 @@ def test_a_transcript_shows_everything_and_escapes_it(mesh, caller):
     reply = chat.ask("<b>why?")
     for shown in (chat, chat.turns[0], reply, web.ask("<bob>", "?")):
         page = shown._repr_html_()
-        assert f"&lt;img&gt;\n{long}" in page
-        assert not any(tag in page for tag in ("<img", "<bob", "<script", "<b>", "<i>"))
+        assert "&lt;img&gt;" in page and long.strip() in page
+        assert not any(tag in page for tag in ("<img", "<bob", "<script", "<b>why", "<i>"))
     assert "&lt;b&gt;why?" in chat._repr_html_() and "&lt;i&gt;" in chat._repr_html_()
 
 

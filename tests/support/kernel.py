@@ -25,6 +25,7 @@ class Cell:
         self.stdout = ""
         self.stderr = ""
         self.error = None
+        self.traceback = ""
         self.shown = []
         self.updates = 0
         self.done = False
@@ -40,7 +41,10 @@ class Kernel:
 
     def __init__(self, folder):
         self._manager = _Manager(connection_file=str(folder / "kernel.json"), ip="127.0.0.1")
-        self._manager.start_kernel(env=os.environ | {"IPYTHONDIR": str(folder)}, cwd=folder)
+        # A kernel that several tests share starts before their fixtures hide the developer's store.
+        own = dict.fromkeys(("IPYTHONDIR", "XDG_STATE_HOME", "COTAL_HOME"), str(folder))
+        inherited = {key: value for key, value in os.environ.items() if key != "COTAL_SYNC_STORE"}
+        self._manager.start_kernel(env=inherited | own, cwd=folder)
         self._client = self._manager.client()
         self._client.start_channels(hb=False)
         self._client.wait_for_ready(PATIENCE * 2)
@@ -68,7 +72,7 @@ class Kernel:
     def run(self, code):
         cell = self.start(code)
         self.until(lambda: cell.done)
-        assert (cell.error, cell.stderr) == (None, "")
+        assert (cell.error, cell.stderr) == (None, ""), cell.error or cell.stderr
         return cell
 
     def interrupt(self):
@@ -96,6 +100,7 @@ class Kernel:
             setattr(cell, content["name"], getattr(cell, content["name"]) + content["text"])
         elif kind == "error":
             cell.error = f"{content['ename']}: {content['evalue']}"
+            cell.traceback = "\n".join(content["traceback"])
         elif kind in ("display_data", "execute_result"):
             cell.shown.append(content["data"])
             self._displays.setdefault(display_id, []).append((cell, content["data"]))

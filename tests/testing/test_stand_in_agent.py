@@ -39,7 +39,7 @@ def test_only_the_first_dm_is_tied_for_a_dm_and_for_a_task(mesh):
     ]
     assert agent.texts == ["one", "two"]
     card = user.endpoint.wait_for_peer("claude").card
-    assert card.meta == {"connector": "stand-in", "model": "script"}
+    assert card.meta == {"connector": "stand-in", "model": "script", "ai.cotal.events": "off"}
 
 
 def test_a_result_is_tied_to_a_question_that_arrived_during_the_turn(mesh):
