@@ -30,7 +30,8 @@ from cotal_sync._runtime.threads import new_rlock
 from cotal_sync._session import live_views
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
-from cotal_sync.errors import CotalError, CotalTimeoutError, InheritedError
+from cotal_sync._wire.schema import json_schema
+from cotal_sync.errors import CotalTimeoutError, InheritedError
 
 # Python runs a signal's handler between two waits for a lock, and on Windows only then.
 _LOCK_WAIT = 0.1
@@ -72,20 +73,19 @@ class Batch:
     ) -> None:
         if id is not None and not names.check_text(id, "id"):
             raise ValueError("id is empty; leave it out, or name the batch")
-        if id is not None:
-            raise NotImplementedError("a batch cannot be stored yet")
         if concurrency is not None:
             check_count(concurrency, "concurrency", most=MAX_WINDOW)
+        converter = sessions.config.settings.converter
         self._options = BatchOptions(
             role=names.check_role(role),
             id=id,
             returns=returns,
+            schema=None if returns is None else json_schema(returns, converter),
             timeout=ASK_TIMEOUT if timeout is None else check_timeout(timeout, least=0.001),
             retries=check_count(retries, "retries", least=0),
             concurrency=concurrency,
         )
         self._shows_bar = _is_watched() if progress is None else check_flag(progress, "progress")
-        converter = sessions.config.settings.converter
         self._run = Run(sessions, Items(items, prompt, converter), self._options)
         self._lock = threading.RLock()
         self._pid = os.getpid()
@@ -191,6 +191,17 @@ class Batch:
         title = f"Batch {self.id} for {self.role}" if self.id else f"Batch for {self.role}"
         return markup.batch(title, progress.total, progress.by_peer, errors, notes, alert)
 
+    def delete(self) -> None:
+        """Remove the batch's questions and answers from the store, whichever run put them there.
+
+        This object keeps the answers that it has collected.
+
+        Raises:
+            StoreError: The store cannot be used.
+        """
+        with self._locked(math.inf):
+            self._run.delete()
+
     def _map(self, *, return_exceptions: bool) -> list[Any]:
         """What ``map_role`` does."""
         try:
@@ -204,7 +215,7 @@ class Batch:
         return self._in_order(self._run.results)
 
     def _answers_so_far(self) -> list[Any]:
-        with contextlib.suppress(CotalError), self._locked(math.inf):
+        with self._locked(math.inf):
             self._run.collect_arrived()
         return self._in_order(self._run.results)
 
@@ -220,6 +231,9 @@ class Batch:
         run = self._run
         given = 0
         try:
+            with self._locked(deadline):
+                if not run.finished:
+                    run.resume()
             with _Bar(self.role, run.items.total, shown=self._shows_bar) as bar:
                 while True:
                     with self._locked(deadline):

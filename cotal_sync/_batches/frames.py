@@ -141,7 +141,9 @@ def join_tables(tables: Iterable[Any]) -> Any:
 
 
 def take(table: Any, positions: Sequence[int]) -> Any:
-    """Some rows of an Arrow table. A range costs no copy."""
+    """Some rows of an Arrow table, or some values of a list."""
+    if isinstance(table, list):
+        return [table[position] for position in positions]
     if isinstance(positions, range):
         return table.slice(positions.start, len(positions))
     return table.take(positions)

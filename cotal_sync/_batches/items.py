@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from itertools import islice
 from typing import Any
 
+import msgspec
 from cattrs import BaseConverter
 
 from cotal_sync._arguments import check_function
@@ -111,8 +112,8 @@ class Items:
         for position in positions if self._questions else ():
             self._questions.pop(position, None)
 
-    def keys(self, positions: Sequence[int]) -> list[bytes]:
-        """What identifies some items in any run: a digest of each one's question.
+    def keys(self, positions: Sequence[int], salt: bytes) -> list[bytes]:
+        """What identifies some items in any run: a digest of the salt and each one's question.
 
         So a stored answer is found even if its item has moved. Equal questions are numbered, and
         each gets an answer of its own.
@@ -126,7 +127,7 @@ class Items:
             # The frame has a value that only Arrow can carry, such as bytes or an infinity.
             questions = [repr(row) for row in frames.take(self.arrow, unkeyed).to_pylist()]
         for question in questions:
-            digest = _digest(jsontext.dump(None if isinstance(question, Exception) else [question]))
+            digest = _digest(salt + _encode(question))
             repeats = self._repeats[digest]
             self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
             self._repeats[digest] = repeats + 1
@@ -156,6 +157,15 @@ def as_text(question: Any) -> str:
 
 def _spell(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.to_text(value)
+
+
+def _encode(question: Any) -> bytes:
+    if isinstance(question, Exception):
+        return b""
+    try:
+        return msgspec.json.encode(question)
+    except (TypeError, ValueError):  # A lone surrogate, or a subclass of int, float or str.
+        return jsontext.dump(question)
 
 
 def _digest(data: bytes) -> bytes:

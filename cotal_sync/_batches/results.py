@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import narwhals
@@ -20,6 +21,7 @@ from cotal_sync._wire.unstructure import write_data
 from cotal_sync.delivery import Delivery
 
 _DETAILS = ("error", "peer", "attempts", "seconds")
+_UNTYPED = object()
 
 
 class Result(Struct):
@@ -57,23 +59,28 @@ class Result(Struct):
         else:
             values = self.plain_values()
             kind = _TypedAnswer if self.values is None else _ChunkAnswer
-            answers = list(map(partial(kind, self.reply), values, self.typed or values))
+            typed = self.typed or repeat(_UNTYPED)
+            answers = list(map(partial(kind, self.reply), values, typed))
         return zip(self.positions, answers, strict=True)
 
 
 class _TypedAnswer(Delivery):
     """A reply whose ``value`` is its answer as the batch's ``returns`` type."""
 
-    __slots__ = ("_plain", "_typed")
+    __slots__ = ("_plain", "_reply", "_typed")
 
     def __init__(self, reply: Delivery, plain: Any, typed: Any) -> None:
-        super().__init__(reply._attempt, reply._session)
+        self._reply = reply
         self._plain = plain
         self._typed = typed
 
+    def __getattr__(self, name: str) -> Any:
+        # A batch makes one of these for each item, so the base class's slots are left unset.
+        return getattr(self._reply, name)
+
     @property
     def value(self) -> Any:
-        return self._typed
+        return self._reply.value if self._typed is _UNTYPED else self._typed
 
 
 class _ChunkAnswer(_TypedAnswer):

@@ -7,25 +7,30 @@ result. An item that its task leaves unanswered goes back in the queue, or gets 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from cotal_sync._arguments import MAX_SECONDS
 from cotal_sync._batches import chunks, frames
-from cotal_sync._batches.items import Items, as_text
+from cotal_sync._batches.asking import AlreadyAsked, QuickAsk, StoredTasks, TurnAsk
+from cotal_sync._batches.items import KEY_SIZE, Items, as_text
 from cotal_sync._batches.pacing import MAX_WINDOW, BatchWindow, ChunkSize, TaskTimeouts
 from cotal_sync._batches.results import Result
 from cotal_sync._runtime.threads import Waiter
 from cotal_sync._session import presence
 from cotal_sync._session.manager import SessionManager
+from cotal_sync._store.batches import StoredTask
+from cotal_sync._turns.client import Question
+from cotal_sync._turns.queue import MAX_OPEN
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.jsontext import Json
@@ -35,6 +40,7 @@ from cotal_sync.delivery import Delivery
 from cotal_sync.errors import (
     BadMessageError,
     BrokerError,
+    CotalError,
     CotalTimeoutError,
     DataMismatchError,
     MessageTooLargeError,
@@ -45,10 +51,20 @@ from cotal_sync.errors import (
     PeerFailedError,
     PermissionDeniedError,
     RemoteError,
+    SendTimeoutError,
+    TurnCancelledError,
 )
 
 #: The failures that concern one task. Any other would befall every task, and is raised.
-_TASK_FAILURES = (NoReplyError, RemoteError, PeerFailedError, NotSentError, OutcomeUnknownError)
+_TASK_FAILURES = (
+    NoReplyError,
+    RemoteError,
+    PeerFailedError,
+    NotSentError,
+    OutcomeUnknownError,
+    DataMismatchError,
+    TurnCancelledError,
+)
 _ROSTER_INTERVAL = 1.0
 _LARGEST_CHUNK = 1024 * 1024
 #: The seconds that a chunk of items should take, and the most items in it.
@@ -58,6 +74,8 @@ _MOST_ITEMS = 500
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
 _BUDGET = 5
+#: The most items in one entry of the queue, and the most that are read ahead to find stored tasks.
+_BLOCK = 10_000
 
 
 class BatchOptions(NamedTuple):
@@ -66,6 +84,7 @@ class BatchOptions(NamedTuple):
     role: str
     id: str | None
     returns: Any
+    schema: Json | None
     timeout: float
     retries: int
     concurrency: int | None
@@ -89,6 +108,9 @@ class _Work(NamedTuple):
     attempts: int = 0
     #: Whether each goes in a task of its own, since one of them spoilt a chunk.
     alone: bool = False
+    #: A task of an earlier run that has these items, and the offset of each in it.
+    stored: StoredTask | None = None
+    offsets: Sequence[int] | None = None
 
 
 class _Task(NamedTuple):
@@ -99,7 +121,9 @@ class _Task(NamedTuple):
     attempts: int
     is_chunk: bool
     sent_at: float
-    answer: Future[Delivery]
+    ask: QuickAsk | TurnAsk
+    #: For a task of an earlier run, the offset of each of these items in it.
+    offsets: Sequence[int] | None = None
 
 
 class Run:
@@ -116,7 +140,9 @@ class Run:
         self._tasks: dict[int, _Task] = {}
         self._numbers = itertools.count()
         #: The tasks that have ended, each by number and with the time. The loop thread appends.
-        self._ended: deque[tuple[int, float, Future[Delivery]]] = deque()
+        self._ended: deque[tuple[int, float, _Task]] = deque()
+        self._stored = StoredTasks(sessions, self._route, options.id)
+        self._timed_out: list[TurnAsk] = []
         self._waiter: Waiter[None] | None = None
         self._holders = _Holders()
         self._holders_read_at = -math.inf
@@ -130,6 +156,14 @@ class Run:
     @property
     def finished(self) -> bool:
         return not (self._tasks or self._queue) and self.items.count == self.items.total
+
+    def resume(self) -> None:
+        """Somebody has begun to wait."""
+        self.collect_arrived()
+        if self._options.id is not None:
+            self._stored.load()
+        for ask in self._turn_asks():
+            ask.set_waiting(is_waiting=True)
 
     def step(self, deadline: float) -> None:
         """Send one task, collect one answer, or wait for one until the deadline."""
@@ -150,41 +184,63 @@ class Run:
                 waiter.wait(min(deadline, next_read, self._timeouts.next_deadline()))
 
     def collect_arrived(self) -> None:
-        """Collect the answers that have come, and send nothing."""
+        """Collect the answers that came while nobody waited, and send nothing."""
         while self._ended:
-            self._collect_next()
+            # Such an error belongs to an earlier wait, and its task's items are queued again.
+            with contextlib.suppress(CotalError):
+                self._collect_next()
 
     def pause(self) -> None:
-        """Call back the tasks that have not been written, since nobody is waiting any longer.
+        """Hold back the tasks that have not been sent, since nobody is waiting any longer.
 
         Ctrl-C can end a step between any two lines. So the queue is also made anew, from the items
         that are neither in a result nor in a task.
         """
-        if self.finished and sum(len(each.positions) for each in self.results) == self.items.count:
-            return
+        for number, task in list(self._tasks.items()):
+            if isinstance(task.ask, QuickAsk) and task.ask.call_back():
+                self._drop(number)
+        self._stored.pause(self._turn_asks())
         placed = {position for result in self.results for position in result.positions}
         for number, task in list(self._tasks.items()):
-            if task.answer.cancel() or not placed.isdisjoint(task.positions):
-                self._drop(number)
-            else:
+            if placed.isdisjoint(task.positions):
                 placed.update(task.positions)
+            else:
+                self._drop(number)
         queue: deque[_Work] = deque()
-        for work in [*self._queue, _Work(range(self.items.count))]:
-            if positions := [each for each in work.positions if each not in placed]:
-                placed.update(positions)
-                queue.append(work._replace(positions=positions))
+        for work in self._queue:
+            if placed.isdisjoint(work.positions):
+                placed.update(work.positions)
+                queue.append(work)
         self._queue = queue
+        self._enqueue([each for each in range(self.items.count) if each not in placed])
 
     def retry_failed(self) -> int:
         """Queue the items that have failed, and return how many they are."""
+        while self._timed_out:
+            if (ask := self._timed_out.pop()).has_ended:  # Its answer has come after all.
+                self._stored.offer(ask.stored)
         failed: list[int] = []
         for result in self.results:
             if result.error:
                 failed += result.positions
                 result.positions = ()
-        if failed:
-            self._queue.append(_Work(sorted(failed), alone=True))
+        self._enqueue(sorted(failed), alone=True)
         return len(failed)
+
+    def delete(self) -> None:
+        """Delete the stored tasks. Their items that have no result yet go back in the queue."""
+        for number, task in list(self._tasks.items()):
+            if isinstance(task.ask, TurnAsk):
+                self._drop(number)
+        self._stored.delete()
+        self.pause()
+
+    def _turn_asks(self) -> list[TurnAsk]:
+        return [task.ask for task in self._tasks.values() if isinstance(task.ask, TurnAsk)]
+
+    def _enqueue(self, positions: list[int], *, alone: bool = False) -> None:
+        starts = range(0, len(positions), _BLOCK)
+        self._queue += [_Work(positions[n : n + _BLOCK], alone=alone) for n in starts]
 
     # Sending.
 
@@ -221,25 +277,46 @@ class Run:
         if self._chunk_size:
             # Once chunks have their size, each thread has one to work on and one on its way.
             return min(MAX_WINDOW, self._holders.threads * (2 if self._chunk_size.is_known else 1))
+        if 0 < self._holders.agents == self._holders.live:
+            # These wait in the store, from where each goes to the first agent that is free.
+            return min(MAX_WINDOW, MAX_OPEN * self._holders.agents)
         return self._window.size
 
     def _send_next(self) -> None:
         count = self._chunk_size.count if self._chunk_size else 1
         work = self._queue.popleft() if self._queue else _Work(self.items.read(count))
-        if not work.positions:
-            return
         positions = work.positions[: 1 if work.alone else count]
-        is_chunk = self._chunk_size is not None
-        count, content = self._write_chunk(positions) if is_chunk else self._write_task(positions)
-        if work.positions[count:]:
-            self._queue.appendleft(work._replace(positions=work.positions[count:]))
-        if isinstance(content, Exception):
-            self._fail(Result(positions[:1], work.attempts, error=content))
+        if not positions:
+            return
+        if work.stored:
+            self._adopt(work, work.stored)
             return
         try:
-            self._send(positions[:count], work.attempts + 1, content, is_chunk=is_chunk)
-        except MessageTooLargeError as error:
-            self._fail(Result(positions[:1], work.attempts, error=error))
+            if self._stored.offered and self._stored.has_any(self._keys(positions)):
+                raise AlreadyAsked
+            count = self._send(positions, work.attempts)
+        except AlreadyAsked:
+            self._sort_by_stored_task(work)
+            return
+        if rest := work.positions[count:]:
+            self._queue.appendleft(work._replace(positions=rest))
+
+    def _send(self, positions: Sequence[int], attempts: int) -> int:
+        """Send a task with some of these items, or fail the first. Returns how many it took."""
+        is_chunk = self._chunk_size is not None
+        count, content = self._write_chunk(positions) if is_chunk else self._write_task(positions)
+        positions = positions[:count]
+        sent_at = monotonic()
+        if isinstance(content, str):
+            try:
+                ask = self._ask(positions, attempts + 1, content, is_chunk=is_chunk)
+            except (MessageTooLargeError, SendTimeoutError) as error:
+                content = error
+            else:
+                self._add_task(_Task(positions, attempts + 1, is_chunk, sent_at, ask))
+                return count
+        self._fail(Result(positions[:1], attempts, error=content))
+        return 1
 
     def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
         """One item as a plain task. An agent gets it as text, and any other holder as data."""
@@ -254,6 +331,11 @@ class Run:
                 return 1, ValueError("the item is empty, so there is nothing to ask an agent")
         if not (isinstance(question, str) or 0 < holders.agents == holders.live):
             parts.append({"kind": "data", "data": question})
+        try:
+            if 0 < holders.agents < holders.live:
+                jsontext.check_safe_integers(question, "data")
+        except ValueError as error:
+            return 1, error
         return 1, f'"parts":{jsontext.to_text(parts)}'
 
     def _write_chunk(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
@@ -280,101 +362,171 @@ class Run:
             size.note_question(count, length)
         return count, content
 
-    def _send(
+    def _ask(
         self, positions: Sequence[int], attempts: int, content: str, *, is_chunk: bool
-    ) -> None:
+    ) -> QuickAsk | TurnAsk:
+        options = self._options
+        # Only a turn can tell an agent the schema, and whoever takes a vacant role may be one.
+        for_agent = self._holders.agents or (options.schema and not self._holders.live)
+        if for_agent or options.id is not None:
+            question = Question(self._route, content)
+            if for_agent:  # The turn's own retries go to another agent, if there is one.
+                retries = max(0, options.retries + 1 - attempts)
+                question = question._replace(schema=options.schema, retries=retries)
+            return self._stored.start(question, self._keys(positions), attempts, is_chunk=is_chunk)
         # The ask's own limit includes the queue, so it only frees what the batch has given up.
         limit = self._timeouts.longest_wait()
-        sent_at = monotonic()
-        deadline = sent_at + limit if limit <= MAX_SECONDS else math.inf
-        answer = self._sessions.connected(deadline).ask_later(self._route, content, deadline)
-        number = next(self._numbers)
-        # The base class calls back as the future is settled, with no hop to a callback thread.
-        Future.add_done_callback(answer, partial(self._note_end, number))
-        self._timeouts.add(number)
-        self._tasks[number] = _Task(positions, attempts, is_chunk, sent_at, answer)
+        deadline = monotonic() + limit if limit <= MAX_SECONDS else math.inf
+        return QuickAsk(
+            self._sessions.connected(deadline).ask_later(self._route, content, deadline)
+        )
 
-    def _note_end(self, number: int, answer: Future[Delivery]) -> None:
-        self._ended.append((number, monotonic(), answer))
+    def _add_task(self, task: _Task) -> None:
+        number = next(self._numbers)
+        task.ask.watch(partial(self._note_end, number, task))
+        self._timeouts.add(number)
+        self._tasks[number] = task
+
+    def _note_end(self, number: int, task: _Task) -> None:
+        self._ended.append((number, monotonic(), task))
         if waiter := self._waiter:
             waiter.succeed(None)
+
+    # Resuming.
+
+    def _keys(self, positions: Sequence[int]) -> list[bytes]:
+        if self._options.id is None:
+            return [position.to_bytes(KEY_SIZE, "big") for position in positions]
+        return self.items.keys(positions, jsontext.dump(self._options.schema))
+
+    def _sort_by_stored_task(self, work: _Work) -> None:
+        """Queue some items again, each with the stored task that has it, if one does.
+
+        This reads ahead, so that all the items of a stored chunk are taken from it at once.
+        """
+        ahead = self.items.read(self.items.total or _BLOCK)
+        found: dict[StoredTask, tuple[list[int], list[int]]] = {}
+        unasked: list[int] = []
+        positions = [*work.positions, *ahead]
+        for position, key in zip(positions, self._keys(positions), strict=True):
+            if offer := self._stored.offered.pop(key, None):
+                own, offsets = found.setdefault(offer[0], ([], []))
+                own.append(position)
+                offsets.append(offer[1])
+            else:
+                unasked.append(position)
+        for stored, (own, offsets) in reversed(found.items()):
+            self._queue.appendleft(_Work(own, stored=stored, offsets=offsets))
+        self._queue.append(work._replace(positions=[n for n in unasked if n not in ahead]))
+        self._enqueue([position for position in unasked if position in ahead])
+
+    def _adopt(self, work: _Work, stored: StoredTask) -> None:
+        """Wait for a task of an earlier run, or take its answers if it has ended."""
+        if ask := self._stored.find(stored):
+            facts = stored.attempts, stored.is_chunk, monotonic(), ask, work.offsets
+            self._add_task(_Task(work.positions, *facts))
+        else:
+            self._queue.append(_Work(work.positions))
 
     # Collecting.
 
     def _collect_next(self) -> None:
-        number, ended_at, answer = self._ended[0]
-        task = self._tasks.get(number)  # None if it has timed out, or was called back.
-        error = None if answer.cancelled() else answer.exception()
-        if not answer.cancelled() and (error is None or isinstance(error, RemoteError)):
+        number, ended_at, task = self._ended[0]
+        outcome = task.ask.outcome()
+        is_open = number in self._tasks  # It is not, if it has timed out.
+        # An earlier run's task says nothing of the holders' pace, or of their being there.
+        if task.offsets is None and isinstance(outcome, Delivery | RemoteError | PeerFailedError):
             self._vacant_since = math.inf
             overtaken = self._timeouts.note_answer(number, ended_at)
-            if task:
+            if is_open:
                 self._window.note_answer(task.sent_at, ended_at, overtaken)
-        if task and error is None:
-            self._take_reply(task, answer.result(), ended_at - task.sent_at)
-        elif task and isinstance(error, _TASK_FAILURES):
-            self._task_failed(task, error, ended_at - task.sent_at)
+        is_fatal = not isinstance(outcome, (Delivery, *_TASK_FAILURES))
+        if is_open and not is_fatal:
+            self._settle(task, outcome, ended_at - task.sent_at)
         self._drop(number)
         self._ended.popleft()
-        if task and error and not isinstance(error, _TASK_FAILURES):
-            raise error
+        if is_open and is_fatal:
+            self._give_up(task, outcome)
+
+    def _give_up(self, task: _Task, error: Any) -> NoReturn:
+        """End the wait on the batch. A later wait goes on with the task's turn, if it has one."""
+        if isinstance(task.ask, TurnAsk):
+            self._stored.pause([task.ask])
+            self._stored.offer(task.ask.stored)
+        self._queue.append(_Work(task.positions, task.attempts - 1))
+        raise error
 
     def _drop(self, number: int) -> None:
         self._tasks.pop(number, None)
         self._timeouts.remove(number)
 
-    def _take_reply(self, task: _Task, reply: Delivery, seconds: float) -> None:
-        result = Result(task.positions, task.attempts, seconds, reply.sender.name, reply)
-        if not task.is_chunk:
-            self._accept(result)
+    def _settle(self, task: _Task, outcome: Any, seconds: float) -> None:
+        result = Result(task.positions, task.attempts, seconds)
+        if isinstance(task.ask, TurnAsk):
+            record = task.ask.record
+            result.attempts += record.attempts - 1
+            result.peer = record.peer_name
+            if record.ended_at and record.attempts:
+                result.seconds = max(0, record.ended_at - record.sent_at)
+        if isinstance(outcome, Exception):
+            if isinstance(outcome, RemoteError):
+                result.peer = outcome.reply.sender.name
+            self._note_failure(task, replace(result, error=outcome))
             return
+        result.reply = outcome
+        result.peer = outcome.sender.name
+        if task.is_chunk:
+            self._settle_chunk(task, result, outcome)
+        else:
+            self._accept(task, result)
+
+    def _settle_chunk(self, task: _Task, result: Result, reply: Delivery) -> None:
+        sent = len(task.ask.stored.keys) // KEY_SIZE if isinstance(task.ask, TurnAsk) else 0
         try:
-            answers, values = chunks.read_answers(reply, len(task.positions))
+            answers, values = chunks.read_answers(reply, sent or len(task.positions))
         except BadMessageError:
             # The holder does not take chunks after all, whatever its card said.
-            self._chunks_refused = True
+            self._chunks_refused |= task.offsets is None
             self._holders_read_at = -math.inf
             self._queue.append(_Work(task.positions, task.attempts - 1))
             return
-        if rest := task.positions[answers.count :]:
-            self._queue.appendleft(_Work(rest, task.attempts - 1, alone=not answers.count))
-        if not answers.count:
-            return
-        if self._chunk_size:
-            size = reply._attempt.inbound.size if answers.arrow is None else values.nbytes * 4 // 3
+        if answers.count and self._chunk_size:
+            size = len(jsontext.dump(values)) if answers.arrow is None else values.nbytes * 4 // 3
             self._chunk_size.note_reply(answers.count, size + 1, answers.seconds)
-        result.seconds = answers.seconds / answers.count
-        result.positions = task.positions[: answers.count]
-        result.values = values
-        if failed := {error.offset for error in answers.errors}:
-            result.positions = [each for n, each in enumerate(result.positions) if n not in failed]
-        if result.positions:
-            self._accept(result)
-        for error in answers.errors:
-            one = task._replace(positions=[task.positions[error.offset]])
-            if error.text is None:
-                self._queue.append(_Work(one.positions, task.attempts - 1, alone=True))
-            else:
+        result.seconds = answers.seconds / max(1, answers.count)
+        if task.offsets is None and len(values) == len(task.positions):
+            self._accept(task, replace(result, values=values))
+            return
+        errors = {error.offset: error for error in answers.errors}
+        rows = {n: row for row, n in enumerate(n for n in range(answers.count) if n not in errors)}
+        offsets = dict(zip(task.positions, task.offsets or itertools.count(), strict=False))
+        if answered := [position for position, offset in offsets.items() if offset in rows]:
+            values = frames.take(values, [rows[offsets[position]] for position in answered])
+            self._accept(task, replace(result, positions=answered, values=values))
+        if rest := [position for position, offset in offsets.items() if offset >= answers.count]:
+            self._queue.appendleft(_Work(rest, task.attempts - 1, alone=not answers.count))
+        for position, offset in offsets.items():
+            if (error := errors.get(offset)) and error.text is None:
+                self._queue.append(_Work([position], task.attempts - 1, alone=True))
+            elif error and error.text is not None:
                 remote = extensions.peer_error(error.text, error.type, reply.message)
-                self._task_failed(one, remote, result.seconds)
+                self._note_failure(task, replace(result, positions=[position], error=remote))
 
-    def _accept(self, result: Result) -> None:
+    def _accept(self, task: _Task, result: Result) -> None:
         """Record some answers. One that does not fit ``returns`` is its item's failure."""
-        if self._options.returns is not None:
+        if (returns := self._options.returns) is not None:
             converter = self._sessions.config.settings.converter
             is_arrow = not isinstance(result.values, list | None)
             plain = json_rows(frames.answers_in(result.values)) if is_arrow else None
             plain = plain or result.plain_values()
             try:
-                returns = self._options.returns
                 result.typed = [data_as(each, returns, converter=converter) for each in plain]
             except DataMismatchError as error:
                 if len(plain) == 1:
-                    self._retry_or_fail(msgspec.structs.replace(result, error=error))
+                    self._note_failure(task, replace(result, error=error))
                 else:
                     for position, value in zip(result.positions, plain, strict=True):
-                        one = msgspec.structs.replace(result, positions=[position], values=[value])
-                        self._accept(one)
+                        self._accept(task, replace(result, positions=[position], values=[value]))
                 return
         self.results.append(result)
         self.items.forget(result.positions)
@@ -382,36 +534,43 @@ class Run:
     def _time_out(self, number: int) -> None:
         if (task := self._tasks.pop(number, None)) is None:
             return
-        task.answer.cancel()
         role, timeout = self._options.role, self._options.timeout
         what = f"no answer from role {role!r} in {timeout:g} s"
         now = monotonic()
         self._read_holders()
         if not self._holders.live:
             self._vacant_since = min(self._vacant_since, now)
+        if isinstance(task.ask, QuickAsk):
+            task.ask.call_back()
         # One look is not enough: the worker may be starting again, even because of this item.
         if self._vacant_since <= now - timeout and task.attempts > self._options.retries:
             # Each remaining item would wait out a timeout of its own.
             why = "the roster shows no live holder; check its name, its workers and the connection"
-            raise NoReplyError(f"{what}, and {why}", receipt=None, reason="no-holder")
-        error = NoReplyError(f"{what}; it may still be running", receipt=None, reason="queued")
-        self._task_failed(task, error, timeout)
+            self._give_up(
+                task, NoReplyError(f"{what}, and {why}", receipt=None, reason="no-holder")
+            )
+        outcome: Any = NoReplyError(f"{what}; it may still be running", receipt=None)
+        if isinstance(task.ask, TurnAsk):
+            self._stored.pause([task.ask])
+            self._timed_out.append(task.ask)
+            outcome = task.ask.outcome()  # This error carries the turn, which may yet be answered.
+            if not isinstance(outcome, (Delivery, *_TASK_FAILURES)):
+                self._give_up(task, outcome)
+        self._settle(task, outcome, timeout)
 
-    def _task_failed(self, task: _Task, error: Exception, seconds: float) -> None:
-        if len(task.positions) > 1:
-            # The fault is at most one item's, so none of them is charged with an attempt.
-            self._queue.append(_Work(task.positions, task.attempts - 1, alone=True))
-            return
-        peer = error.reply.sender.name if isinstance(error, RemoteError) else None
-        self._retry_or_fail(Result(task.positions, task.attempts, seconds, peer, error=error))
-
-    def _retry_or_fail(self, result: Result) -> None:
+    def _note_failure(self, task: _Task, result: Result) -> None:
+        """Queue a failure's items again, or record the error of an item with no attempt left."""
         error = result.error
         refused = isinstance(error, RemoteError) and error.type is None
-        if refused or isinstance(error, MessageTooLargeError):
+        if len(result.positions) > 1:
+            # The fault is at most one item's, so none of them is charged with an attempt.
+            self._queue.append(_Work(result.positions, task.attempts - 1, alone=True))
+        elif task.offsets is not None and not isinstance(error, NoReplyError):
+            self._queue.append(_Work(result.positions))  # Each run has attempts of its own.
+        elif refused or isinstance(error, MessageTooLargeError):
             self._fail(result)
-        elif result.attempts <= self._options.retries:
-            self._queue.appendleft(_Work(result.positions, result.attempts, alone=True))
+        elif (attempts := max(task.attempts, result.attempts)) <= self._options.retries:
+            self._queue.appendleft(_Work(result.positions, attempts))
         else:
             self._fail(result)
 

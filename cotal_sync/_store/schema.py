@@ -119,6 +119,16 @@ _VERSION_2: tuple[Step, ...] = (
         PRIMARY KEY (scope, queue)
     )""",
     *migrate_turns.STEPS,
+    """CREATE TABLE cotal_batch_tasks (
+        number {id},
+        scope TEXT NOT NULL,
+        batch TEXT NOT NULL,
+        turn_id TEXT NOT NULL UNIQUE,
+        keys {bytes} NOT NULL,
+        attempts BIGINT NOT NULL,
+        is_chunk INTEGER NOT NULL
+    )""",
+    "CREATE INDEX cotal_batch_tasks_order ON cotal_batch_tasks (scope, batch, number)",
 )
 
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1, _VERSION_2)

@@ -148,6 +148,7 @@ def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
     turn_ids = [row[0] for row in tx.execute(query, [context_id])]
     queue.forget_turns(tx, turn_ids)
     tx.execute(f"DELETE FROM cotal_replies WHERE turn_id IN ({query})", [context_id])
+    tx.execute(f"DELETE FROM cotal_batch_tasks WHERE turn_id IN ({query})", [context_id])
     tx.execute("DELETE FROM cotal_turns WHERE context_id = ?", [context_id])
     tx.execute("DELETE FROM cotal_conversations WHERE context_id = ?", [context_id])
     return turn_ids
@@ -205,6 +206,7 @@ def _values(turn: TurnRecord) -> list[Any]:
 
 def delete(tx: Transaction, turn_id: str) -> None:
     """Delete a turn whose question never left."""
+    tx.execute("DELETE FROM cotal_batch_tasks WHERE turn_id = ?", [turn_id])
     tx.execute("DELETE FROM cotal_turns WHERE id = ?", [turn_id])
 
 

@@ -70,6 +70,8 @@ class Question(NamedTuple):
     custom_end: bool = False
     #: Whether it is sent only while somebody waits for its answer, as an ask's question is.
     needs_waiter: bool = False
+    #: Is given the new turn's id, in the transaction that adds the turn. Raising undoes that.
+    on_added: Callable[[Transaction, str], None] | None = None
 
 
 class TurnClient:
@@ -123,6 +125,8 @@ class TurnClient:
                 turn.wanted_until = tx.now + min(WANTED_FOR, deadline - monotonic())
             changes.place(turn)
             turns.add(tx, turn, content)
+            if question.on_added:
+                question.on_added(tx, turn_id)
             turns.expire(tx, self.settings.conversation_ttl)
             Planner(changes, view).plan()
             return _get(tx, turn_id)

@@ -63,7 +63,10 @@ def test_an_answer_reads_the_same_from_a_chunk_and_from_a_plain_task(mesh):
     for answer, same in zip(answers[-6:], plain, strict=False):
         assert (answer.text, answer.data) == (same.text, same.data)
         assert answer.message.parts == same.message.parts
-    assert [each.value for each in answers] == items
+    assert [
+        each.text if isinstance(item, str) else each.data
+        for each, item in zip(answers, items, strict=True)
+    ] == items
 
 
 def test_an_item_that_raises_or_cannot_travel_costs_only_itself(mesh):

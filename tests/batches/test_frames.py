@@ -201,7 +201,7 @@ def test_an_empty_frame_gives_an_empty_frame(run, library):
 
 def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
     calls = []
-    with pytest.raises(TypeError, match="cannot travel as Arrow.*mixed"):
+    with pytest.raises(TypeError, match=r"cannot travel as Arrow.*mixed"):
         run(calls.append, pandas.DataFrame({"mixed": [1, "a"]})).results()
     caller = mesh.endpoint("notebook")
     with pytest.raises(TypeError, match=r"collect\(\)"):

@@ -1,0 +1,198 @@
+"""The two ways in which a batch's task is asked: as a quick ask, or as a turn in the store.
+
+A quick ask costs no disk write, and is lost with its process. A turn is what an agent needs, and
+what a batch with an ``id`` needs: its reply is stored whether or not the batch is still there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from time import monotonic
+
+from cotal_sync._batches.items import KEY_SIZE
+from cotal_sync._session.live_views import turn_access
+from cotal_sync._session.manager import SessionManager
+from cotal_sync._store import batches, turns
+from cotal_sync._store.batches import StoredTask
+from cotal_sync._store.store import Transaction
+from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._turns.client import Question
+from cotal_sync._turns.follower import Watch
+from cotal_sync._turns.passes import TurnNews
+from cotal_sync._turns.states import TurnChanges
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.envelopes import Route
+from cotal_sync.conversation import Conversation, Turn
+from cotal_sync.delivery import Delivery
+from cotal_sync.errors import CotalError
+
+#: The most seconds that an interrupt waits for the store, to keep queued questions from going.
+_PAUSE_TIMEOUT = 1.0
+
+
+class QuickAsk:
+    """A task that is asked as ``futures.ask_role`` would ask it."""
+
+    def __init__(self, future: Future[Delivery]) -> None:
+        self._future = future
+
+    def watch(self, on_end: Callable[[], None]) -> None:
+        # The base class calls back as the future is settled, with no hop to a callback thread.
+        Future.add_done_callback(self._future, lambda done: None if done.cancelled() else on_end())
+
+    def outcome(self) -> Delivery | BaseException:
+        return self._future.exception() or self._future.result()
+
+    def call_back(self) -> bool:
+        """Keep the task from being sent. False if it is too late."""
+        return self._future.cancel()
+
+
+class TurnAsk:
+    """A task that is asked as a turn, in a conversation of its own."""
+
+    def __init__(self, sessions: SessionManager, turn: Turn, stored: StoredTask) -> None:
+        self.turn = turn
+        self.stored = stored
+        self._sessions = sessions
+        self._end: TurnNews | CotalError | None = None
+        self._on_end: Callable[[], None] = lambda: None
+        self._unwatch: Callable[[], object] = lambda: None
+
+    @property
+    def record(self) -> TurnRecord:
+        return self.turn._record
+
+    @property
+    def has_ended(self) -> bool:
+        return self._end is not None
+
+    def watch(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        if self._end:
+            on_end()
+        else:
+            self.set_waiting(is_waiting=True)
+
+    def set_waiting(self, *, is_waiting: bool) -> None:
+        """A queued question is sent only while somebody waits. Its end is noted either way."""
+        self._unwatch()
+        if not self._end:
+            watch = Watch(self.turn.id, self.note_news, is_waiting=is_waiting)
+            self._unwatch = self.turn._access.client().watch(watch)
+
+    def note_news(self, news: TurnNews | CotalError) -> None:
+        if not self._end and (isinstance(news, CotalError) or news.record.finished):
+            self._end = news
+            self._on_end()
+
+    def outcome(self) -> Delivery | BaseException:
+        """The answer or the error. For a turn that has not ended, the error says why not."""
+        if isinstance(self._end, CotalError):
+            return self._end
+        try:
+            seq, envelope = self.turn._outcome(self._end)
+            session = self._sessions.connected(self._sessions.deadline(None))
+        except CotalError as error:
+            return error
+        return Delivery(session.engine.recorded_answer(seq, envelope), session)
+
+
+class AlreadyAsked(Exception):
+    """Another run of the batch has asked about one of a task's items."""
+
+
+class StoredTasks:
+    """One batch's tasks in the store. Without an ``id``, no other batch can find them.
+
+    A turn and the row that lists its items are committed together. That transaction first reads
+    the rows that other runs have added. So of two runs that reach an item at once, one asks.
+    """
+
+    def __init__(self, sessions: SessionManager, route: Route, batch_id: str | None) -> None:
+        self._sessions = sessions
+        self._access = turn_access(sessions)
+        self._route = route
+        identity = os.urandom(16) if batch_id is None else jsontext.dump([route.target, batch_id])
+        self._name = hashlib.sha256(identity).hexdigest()
+        #: By an item's key: the newest task that may have its answer, and the item's offset there.
+        self.offered: dict[bytes, tuple[StoredTask, int]] = {}
+        #: The number of the last row that has been read, and the turns of this run's own rows.
+        self._last_number = 0
+        self._own: set[str] = set()
+
+    def load(self) -> None:
+        self._access.client().read(self._read_new_rows)
+
+    def has_any(self, keys: Iterable[bytes]) -> bool:
+        """Whether a stored task is known for any of these items."""
+        return not self.offered.keys().isdisjoint(keys)
+
+    def offer(self, task: StoredTask) -> None:
+        """Make a task the first place to look for the answers to its items."""
+        for offset, start in enumerate(range(0, len(task.keys), KEY_SIZE)):
+            self.offered[task.keys[start : start + KEY_SIZE]] = task, offset
+
+    def _read_new_rows(self, tx: Transaction) -> None:
+        for number, task in batches.added_after(tx, self._name, self._last_number):
+            if task.turn_id not in self._own:
+                self.offer(task)
+            self._last_number = number
+
+    def start(
+        self, question: Question, keys: Sequence[bytes], attempts: int, *, is_chunk: bool
+    ) -> TurnAsk:
+        """Ask about the items with these keys, or raise AlreadyAsked."""
+        task = StoredTask("", b"".join(keys), attempts, is_chunk)
+
+        def on_added(tx: Transaction, turn_id: str) -> None:
+            self._read_new_rows(tx)
+            if self.has_any(keys):
+                raise AlreadyAsked
+            batches.add(tx, self._name, task._replace(turn_id=turn_id))
+
+        question = question._replace(needs_waiter=True, on_added=on_added)
+        turn = Conversation(self._access, self._route)._start(
+            question, self._sessions.deadline(None)
+        )
+        self._own.add(turn.id)
+        return TurnAsk(self._sessions, turn, task._replace(turn_id=turn.id))
+
+    def find(self, task: StoredTask) -> TurnAsk | None:
+        """A stored task's turn, unless that has expired or was deleted."""
+
+        def load(tx: Transaction) -> TurnNews | None:
+            record = turns.get(tx, task.turn_id)
+            return TurnNews(record, turns.result_of(tx, record)) if record else None
+
+        if not (news := self._access.client().read(load)):
+            return None
+        conversation = Conversation(self._access, self._route)
+        conversation._context_id = news.record.context_id
+        ask = TurnAsk(self._sessions, Turn(conversation, news.record), task)
+        ask.note_news(news)
+        return ask
+
+    def pause(self, asks: list[TurnAsk]) -> None:
+        """Send no further question for these turns, and no retry, until somebody waits again."""
+
+        def pause(changes: TurnChanges) -> None:
+            for turn in turns.get_many(changes.tx, [ask.turn.id for ask in asks]):
+                turn.wanted_until = 0
+                turns.save(changes.tx, turn)
+                changes.pause(turn)
+
+        # If this fails, the questions stop counting as wanted within seconds.
+        with contextlib.suppress(CotalError):
+            for ask in asks:
+                ask.set_waiting(is_waiting=False)
+            if asks:
+                self._access.client().change(pause, monotonic() + _PAUSE_TIMEOUT)
+
+    def delete(self) -> None:
+        self._access.client().delete(lambda tx: batches.context_ids(tx, self._name))
+        self.offered.clear()

@@ -1,0 +1,191 @@
+"""Batches for agents, here stand-ins: prompts, typed answers, and never paying twice."""
+
+import contextlib
+import dataclasses
+import json
+import re
+import threading
+import time
+from collections import Counter
+
+import pandas
+import polars
+import pytest
+
+from cotal_sync import CotalTimeoutError, DataMismatchError, NoReplyError
+from tests.support import PATIENCE, on_both_meshes
+from tests.support.kernel import Kernel
+
+
+@dataclasses.dataclass
+class Label:
+    label: str
+    score: int = 0
+
+
+@pytest.fixture
+def ask(mesh):
+    """Gives the questions that an agent reads for some items, or the items' errors."""
+    mesh.agent("claude", lambda turn: turn.text, role="labeller")
+
+    def ask(items, **options):
+        answers = mesh.endpoint("notebook").batch("labeller", items, **options).results(PATIENCE)
+        return [each if isinstance(each, Exception) else each.text for each in answers]
+
+    return ask
+
+
+def test_a_prompt_is_a_format_string_or_a_function(ask):
+    frame = pandas.DataFrame({"x": [1.256], "day": pandas.to_datetime(["2030-01-31"]), "b": [b"."]})
+    assert ask(frame, prompt="{x:.1f} in {day:%B}, {{ok}}") == ["1.3 in January, {ok}"]
+    assert ask(polars.DataFrame({"x": [2]}), prompt=lambda row: str(row["x"] + 1)) == ["3"]
+    assert ask(["a", 1], prompt="Say {}, {item!r}") == ["Say a, 'a'", "Say 1, 1"]
+    assert ask([Label("good")], prompt="Is it {label}?") == ["Is it good?"]
+
+
+def test_a_row_with_no_prompt_is_readable_text(ask):
+    frame = pandas.DataFrame({"id": [2**60 + 1], "review": ["très bon"], "stars": [None]})
+    assert ask(frame) == [f"id: {2**60 + 1}\nreview: très bon"]
+
+
+def test_a_missing_value_is_never_an_empty_question(ask):
+    texts = pandas.Series(["a", None, " "])
+    for answers in (
+        ask(texts),
+        ask(texts.to_frame("text"), prompt="{text}"),
+        ask(texts, prompt=lambda text: text),
+    ):
+        assert [type(each) for each in answers] == [str, ValueError, ValueError]
+    (error,) = ask([{"text": float("nan")}], prompt="Label this: {text}")
+    assert "no value for 'text'" in str(error)
+
+
+def test_a_prompt_that_does_not_fit_is_refused_at_the_call(mesh):
+    caller = mesh.endpoint("notebook")
+    with pytest.raises(ValueError, match=r"names \{text\}.*\['txt'\]"):
+        caller.batch("labeller", [{"text": "a"}, {"txt": "b"}], prompt="{text}")
+    with pytest.raises(ValueError, match=r"names \{title\}"):
+        caller.batch("labeller", ["a"], prompt="{title}")
+    with pytest.raises(ValueError, match="same question"):
+        caller.batch("labeller", ["a"], prompt="Label this")
+
+
+def test_an_answer_that_never_fits_returns_is_its_items_error(mesh):
+    def script(turn):
+        return '```json\n{"label": "good"}\n```' if turn.text == "a" else "I cannot say"
+
+    mesh.agent("claude", script, role="labeller")
+    batch = mesh.endpoint("notebook").batch("labeller", ["a", "b"], returns=Label)
+    good, bad = batch.results(PATIENCE)
+    assert good.value == Label("good") and isinstance(bad, DataMismatchError)
+    frame = batch.to_frame()
+    assert list(frame["score"].isna()) == list(frame["error"].notna()) == [False, True]
+    assert list(frame["peer"]) == ["claude", "claude"]
+
+
+@on_both_meshes
+def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, cleanup):
+    release = threading.Event()
+    cleanup.callback(release.set)
+    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and turn.text, role="labeller")
+    caller = mesh.endpoint("notebook")
+    caller.wait_for_peer("claude")
+    batch = caller.batch("labeller", list("abcde"))
+    while not agent.received:
+        with pytest.raises(CotalTimeoutError):
+            batch.results(timeout=0.1)
+    release.set()
+    # This joins the queue behind the batch's questions, which would therefore go first.
+    caller.ask_role("labeller", "later", timeout=PATIENCE)
+    assert agent.texts == ["a", "later"]
+    assert [each.text for each in batch.results(PATIENCE)] == list("abcde")
+    assert sorted(agent.texts) == [*"abcde", "later"]
+
+
+def test_a_timed_out_rows_answer_can_still_be_had_without_asking_again(mesh, cleanup):
+    release = threading.Event()
+    cleanup.callback(release.set)
+    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and "label", role="labeller")
+    batch = mesh.endpoint("notebook").batch("labeller", ["row"], timeout=0.5)
+    (error,) = batch.results(PATIENCE)
+    assert isinstance(error, NoReplyError) and error.reason == "working"
+    release.set()
+    assert error.turn.result(PATIENCE).text == "label"
+    assert batch.retry_failed() == 1
+    assert batch.results(PATIENCE)[0].text == "label"
+    assert agent.texts == ["row"]
+
+
+ROWS = 300
+CELL = """
+import cotal_sync, pandas, pydantic
+
+class Label(pydantic.BaseModel):
+    row: int
+    even: bool
+
+mesh = cotal_sync.connect({link!r}, name="notebook", creds={creds!r}, store="notebook.db")
+frame = pandas.DataFrame({{"text": [f"review {{n}}" for n in range({rows})]}})
+frame.index = frame.index[::-1]
+job = mesh.batch("labeller", frame, id="labels", prompt="Label: {{text}}", returns=Label, retries=2)
+labelled = frame.join(job.to_frame())
+"""
+
+
+@on_both_meshes
+def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, tmp_path, cleanup):
+    paid = Counter()
+    refused = []
+    gate = threading.Event()
+    gate.set()
+    cleanup.callback(gate.set)
+    held = []
+
+    def healthy(turn):
+        row = int(re.fullmatch(r"Label: review (\d+)", turn.text)[1])
+        paid.update([row])
+        if paid.total() in (100, 200):
+            gate.clear()  # So that the interrupt and the kill each find both agents at work.
+        if not gate.is_set():
+            held.append(row)
+            gate.wait(PATIENCE)
+        return json.dumps({"row": row, "even": row % 2 == 0})
+
+    def limited(turn):
+        refused.append(turn.text)
+        turn.fail("rate_limit", "429")
+
+    for name, script in {"ann": healthy, "ben": healthy, "cy": limited}.items():
+        mesh.agent(name, script, role="labeller")
+    creds = str(mesh.mint().path) if mesh.auth else None
+    code = CELL.format(link=mesh.link, creds=creds, rows=ROWS)
+
+    def release_and_see_that_no_more_is_sent():
+        count = paid.total()
+        gate.set()
+        time.sleep(0.5)
+        assert paid.total() == count
+
+    with contextlib.closing(Kernel(tmp_path)) as kernel:
+        cell = kernel.start(code)
+        kernel.until(lambda: cell.done or len(held) == 2)
+        kernel.interrupt()
+        kernel.until(lambda: cell.done)
+        assert cell.error.startswith("KeyboardInterrupt")
+        release_and_see_that_no_more_is_sent()
+        cell = kernel.start(code)
+        kernel.until(lambda: cell.done or len(held) == 4)
+        assert not cell.done
+    # Closing the kernel has killed it with SIGKILL.
+    release_and_see_that_no_more_is_sent()
+    with contextlib.closing(Kernel(tmp_path)) as kernel:
+        assert f"{ROWS}/{ROWS}" in kernel.run(code).stdout
+        kernel.run(f"""
+assert labelled["error"].isna().all(), labelled["error"].dropna()
+assert list(labelled["row"]) == list(range({ROWS}))
+assert list(labelled["even"]) == [n % 2 == 0 for n in range({ROWS})]
+assert set(labelled["peer"]) == {{"ann", "ben"}} and labelled["attempts"].max() == 2
+assert job.results()[7].value == Label(row=7, even=False)
+""")
+    assert paid == Counter(range(ROWS))
+    assert 1 <= len(refused) < 10

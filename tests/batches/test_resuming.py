@@ -1,0 +1,138 @@
+"""A batch with an ``id`` asks only what has no answer and is not in flight."""
+
+import sqlite3
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import pandas
+import pytest
+
+from cotal_sync import CotalTimeoutError, EndpointStoppedError, RemoteError
+from tests.support import PATIENCE, eventually, on_both_meshes
+
+
+@pytest.fixture
+def calls(mesh):
+    """Starts a worker that doubles numbers, and counts its calls by item."""
+    calls = Counter()
+
+    @mesh.connect("worker", role="scorer").on_item(threads=2)
+    def double(n):
+        calls.update([n])
+        return 2 * n // (n != 13 or calls[n] > 1)
+
+    return calls
+
+
+def run(endpoint, items, **options):
+    answers = endpoint.batch("scorer", items, **{"id": "job"} | options).results(PATIENCE)
+    return [each if isinstance(each, Exception) else each.data for each in answers]
+
+
+@on_both_meshes
+def test_a_second_run_asks_only_the_failed_the_changed_and_the_new(mesh, calls):
+    caller = mesh.endpoint("notebook")
+    assert isinstance(run(caller, range(1000))[13], RemoteError)
+    items = [2000, *range(999, 500, -1), 3000, *range(500), 7]
+    assert run(caller, iter(items)) == [2 * n for n in items]
+    # The second 7 is an item of its own.
+    assert calls == Counter([*range(1000), 13, 2000, 3000, 7])
+    assert run(caller, items) == [2 * n for n in items]
+    assert calls.total() == 1004
+
+
+def test_another_id_or_another_type_of_answer_is_another_question(mesh, calls):
+    caller = mesh.endpoint("notebook")
+    for options in ({}, {"id": "other"}, {"returns": int}, {"id": None}, {}):
+        assert run(caller, [1, 2], **options) == [2, 4]
+    assert calls == {1: 4, 2: 4}
+
+
+def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
+    rows = []
+    worker = mesh.connect("worker", role="scorer")
+    worker.on_frame(lambda frame: rows.extend(frame["n"]) or frame["n"].astype("int16"))
+    caller = mesh.endpoint("notebook")
+    frame = pandas.DataFrame({"n": range(500), "x": numpy.inf})
+    caller.batch("scorer", frame, id="job").results(PATIENCE)
+    frame.loc[250, "n"] = -1
+    caller.batch("scorer", frame, id="job").results(PATIENCE)
+    assert rows[500:] == [-1]
+    worker.stop()
+    back = caller.batch("scorer", frame[::-1], id="job").to_frame(PATIENCE)
+    assert back["answer"].equals(frame["n"][::-1].astype("int16"))
+
+
+@on_both_meshes
+def test_answers_that_come_after_the_endpoint_has_stopped_are_kept(mesh, cleanup, background):
+    release = threading.Event()
+    cleanup.callback(release.set)
+    seen = []
+
+    @mesh.connect("worker", role="scorer").on_task(threads=2)
+    def double(task):
+        seen.append(task.data)
+        release.wait(PATIENCE)
+        task.reply(data=2 * task.data)
+
+    caller = mesh.connect("notebook")
+    first = caller.batch("scorer", range(6), id="job", concurrency=2)
+    waiting = background(first.results)
+    eventually(lambda: len(seen) == 2)
+    caller.stop()
+    with pytest.raises(EndpointStoppedError):
+        waiting.result(PATIENCE)
+    release.set()
+    caller.start()
+    assert run(caller, range(6)) == [0, 2, 4, 6, 8, 10]
+    assert [each.data for each in first.results(PATIENCE)] == [0, 2, 4, 6, 8, 10]
+    assert sorted(seen) == list(range(6))
+
+
+@pytest.mark.parametrize("chunked", [False, True], ids=["on_task", "on_item"])
+def test_runs_at_the_same_time_ask_each_item_once(mesh, chunked):
+    seen = []
+    worker = mesh.connect("worker", role="scorer")
+    if chunked:
+        worker.on_item(lambda n: seen.append(n) or n)
+    else:
+        worker.on_task(lambda task: (seen.append(task.data), task.reply(data=task.data)))
+    items = list(range(2000 if chunked else 40))
+    callers = [mesh.endpoint("notebook") for _ in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda caller: run(caller, items), callers)) == [items] * 3
+    assert sorted(seen) == items
+
+
+def test_delete_leaves_nothing_in_the_store_and_the_next_run_starts_afresh(mesh, calls, tmp_path):
+    path = tmp_path / "batch.db"
+    caller = mesh.endpoint("notebook", store=path)
+    run(caller, [1], id="other")
+    run(caller, ["confidential"] + [1] * 5)
+    assert any(b"confidential" in each.read_bytes() for each in tmp_path.glob("batch.db*"))
+    caller.batch("scorer", [], id="job").delete()
+    assert not any(b"confidential" in each.read_bytes() for each in tmp_path.glob("batch.db*"))
+    database = sqlite3.connect(path)
+    assert database.execute("SELECT count(*) FROM cotal_batch_tasks").fetchone() == (1,)
+    database.close()
+    assert run(caller, [1]) == run(caller, [1], id="other") == [2]
+    assert calls[1] == 7
+
+
+def test_a_batch_resumes_from_either_database(mesh, calls, store_location):
+    items = list(range(20, 320))
+    for _ in range(2):
+        with mesh.endpoint("notebook", store=store_location) as caller:
+            assert run(caller, items) == [2 * n for n in items]
+    assert calls == Counter(items)
+
+
+def test_a_wait_that_runs_out_leaves_the_batch_whole(mesh):
+    batch = mesh.endpoint("notebook").batch("scorer", range(5), id="job")
+    with pytest.raises(CotalTimeoutError, match="wait on it again"):
+        batch.results(timeout=0.2)
+    seen = []
+    mesh.connect("worker", role="scorer").on_item(lambda n: seen.append(n) or n)
+    assert [each.data for each in batch.results(PATIENCE)] == sorted(seen) == list(range(5))
