@@ -35,14 +35,12 @@ class Counts:
     def sample(self):
         self._samples.append(self._count())
 
-    def check_flat(self):
-        """What a connection may not delete goes within seconds, so the count only levels off."""
-        step = max(1, CYCLES // 10)
-        peaks = [max(self._samples[start : start + step]) for start in range(0, CYCLES, step)]
-        print(f"{self._before} consumers before; the most in each tenth of the run: {peaks}")
+    def check(self, lingering):
+        """At most ``lingering`` consumers outlive their connections, and they go within seconds."""
+        print(f"{self._before} consumers before, and at most {max(self._samples)} after a cycle")
+        # Two more may be on their way out. A broker allows 1,000 on a stream, however long the run.
+        assert max(self._samples) - self._before <= min(lingering + 2, 500)
         eventually(lambda: self._count() == self._before, timeout=10)
-        # A broker allows 1,000 on a stream.
-        assert max(peaks) < 500
 
     def _count(self):
         return self._wire.api("INFO")["consumers"]
@@ -91,7 +89,8 @@ def test_short_lived_endpoints_leave_no_consumer(mesh, wire):
         finally:
             job.stop()
         counts.sample()
-    counts.check_flat()
+    # A credential may not delete its two watches.
+    counts.check(lingering=2 * CYCLES if mesh.auth else 0)
 
 
 @on_both_meshes
@@ -110,7 +109,8 @@ def test_a_storm_of_reconnects_leaves_no_consumer(mesh, wire, proxy):
         use_every_kind_of_consumer(me)
         counts.sample()
         proxy.sent.clear(), proxy.received.clear()
-    counts.check_flat()
+    # Nor can a connection that was cut.
+    counts.check(lingering=2 * len(range(0, CYCLES, 1 if mesh.auth else 5)))
 
 
 def test_a_watch_that_cannot_be_bound_fails_health_until_it_can(mesh, wire):

@@ -49,7 +49,7 @@ def test_what_a_stop_leaves_goes_to_that_name_alone_and_only_once_it_has_gone(me
     postponed.wait()
     mesh.connect("another").on_dm(stolen)
     mesh.connect("bot").on_dm(inherited)
-    time.sleep(1.3)
+    time.sleep(1.5)  # The heir has looked by now.
     assert not inherited
     first.stop()
     assert (inherited.wait()[0].text, stolen) == ("for later", [])

@@ -11,27 +11,41 @@ from tests.workers.test_poison import handle_with, sender_of
 
 #: More than the broker's window of 1,000 unacknowledged messages.
 MANY = 1100
+#: More than the 45 retries of a window of 60, or the 500 of posts.
+OVERFULL = {"dm": 150, "anycast": 150, "channel": 600}
+
+
+def overfill(web, worker, kind, wire):
+    """Send more messages than can wait for a retry outside the store."""
+    if kind != "channel":
+        info = wire.inbox(worker) if kind == "dm" else wire.api("CONSUMER.INFO.TASK_main.svc_r")
+        stream, config = info["stream_name"], info["config"] | {"max_ack_pending": 60}
+        wire.api(
+            f"CONSUMER.CREATE.{stream}.{info['name']}", {"stream_name": stream, "config": config}
+        )
+        worker.reconnect()
+    return sender_of(web, kind, worker)("order", OVERFULL[kind])
 
 
 @pytest.mark.parametrize("kind", ["dm", "anycast", "channel"])
-def test_a_backlog_gets_its_retries_after_a_short_outage(mesh, kind):
+def test_a_backlog_gets_its_retries_after_a_short_outage(mesh, wire, kind):
     web, worker = mesh.connect("web"), mesh.connect("worker", role="r", store=":memory:")
     failed_once, handled = set(), Seen()
 
     def handle(delivery):
-        if len(failed_once) < MANY:
+        if len(failed_once) < OVERFULL[kind]:
             failed_once.add(delivery.id)
             raise OSError("the database is restarting")
         handled((delivery.id, delivery.attempt))
 
     handle_with(worker, kind, handle, backoff=0.5, max_attempts=None)
-    sent = sender_of(web, kind, worker)("order", MANY)
-    ids, attempts = zip(*handled.wait(MANY), strict=True)
+    sent = overfill(web, worker, kind, wire)
+    ids, attempts = zip(*handled.wait(len(sent)), strict=True)
     assert (sorted(ids), min(attempts), worker.failed()) == (sorted(sent), 2, [])
 
 
 @pytest.mark.parametrize("kind", ["dm", "anycast", "channel"])
-def test_the_next_run_gets_the_stored_retries_with_their_counts(mesh, kind, tmp_path):
+def test_the_next_run_gets_the_stored_retries_with_their_counts(mesh, wire, kind, tmp_path):
     options = {"role": "r", "store": tmp_path / "store.db", "identity": "worker"}
     web, attempts, mended = mesh.connect("web"), Seen(), []
 
@@ -41,7 +55,7 @@ def test_the_next_run_gets_the_stored_retries_with_their_counts(mesh, kind, tmp_
 
     first = mesh.connect("worker", **options)
     handle_with(first, kind, handle, backoff=2)
-    sent = sender_of(web, kind, first)("order", MANY)
+    sent = overfill(web, first, kind, wire)
     eventually(lambda: {each for each, _ in attempts} == sent)
     first.stop()
     mended.append(len(attempts))

@@ -238,11 +238,9 @@ class Inbox(DurableDispatcher):
         while self.parked and (self.pool or self._receives.waiting or not may_park):
             inbound = next(iter(self.parked))
             del self.parked[inbound]
-            if not self._give(inbound):
-                if may_park:  # The receive() gave up just now, so restore the order.
-                    self.parked = {inbound: None} | self.parked
-                else:
-                    self._offer(inbound)
+            self._offer(inbound)
+            if inbound in self.parked:  # The receive() gave up just now, so restore the order.
+                self.parked = {inbound: None} | self.parked
         if self.pool or self._receives.waiting:
             self.queue.refresh()
             self._recall_unread()
@@ -259,7 +257,7 @@ class Inbox(DurableDispatcher):
             self.durable.is_bequeathed = True
             self._checkup.after(0)
         inheriting = inherit_inboxes(ctx, self._roster, self.queue)
-        self._inheriting = ctx.scope.task(inheriting)
+        self._inheriting = ctx.scope.spawn(inheriting)
 
     def release_handler(self) -> None:
         """Give the handler nothing more. Calls that are running go on."""

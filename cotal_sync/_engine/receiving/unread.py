@@ -135,7 +135,11 @@ async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) 
     empties each into ours once its owner has left the roster.
     """
     stream = ctx.space.stream("DM")
-    found = await ctx.connections.retrying(partial(jetstream.list_consumers, stream=stream))
+    found = None
+    while found is None:
+        await asyncio.sleep(_LOOK_EVERY)
+        with contextlib.suppress(CotalError):
+            found = await jetstream.list_consumers(ctx.connections.connected(), stream)
     owners = {info["name"]: dm_durable.bequeathed_by(info, ctx.settings.name) for info in found}
     await asyncio.gather(
         *(
@@ -156,15 +160,14 @@ class _LeftInbox:
     async def inherit(self, owner: str, roster: RosterCache, queue: StoreQueue) -> None:
         ctx = self._ctx
         while not ctx.lifecycle.draining:
-            await asyncio.sleep(_LOOK_EVERY)
             row = roster.roster.rows.get(owner)
-            if (row and is_live(row)) or not roster.view().fresh:
-                continue
             try:
-                await self._empty(ctx.connections.connected(), queue)
+                if roster.view().fresh and not (row and is_live(row)):
+                    await self._empty(ctx.connections.connected(), queue)
             except CotalError as error:
                 if jetstream.has_code(error, jetstream.CONSUMER_NOT_FOUND):
                     return
+            await asyncio.sleep(_LOOK_EVERY)
 
     async def _empty(self, conn: Connection, queue: StoreQueue) -> None:
         consumer = self._consumer

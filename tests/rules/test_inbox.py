@@ -1,0 +1,49 @@
+"""What becomes of a DM: one case for each outcome, and for each rule that outranks another."""
+
+import pytest
+
+from cotal_sync._rules.asking import Match, Sibling
+from cotal_sync._rules.inbox import Facts, Outcome, classify
+from cotal_sync._wire import extensions
+
+SIBLING = Sibling("a" * 12, 0)
+NO_READER = {"has_reader": False}
+CROWDED = NO_READER | {"is_crowded": True, "can_store": True, "age": 2}
+CASES = [
+    ("text", {}, "DELIVER"),
+    ("text", {"is_notice": True, "may_be_reply": True}, "CHECK_NOTICE"),
+    ("text", {"may_be_reply": True, "match": None}, "RECORD"),
+    ("text", {"match": None}, "ANSWER"),
+    (extensions.PROGRESS, {"match": None}, "DROP"),
+    (extensions.PROGRESS, {}, "DELIVER"),
+    (extensions.BARRIER, {"is_own": True}, "DROP"),
+    (extensions.PROBE, {}, "DELIVER"),
+    (extensions.PROBE, {"is_own": True}, "DROP"),
+    (extensions.PROBE, {"is_own": True, "is_behind": True, "can_store": True}, "HAND_BACK"),
+    (extensions.PROBE, CROWDED | {"is_own": True}, "HAND_BACK"),
+    (extensions.PROBE, NO_READER | {"is_own": True, "age": 3600}, "DROP"),
+    ("text", {"match": Match.LATE, "listens_for_late": True}, "DELIVER"),
+    ("text", NO_READER | {"match": Match.LATE, "listens_for_late": True}, "EMIT_LATE"),
+    ("text", {"match": SIBLING, "is_private": True}, "DROP"),
+    ("text", {"match": SIBLING, "sibling_is_gone": True}, "DELIVER"),
+    ("text", CROWDED | {"match": SIBLING}, "PASS_TO_SIBLING"),
+    ("text", CROWDED | {"match": SIBLING, "sibling_shares_store": True}, "STORE_FOR_SIBLING"),
+    ("text", {"is_behind": True, "can_store": True}, "STORE"),
+    ("text", {"is_behind": True}, "DELIVER"),
+    ("text", NO_READER | {"is_private": True}, "PARK"),
+    ("text", NO_READER | {"is_polling": True}, "PARK"),
+    ("text", NO_READER | {"can_store": True}, "HAND_BACK"),
+    ("text", CROWDED, "STORE"),
+    ("text", CROWDED | {"can_store": False}, "HAND_BACK"),
+]
+
+
+@pytest.mark.parametrize(("kind", "facts", "outcome"), CASES)
+def test_the_outcome(kind, facts, outcome):
+    dm = {"from": {"id": "local.me"}, "to": "local.me", "parts": [{"kind": kind}]}
+    usual = {"match": Match.ORDINARY, "has_reader": True, "is_behind": False}
+    assert classify(dm, Facts(**usual | facts)) is Outcome[outcome]
+
+
+def test_every_outcome_has_a_case():
+    assert {outcome for _, _, outcome in CASES} == set(Outcome.__members__)
