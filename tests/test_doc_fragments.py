@@ -91,9 +91,12 @@ def test_connecting_as_a_signed_in_user(mesh, tmp_path, monkeypatch):
 def test_the_live_displays(mesh, tmp_path):
     with contextlib.closing(Kernel(tmp_path)) as kernel:
         kernel.run(f"import cotal_sync\nmesh = cotal_sync.connect({mesh.link!r}, name='notebook')")
+        mesh.agent("claude")
+        kernel.run("chat = mesh.conversation('claude')")
         cell = kernel.run(fragment("notebooks.md"))
         mesh.connect("alice").multicast("team.backend", "Deploy at noon")
-        roster, feed = cell.shown
+        turn, roster, feed = cell.shown
+        kernel.until(lambda: "answer to:" in turn["text/html"])
         kernel.until(lambda: "alice" in roster["text/html"] and "at noon" in feed["text/html"])
         kernel.run("mesh.stop()")
 

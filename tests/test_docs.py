@@ -18,7 +18,7 @@ README = ROOT / "README.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 EXAMPLE_LINK = "cotal://127.0.0.1/main"
 # These need more than an empty mesh, or show their output, and so have tests of their own.
-TESTED_APART = ("real-mesh.md", "testing.md", "tutorial.md", "wsgi.md")
+TESTED_APART = ("own-agent.md", "real-mesh.md", "testing.md", "tutorial.md", "wsgi.md")
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 

@@ -28,7 +28,7 @@ _STYLES = {
     "td": _CELL,
     "blockquote": f"{_BLOCK};padding-left:.8em;border-left:3px solid rgba(128,128,128,.4)",
     **dict.fromkeys(("p", "ul", "ol", "hr"), _BLOCK),
-    **dict.fromkeys(("h1", "h2", "h3", "h4", "h5", "h6"), "margin:.7em 0 .3em;font-size:1.1em"),
+    **{f"h{level}": "margin:.7em 0 .3em;font-size:1.1em;font-weight:600" for level in range(1, 7)},
 }
 
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cotal_sync._notebook import markdown, markup
+from cotal_sync._wire import marks
 from cotal_sync._wire.activity import ActivityEvent
 from cotal_sync._wire.extensions import PROGRESS
 from cotal_sync._wire.messages import Message
-from cotal_sync._wire.parts import DataPart, ExtensionPart, Part, TextPart
+from cotal_sync._wire.parts import DataPart, ExtensionPart, Part, TextPart, read_text
 
 MAX_TURNS = 50
 _MAX_STEPS = 6
@@ -76,7 +77,9 @@ class Steps:
 
 def _step(step: str | ActivityEvent) -> str:
     if isinstance(step, str):
-        return f'<div style="white-space:pre-wrap;margin:.2em 0">{markup.escape(step)}</div>'
+        # A model may write a reply's mark in its own output too.
+        text = read_text(marks.hide({"parts": [{"kind": "text", "text": step}]})["parts"])
+        return f'<div style="white-space:pre-wrap;margin:.2em 0">{markup.escape(text)}</div>'
     assert step.call
     sign = "…" if step.type == "tool_start" else "✗" if step.call.is_error else "✓"
     call = markup.escape(markup.describe_call(step.call))

@@ -30,7 +30,7 @@ class ProgressStream:
         self._lock = threading.Lock()
         #: Held during a send, so that messages leave in order.
         self._sending = threading.Lock()
-        #: Why a send failed. The asker's stream has a hole from then on, so no more is sent.
+        #: Why a send failed, until ``add`` has raised it.
         self._error: CotalError | None = None
 
     def add(self, parts: list[Any], size: int, deadline: float, *, at_once: bool) -> None:
@@ -41,21 +41,20 @@ class ProgressStream:
         with self._lock:
             self._parts += parts
             self._size += size
-            if not (at_once or self._timer or self._error):
+            if not (at_once or self._timer):
                 self._timer = threading.Timer(_GATHERING, self.flush)
                 self._timer.daemon = True
                 self._timer.start()
         if at_once:
             self.flush(deadline)
-        if self._error:
-            raise self._error
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def flush(self, deadline: float | None = None) -> None:
         """Send what is queued. A failure is kept for the next ``add`` to raise."""
-        wait = (
-            -1 if deadline is None else min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX)
-        )
-        if not self._sending.acquire(timeout=wait):
+        wait = -1 if deadline is None else max(0, deadline - monotonic())
+        if not self._sending.acquire(timeout=min(wait, threading.TIMEOUT_MAX)):
             self._error = SendTimeoutError("the send timed out behind earlier progress")
             return
         try:
@@ -65,7 +64,7 @@ class ProgressStream:
                 if self._timer:
                     self._timer.cancel()
                     self._timer = None
-            if parts and not self._error:
+            if parts:
                 self._send(parts, deadline)
         except CotalError as error:
             self._error = error

@@ -241,3 +241,15 @@ def test_a_person_may_read_only_the_exact_subject_of_their_own_agent(mesh, wire,
     with me.activity("claude") as events:
         claude.send(finish())
         assert brief(take(events)) == [("run_start", None), ("run_end", "finished")]
+
+
+@pytest.mark.mesh(auth=True)
+def test_the_events_go_on_after_the_creds_are_minted_again(mesh, claude):
+    creds = mesh.mint(read=["events.>"])
+    me = mesh.connect("me", creds=creds.path)
+    with me.activity("claude") as events:
+        fresh = mesh.mint(read=["events.>"])
+        fresh.path.replace(creds.path)
+        eventually(lambda: me.id == fresh.id)
+        claude.send(delta("new creds"), finish())
+        assert texts(take(events)) == ["new creds"]

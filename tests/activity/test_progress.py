@@ -68,8 +68,11 @@ def test_queued_progress_is_sent_without_a_further_call(mesh):
 
 def test_a_report_that_is_too_large_is_refused_by_its_own_call(mesh):
     bot = mesh.connect("bot")
-    mesh.endpoint("me").conversation("bot").send("?")
+    turn = mesh.endpoint("me").conversation("bot").send("?")
     with bot.receive(PATIENCE) as question:
         question.progress("small")
         with pytest.raises(MessageTooLargeError):
             question.progress("x" * bot.max_payload)
+        question.progress("next")
+        question.reply("done")
+    assert [reply.text for reply in turn.stream(PATIENCE)] == ["small", "next", "done"]

@@ -94,17 +94,25 @@ def test_a_batch_shows_its_progress_failures_and_peers(kernel, mesh, gate):
 
 def test_a_cell_that_runs_again_stops_its_own_local_meshes(shared_kernel):
     kernel = shared_kernel
-    kernel.run("from cotal_sync.testing import LocalMesh; other = LocalMesh()")
-    cell = "a, b = LocalMesh(), LocalMesh(); print(a.pid, b.pid)"
+    kernel.run("from cotal_sync.testing import LocalMesh; other = LocalMesh(); endpoints = []")
+    cell = """
+a, b = LocalMesh(), LocalMesh()
+a.agent("claude")
+endpoints.append(cotal_sync.connect(a.link, name="rerun"))
+assert endpoints[-1].ask("claude", "hi").text == "answer to: hi"
+endpoints[-1].on("warning", lambda _: None)  # The next run takes its broker away for a moment.
+print(a.pid, b.pid)
+"""
     pids = [int(pid) for _ in range(2) for pid in kernel.run(cell).stdout.split()]
     assert list(map(psutil.pid_exists, pids)) == [False, False, True, True]
+    kernel.run("assert endpoints[0] is endpoints[1]; endpoints[0].stop()")
     kernel.run("assert other.pid; a.stop(); b.stop(); other.stop()")
 
 
 @pytest.mark.parametrize("mesh", ["open", "auth"], indirect=True)
 def test_a_live_turn_shows_the_agents_work_if_it_may_and_ends_with_the_answer(kernel, mesh, gate):
     def script(turn):
-        turn.write(f"Reading {MARKUP}")
+        turn.write(f"[k7f3a9b2c4 done] Reading {MARKUP}")
         with turn.use_tool("Read", {"path": "<u>"}):
             turn.say("on it")
             gate.acquire(timeout=PATIENCE)
