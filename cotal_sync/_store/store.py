@@ -118,14 +118,14 @@ class Store:
         """Whether there may be anything to read. This creates nothing."""
         if self.location.kind == "postgres":
             return True
-        if self.location.kind == "memory":
-            return self._database().is_open
         try:
+            if self.location.kind == "memory":
+                return self._database().is_open
             os.stat(self.location.address)
         except PermissionError:
             # A container's user often cannot enter its home, and may never need a store.
             return not self.location.is_default
-        except OSError:
+        except (OSError, DatabaseError):
             return False
         return True
 

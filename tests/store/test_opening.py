@@ -127,14 +127,15 @@ def test_a_folder_is_not_a_store(tmp_path):
 
 
 OPENER = """
-import os, sys, cotal_sync
+import os, sys
+from cotal_sync import StoreError
 from tests.store.support import count_in, increment, open_store
 {setup}
 store = open_store({store!r})
 try:
     store.write(increment)
     print("count", store.read(count_in))
-except cotal_sync.StoreError as error:
+except StoreError as error:
     print(error)
 """
 # The code is loaded first, since a user without privileges may not be able to read it.

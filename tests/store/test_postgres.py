@@ -108,13 +108,13 @@ def test_a_transaction_whose_connection_is_cut_runs_again(url):
 def test_no_call_outlasts_its_deadline_on_a_frozen_server(url):
     """The relay stands in for a suspended server: TCP goes on working, and nothing answers."""
     port = urlsplit(url).port
-    with contextlib.closing(Relay(port)) as relay, ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(Relay(port)) as relay:
         store = open_store(url.replace(f":{port}/", f":{urlsplit(relay.url).port}/"))
         store.write(increment)
         relay.stall()
         for _ in "on an open connection", "while connecting":
             began = monotonic()
-            error = pool.submit(store.write, increment, began + 0.6).exception()
+            error = pool.submit(store.write, increment, began + 0.6).exception(PATIENCE)
             assert "in time" in str(error) and monotonic() - began < 2.5
         relay.mend()
         assert store.read(count_in, monotonic() + PATIENCE) == 1
