@@ -29,6 +29,7 @@ from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.asks import NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
+from cotal_sync._engine.succession import SessionSteps
 
 __all__ = [
     "DEFAULT_MAX_HOLD",
@@ -56,6 +57,7 @@ __all__ = [
     "Page",
     "RetryFromStore",
     "RowSource",
+    "SessionSteps",
     "Settings",
     "Sorting",
     "Source",

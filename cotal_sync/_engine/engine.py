@@ -6,6 +6,7 @@ import contextlib
 import copy
 from time import monotonic
 
+from cotal_sync._engine import succession
 from cotal_sync._engine.base import BaseEngine
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.connection.credentials import Source
@@ -20,7 +21,6 @@ from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.outbox import Outgoing, too_large
 from cotal_sync._engine.services.client import ServiceClient
 from cotal_sync._engine.services.manager import ManagerClient
-from cotal_sync._engine.succession import Succession
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import best_effort
@@ -31,7 +31,7 @@ from cotal_sync._wire.daemon import AnycastStatus
 from cotal_sync._wire.envelopes import Route
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
-from cotal_sync.types import Health, JoinResult
+from cotal_sync.types import Health
 
 
 class Engine(BaseEngine):
@@ -202,17 +202,6 @@ class Engine(BaseEngine):
         """A turn has been queued for the ``on_turn`` handler."""
         self._parts.ended_turns.wake()
 
-    # Channels.
-
-    async def join_channel(self, channel: str, deadline: float) -> JoinResult:
-        return await self._parts.channels.join(channel, deadline)
-
-    async def leave_channel(self, channel: str) -> bool:
-        return await self._parts.channels.leave(channel)
-
-    def joined_channels(self) -> tuple[str, ...]:
-        return self._parts.channels.joined
-
     # Presence.
 
     @property
@@ -259,9 +248,9 @@ class Engine(BaseEngine):
 
     # Ending.
 
-    def succession(self, successor: Engine) -> Succession:
-        """The steps that hand this engine's work to another. Any thread may call this."""
-        return Succession(self._parts, self._calls, successor._parts)
+    async def hand_over(self, successor: Engine, steps: succession.SessionSteps) -> None:
+        """Give this engine's work to one that has freshly minted creds."""
+        await succession.hand_over(self._parts, self._calls, successor._parts, steps)
 
     def abort_start(self) -> None:
         """Go back to being a caller, with the sends, asks and taps that it had."""

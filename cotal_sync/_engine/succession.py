@@ -1,4 +1,13 @@
-"""The loop side of moving an endpoint to freshly minted creds. See ``_session/succession.py``."""
+"""Moves a running endpoint to freshly minted creds.
+
+A mint draws a new lifecycle, and mostly a new key, so the endpoint gets another id and another
+inbox. An engine has one identity for life. So a second engine, the *successor*, takes the
+endpoint's place, and the first stays connected until its work is done.
+
+For example, a desk has two DMs waiting and one ask open when its creds file is replaced. The
+successor logs in, and new calls go to it. The handler gets the two DMs from the old inbox, and only
+then turns to the new one. The old engine stays until the ask's answer has come, and then stops.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +15,16 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
+from typing import Any, NamedTuple
 
 import attrs
 
 from cotal_sync._engine.calls import Calls
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.permissions import check_subscribe
-from cotal_sync._engine.ports import stopped_error
+from cotal_sync._engine.ports import Handler, stopped_error
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import poll
 from cotal_sync._wire.jsontext import Json
@@ -28,166 +39,220 @@ _STALL_TIMEOUT = 10.0
 _SLOWEST_SIBLING = 600.0
 #: Seconds before the old creds expire at which no sibling is waited for any longer.
 _LAST_CALL = 60.0
+#: The most seconds that the old identity stays for its retries and its open questions.
+_LONGEST_STAY = 3600.0
+_STAY_INTERVAL = 0.25
 
 
-class Succession:
-    """An engine and its successor, for the time in which both are connected.
+class SessionSteps(NamedTuple):
+    """The steps that need the session's lock or the store. The plain ones run on a thread."""
 
-    The steps run in the order in which they are written here.
-    """
+    #: Links the new id to the old one's rows in the store, and gives the handlers to start with.
+    prepare: Callable[[], tuple[Handler, ...]]
+    start_successor: Callable[[], Coroutine[Any, Any, None]]
+    stop_successor: Callable[[], None]
+    #: Sends the application's calls to the successor. Says whether it has ever called ``receive``.
+    switch: Callable[[], bool]
+    #: Lets the handlers and ``receive`` turn to the new inbox.
+    resume: Callable[[], None]
+    #: Whether a conversation's turn, or a still older session, needs the old engine.
+    is_needed: Callable[[], Awaitable[bool]]
 
-    def __init__(self, old: Components, old_calls: Calls, new: Components) -> None:
-        self._old = old
-        self._old_calls = old_calls
-        self._new = new
-        self._features = old.ctx.features
-        #: With the same id, both inboxes get every DM that is stored after the mint.
-        self._same_id = old.ctx.identity.id == new.ctx.identity.id
-        #: The last sequence that the old inbox has and the new one has not.
-        self._last_old_seq = math.inf
-        #: The DMs in the old inbox that have not been acknowledged, at the last count.
-        self._unsettled = 0
-        #: Whether this process reads DMs, or is a peer that yet may. If not, they are a sibling's.
-        self._reads_dms = False
-        #: Whether it takes them now: it has read one before, or no sibling is reading them.
-        self._takes_dms = False
-        #: The old inbox's ack floor, when that last moved, and whether a sibling may hold a DM.
-        self._ack_floor = -1
-        self._progressed_at = monotonic()
-        self._is_held_elsewhere = False
-        self._draining: asyncio.Task[None] | None = None
-        #: In a cluster: whether a barrier has come through the old inbox.
-        self._has_caught_up = False
 
-    async def check_successor(self) -> None:
-        """Prove that the new creds work. Until this returns, nothing has changed."""
-        conn = await self._new.ctx.connections.connection()
-        if self._features.consume:
-            await self._new.inbox.consumer.check(conn)
-            if self._same_id:
-                self._last_old_seq = self._new.inbox.durable.start - 1
-        for channel in self._old.channels.joined:
-            check_subscribe(self._new.ctx, self._new.ctx.space.channel_filter(channel))
-        self._new.posts.wait_behind(self._old.posts)
+async def hand_over(old: Components, calls: Calls, new: Components, steps: SessionSteps) -> None:
+    """Give the old engine's work to the new one. Returns when the old one can be stopped."""
+    offload = old.ctx.host.offload
+    features = old.ctx.features
+    inbox = _OldInbox(old, new)
+    channels: tuple[str, ...] = ()
 
-    async def leave_roster(self) -> None:
-        """Two live rows with one name would make that name ambiguous."""
-        if not self._same_id:
-            await self._stop_presence()
+    # 1. Start the successor. If it cannot start, the old engine goes on as before.
+    try:
+        await _within_timeout(new, "logging in", _check_creds(old, new, inbox))
+        handlers = await offload(steps.prepare)
+        if old.ctx.lifecycle.peer:
+            channels = old.channels.joined
+            new.set_handlers(handlers, channels)
+            new.ctx.lifecycle.start()
+            if not inbox.has_same_id:  # Two live rows with one name would make the name ambiguous.
+                await _within_timeout(old, "leaving the roster", _stop_presence(old))
+            await _within_timeout(new, "starting", steps.start_successor())
+        has_received = await offload(steps.switch)
+    except Exception:
+        was_started = new.ctx.lifecycle.peer
+        # With the same id, the successor's goodbye must not come after the old engine's next row.
+        await offload(steps.stop_successor)
+        if was_started:
+            old.ctx.features = features
+            with contextlib.suppress(CotalError):
+                await _within_timeout(old, "rejoining", old.ctx.connections.replace())
+        raise
 
-    async def rejoin_roster(self) -> None:
-        """For when the successor could not start after all."""
-        self._old.ctx.features = self._features
-        await self._old.ctx.connections.replace()
-
-    async def drain(self, timeout: float, *, receives: bool) -> bool:
-        """Whether the handlers, and ``receive``, may turn to the new inbox. A later call goes on.
-
-        ``receives`` says whether the application has ever called ``receive``.
-        """
-        if self._draining is None:
-            self._draining = self._old.ctx.scope.task(self._drain(receives=receives))
-        if not (await asyncio.wait([self._draining], timeout=timeout))[0]:
-            return False
-        self._draining.result()
-        return True
-
-    async def _drain(self, *, receives: bool) -> None:
-        old = self._old
-        self._takes_dms = receives or old.inbox.pool is not None
-        self._reads_dms = self._takes_dms or old.ctx.lifecycle.peer
+    # 2. Work through the old inbox, so that older DMs are handled before newer ones.
+    try:
+        await _repeat_channel_changes(old, new, channels)
+        inbox.takes_dms = has_received or old.inbox.pool is not None
+        inbox.reads_dms = inbox.takes_dms or old.ctx.lifecycle.peer
         old.channels.stop()
         old.taps.stop()
         old.tasks.stop()
-        self.take_over_posts()
+        _take_over_posts(old, new)
         old.posts.stop()
         old.ended_turns.stop()
-        if self._same_id:
-            # The two have shared one row, as processes on one credential do, so it stays live.
-            await self._stop_presence()
+        if inbox.has_same_id:
+            # Both have written one row, as processes on one credential do, so the row stays live.
+            await _stop_presence(old)
         await asyncio.sleep(_SETTLE_TIME)
-        await self._await_empty_inbox()
-        # A handler never runs for both sessions at once. Its retries reach it through the store.
+        await inbox.wait_until_empty()
+        # A handler never runs for both engines at once. Its retries reach it through the store.
         old.inbox.release_handler()
         await poll(lambda: not old.pools.load, math.inf)
-        self._new.posts.inherit_parked(old.posts)
+        new.posts.inherit_parked(old.posts)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
-        self._new.inbox.queue.waiting = True
+        new.inbox.queue.waiting = True
+    finally:
+        _take_over_posts(old, new)  # A stop may have come before the first call.
+    await offload(steps.resume)
+    # A receive() that is waiting on the old engine now starts again, on the new one.
+    old.receives.fail_all(stopped_error())
 
-    async def _await_empty_inbox(self) -> None:
-        """Or until it has stalled, on DMs that await a retry or that are not acknowledged."""
+    # 3. Stay for the answers to open questions, and for DMs that await a retry.
+    leave_at = monotonic() + _LONGEST_STAY
+    while monotonic() < leave_at and not inbox.has_expired():
+        has_dms = await inbox.move_rest_to_store()
+        has_calls = calls.running > 1 or old.inbox.asks.questions.open  # One call is this one.
+        is_busy = has_dms or has_calls or old.pending_sends() or old.pools.load
+        if not (await steps.is_needed() or is_busy):
+            break
+        await asyncio.sleep(_STAY_INTERVAL)
+    inbox.warn_of_leftovers()
+
+
+async def _within_timeout(parts: Components, what: str, work: Coroutine[Any, Any, object]) -> None:
+    """Run a step as a call on that engine would: until its timeout, or until it stops."""
+    task = parts.ctx.scope.task(work)
+    try:
+        await asyncio.wait([task], timeout=parts.ctx.settings.timeout)
+    finally:
+        is_late = task.cancel()
+    if is_late:
+        raise parts.ctx.connections.timed_out(what)
+    if task.cancelled():
+        raise stopped_error()
+    task.result()
+
+
+async def _check_creds(old: Components, new: Components, inbox: _OldInbox) -> None:
+    """Prove that the new creds work. Until this returns, nothing has changed."""
+    conn = await new.ctx.connections.connection()
+    if old.ctx.features.consume:
+        await new.inbox.consumer.check(conn)
+        if inbox.has_same_id:
+            inbox.last_seq = new.inbox.durable.start - 1
+    for channel in old.channels.joined:
+        check_subscribe(new.ctx, new.ctx.space.channel_filter(channel))
+    new.posts.wait_behind(old.posts)
+
+
+async def _stop_presence(old: Components) -> None:
+    old.ctx.features = attrs.evolve(old.ctx.features, register_presence=False)
+    if conn := old.ctx.connections.conn:
+        await old.writer.say_goodbye(conn)
+
+
+async def _repeat_channel_changes(
+    old: Components, new: Components, at_start: tuple[str, ...]
+) -> None:
+    """The application may have joined or left channels while the successor was starting."""
+    joined = old.channels.joined
+    for channel in set(joined) ^ set(at_start):
+        try:
+            if channel in joined:
+                deadline = monotonic() + new.ctx.settings.timeout
+                await _within_timeout(new, "joining", new.channels.join(channel, deadline))
+            else:
+                await _within_timeout(new, "leaving", new.channels.leave(channel))
+        except CotalError as error:
+            new.ctx.host.emit("error", error)
+
+
+def _take_over_posts(old: Components, new: Components) -> None:
+    old.posts.is_replaced = True
+    new.posts.take_over()
+
+
+class _OldInbox:
+    """What is left in the inbox that only the old creds can read."""
+
+    def __init__(self, old: Components, new: Components) -> None:
+        self._old = old
+        self._new = new
+        #: With the same id, both inboxes get every DM that is stored after the mint.
+        self.has_same_id = old.ctx.identity.id == new.ctx.identity.id
+        #: The last sequence that the old inbox has and the new one has not.
+        self.last_seq = math.inf
+        #: Whether this process reads DMs, or is a peer that yet may. If not, they are a sibling's.
+        self.reads_dms = False
+        #: Whether it takes them now: it has read one before, or no sibling is reading them.
+        self.takes_dms = False
+        #: The DMs that have not been acknowledged, at the last count.
+        self._unsettled = 0
+        self._ack_floor = -1
+        self._ack_floor_moved_at = monotonic()
+        self._sibling_may_hold_dm = False
+        #: In a cluster: whether a barrier has come through.
+        self._has_caught_up = False
+
+    def has_expired(self, margin: float = 0) -> bool:
+        credential = self._old.ctx.credential
+        return credential is not None and credential.expired(time.time() + margin)
+
+    async def wait_until_empty(self) -> None:
+        """Wait until the inbox is empty, or has made no progress for ``_STALL_TIMEOUT``."""
         old = self._old
         give_up_at = monotonic() + _STALL_TIMEOUT
         while monotonic() < give_up_at:
             before = self._unsettled
             await self._count_unsettled()
-            has_dms = self._takes_dms and self._unsettled
+            has_dms = self.takes_dms and self._unsettled
             has_posts = old.posts.parked and old.receives.polling
-            is_running = old.pools.load and not self._same_id
+            is_running = old.pools.load and not self.has_same_id
             if not (has_dms or has_posts or is_running):
                 return
-            if has_dms and not (old.inbox.pool or old.receives.polling or self._holds_dms()):
+            is_reading = old.inbox.pool or old.receives.polling or old.inbox.consumer.leases.held
+            if has_dms and not is_reading:
                 # The next receive() may be hours away, when the old creds can read nothing.
                 old.inbox.move_unread_to_store()
             if self._unsettled != before or old.pools.load:
                 give_up_at = monotonic() + _STALL_TIMEOUT
             await asyncio.sleep(_POLL_INTERVAL)
 
-    def take_over_posts(self) -> None:
-        self._old.posts.is_replaced = True
-        self._new.posts.take_over()
-
-    def end_receives(self) -> None:
-        self._old.receives.fail_all(stopped_error())
-
-    async def finish_work(self) -> bool:
-        """Pass on the DMs that are left. Returns whether the old engine still has work."""
-        old = self._old
+    async def move_rest_to_store(self) -> bool:
+        """Move DMs to the store, unless a sibling is reading them. Says whether any were left."""
         await self._count_unsettled()
-        has_dms = self._reads_dms and (self._unsettled or self._holds_dms())
-        self._takes_dms = self._takes_dms or monotonic() - self._progressed_at >= self._patience()
-        if has_dms and self._takes_dms:
-            old.inbox.move_unread_to_store()
-        # One of the running calls is this one.
-        has_calls = self._old_calls.running > 1 or old.inbox.asks.questions.open
-        return bool(has_dms or has_calls or old.pending_sends() or old.pools.load)
-
-    def _patience(self) -> float:
-        """For how long a peer that has never read a DM leaves a stalled inbox to its siblings."""
+        has_dms = self.reads_dms and (self._unsettled or self._old.inbox.consumer.leases.held)
+        # A sibling's handler may be slow, but this process waits for it only while it has no
+        # reader of its own, and while the old creds have time left.
         has_reader = self._new.inbox.pool or self._new.receives.polling
-        credential = self._old.ctx.credential
-        is_last_call = credential and credential.expired(time.time() + _LAST_CALL)
-        if self._is_held_elsewhere and not (has_reader or is_last_call):
-            return _SLOWEST_SIBLING
-        return _STALL_TIMEOUT
+        may_wait = self._sibling_may_hold_dm and not (has_reader or self.has_expired(_LAST_CALL))
+        timeout = _SLOWEST_SIBLING if may_wait else _STALL_TIMEOUT
+        self.takes_dms = self.takes_dms or monotonic() - self._ack_floor_moved_at >= timeout
+        if has_dms and self.takes_dms:
+            self._old.inbox.move_unread_to_store()
+        return bool(has_dms)
 
-    def report_leftovers(self) -> None:
-        old = self._old.ctx
-        if self._reads_dms and (self._unsettled or self.has_expired()):
+    def warn_of_leftovers(self) -> None:
+        if self.reads_dms and (self._unsettled or self.has_expired()):
             what = "any DMs" if self.has_expired() else f"{self._unsettled} DM(s)"
             self._new.ctx.warn(
                 "old-inbox-left",
-                f"the creds were replaced, and {what} in the inbox of {old.identity.id} stay "
-                "unhandled. Only the old creds can read it, and only until they expire",
+                f"the creds were replaced, and {what} in the inbox of {self._old.ctx.identity.id} "
+                "stay unhandled. Only the old creds can read it, and only until they expire",
             )
-
-    async def _stop_presence(self) -> None:
-        old = self._old
-        old.ctx.features = attrs.evolve(self._features, register_presence=False)
-        if conn := old.ctx.connections.conn:
-            await old.writer.say_goodbye(conn)
-
-    def _holds_dms(self) -> bool:
-        return bool(self._old.inbox.consumer.leases.held)
-
-    def has_expired(self) -> bool:
-        """Whether the old creds have. Any thread may ask."""
-        credential = self._old.ctx.credential
-        return credential is not None and credential.expired(time.time())
 
     async def _count_unsettled(self) -> None:
         """While the broker cannot be asked, the last count stands, and it is at least one."""
-        if not self._features.consume or self.has_expired():
+        if not self._old.ctx.features.consume or self.has_expired():
             self._unsettled = 0
             return
         self._unsettled = max(self._unsettled, 1)
@@ -196,7 +261,7 @@ class Succession:
             info = await self._old.inbox.consumer.check(conn)
             self._note_progress(info)
             count = info["num_pending"] + info["num_ack_pending"]
-            if info["ack_floor"]["stream_seq"] >= self._last_old_seq:
+            if info["ack_floor"]["stream_seq"] >= self.last_seq:
                 self._unsettled = 0
             elif count or not await self._may_be_behind(conn, info):
                 self._unsettled = count
@@ -204,15 +269,15 @@ class Succession:
     def _note_progress(self, info: Json) -> None:
         inbox = self._old.inbox
         is_alone = inbox.durable.ack_floor.saw_all(info["delivered"]["consumer_seq"])
-        unexplained = info["num_ack_pending"] - len(inbox.unacknowledged())
-        self._is_held_elsewhere = unexplained > 0 and not is_alone
+        held_by_others = info["num_ack_pending"] - len(inbox.unacknowledged())
+        self._sibling_may_hold_dm = held_by_others > 0 and not is_alone
         if info["ack_floor"]["stream_seq"] != self._ack_floor:
             self._ack_floor = info["ack_floor"]["stream_seq"]
-            self._progressed_at = monotonic()
+            self._ack_floor_moved_at = monotonic()
 
     async def _may_be_behind(self, conn: Connection, info: Json) -> bool:
-        """Whether the old inbox, which looks empty, may have yet to get DMs from its stream."""
-        if self._has_caught_up or not (self._reads_dms and self._old.inbox.durable.may_lag):
+        """Whether the inbox, which looks empty, may have yet to get DMs from its stream."""
+        if self._has_caught_up or not (self.reads_dms and self._old.inbox.durable.may_lag):
             return False
         barrier = await self._old.barriers.seq_for(conn, "succession")
         self._has_caught_up = info["delivered"]["stream_seq"] >= barrier

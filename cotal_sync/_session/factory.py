@@ -53,15 +53,6 @@ class SessionFactory:
     #: Replaces the session that has a lifecycle. It must not keep the endpoint alive.
     adopt: Callable[[Lifecycle, Credential], None]
 
-    def _card(self) -> Json:
-        """The card as peers see it. A handler from ``on_item`` or ``on_frame`` adds to its meta."""
-        card = self.config.card
-        for handler in self.registrations.handlers:
-            if card_meta := getattr(type(handler.function), "card_meta", None):
-                meta = card.get("meta", {}) | card_meta(handler.function, handler.threads)
-                return card | {"meta": meta}
-        return card
-
     def make(
         self,
         login: Login,
@@ -90,7 +81,9 @@ class SessionFactory:
             ctx.watches_creds_file = config.creds_path is not None
             ctx.rename(config.card["name"])
             ctx.inbox_position = position
-            row = self.own_row.source(self._card, ctx, config.environment)
+            # The loop must not keep the listeners alive, since they may refer to the endpoint.
+            card = partial(_card, config, weakref.ref(self.registrations))
+            row = self.own_row.source(card, ctx, config.environment)
             return Engine(ctx, source, row)
 
         def make_runner(weak: weakref.ref[Session]) -> EngineRunner:
@@ -105,6 +98,17 @@ class SessionFactory:
         session = Session(make_runner, self.registrations, store)
         scope.session = weakref.ref(session)
         return session
+
+
+def _card(config: Config, weak: weakref.ref[Registrations]) -> Json:
+    """The card as peers see it. A handler from ``on_item`` or ``on_frame`` adds to its meta."""
+    card = config.card
+    registrations = weak()
+    for handler in registrations.handlers if registrations else ():
+        if card_meta := getattr(type(handler.function), "card_meta", None):
+            meta = card.get("meta", {}) | card_meta(handler.function, handler.threads)
+            return card | {"meta": meta}
+    return card
 
 
 def _listeners_of(weak: weakref.ref[Session], event: str) -> tuple[Listener, ...]:

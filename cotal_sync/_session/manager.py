@@ -2,7 +2,7 @@
 
 An endpoint has one session at a time, which its first use opens. It gets another when it is
 started after a stop, when it is used in a forked child, and when its creds are minted again.
-Only in that last case do two overlap: see ``succession.py``.
+Only in that last case do two overlap: see ``_engine/succession.py``.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
 from cotal_sync._runtime.threads import Latch, may_wait, new_rlock
+from cotal_sync._session import succession
 from cotal_sync._session.factory import SessionFactory
 from cotal_sync._session.identity import IdentityProvider, Login, await_source, connecting_here
 from cotal_sync._session.session import Registrations, Session
-from cotal_sync._session.succession import Succession
 from cotal_sync._turns import report as turn_report
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import (
@@ -65,15 +65,16 @@ class SessionManager:
         self._logins.check_options()
 
     def _after_fork(self) -> None:
-        for session in filter(None, [*self._predecessors(), self._session]):
+        for session in filter(None, [*self._replaced, self._session]):
             session.runner.inherited = True
         self._reset()
 
     def _reset(self) -> None:
         """Be unused, with the same options, handlers and row."""
         self._session: Session | None = None
-        #: The changes of creds whose old session has not ended yet, oldest first.
-        self._successions: tuple[Succession, ...] = ()
+        #: The sessions that newer creds have replaced and that have not ended yet, oldest first.
+        #: Each has a latch that is set once its inbox is empty and its handlers have returned.
+        self._replaced: dict[Session, Latch] = {}
         #: Held to change the session, the registrations or the row. The loop never takes it.
         self.lock = new_rlock()
         self.lifecycle = Lifecycle()
@@ -157,9 +158,9 @@ class SessionManager:
         """The session that ``receive`` reads from: after a change of creds, first the old one."""
         self._has_received = True
         session = self.connected(deadline)
-        for succession in self._successions:
-            if not succession.drained.is_set:
-                return succession.old
+        for replaced, drained in self._replaced.items():
+            if not drained.is_set:
+                return replaced
         return session
 
     def _check_not_reentered(self) -> None:
@@ -236,47 +237,61 @@ class SessionManager:
 
     def adopt(self, lifecycle: Lifecycle, credential: Credential) -> None:
         """Replace the session that has this lifecycle. Returns once that session has ended."""
-        for earlier in self._successions:
-            earlier.drained.wait(math.inf)
+        for earlier in self._replaced.values():
+            earlier.wait(math.inf)
         login = self._logins.login_for(credential)
-        succession = self._make_successor(lifecycle, login)
-        try:
-            succession.start_successor()
-            self._switch_to_successor(succession, login)
-        except BaseException:
-            succession.abort()
-            raise
-        if lifecycle.stop_requested:  # By a signal, which takes no lock.
-            self._request_stop(STOP_TIMEOUT)
-        succession.new.emit("creds-adopted", dict(credential.claims))
-        try:
-            succession.drain(receives=self._has_received)
-        finally:
-            self._finish_succession(succession)
-
-    def _make_successor(self, lifecycle: Lifecycle, login: Login) -> Succession:
         old = self.running()
         if old is None or old.lifecycle is not lifecycle:
             raise stopped_error()
-        if lifecycle.peer:
+        new = self._make_successor(old, login)
+        drained = new.waits_for = Latch()
+
+        def switch() -> bool:
+            self._switch_to_successor(old, new, login, drained)
+            if lifecycle.stop_requested:  # By a signal, which takes no lock.
+                self._request_stop(STOP_TIMEOUT)
+            new.emit("creds-adopted", dict(credential.claims))
+            return self._has_received
+
+        def resume() -> None:
+            new.waits_for = None
+            drained.set()
+            with self.lock:
+                if old in self._replaced:
+                    self.share_handlers()
+
+        try:
+            succession.run(old, new, switch, resume)
+        finally:
+            if not drained.is_set:  # A failure or a stop came first.
+                resume()
+            if old not in self._replaced:
+                succession.stop(new)
+            else:
+                succession.retire(old, new)
+                with self.lock:
+                    self._replaced = {k: v for k, v in self._replaced.items() if k is not old}
+
+    def _make_successor(self, old: Session, login: Login) -> Session:
+        if old.lifecycle.peer:
             for handler in self.registrations.handlers:
                 self.check_can_handle(handler, login)
         position = InboxPosition()
         # With the same id a DM can be in both inboxes, and must be handled once.
         position.handled = self._inbox_position.handled
-        new = self._factory.make(login, Lifecycle(), position, predecessor=self._logins.known)
-        return Succession(old, new)
+        return self._factory.make(login, Lifecycle(), position, predecessor=self._logins.known)
 
-    def _switch_to_successor(self, succession: Succession, login: Login) -> None:
-        old = succession.old
-        new = succession.new
+    def _switch_to_successor(
+        self, old: Session, new: Session, login: Login, drained: Latch
+    ) -> None:
         with self.lock:
             if self._session is not old or old.lifecycle.stop_requested:
                 raise stopped_error()
             if old.lifecycle.peer != new.lifecycle.peer:
                 raise UsageError("the endpoint was started meanwhile; it will try again")
-            self._successions += (succession,)
-            succession.commit()
+            # The dict is replaced and never changed, since other threads read it with no lock.
+            self._replaced = self._replaced | {old: drained}
+            succession.link(old, new)
             new.rename(self.config.card["name"])  # It may have changed since the session was made.
             self._logins.known = login
             self._inbox_position = new.engine.ctx.inbox_position
@@ -284,20 +299,6 @@ class SessionManager:
             self.lifecycle = new.lifecycle
             new.runner.keep_alive = (self, new) if new.lifecycle.peer else None
             self.share_handlers()
-
-    def _finish_succession(self, succession: Succession) -> None:
-        try:
-            with self.lock:
-                self.share_handlers()
-            succession.retire()
-        finally:
-            with self.lock:
-                self._successions = tuple(
-                    each for each in self._successions if each is not succession
-                )
-
-    def _predecessors(self) -> list[Session]:
-        return [succession.old for succession in self._successions]
 
     # Handlers.
 
@@ -318,8 +319,8 @@ class SessionManager:
         if session is None or self.config.dm_only:
             return
         handlers = self.registrations.handlers
-        for succession in self._successions:
-            handlers = succession.handlers_to_run(handlers)
+        if not all(drained.is_set for drained in self._replaced.values()):
+            handlers = succession.channel_handlers(handlers)
         if starting or session.lifecycle.peer:
             session.post(session.engine.set_handlers, handlers, self.config.channels)
         elif not self._warned_of_idle_handlers and any(each.kind != "dm" for each in handlers):
@@ -412,7 +413,7 @@ class SessionManager:
             session = self._session
         if session is None or session.runner.stop_reported:
             return
-        stopping = [*self._predecessors(), session]
+        stopping = [*self._replaced, session]
         deadline = monotonic() + timeout
         for each in stopping:
             each.runner.begin_stop(timeout)
@@ -438,7 +439,7 @@ class SessionManager:
     def _request_stop(self, timeout: float) -> None:
         """Begin a stop with no lock and no wait, as a signal handler must."""
         self.lifecycle.request_stop()
-        for predecessor in self._predecessors():
+        for predecessor in self._replaced:
             predecessor.runner.begin_stop(timeout)
         if session := self.running():
             session.runner.begin_stop(timeout)

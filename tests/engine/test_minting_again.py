@@ -12,8 +12,9 @@ from cotal_sync._engine import succession
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.connection import credentials
 from cotal_sync._engine.presence import resolver
-from cotal_sync._rules import turn_ending
-from cotal_sync._session.succession import Succession
+from cotal_sync._nats.scope import poll
+from cotal_sync._session.manager import SessionManager
+from cotal_sync._turns import verdicts
 from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
@@ -36,6 +37,7 @@ RIGHTS = {"read": [">"], "post": [">"]}
 @pytest.fixture(autouse=True)
 def look_often(monkeypatch):
     monkeypatch.setattr(credentials, "_WATCH_INTERVAL", 0.1)
+    monkeypatch.setattr(succession, "_SETTLE_TIME", 0.3)
 
 
 def mint_again(mesh, creds, *, same_key=False, **rights):
@@ -56,7 +58,17 @@ def live_rows(onlooker, name):
 
 
 def is_retired(endpoint):
-    return not endpoint._sessions._successions
+    return not endpoint._sessions._replaced
+
+
+def is_drained(endpoint):
+    return all(drained.is_set for drained in endpoint._sessions._replaced.values())
+
+
+def before_the_switch(monkeypatch, action):
+    """Run an action once the successor has started, and before the endpoint's calls go to it."""
+    switch = SessionManager._switch_to_successor
+    monkeypatch.setattr(SessionManager, "_switch_to_successor", lambda *a: (action(), switch(*a)))
 
 
 @pytest.mark.parametrize("ending", ["drain", "stop"])
@@ -66,7 +78,8 @@ def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypa
     copies, posts, go = Seen(), Seen(), threading.Event()
     accept = ChannelDispatcher.accept
     monkeypatch.setattr(ChannelDispatcher, "accept", lambda *copy: copies(copy))
-    monkeypatch.setattr(Succession, "_repeat_standing_calls", lambda _: go.wait(PATIENCE))
+    pause = partial(poll, go.is_set, time.monotonic() + PATIENCE)
+    monkeypatch.setattr(succession, "_repeat_channel_changes", lambda *_: pause())
     desk = mesh.endpoint("desk", creds=creds)
     desk.on_channel("news", posts)
     adopted = listen(desk, "creds-adopted")
@@ -187,7 +200,7 @@ def test_a_question_that_is_open_gets_its_answer_and_later_ones_use_the_new_id(m
     assert (first.sender.id, second.sender.id) == (creds.id, fresh.id)
     second.reply("two")
     assert quick.result().text == "two"
-    eventually(lambda: web._sessions._successions[0].drained.is_set)
+    eventually(lambda: is_drained(web))
     first.reply("one")
     assert slow.result().text == "one"
     eventually(lambda: is_retired(web))
@@ -320,15 +333,13 @@ def test_a_retry_from_the_old_inbox_waits_its_turn_behind_a_new_dm(mesh, monkeyp
 def test_a_name_and_channels_that_change_while_the_successor_starts_are_kept(mesh, monkeypatch):
     creds = mesh.mint(**RIGHTS)
     desk = mesh.connect("desk", creds=creds, channels=["before"])
-    start_successor = Succession.start_successor
 
-    def start_and_change(self):
-        start_successor(self)
+    def change():
         desk.set_name("front")
         desk.join_channel("after")
         desk.leave_channel("before")
 
-    monkeypatch.setattr(Succession, "start_successor", start_and_change)
+    before_the_switch(monkeypatch, change)
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
     assert desk.multicast("news", "hi").message.sender.name == "front"
@@ -341,13 +352,11 @@ def test_a_successor_that_fails_late_gives_the_roster_row_back(mesh, monkeypatch
     desk = mesh.connect("desk", creds=creds)
     desk.on_dm(echo)
     warnings = listen(desk, "warning")
-    start_successor = Succession.start_successor
 
-    def start_and_fail(self):
-        start_successor(self)
+    def fail():
         raise CotalError("a late failure")
 
-    monkeypatch.setattr(Succession, "start_successor", start_and_fail)
+    before_the_switch(monkeypatch, fail)
     mint_again(mesh, creds, same_key=same_key)
     warnings.wait_for_code("renewal-failed")
     ann = mesh.connect("ann")
@@ -493,7 +502,7 @@ def test_conversations_go_on_across_it_with_an_open_turn_and_a_queued_one(mesh):
     asking = web.futures.ask("claude", "asked")
     eventually(running.replies)
     fresh = mint_again(mesh, creds)
-    eventually(lambda: web.id == fresh.id and web._sessions._successions[0].drained.is_set)
+    eventually(lambda: web.id == fresh.id and is_drained(web))
     go.set()
     assert running.result(PATIENCE).text == "answer to open"
     assert queued.result(PATIENCE).text == "answer to queued"
@@ -563,12 +572,12 @@ def is_idle(onlooker, name):
 def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(
     mesh, monkeypatch, tmp_path, same_key, seen
 ):
-    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 0.5)
+    monkeypatch.setattr(verdicts, "_STRANDED_AFTER", 0.5)
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
     web = mesh.endpoint("web", **options)
-    turn = web.conversation("claude", id="1").send("q")
+    turn = web.conversation("claude", id="1", marks=False).send("q")
     if seen:
         eventually(turn.replies)
     web.stop()
@@ -577,7 +586,7 @@ def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(
     script.go.set()
     eventually(lambda: is_idle(onlooker, "claude"))
     mint_again(mesh, creds, same_key=same_key)
-    chat = mesh.endpoint("web", **options).conversation("claude", id="1")
+    chat = mesh.endpoint("web", **options).conversation("claude", id="1", marks=False)
     with pytest.raises(PeerFailedError, match="minted again"):
         chat.turns[0].result(PATIENCE)
     assert texts_of(chat.turns[0].replies()) == seen
@@ -626,7 +635,7 @@ def test_an_ask_to_an_old_id_names_the_new_one(mesh):
 def test_an_answer_that_was_stored_before_a_mint_ends_its_turn(
     mesh, wire, monkeypatch, tmp_path, until
 ):
-    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 0.5)
+    monkeypatch.setattr(verdicts, "_STRANDED_AFTER", 0.5)
     bob = mesh.connect("bob")
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
@@ -643,7 +652,7 @@ def test_an_answer_that_was_stored_before_a_mint_ends_its_turn(
 
 @pytest.mark.parametrize("same_key", [False, True])
 def test_a_slow_handler_holds_up_no_turn(mesh, monkeypatch, tmp_path, same_key):
-    monkeypatch.setattr(turn_ending, "STRANDED_PATIENCE", 5)
+    monkeypatch.setattr(verdicts, "_STRANDED_AFTER", 5)
     finish, release, began = threading.Event(), threading.Event(), Seen()
 
     def answer_and_go_on(turn):
@@ -682,7 +691,7 @@ def test_a_turn_outlives_two_mints(mesh):
     for _ in range(2):
         fresh = mint_again(mesh, creds)
         eventually(lambda fresh=fresh: web.id == fresh.id)
-    eventually(lambda: all(each.drained.is_set for each in web._sessions._successions))
+    eventually(lambda: is_drained(web))
     time.sleep(1)  # A session with nothing to stay for would have left by now.
     question.reply("final")
     assert turn.result(PATIENCE).text == "final"
@@ -735,7 +744,7 @@ def test_a_sibling_that_died_with_a_dm_is_not_waited_for(mesh, wire, monkeypatch
     taken.wait()
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id)
-    eventually(lambda: all(each.drained.is_set for each in desk._sessions._successions))
+    eventually(lambda: is_drained(desk))
     if will_expire:
         eventually(lambda: not wire.api(f"CONSUMER.INFO.{old_inbox}")["num_pending"])
     assert desk.receive(PATIENCE).text == "unread"
