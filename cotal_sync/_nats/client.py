@@ -28,6 +28,7 @@ from cotal_sync._nats.frames import OnMessage
 from cotal_sync._nats.scope import mark_retrieved, poll, with_timeout
 from cotal_sync._nats.tls import Tls
 from cotal_sync._nats.transport import TLS_FIRST_HINT, DialledTransport, Server, Tcp
+from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync.errors import (
     AuthenticationError,
@@ -60,7 +61,7 @@ class Callbacks(NamedTuple):
     """Where a client passes what the broker sends."""
 
     #: The callback of each subscription, by its id.
-    routes: dict[str, OnMessage]
+    routes: dict[int, OnMessage]
     #: Hears of an exception in one of those callbacks.
     report: Callable[[BaseException], None]
     on_ping: Callable[[], None]
@@ -89,9 +90,14 @@ class _Parser(parser.Parser):
         },
     )
 
+    def __init__(self, client: Client) -> None:
+        super().__init__(client)
+        self._burst = burst_of()
+
     async def parse(self, data: bytes = b"") -> None:
         try:
-            await self._parse(data)
+            with self._burst:
+                await self._parse(data)
         except (ValueError, RecursionError, AttributeError) as error:
             # An INFO line that is no JSON object, or an -ERR line with no text.
             raise ProtocolError from error
@@ -134,7 +140,7 @@ class NatsClient(Client):
     async def _process_msg(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes | None
     ) -> None:
-        if route := self._callbacks.routes.get(str(sid)):
+        if route := self._callbacks.routes.get(sid):
             try:
                 # Latin-1 accepts any byte, and encodes back to the same byte.
                 route(subject.decode("latin-1"), reply.decode("latin-1"), headers or b"", data)

@@ -25,8 +25,9 @@ from cotal_sync._nats.frames import (
     status_text,
 )
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
-from cotal_sync._nats.scope import Scope, Timer, end_of_turn, mark_retrieved, with_timeout
+from cotal_sync._nats.scope import Scope, Timer, mark_retrieved, with_timeout
 from cotal_sync._nats.subjects import denied
+from cotal_sync._runtime.bursts import burst_of
 from cotal_sync.errors import (
     BrokerError,
     CotalError,
@@ -98,21 +99,22 @@ class Connection:
         self.problems: dict[str, CotalError] = {}
         #: Pulls that were given up, and that may still bring messages until they expire.
         self.expiring_pulls: set[asyncio.Future[None]] = set()
-        #: Who hears that a publish with no request behind it was refused, by subject.
+        #: By subject, the callback for a refused publish that was not a request.
         self.refusal_owners: dict[str, OnRefusal] = {}
         self._inbox = f"{inbox_prefix}.{os.urandom(8).hex()}"
         self._numbers = itertools.count(1)
-        self._routes: dict[str, OnMessage] = {}
+        self._routes: dict[int, OnMessage] = {}
         self._subscriptions: dict[str, tuple[str, OnRefusal | None]] = {}
         self._requests: dict[str, tuple[str, OnReply]] = {}
         self._pongs: deque[asyncio.Future[None]] = deque()
         self._on_close: list[Callable[[], object]] = []
-        #: For each subscription that the broker may yet refuse, the pong that will confirm it.
+        #: The subscriptions that the broker may yet refuse, each as the number of the pong that
+        #: will confirm it, and its id.
         self._unconfirmed: deque[tuple[int, str]] = deque()
         self._pongs_heard = 0
         self._keepalive = Keepalive(socket.transport)
         self._unwritten: list[bytes] = []
-        self._call_last = end_of_turn()
+        self._after_burst = burst_of().defer
         self._on_info(socket.transport.info)
         self._has_later_info = False
         socket.client.attach(
@@ -127,7 +129,7 @@ class Connection:
             )
         )
         self.subscribe(f"{self._inbox}.r.*", self._on_reply)
-        self._unconfirmed.clear()  # No limit refuses a connection's first subscription.
+        self._unconfirmed.clear()  # Every limit allows a connection one subscription.
         self.scope.every(_PING_INTERVAL, self._check_alive)
 
     @property
@@ -160,7 +162,7 @@ class Connection:
     def publish(
         self, subject: str, body: bytes = b"", reply: str = "", headers: bytes = b""
     ) -> None:
-        """Subjects are not checked here. On a closed connection this does nothing."""
+        """Queue a message. The subject is not checked, and a closed connection ignores the call."""
         route = f"{subject} {reply}" if reply else subject
         if headers:
             line = f"HPUB {route} {len(headers)} {len(headers) + len(body)}\r\n"
@@ -176,10 +178,11 @@ class Connection:
         queue: str = "",
     ) -> str:
         sid = str(next(self._numbers))
-        self._routes[sid] = on_message
+        self._routes[int(sid)] = on_message
         self._subscriptions[sid] = subject, on_refusal
         if self._unconfirmed and self._unconfirmed[-1][0] == self._next_pong():
-            # Some refusals name no subject. A ping between two subscriptions tells them apart.
+            # Some refusals name no subject. With a ping between two subscriptions, a refusal's
+            # place among the pongs shows which subscription it is for.
             self.flush()
         self._unconfirmed.append((self._next_pong(), sid))
         self._write(" ".join(filter(None, ("SUB", subject, queue, sid))).encode() + b"\r\n")
@@ -202,7 +205,7 @@ class Connection:
         return sid
 
     def unsubscribe(self, sid: str) -> None:
-        self._routes.pop(sid, None)
+        self._routes.pop(int(sid or 0), None)
         if self._subscriptions.pop(sid, None):
             self._write(f"UNSUB {sid}\r\n".encode())
 
@@ -211,11 +214,11 @@ class Connection:
         if self._subscriptions.pop(sid, None):
             self._write(f"UNSUB {sid}\r\n".encode())
         drained = self.flush()
-        drained.add_done_callback(lambda _: self._routes.pop(sid, None))
+        drained.add_done_callback(lambda _: self._routes.pop(int(sid or 0), None))
         return drained
 
     def flush(self) -> asyncio.Future[None]:
-        """Done once the broker has read everything written so far."""
+        """A future that is done once the broker has read everything written so far."""
         pong: asyncio.Future[None] = mark_retrieved(asyncio.get_running_loop().create_future())
         if self.closed:
             pong.set_exception(self._lost())
@@ -232,7 +235,7 @@ class Connection:
         return reply
 
     def expect(self, reply: str, subject: str, on_failure: Callable[[CotalError], None]) -> None:
-        """Hear of a refusal or a lost connection, for a request with its own reply inbox."""
+        """Call ``on_failure`` if a request with its own reply inbox is refused, or cut off."""
         self._requests[reply] = subject, cast(OnReply, on_failure)
 
     def forget(self, reply: str) -> None:
@@ -247,7 +250,7 @@ class Connection:
         reply_beneath: bool = False,
         headers: bytes = b"",
     ) -> asyncio.Future[Reply]:
-        """With ``reply_beneath``, the reply comes to ``<subject>.reply.<UUID>``."""
+        """Send a request. With ``reply_beneath``, its reply goes to ``<subject>.reply.<UUID>``."""
         self.check_open()
         answer: asyncio.Future[Reply] = mark_retrieved(asyncio.get_running_loop().create_future())
 
@@ -298,7 +301,11 @@ class Connection:
                 pong.set_exception(self._lost())
 
     def _give_up_after(self, timeout: float, give_up: Callable[[], None]) -> Timer:
-        """A reply may be queued behind a large snapshot, so any such backlog is read first."""
+        """Call ``give_up`` after a timeout.
+
+        If much has arrived meanwhile, the reply may be queued behind a large snapshot. The rest of
+        that backlog is then read first.
+        """
         transport = self.socket.transport
         received = transport.received
 
@@ -306,7 +313,7 @@ class Connection:
             if transport.received - received < BACKLOG:
                 give_up()
             else:
-                # The pong ends the backlog, but never comes if the link works only inwards.
+                # The pong marks the backlog's end. It never comes if only incoming traffic works.
                 drained = self.scope.task(with_timeout(_BACKLOG_WAIT, self.flush(), "the backlog"))
                 drained.add_done_callback(lambda _: give_up())
 
@@ -322,9 +329,9 @@ class Connection:
         return NotConnectedError(f"lost the broker at {self.socket.server.url}: {self.closed}")
 
     def _write(self, frame: bytes) -> None:
-        # The frames of one turn of the loop share a write.
+        # The frames of one burst share a write.
         if not self._unwritten:
-            self._call_last(self._write_out)
+            self._after_burst(self._write_out)
         self._unwritten.append(frame)
         if len(self._unwritten) >= _FRAMES_A_WRITE:
             self._write_out()
@@ -372,25 +379,25 @@ class Connection:
             self.lame_duck = True
             self.on_lame_duck()
 
-    def _on_error(self, words: str) -> None:
+    def _on_error(self, text: str) -> None:
         if self.closed:
             return
-        if refusal := _REFUSAL.search(words):
+        if refusal := _REFUSAL.search(text):
             self._on_refusal(refusal[1].lower() == "publish", refusal[2])
-        elif refusal := _REPLY_REFUSAL.search(words):
+        elif refusal := _REPLY_REFUSAL.search(text):
             request = self._requests.pop(refusal[1], None)
             (request[1] if request else self.scope.report)(denied("publish", refusal[1]))
-        elif _UNNAMED_REFUSAL.match(words):
-            self._on_unnamed_refusal(words)
-        elif words.lower() == "invalid publish subject":
-            self.scope.report(BrokerError(f"the broker dropped a message: {words!r}"))
+        elif _UNNAMED_REFUSAL.match(text):
+            self._on_unnamed_refusal(text)
+        elif text.lower() == "invalid publish subject":
+            self.scope.report(BrokerError(f"the broker dropped a message: {text!r}"))
         else:
             self.dismissed = True
-            self.close(f"it said {words[:200]!r}")
+            self.close(f"it said {text[:200]!r}")
 
-    def _on_unnamed_refusal(self, words: str) -> None:
+    def _on_unnamed_refusal(self, text: str) -> None:
         if not self._unconfirmed or self._unconfirmed[0][0] != self._pongs_heard:
-            self.scope.report(BrokerError(f"the broker said {words[:200]!r}"))
+            self.scope.report(BrokerError(f"the broker said {text[:200]!r}"))
             return
         _, sid = self._unconfirmed.popleft()
         if sid not in self._subscriptions:
@@ -398,7 +405,7 @@ class Connection:
         subject, on_refusal = self._subscriptions[sid]
         self.unsubscribe(sid)
         error = PermissionDeniedError(
-            f"the broker refused a subscription to {subject!r} ({words[:200]!r}); check its "
+            f"the broker refused a subscription to {subject!r} ({text[:200]!r}); check its "
             "max_subscriptions and the account's limit, or join fewer channels",
             operation="subscribe",
             subject=subject,

@@ -32,9 +32,9 @@ _SUBJECT_ROOM = 16 * 1024
 _PULL_TIME = 1.0
 
 _LIMIT = re.compile(r"Exceeded MaxRequest(Batch|Expires|MaxBytes) of (\d+)")
-_PASSING = ("Consumer Deleted", "Leadership Change", "Server Shutdown")
+_TRANSIENT_STATUSES = ("Consumer Deleted", "Leadership Change", "Server Shutdown")
 _LASTING_REFUSALS = 3
-_LONGEST_REST = 5.0
+_LONGEST_PAUSE = 5.0
 
 
 class _Inbox:
@@ -43,9 +43,9 @@ class _Inbox:
     def __init__(self, subject: str) -> None:
         self.subject = subject
         self.sid = ""
-        #: Set while its requests are left to expire, and done when they have.
+        #: A future while the inbox's requests are left to expire. It is done when they have.
         self.expired: asyncio.Future[None] | None = None
-        #: The messages that they may still bring, and those that they have brought meanwhile.
+        #: How many messages those requests may still bring, and the ones that they have brought.
         self.owed = 0
         self.held: list[tuple[Metadata, str, str, bytes, bytes]] = []
 
@@ -81,7 +81,7 @@ class Puller:
         self._inbox: _Inbox | None = None
         self._expiring: list[_Inbox] = []
         self._wanted = 0
-        #: Copies that the broker has been asked for and has not sent yet.
+        #: How many deliveries the broker has been asked for and has not sent yet.
         self.asked = 0
         self._asked_bytes = 0
         self._asked_at = 0.0
@@ -97,8 +97,8 @@ class Puller:
         self._expires = _EXPIRES_NS
         self._silent_beats = 0
         self._refusals = 0
-        self._rest_until = 0.0
-        self._rest = Timer(conn.scope, lambda: self.want(self._wanted))
+        self._pause_until = 0.0
+        self._pause = Timer(conn.scope, lambda: self.want(self._wanted))
         conn.refusal_owners[self._subject] = self._refused
         conn.scope.every(heartbeat, self._check_heartbeat)
 
@@ -112,9 +112,9 @@ class Puller:
         return self.asked > count and self.asked * self._typical_size < _MOST_PULL_BYTES
 
     def want(self, count: int) -> None:
-        """Ask for up to ``count`` more copies. Requests that are open already stay open."""
+        """Ask for up to ``count`` more deliveries. Requests that are open already stay open."""
         self._wanted = count = min(count, self._max_batch)
-        # Topping up at half saves requests, and an open one is enough to keep things moving.
+        # Messages keep coming while any request is open, so we save requests by topping up at half.
         if count > 0 and self.asked <= count // 2 and not self._long_request_open:
             self._ask(count - self.asked)
 
@@ -133,7 +133,7 @@ class Puller:
         self._long_request_open = False
 
     def touch(self) -> None:
-        """Count as activity without taking anything: no message fits into one byte."""
+        """Keep the consumer from expiring, with a request that no message is small enough for."""
         expires = min(self._expires, 10**8)
         request = {"batch": 1, "max_bytes": 1, "expires": expires}
         self._conn.request(self._subject, json.dumps(request).encode())
@@ -142,8 +142,8 @@ class Puller:
 
     def _ask(self, batch: int) -> None:
         now = monotonic()
-        if now < self._rest_until:
-            self._rest.at(self._rest_until)
+        if now < self._pause_until:
+            self._pause.at(self._pause_until)
             return
         if self._received_since_asking:
             self._busy_until = now + _BUSY_FOR
@@ -222,7 +222,7 @@ class Puller:
             self._wanted -= 1
         if self._refusals:
             self._forget_refusals()
-        # A request whose bytes are used up exactly ends without a word.
+        # The broker sends no status when a request's bytes are used up exactly.
         if self._asked_bytes > size:
             self._asked_bytes -= size
         elif self._asked_bytes:
@@ -247,7 +247,7 @@ class Puller:
             self._ask_afresh()
         elif status == 503:
             self._fail(nothing_listens(self._subject))
-        elif any(words in text for words in _PASSING):
+        elif any(phrase in text for phrase in _TRANSIENT_STATUSES):
             self._fail(BrokerError(f"the pull on {self._subject} ended: {text!r}"))
         else:
             remedy = "check the consumer's settings, and how many processes read it"
@@ -287,7 +287,11 @@ class Puller:
         )
 
     def _count_down(self, inbox: _Inbox, count: int) -> None:
-        """Messages are held to the end, or one that is handed back would come straight back."""
+        """Count messages off an expiring request, and pass on those that were held back.
+
+        They are held while nobody wants them, because one that the owner naks would be redelivered
+        to the same request at once.
+        """
         inbox.owed -= count
         expired = inbox.expired
         if expired and inbox.owed <= 0:
@@ -307,16 +311,16 @@ class Puller:
     # Trouble.
 
     def _check_heartbeat(self) -> None:
-        if self._refusals and monotonic() > self._rest_until + 2 * _LONGEST_REST:
+        if self._refusals and monotonic() > self._pause_until + 2 * _LONGEST_PAUSE:
             self._forget_refusals()  # Nobody has wanted a message since.
         self._silent_beats = self._silent_beats + 1 if self.asked else 0
         if self._silent_beats > 2 and not self._conn.congested:
             self._fail(CotalTimeoutError(f"the pull on {self._subject} missed two heartbeats"))
 
     def _refused(self, error: CotalError) -> None:
-        """The consumer will be found well, so asking again at once would only spin."""
+        """Pause before the next request. The consumer exists, so an immediate retry would spin."""
         self._refusals += 1
-        self._rest_until = monotonic() + min(_LONGEST_REST, 0.05 * 2 ** min(self._refusals, 16))
+        self._pause_until = monotonic() + min(_LONGEST_PAUSE, 0.05 * 2 ** min(self._refusals, 16))
         if self._refusals >= _LASTING_REFUSALS:
             self._conn.problems[self._subject] = error
         self._fail(error)

@@ -14,12 +14,6 @@ from cotal_sync.errors import CotalError, CotalTimeoutError
 T = TypeVar("T")
 
 
-def end_of_turn() -> Callable[[Callable[[], object]], object]:
-    """The running loop's cheapest way to defer a call until a burst of work is over."""
-    loop = asyncio.get_running_loop()
-    return getattr(loop, "call_last", loop.call_soon)
-
-
 class Timer:
     """One timer for many deadlines: it fires at the earliest time that it has been given."""
 
@@ -55,7 +49,7 @@ class Timer:
 
 
 class Scope:
-    """An owner of tasks and timers. ``report`` hears of any exception that nobody else will."""
+    """An owner of tasks and timers. ``report`` gets the exceptions that no caller awaits."""
 
     def __init__(self, report: Callable[[BaseException], None]) -> None:
         self.report = report
@@ -64,7 +58,7 @@ class Scope:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start work whose outcome the caller will look at."""
+        """Start a task whose result or exception the caller will read."""
         task = mark_retrieved(asyncio.create_task(work))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -73,7 +67,7 @@ class Scope:
         return task
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Start work in the background."""
+        """Start a background task, whose exception goes to ``report``."""
         task = self.task(work)
         task.add_done_callback(self._report_failure)
         return task
@@ -134,7 +128,7 @@ F = TypeVar("F", bound="asyncio.Future[Any]")
 
 
 def mark_retrieved(future: F) -> F:
-    """Keep asyncio from logging a failure that nobody was left to see."""
+    """Keep asyncio from logging the future's exception if its caller has stopped waiting."""
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
 
@@ -152,7 +146,7 @@ async def with_timeout(timeout: float, work: Awaitable[T], what: str) -> T:
 
 
 async def best_effort(work: Awaitable[object], deadline: float) -> None:
-    """Do a step of winding down, whose failure or lateness changes nothing."""
+    """Run a step of shutting down, and ignore its failure or its timeout."""
     with contextlib.suppress(CotalError):
         await with_timeout(deadline - monotonic(), work, "winding down")
 

@@ -56,23 +56,31 @@ class _PollSelector(selectors.SelectSelector):
     def __init__(self) -> None:
         super().__init__()
         self._poll = unpatched("select", "poll")()
+        #: The same keys as in ``get_map()``, which takes four calls to look one up.
+        self._keys: dict[int, selectors.SelectorKey] = {}
 
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
         key = super().register(fileobj, events, data)
         reading = select.POLLIN if events & selectors.EVENT_READ else 0
         writing = select.POLLOUT if events & selectors.EVENT_WRITE else 0
         self._poll.register(key.fd, reading | writing)
+        self._keys[key.fd] = key
         return key
 
     def unregister(self, fileobj: Any) -> selectors.SelectorKey:
         key = super().unregister(fileobj)
         self._poll.unregister(key.fd)
+        del self._keys[key.fd]
         return key
+
+    def modify(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        self.unregister(fileobj)
+        return self.register(fileobj, events, data)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         ready = []
         for fd, flags in self._poll.poll(None if timeout is None else 1000 * timeout):
-            key = self.get_map()[fd]
+            key = self._keys[fd]
             # An error or a hang-up wakes both the reader and the writer.
             reading = selectors.EVENT_READ if flags != select.POLLOUT else 0
             writing = selectors.EVENT_WRITE if flags != select.POLLIN else 0

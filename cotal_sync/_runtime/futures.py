@@ -25,12 +25,13 @@ T = TypeVar("T")
 MAX_PENDING = 10_000
 MAX_PENDING_BYTES = 64 * 1024 * 1024
 _CALLBACK_THREADS = 32
-_LOCK_PATIENCE = 0.1
+_LOCK_TIMEOUT = 0.1
 
 _log = logging.getLogger("cotal_sync")
 
 
 def _take(ticket: list[bool]) -> bool:
+    """True for only the first of several threads. A pop is atomic, and cheaper than a lock."""
     try:
         return ticket.pop()
     except IndexError:
@@ -47,7 +48,7 @@ class _Future(Future[T]):
         super().__init__()
         self._callback_threads = callbacks
         self._relay: Future[None] | None = None
-        #: Taken by whichever comes first: the start of the work, or cancel().
+        #: A ticket for ``_take``. Either the start of the work or cancel() gets it.
         self.unstarted = [True]
 
     def cancel(self) -> bool:
@@ -86,7 +87,7 @@ class _Future(Future[T]):
 
 
 class Promise(Generic[T]):
-    """The loop's side of a future."""
+    """What the loop holds to settle a future. The future's callbacks never run on the loop."""
 
     __slots__ = ("future", "size", "_pending", "_begun", "_unsettled")
 
@@ -98,7 +99,7 @@ class Promise(Generic[T]):
         self._unsettled = [True]
 
     def begin(self) -> bool:
-        """Rule out cancelling. False if that has happened already."""
+        """Make the future impossible to cancel. False if it has been cancelled already."""
         if not self._begun:
             self._begun = _take(self.future.unstarted)
             if not self._begun:
@@ -118,9 +119,10 @@ class Promise(Generic[T]):
         return True
 
     def _finish(self, setter: Callable[[Any], None], value: Any) -> None:
-        # A finalizer can interrupt a thread that holds the future's lock, and wait for the loop.
+        # A finalizer can interrupt a thread that holds the future's lock, and then wait for the
+        # loop. So the loop must not block on that lock, and Future has no public way to try it.
         condition = self.future._condition
-        if not condition.acquire(timeout=_LOCK_PATIENCE):
+        if not condition.acquire(timeout=_LOCK_TIMEOUT):
             start_real_thread("cotal-helper", lambda: self._set(setter, value))
             return
         try:

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from cotal_sync._runtime import logs, process
+from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
 from cotal_sync._runtime.threads import (
     Latch,
@@ -33,9 +34,11 @@ class Portal:
         self._logs = logs.new_log_queue()
         with logs.diverted_to(self._logs):
             self._loop = EventLoop()
+        self._burst = burst_of(self._loop)
         # The loop's callbacks would otherwise keep some caller's context variables for good.
         self._context = contextvars.Context()
-        # After Ctrl-C the thread may or may not be coming. Whoever takes this owns the loop.
+        # If Ctrl-C interrupts the start, the thread may or may not run. Whichever of the two
+        # threads takes this lock must close the loop.
         self._claim = new_lock()
         try:
             self._thread = start_real_thread("cotal-loop", self._run)
@@ -81,13 +84,14 @@ class Portal:
 
     def _run_calls(self) -> None:
         self._woken = False
-        # Only those here now, so that busy callers cannot keep the loop from its sockets.
-        for _ in range(len(self._calls)):
-            function, args = self._calls.popleft()
-            try:
-                function(*args)
-            except Exception:
-                _log.exception("a call on the loop thread failed")
+        # Only the calls that are queued now, so that busy callers cannot starve the sockets.
+        with self._burst:
+            for _ in range(len(self._calls)):
+                function, args = self._calls.popleft()
+                try:
+                    function(*args)
+                except Exception:
+                    _log.exception("a call on the loop thread failed")
 
     def _run(self) -> None:
         if not self._claim.acquire(blocking=False):

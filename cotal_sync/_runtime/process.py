@@ -1,4 +1,4 @@
-"""What everything that lives in this process does after a fork, and at exit."""
+"""Resets the library's objects in a forked child, and stops its endpoints at exit."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ExitHook(Protocol):
 
 
 _pid = os.getpid()
-# One for each process, since a lock that is inherited may be held.
+# One lock for each process id, since the parent's may have been held at the fork.
 _reset_locks: dict[int, threading.RLock] = {}
 _hooked_pid: int | None = None
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
@@ -91,7 +91,7 @@ def _run_exit_hooks() -> None:
 
 
 def _run_exit_hooks_last() -> None:
-    """multiprocessing finalises before it waits for the threads that are still at work."""
+    """Run the exit hooks after other threads have ended. multiprocessing finalises before that."""
     ours = threading.current_thread(), threading.main_thread()
     others = [other for other in threading.enumerate() if not (other.daemon or other in ours)]
     if not others:

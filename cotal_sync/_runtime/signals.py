@@ -11,14 +11,14 @@ from typing import Any
 
 _NUMBERS = (signal.SIGTERM, signal.SIGINT)
 
-#: The handlers that ours stand in for, while they do.
+#: The application's signal handlers, while ours are installed.
 _earlier: dict[signal.Signals, Any] = {}
 _forking = threading.local()
 
 
 @contextlib.contextmanager
 def on_first_signal(react: Callable[[], None]) -> Iterator[None]:
-    """Only the first signal is ours, so that a second one can end a stop that drags on.
+    """Call ``react`` at the first signal only, so that a second one can end a slow stop.
 
     ``react`` may interrupt any code, gevent's hub included, so it must neither wait nor raise.
     On any thread but the main one this does nothing: the signals belong to somebody else.
@@ -51,7 +51,7 @@ def _give_back() -> None:
 
 
 def _block_for_fork() -> None:
-    """A child would swallow a ``terminate()`` that came before it had its own handlers back."""
+    """Block signals during a fork, or our handler would swallow a child's early SIGTERM."""
     if _earlier:
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _NUMBERS)
 

@@ -41,10 +41,10 @@ worker_lock: ContextVar[threading.Condition | None] = ContextVar("cotal_worker_l
 
 
 def may_wait() -> bool:
-    """False where waiting for the loop would freeze it.
+    """Whether this thread can wait for the loop without causing a deadlock.
 
-    Only a finalizer gets there: the garbage collector runs one on any thread, between any two
-    of our lines.
+    It cannot if it is the loop thread, or holds a lock that the loop needs. Only a finalizer calls
+    us from there, since the garbage collector runs finalizers on any thread, at any line.
     """
     if this_thread.is_loop:
         return False
@@ -101,7 +101,7 @@ def _real_lock() -> OneShotLock:
 
 
 class ThreadBackend:
-    """The application's side of the process, as seen from the thread that made this."""
+    """Starts the threads that run users' code. Under gevent they are greenlets of its maker."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -193,7 +193,11 @@ _LONGEST_WAIT = 3600.0
 
 
 class Waiter(Generic[T]):
-    """One result, for the thread that made this. Settling reports whether it was taken."""
+    """One result, which the thread that made the waiter waits for.
+
+    ``succeed`` and ``fail`` return False if that thread has given up, so a result that races a
+    timeout is never lost.
+    """
 
     __slots__ = ("_settled", "_ticket", "_value", "_error")
 
@@ -284,7 +288,7 @@ class Latch:
 
 
 class BackgroundCall(Generic[T]):
-    """A call on a thread of its own, so that its callers can keep deadlines that it ignores."""
+    """A call on a thread of its own, so that a caller can stop waiting for it at a deadline."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self.began = monotonic()

@@ -18,10 +18,10 @@ from cotal_sync._runtime.threads import GRACE, Latch
 from cotal_sync._session.workers import Workers
 
 #: At the interpreter's exit, the longest wait for the next send to be stored.
-_EXIT_PATIENCE = 2.5
+_EXIT_TIMEOUT = 2.5
 # An engine may overrun its stop by this much, to close its sockets.
 _CLOSING = 0.25
-_LOG_PATIENCE = 0.5
+_LOG_TIMEOUT = 0.5
 
 _log = logging.getLogger("cotal_sync")
 
@@ -57,7 +57,7 @@ class EngineRunner:
         process.call_at_exit(self)
 
     def begin_stop(self, timeout: float, *, exiting: bool = False) -> None:
-        """This takes no lock and never waits, so a signal handler may call it."""
+        """Start the stop. This takes no lock and never waits, so a signal handler may call it."""
         self._lifecycle.request_stop(exiting=exiting)
         self.post(self._stop_on_loop, timeout, exiting)
 
@@ -67,7 +67,7 @@ class EngineRunner:
             self._join_threads(max(0.05, min(GRACE, deadline - monotonic())))
 
     def await_stop_until(self, deadline: float) -> None:
-        """Like ``await_stop``, for a caller that has no grace to give. The stop goes on alone."""
+        """Like ``await_stop``, but never past the deadline. The stop may end later."""
         if self.closed.wait(deadline):
             self.workers.join(deadline)
             if self._ends_loop:
@@ -88,19 +88,19 @@ class EngineRunner:
 
     def begin_exit(self) -> None:
         # A log handler may have records left to send through this endpoint.
-        logs.flush(monotonic() + _LOG_PATIENCE)
+        logs.flush(monotonic() + _LOG_TIMEOUT)
         self.workers.events.muted = True
         self._exit_began = monotonic()
-        self.begin_stop(_EXIT_PATIENCE - _CLOSING, exiting=True)
+        self.begin_stop(_EXIT_TIMEOUT - _CLOSING, exiting=True)
 
     def await_exit(self) -> None:
         counts = self.engine.ctx.counts
         sent = counts["sent"]
-        deadline = self._exit_began + _EXIT_PATIENCE
+        deadline = self._exit_began + _EXIT_TIMEOUT
         while not self.closed.wait(monotonic() + 0.05):
             if counts["sent"] > sent:
                 sent = counts["sent"]
-                deadline = monotonic() + _EXIT_PATIENCE
+                deadline = monotonic() + _EXIT_TIMEOUT
             elif monotonic() >= deadline:
                 break
         else:
@@ -113,15 +113,16 @@ class EngineRunner:
                 counts["unflushed"],
             )
 
-    def _join_threads(self, patience: float) -> None:
-        self.workers.join(monotonic() + patience)
+    def _join_threads(self, timeout: float) -> None:
+        self.workers.join(monotonic() + timeout)
         if self._ends_loop:
             self._portal.join(monotonic() + GRACE)
 
     def _stop_on_loop(self, timeout: float, exiting: bool) -> None:
         deadline = monotonic() + timeout
         if earlier := self._stop_task:
-            # A patient stop would be cut off by the exit before it had said goodbye.
+            # The interpreter would exit before a stop with a long timeout had said goodbye, so
+            # that stop is replaced by a quick one.
             if not (exiting and deadline < self._stop_deadline and earlier.cancel()):
                 return
             earlier.remove_done_callback(self._finish)

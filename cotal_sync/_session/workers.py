@@ -19,7 +19,7 @@ from cotal_sync.errors import CotalError, CotalWarning
 
 T = TypeVar("T")
 
-# A call that hangs keeps its thread, and the next try needs another.
+# A credential source that hangs keeps its thread, so each retry needs another thread.
 _HELPER_THREADS = 32
 _THREAD_RETRY = 0.25
 

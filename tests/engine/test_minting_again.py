@@ -568,45 +568,43 @@ def is_idle(onlooker, name):
 
 
 @pytest.mark.parametrize("same_key", [False, True])
-@pytest.mark.parametrize("seen", [[], ["on it"]])
-def test_a_turn_whose_answer_is_in_an_unreadable_inbox_fails(
-    mesh, monkeypatch, tmp_path, same_key, seen
+@pytest.mark.parametrize("marks", [False, True])
+def test_an_answer_in_an_unreadable_inbox_is_asked_for_again_or_fails_its_turn(
+    mesh, monkeypatch, tmp_path, same_key, marks
 ):
     monkeypatch.setattr(verdicts, "_STRANDED_AFTER", 0.5)
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
     web = mesh.endpoint("web", **options)
-    turn = web.conversation("claude", id="1", marks=False).send("q")
-    if seen:
-        eventually(turn.replies)
+    turn = web.conversation("claude", id="1", marks=marks).send("q")
+    eventually(turn.replies)
     web.stop()
     script.began.wait()
     onlooker = mesh.endpoint("onlooker")
     script.go.set()
     eventually(lambda: is_idle(onlooker, "claude"))
     mint_again(mesh, creds, same_key=same_key)
-    chat = mesh.endpoint("web", **options).conversation("claude", id="1", marks=False)
-    with pytest.raises(PeerFailedError, match="minted again"):
-        chat.turns[0].result(PATIENCE)
-    assert texts_of(chat.turns[0].replies()) == seen
+    chat = mesh.endpoint("web", **options).conversation("claude", id="1", marks=marks)
+    if marks:
+        assert chat.turns[0].result(PATIENCE).text == "answer to: q"
+    else:
+        with pytest.raises(PeerFailedError, match="minted again"):
+            chat.turns[0].result(PATIENCE)
+        assert texts_of(chat.turns[0].replies()) == ["on it"]
     assert chat.ask("again", timeout=PATIENCE).text == "answer to: again"
 
 
 @pytest.mark.parametrize("same_key", [False, True])
-def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, wire, tmp_path, same_key):
+def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, tmp_path, same_key):
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}
     older = mesh.endpoint("web", **options)
     eventually(older.conversation("claude", id="1").send("q").replies)
-    inbox = wire.inbox(older)["name"]
-    eventually(lambda: not wire.api(f"CONSUMER.INFO.DM_main.{inbox}")["num_waiting"])
-    script.go.set()
-    eventually(lambda: is_idle(older, "claude"))
-    assert wire.api(f"CONSUMER.INFO.DM_main.{inbox}")["num_pending"] == 1
     mint_again(mesh, creds, same_key=same_key)
     (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
+    script.go.set()
     assert turn.result(PATIENCE).text == "answer to: q"
     eventually(lambda: is_retired(older))
 

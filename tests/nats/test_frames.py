@@ -32,7 +32,7 @@ def read(chunks, route=None):
     async def parse():
         client = NatsClient(None)
         ping, pong = (partial(seen.append, line) for line in ("PING", "PONG"))
-        routes = {"1": route or record, "7": lambda *_: seen.append("misrouted")}
+        routes = {1: route or record, 7: lambda *_: seen.append("misrouted")}
         client.attach(Callbacks(routes, seen.append, ping, pong, *[seen.append] * 3))
         for chunk in chunks:
             await client.parser.parse(chunk)

@@ -22,7 +22,7 @@ Source = Callable[[], Credential]
 
 SOURCE_TIMEOUT = 35.0
 # The first credential has only just come from the source, so asking again at once is no use.
-_FIRST_REST = 0.25
+_FIRST_PAUSE = 0.25
 _WATCH_INTERVAL = 2.0
 #: Seconds before a creds file that did not work is tried again, unless it changes.
 _SAME_FILE_INTERVAL = 15.0
@@ -41,20 +41,20 @@ def _expiry(credential: Credential) -> str:
 
 
 class CredentialRefresher:
-    """The keeper of an endpoint's credential, which fetches a successor before it expires."""
+    """Holds an endpoint's credential, and fetches the next one before it expires."""
 
     def __init__(self, ctx: Context, source: Source | None) -> None:
         self._ctx = ctx
         self._tls = Tls(ctx.settings.connect_options.tls)
         self._source = source
-        #: A successor that has been fetched, and not yet accepted by a broker.
+        #: A newer credential that has been fetched, and not yet accepted by a broker.
         self._next: Credential | None = None
         self._fetching: asyncio.Task[None] | None = None
         self._adopting: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
         self.failure: CotalError | None = None
-        self._suspect = False
-        self._not_before = time.time() + _FIRST_REST
+        self._was_refused = False
+        self._not_before = time.time() + _FIRST_PAUSE
         self._rate_limited_until = 0.0
         self._due = self._due_time()
         self._rescheduled = Condition()
@@ -69,18 +69,21 @@ class CredentialRefresher:
         current = self._ctx.credential
         if current is None:
             return None
-        # From the first dial, since a new mint is also the remedy for creds that never connect.
+        # The file is watched from the first dial, since minting again also fixes creds that
+        # have never connected.
         if self._ctx.watches_creds_file and self._watching is None:
             self._watching = self._ctx.scope.spawn(self._watch_file())
         now = time.time()
         if self._next and self._next.expired(now):
             self._next = None
-        wanted = not self._next and now >= self._not_before and (self._suspect or now >= self._due)
+        wanted = (
+            not self._next and now >= self._not_before and (self._was_refused or now >= self._due)
+        )
         if self._source and (refetch or wanted) and now >= self._rate_limited_until:
             fetching = self._fetch_once()
             # A slow source must not hold up a reconnect that the present credential can make.
-            patience = None if refetch or self._suspect or current.expired(now) else 0.5
-            await asyncio.wait([fetching], timeout=patience)
+            timeout = None if refetch or self._was_refused or current.expired(now) else 0.5
+            await asyncio.wait([fetching], timeout=timeout)
         return self._next or self.unexpired()
 
     def unexpired(self) -> Credential | None:
@@ -111,7 +114,7 @@ class CredentialRefresher:
         return Login(name, self._tls, token=token, jwt=signer.jwt, sign=sign)
 
     def accepted(self, credential: Credential | None) -> None:
-        self._suspect = False
+        self._was_refused = False
         if credential is not None and credential is not self._ctx.credential:
             self._ctx.credential = credential
             self._next = None
@@ -124,7 +127,7 @@ class CredentialRefresher:
             self._next = None
             self._failed(error)
         else:
-            self._suspect = True
+            self._was_refused = True
 
     def _schedule(self, due: float) -> None:
         self._due = due
@@ -166,7 +169,7 @@ class CredentialRefresher:
         return f". It is to expire at {_expiry(credential)}{remedy}"
 
     async def _watch_file(self) -> None:
-        """A file can be minted again at any time, long before its creds are due."""
+        """Poll the creds file, which can be minted again long before its creds are due."""
         assert self._source and self._ctx.credential
         tried = None
         retry_at = 0.0
@@ -183,9 +186,7 @@ class CredentialRefresher:
                     self.failure = None
             elif fetched.jwt != tried or time.monotonic() >= retry_at:
                 if fetched.jwt != tried:
-                    self.failure = (
-                        None  # So that what is wrong with this mint gets its own warning.
-                    )
+                    self.failure = None  # A fault in the new file then gets its own warning.
                 tried = fetched.jwt
                 retry_at = time.monotonic() + _SAME_FILE_INTERVAL
                 await self._renew()
@@ -197,7 +198,7 @@ class CredentialRefresher:
             try:
                 await self._ctx.connections.replace(renewing=True)
             except CotalError as error:
-                if self._next:  # Otherwise the broker has ruled on it, one way or the other.
+                if self._next:  # Otherwise a broker has accepted or refused the credential.
                     self._failed(error)
 
     def _fetch_once(self) -> asyncio.Task[None]:
@@ -208,7 +209,7 @@ class CredentialRefresher:
     async def _fetch(self) -> None:
         assert self._source and self._ctx.credential
         if self._adopting:
-            self._hold_off()
+            self._delay_next_fetch()
             return
         try:
             fetching = self._ctx.host.offload(self._source)
@@ -221,12 +222,12 @@ class CredentialRefresher:
                 raise CredentialError("the file or function still gives the old credential")
             else:
                 self.failure = None
-                self._hold_off()
+                self._delay_next_fetch()
         except CotalError as error:
             self._failed(error)
 
     def _take(self, fetched: Credential) -> None:
-        """Renew with it if it has our identity. Creds with another need a new session."""
+        """Renew with a credential that has our identity. Any other needs a new session."""
         try:
             check_successor(self._ctx.identity, fetched, self._ctx.space)
         except CredentialError:
@@ -250,11 +251,11 @@ class CredentialRefresher:
             self._ctx.warn("renewal-failed", problem)
         self.failure = error
         self._rate_limited_until = time.time() + (getattr(error, "retry_after", None) or 0)
-        self._hold_off()
+        self._delay_next_fetch()
 
-    def _hold_off(self) -> None:
+    def _delay_next_fetch(self) -> None:
         assert self._ctx.credential
         now = time.time()
-        remaining = 0 if self._suspect else (self._ctx.credential.expires_at or now) - now
+        remaining = 0 if self._was_refused else (self._ctx.credential.expires_at or now) - now
         delay = backoff.renewal_retry_delay(remaining, random.random())
         self._not_before = max(now + delay, self._rate_limited_until)

@@ -14,7 +14,7 @@ _SHORTEST_TRY = 2.0
 
 
 class Dialer:
-    """The list of brokers to try, and the login to the first that accepts us."""
+    """Tries the known brokers in order, and logs in to the first that accepts us."""
 
     def __init__(self, ctx: Context, refresher: CredentialRefresher) -> None:
         self._ctx = ctx
@@ -58,14 +58,14 @@ class Dialer:
             else:
                 self._refresher.accepted(credential)
                 return conn
-        # A broker that answered and said no tells more than one that was not there.
-        telling = min(errors, key=lambda error: isinstance(error, BrokerUnreachableError))
-        if isinstance(telling, AuthenticationError):
-            self._refresher.refused(credential, telling)
+        # A refusal is more useful to report than a broker that could not be reached.
+        best_error = min(errors, key=lambda error: isinstance(error, BrokerUnreachableError))
+        if isinstance(best_error, AuthenticationError):
+            self._refresher.refused(credential, best_error)
             if credential is not self._ctx.credential and not self._ctx.connections.conn:
-                # A bad successor must not prolong an outage that its predecessor can end.
+                # The newer credential was refused, but the current one may still end the outage.
                 return await self._log_in(self._refresher.unexpired(), budget)
-        raise telling
+        raise best_error
 
     async def _open(self, server: Server, login: Login, timeout: float) -> Connection:
         socket = Socket(server, login)

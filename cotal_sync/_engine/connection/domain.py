@@ -11,12 +11,15 @@ from cotal_sync._nats.connection import Connection, Reply
 from cotal_sync.errors import BrokerError, CotalError
 
 _PROBE_WAIT = 2.0
-# Any stream that hears this refuses it, and so shows itself without storing anything.
+# Every stream refuses a message with this header, so an answer proves that a stream exists.
 _NEVER_STORED = b"NATS/1.0\r\nNats-Expected-Stream: none\r\n\r\n"
 
 
 async def check_domain(ctx: Context, conn: Connection) -> None:
-    """Without this, an open mesh would get a second set of streams, in which it sees nobody."""
+    """Raise if the space lives in another JetStream domain than this broker's.
+
+    On an open mesh the endpoint would otherwise create a second set of streams, and see no peers.
+    """
     domain = conn.info.get("domain")
     info = subjects.stream_info(ctx.space.stream("CHAT"))
     if not domain or ctx.exclusions()(info):
@@ -45,12 +48,12 @@ async def _cluster_has_space(ctx: Context, conn: Connection) -> bool:
 
 
 async def _is_here(ctx: Context, conn: Connection) -> bool:
-    """Another endpoint may be creating the streams in this domain at the same moment."""
+    """Whether this domain has the space now. Another endpoint may just have created it."""
     return bool(await jetstream.find(conn, subjects.stream_info(ctx.space.stream("DLV"))))
 
 
 async def _is_stored_somewhere(ctx: Context, conn: Connection) -> bool:
-    """Messages cross a leaf connection, though JetStream's API does not."""
+    """Whether any domain has the space. Messages cross a leaf connection, and API calls do not."""
     answer: asyncio.Future[Reply | CotalError] = asyncio.get_running_loop().create_future()
     inbox = conn.send(f"{ctx.space.root}.dlv.probe", b"", _NEVER_STORED, answer.set_result)
     try:

@@ -37,7 +37,8 @@ _REDIAL_BUDGET = 5.0
 _LONGEST_DIAL = 120.0
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
-# A connection that the broker ends with an error sooner than this will likely meet it again.
+# If the broker ends a connection with an error sooner than this, it will probably do the same to
+# the next connection, so the redials slow down.
 _STEADY_AFTER = 10.0
 _MOVE_AGAIN_AFTER = 1.0
 _BIND_AGAIN_AFTER = 0.5
@@ -60,7 +61,7 @@ class Binder(Protocol):
 
 
 class _Request(NamedTuple):
-    """A caller's wish to have the connection replaced."""
+    """A caller's request for a new connection."""
 
     done: asyncio.Future[None]
     refetch: bool
@@ -86,11 +87,11 @@ class ConnectionManager:
         self._task: asyncio.Task[None] | None = None
         self._requests: list[_Request] = []
         self._changed = Condition()
-        self._verdicts = 0
-        self._nudged = False
+        self._times_given_up = 0
+        self._redial_now = False
         self._down_since = 0.0
         self._up_since = 0.0
-        self._dismissals = 0
+        self._early_errors = 0
         #: Whether the latest dial reached a node of a cluster.
         self._in_cluster = False
 
@@ -103,18 +104,18 @@ class ConnectionManager:
         return "connecting" if self._task else "idle"
 
     def need(self) -> None:
-        """Somebody is waiting for a connection."""
+        """Start dialling, since a caller is waiting for a connection."""
         if self._task is None:
             self._task = self._ctx.scope.spawn(self._run())
         elif self.last_error and self._is_final(self.last_error):
-            self._nudged = True
+            self._redial_now = True
             self._changed.notify_all()
 
     async def connection(self) -> Connection:
         if self.conn is None:
-            verdicts = self._verdicts
+            given_up = self._times_given_up
             self.need()
-            await self._changed.wait_for(lambda: self.conn or self._verdicts != verdicts)
+            await self._changed.wait_for(lambda: self.conn or self._times_given_up != given_up)
         if self.conn is None:
             raise copy.copy(self.last_error or self.not_connected())
         return self.conn
@@ -146,7 +147,7 @@ class ConnectionManager:
         return silent(", ".join(self._ctx.settings.connect_options.servers))
 
     async def retrying(self, operation: Callable[[Connection], Awaitable[T]]) -> T:
-        """Repeat a harmless operation through outages. The caller's deadline ends this."""
+        """Retry an idempotent operation through outages, until the caller's deadline cancels it."""
         while True:
             conn = await self.connection()
             try:
@@ -175,7 +176,7 @@ class ConnectionManager:
         while True:
             requests = self._requests
             self._requests = []
-            error = await self._outlast_election(requests)
+            error = await self._attempt_through_election(requests)
             giving_up = error is not None and not self._is_outage(error)
             if giving_up:
                 requests = requests + self._requests
@@ -193,8 +194,11 @@ class ConnectionManager:
                 return
             await self._pause(failed=error is not None)
 
-    async def _outlast_election(self, requests: list[_Request]) -> CotalError | None:
-        """A caller is given the error, so one that a cluster will soon mend is tried past."""
+    async def _attempt_through_election(self, requests: list[_Request]) -> CotalError | None:
+        """Try to connect, and retry transient cluster errors until the connect timeout.
+
+        Otherwise a leader election would fail the ``start()`` or ``reconnect()`` that is waiting.
+        """
         awaited = bool(requests) or not self.ever_connected
         deadline = monotonic() + self._first_budget
         error = await self._attempt(requests)
@@ -264,7 +268,7 @@ class ConnectionManager:
     async def _move_away(self, conn: Connection) -> None:
         """Leave a broker that is shutting down, while the connection can still be wound down."""
         while conn is self.conn:
-            with contextlib.suppress(CotalError):  # No other node will have us yet.
+            with contextlib.suppress(CotalError):  # No other node accepts us yet.
                 await self.replace(renewing=True)
             await asyncio.sleep(_MOVE_AGAIN_AFTER)
 
@@ -283,7 +287,7 @@ class ConnectionManager:
         self._dialer.learn_from(conn)
         if conn is self.conn:
             early = conn.dismissed and monotonic() - self._up_since < _STEADY_AFTER
-            self._dismissals = self._dismissals + 1 if early else 0
+            self._early_errors = self._early_errors + 1 if early else 0
             self._mark_down(conn)
             self.last_error = NotConnectedError(f"lost {conn.socket.server.url}: {conn.closed}")
 
@@ -291,12 +295,12 @@ class ConnectionManager:
         self._ctx.host.emit(event, ConnectionEvent(connected, conn.socket.server.url))
 
     def _failed(self, error: CotalError) -> None:
-        news = type(error) is not type(self.last_error)
+        is_new_kind = type(error) is not type(self.last_error)
         self.last_error = error
-        if self.ever_connected and news:
+        if self.ever_connected and is_new_kind:
             (self._ctx.error if self._is_final(error) else self._ctx.warning)(error)
         if not self._is_outage(error) or self._is_final(error):
-            self._verdicts += 1
+            self._times_given_up += 1
             self._binder.give_up(error)
             self._changed.notify_all()
 
@@ -308,22 +312,25 @@ class ConnectionManager:
         return self._ctx.knows_mesh and (is_away or is_transient(error))
 
     def _is_final(self, error: CotalError) -> bool:
-        """Whether only the user can mend it. A good bearer is refused while its issuer is down."""
+        """Whether only the user can fix an error.
+
+        A refused bearer does not count, since a valid one is refused while its issuer is down.
+        """
         bearer = self._ctx.settings.connect_options.sentinel is not None
         return isinstance(error, CredentialExpiredError if bearer else AuthenticationError)
 
     async def _pause(self, *, failed: bool) -> None:
         if self.conn or not failed:
             await self._changed.wait_for(lambda: self._requests or not self.conn)
-            if self._dismissals > 1 and not self._requests:
-                delay = min(_LONGEST_PAUSE, _SHORTEST_PAUSE * 2 ** min(self._dismissals, 16))
+            if self._early_errors > 1 and not self._requests:
+                delay = min(_LONGEST_PAUSE, _SHORTEST_PAUSE * 2 ** min(self._early_errors, 16))
                 await self._changed.wait_for(lambda: self._requests, delay)
             # The first redial is immediate, unless connections are dying as soon as they are made.
             if self._requests or monotonic() - self._up_since > _SHORTEST_PAUSE:
                 return
-        self._nudged = False
+        self._redial_now = False
         delay = redial_delay(monotonic() - self._down_since, random.random())
         await asyncio.sleep(_SHORTEST_PAUSE)
         await self._changed.wait_for(
-            lambda: self._requests or self._nudged, delay - _SHORTEST_PAUSE
+            lambda: self._requests or self._redial_now, delay - _SHORTEST_PAUSE
         )

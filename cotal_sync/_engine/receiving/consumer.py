@@ -15,8 +15,9 @@ from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
 from cotal_sync._nats.connection import Connection, Metadata
 from cotal_sync._nats.jetstream import check_leader, is_clustered, is_transient
 from cotal_sync._nats.pull import Puller
-from cotal_sync._nats.scope import Timer, end_of_turn
+from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.backoff import redial_delay
+from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
 from cotal_sync.errors import CotalError
@@ -223,7 +224,7 @@ class PullConsumer:
     def attach(self, conn: Connection) -> None:
         """Use this connection, and look for the consumer once there is any demand."""
         self._conn = conn
-        self._call_last = end_of_turn()
+        self._after_burst = burst_of().defer
         self._found = False
         self._puller = Puller(
             conn, self.stream, self.name, self._on_message, self._lost, _HEARTBEAT
@@ -282,7 +283,7 @@ class PullConsumer:
             self._review.after(self._linger)
         else:
             self._refresh_due = True
-            self._call_last(self._pull)
+            self._after_burst(self._pull)
 
     def recover(self) -> None:
         if self._conn and (self._recovery is None or self._recovery.done()):

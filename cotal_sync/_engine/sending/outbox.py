@@ -35,10 +35,11 @@ from cotal_sync.errors import (
 )
 from cotal_sync.types import MessageKind
 
-# What has been written cannot be called back at its deadline, so only so much is written ahead.
+# A message that has been written cannot be withdrawn at its deadline, so the window of written
+# but unconfirmed messages is limited.
 _MAX_IN_FLIGHT = 1024
 _MAX_IN_FLIGHT_BYTES = 8 * 1024 * 1024
-# Pings, acks and heartbeats wait behind it too, so it is about what the link takes in this time.
+# Pings, acks and heartbeats queue behind the window, so it holds about this many seconds of data.
 _QUEUE_TIME = 1.0
 _FIRST_WINDOW = 64 * 1024
 _RETRY_AFTER = 0.2
@@ -98,7 +99,7 @@ class Outgoing:
         self.sender = ""
         #: Whether it must wait until the roster says what kind of peer it is for.
         self.needs_roster = False
-        #: When a try was made that the broker may have stored, or shown to a channel's members.
+        #: The time of the first write that the broker may have stored, or shown to members.
         self.unsure_since: float | None = None
 
     def fail(self, error: CotalError) -> None:
@@ -112,17 +113,23 @@ class Outgoing:
 
 
 class _Stall:
-    """A stream that is not storing messages. Its own wait here, so that other streams' go on."""
+    """A stream that is not storing messages. They wait here, and do not hold up other streams."""
 
     def __init__(self, why: CotalError, unanswered: set[Outgoing]) -> None:
         self.why = why
-        #: Written already. Only once these are settled is the oldest of the rest tried, alone.
+        #: The messages that were written already. Once they are settled, the oldest waiting
+        #: message is written alone, as a probe.
         self.unanswered = unanswered
         self.waiting: list[Outgoing] = []
 
 
 class Outbox:
-    """The messages that are waiting to be written, or for the broker's receipt."""
+    """The messages that are waiting to be written, or for the broker's receipt.
+
+    For example, A and B are written and the connection drops. Both return to the queue, in order,
+    and are written again with the same ids, so the broker stores each only once. If B's deadline
+    passes first, B fails with ``OutcomeUnknownError``, since the broker may have stored it.
+    """
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -176,7 +183,7 @@ class Outbox:
 
     def fail_all(self, error: CotalError) -> None:
         for message in list(self._in_flight):
-            self._write_off(message).fail(copy.copy(error))
+            self._stop_awaiting(message).fail(copy.copy(error))
         for kind in list(self._stalls):
             self._end_stall(kind)
         while self._waiting:
@@ -208,7 +215,7 @@ class Outbox:
                 self._write(conn, message)
 
     def _only_stalled_in_flight(self) -> bool:
-        """A large message that its stream does not answer must not use up the others' window."""
+        """Whether only stalled streams fill the window. They must not block the other streams."""
         return len(self._in_flight) == sum(len(stall.unanswered) for stall in self._stalls.values())
 
     def _write(self, conn: Connection, message: Outgoing) -> None:
@@ -220,7 +227,7 @@ class Outbox:
         elif now >= message.deadline:
             message.fail(self.overdue(message.route.kind))
         elif message.unsure_since and now - message.unsure_since > DUPLICATE_WINDOW - 5:
-            message.fail(_forgotten())
+            message.fail(_past_duplicate_window())
         elif message.outcome.begin():
             message.written_at = now
             on_reply = partial(self._on_reply, message)
@@ -240,7 +247,7 @@ class Outbox:
 
     def _on_reply(self, message: Outgoing, reply: Reply | CotalError) -> None:
         if isinstance(reply, NotConnectedError):
-            self._requeue(self._write_off(message))
+            self._requeue(self._stop_awaiting(message))
             return
         del self._in_flight[message]
         self._in_flight_bytes -= len(message.body)
@@ -285,7 +292,7 @@ class Outbox:
         else:
             message.fail(NotSentError(str(error)))
 
-    def _write_off(self, message: Outgoing) -> Outgoing:
+    def _stop_awaiting(self, message: Outgoing) -> Outgoing:
         """Stop waiting for an ack. The broker may have stored the message all the same."""
         conn, reply = self._in_flight.pop(message)
         conn.forget(reply)
@@ -317,7 +324,8 @@ class Outbox:
     async def _repeat_if_lost(
         self, conn: Connection, overdue: dict[Outgoing, tuple[Connection, str]]
     ) -> None:
-        # A slow link is no loss. The second pong shows that no receipt is queued on its way here.
+        # On a slow link a receipt is only late. The first pong shows that the broker has read the
+        # message, and the second that no receipt for it is still on its way.
         await conn.flush()
         await asyncio.sleep(_RECEIPT_WAIT)
         await conn.flush()
@@ -327,14 +335,14 @@ class Outbox:
         self._write_waiting()
 
     def _repeat(self, conn: Connection, oldest: Outgoing, reply: str) -> None:
-        """Write it again to the same reply subject, so that a receipt that is only late counts."""
+        """Write a message again with the same reply subject, so that a late receipt counts."""
         kind = oldest.route.kind
         self._stall(kind, CotalTimeoutError("the stream did not answer; it may have no leader"))
         for message in self._stalls[kind].unanswered - {oldest}:
-            self._requeue(self._write_off(message))
+            self._requeue(self._stop_awaiting(message))
         oldest.unsure_since = oldest.unsure_since or oldest.written_at
         if monotonic() - oldest.unsure_since > DUPLICATE_WINDOW - 5:
-            self._write_off(oldest).fail(_forgotten())
+            self._stop_awaiting(oldest).fail(_past_duplicate_window())
         else:
             self._ctx.counts["resends"] += 1
             conn.publish(oldest.subject, oldest.body, reply, _headers(oldest.id))
@@ -379,7 +387,9 @@ class Outbox:
 
     def _expire(self) -> None:
         now = monotonic()
-        overdue = [self._write_off(each) for each in list(self._in_flight) if each.deadline <= now]
+        overdue = [
+            self._stop_awaiting(each) for each in list(self._in_flight) if each.deadline <= now
+        ]
         overdue += [message for message in self._unwritten() if message.deadline <= now]
         self._waiting = deque(message for message in self._waiting if message.deadline > now)
         for stall in self._stalls.values():
@@ -395,7 +405,7 @@ class Outbox:
         return itertools.chain(self._waiting, *(stall.waiting for stall in self._stalls.values()))
 
 
-def _forgotten() -> NotSentError:
+def _past_duplicate_window() -> NotSentError:
     return NotSentError("the broker would no longer recognise a repeat")
 
 

@@ -30,7 +30,7 @@ class UnresolvedSends:
         #: For each destination, the messages at or behind one that waits for the roster.
         self._queues: dict[Route, dict[Outgoing, None]] = {}
         self._lookups: dict[Route, asyncio.Task[None]] = {}
-        #: For each destination, the messages that its running look-up speaks for.
+        #: For each destination, the messages that the running look-up applies to.
         self._batches: dict[Route, list[Outgoing]] = {}
         self._deadlines = Timer(ctx.scope, self._expire)
 
@@ -112,7 +112,7 @@ class UnresolvedSends:
                 continue
             self._deadlines.at(max(min(m.deadline for m in queue), now + SWEEP_STEP))
             if errors and not any(message in queue for message in self._batches.get(route, ())):
-                # What is behind must not go on waiting for names that only the expired ones had.
+                # The look-up was only for messages that have expired. Restart it for the rest.
                 self._lookups[route].cancel()
                 self._lookups[route] = self._ctx.scope.spawn(self._look_up(route))
 
@@ -127,6 +127,6 @@ def _name_of(route: Route) -> str:
 
 
 def _leading_alike(queue: Iterable[Outgoing]) -> list[Outgoing]:
-    """The messages that one look-up speaks for: those now at the head with the same mentions."""
+    """The messages at the head of a queue that have the same mentions, and so share a look-up."""
     _, alike = next(itertools.groupby(queue, lambda message: message.mentions))
     return list(alike)
