@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from attrs import frozen
+from tqdm import tqdm
 
 from cotal_sync._arguments import check_count, check_flag, check_timeout, deadline_after
 from cotal_sync._batches.items import Items, Prompt
@@ -330,7 +331,5 @@ def _is_watched() -> bool:
 @cache
 def _bar_class(pid: int) -> Any:
     """A tqdm class for one process. tqdm's own lock spans forks, and a killed child can keep it."""
-    from tqdm import tqdm
-
     state = {"_lock": new_rlock(), "_instances": weakref.WeakSet(), "monitor_interval": 0}
     return type("Bar", (tqdm,), state)

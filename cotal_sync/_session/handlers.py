@@ -20,10 +20,10 @@ from cotal_sync._arguments import (
     check_timeout,
 )
 from cotal_sync._engine import DEFAULT_MAX_HOLD, DeliveryAttempt, Handler
-from cotal_sync._fork_safety import delay_forks
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._runtime import process
+from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log, channels
 from cotal_sync._session.invoking import Middleware, name_of, unwrap

@@ -573,6 +573,7 @@ def test_an_answer_in_an_unreadable_inbox_is_asked_for_again_or_fails_its_turn(
     mesh, monkeypatch, tmp_path, same_key, marks
 ):
     monkeypatch.setattr(verdicts, "_STRANDED_AFTER", 0.5)
+    monkeypatch.setattr(verdicts, "REMIND_AFTER", 1)
     mesh.agent("claude", script := Paused())
     creds = mesh.mint(**RIGHTS)
     options = {"creds": str(creds.path), "store": tmp_path / "store.db"}

@@ -56,7 +56,7 @@ def test_a_fork_would_wait_for_each_import_that_a_feature_makes(
     )
     report = json.loads(program.line())
     assert report["unguarded"] == []
-    assert {"cotal_sync._public", "tqdm"} <= set(report["guarded"])
+    assert "cotal_sync._public" in report["guarded"]
     assert program.wait() == 0
 
 

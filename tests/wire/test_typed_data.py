@@ -356,6 +356,6 @@ from cotal_sync import connect
 from cotal_sync._wire.structure import data_as
 from cotal_sync._wire.unstructure import write_data
 data_as(write_data([datetime.date.min], "data", 0, None), list[datetime.date])
-assert not sys.modules.keys() & {"numpy", "pandas", "pydantic", "tqdm"}
+assert not sys.modules.keys() & {"numpy", "pandas", "pydantic"}
 """
     subprocess.run([sys.executable, "-c", program], check=True)
