@@ -346,9 +346,10 @@ def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
 
 
 def backlog(tx: Transaction) -> list[Backlog]:
+    # The joined text keeps SQLite off the index of lanes, which has every finished turn too.
     rows = tx.execute(
-        "SELECT lane, phase, count(*), max(changed_at) FROM cotal_turns WHERE scope = ? "
-        f"AND {_UNFINISHED} AND phase <> 'paused' GROUP BY lane, phase",
+        "SELECT lane || '', phase, count(*), max(changed_at) FROM cotal_turns WHERE scope = ? "
+        f"AND {_UNFINISHED} AND phase <> 'paused' GROUP BY 1, 2",
         [tx.scope],
     )
     return [Backlog(lane, phase, count, tx.now - changed) for lane, phase, count, changed in rows]

@@ -134,7 +134,7 @@ class TurnClient:
         turn, changes = self._commit(add, deadline)
         own = [message for message in changes.to_send if message.turn_id == turn.id]
         changes.to_send = [message for message in changes.to_send if message not in own]
-        session.post(self._follower.take_over, changes)
+        session.post(partial(self._follower.take_over, changes, has_planned=True))
         for message in own:
             self._send_own(turn, message, deadline)
         return turn

@@ -145,7 +145,7 @@ class Follower:
         if not self._is_following:
             self._is_following = True
             self._ctx.scope.spawn(self._read_roster())
-        self._on_event()
+            self._on_event()
 
     async def look(self) -> MeshView:
         """The mesh as a new question needs to know it."""
@@ -153,10 +153,18 @@ class Follower:
         await (agents.first_look() if self._engine.watches_presence else agents.refresh())
         return self._view()
 
-    def take_over(self, changes: TurnChanges) -> None:
-        """Do what must follow a commit that a caller's thread has made."""
+    def take_over(self, changes: TurnChanges, *, has_planned: bool = False) -> None:
+        """Do what must follow a commit that a caller's thread has made.
+
+        If that commit has claimed all that can be sent, the next pass can wait for its timer.
+        """
         self._after_commit(changes)
         self.follow()
+        if has_planned:
+            self._has_event = True
+            self._timer.after(_SHORTEST_PAUSE)
+        else:
+            self._on_event()
 
     async def confirm(self, message: TurnMessage, seq: int) -> None:
         """Commit the receipt of a message that a caller has sent."""
@@ -194,6 +202,7 @@ class Follower:
             self._watches.setdefault(watch.turn_id, []).append(watch)
             self._to_check[watch.turn_id] = -1
             self.follow()
+            self._on_event()
 
     def unwatch(self, watch: Watch) -> None:
         if self._replacement:
@@ -206,6 +215,7 @@ class Follower:
     def note_deleted(self, turn_ids: list[str]) -> None:
         self._to_check.update((each, -1) for each in turn_ids if each in self._watches)
         self.follow()
+        self._on_event()
 
     def hand_over(self, replacement: Follower) -> None:
         """Leave the turns to another follower, and only record what reaches this one's inbox."""
@@ -217,6 +227,7 @@ class Follower:
         if self._is_following:
             replacement.follow()
         self.follow()
+        self._on_event()
 
     async def expects_replies(self) -> bool:
         """After ``hand_over``: whether an open turn's replies may still reach only our inbox."""
@@ -240,7 +251,8 @@ class Follower:
         self._pass_soon()
 
     def _on_agent_change(self) -> None:
-        if self._is_following and self._has_unfinished_turns():
+        # Only a queued question is urgent. A verdict can wait for the timer.
+        if self._is_following and self._last.has_waiting:
             self._on_event()
 
     def _has_unfinished_turns(self) -> bool:
@@ -355,7 +367,7 @@ class Follower:
             if given.sweep_after is not None:
                 self._sweep_after = result.sweep_after
         self._replies.queue.settle(result.sortings)
-        if Sorting.RECORDED in result.sortings and not self._is_following:
+        if Sorting.RECORDED in result.sortings:
             self.follow()
         if self._is_following:
             self._fetch_replies()

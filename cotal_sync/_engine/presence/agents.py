@@ -38,7 +38,7 @@ class AgentTracker:
         self._reader = reader
         #: Whether the roster has been read, or found unreadable.
         self.has_looked = False
-        #: Is called when an agent's row changes.
+        #: Is called when an agent's row changes, unless it shows the agent at work.
         self.on_change: Callable[[], None] = lambda: None
         #: For each role that was asked: who holds it, and when we looked.
         self._roles: dict[str, tuple[Holders, float]] = {}
@@ -164,7 +164,8 @@ class AgentTracker:
             self._unlisted_workers.discard(role)
             if "statusSince" not in row:  # Nothing else would show that it has been at work.
                 self._statuses_first_seen.pop(row["card"]["id"], None)
-            self.on_change()
+            if row["status"] != "working":
+                self.on_change()
         elif role in self._roles and self._roles[role][0] is not Holders.WORKERS:
             # A busy worker's row changes often, so a role of workers stays cached.
             del self._roles[role]
