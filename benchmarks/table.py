@@ -29,6 +29,9 @@ def rows(workload, samples):
     for metric, unit in workload.units.items():
         title = workload.name + (f", {metric}" if len(workload.units) > 1 else "") + f" ({unit})"
         ours = statistics.median(sample[metric] for sample in samples[OURS])
+        ceiling = workload.ceiling
+        if isinstance(ceiling, dict):
+            ceiling = ceiling.get(metric)
         for contender, results in samples.items():
             values = [sample[metric] for sample in results]
             median, ratio, verdict = statistics.median(values), "", ""
@@ -37,8 +40,8 @@ def rows(workload, samples):
                 ratio = f"{lead:.2f}x"
                 if target := (workload.targets or {}).get(contender):
                     verdict = _verdict(f"{target}x", lead >= target)
-            elif workload.ceiling is not None:
-                verdict = _verdict(f"within {workload.ceiling}", median <= workload.ceiling)
+            elif ceiling is not None:
+                verdict = _verdict(f"within {ceiling}", median <= ceiling)
             cells = title, contender.name, _figure(median), _spread(values), ratio, verdict
             yield f"| {' | '.join(cells)} |"
             title = ""

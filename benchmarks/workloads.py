@@ -32,8 +32,8 @@ class Workload(NamedTuple):
     units: dict
     contenders: tuple = (OURS,)
     targets: dict | None = None
-    #: A figure of our own that must not be passed.
-    ceiling: float | None = None
+    #: A figure of our own that must not be passed, or one for each of several figures.
+    ceiling: float | dict | None = None
     #: For those that are slow and steady.
     most_rounds: int = 1000
 
@@ -186,9 +186,23 @@ SCALE = [
     ),
     *(
         Workload(
-            f"a turn on {store}", partial(turns.sample, store=store), turns.UNITS, most_rounds=3
+            f"a turn on {store}",
+            partial(turns.sample_sizes, store=store),
+            turns.SIZE_UNITS,
+            most_rounds=3,
         )
         for store in turns.STORES
+    ),
+    *(
+        Workload(
+            f"waiting for turns on {store}, {'credentials' if auth else 'open'}",
+            partial(turns.sample_waiters, store=store, auth=auth),
+            turns.WAITER_UNITS,
+            ceiling=turns.WAITER_CEILINGS,
+            most_rounds=3,
+        )
+        for store in turns.STORES
+        for auth in (False, True)
     ),
 ]
 

@@ -1,23 +1,21 @@
-"""The benchmark of a turn keeps working. What it measures is never asserted."""
+"""The benchmarks of turns keep working. What they measure is never asserted."""
 
-import subprocess
-import sys
-from pathlib import Path
+import pytest
 
-from benchmarks.turns import STORES, UNITS
+from benchmarks import turns
+from benchmarks.processes import OURS
+
+SCALE = 0.01
 
 
-def test_a_short_run_prints_both_sizes_and_their_ratio_for_each_store():
-    options = ["--rounds=1", "--scale=0.01", "--without=Node"]
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks", "turn on", *options],
-        cwd=Path(__file__).parents[1],
-        text=True,
-    )
-    rows = [line.strip("| ").split(" | ") for line in printed.splitlines()[2:]]
-    assert [row[0] for row in rows] == [
-        f"a turn on {store}, {figure} ({unit})"
-        for store in STORES
-        for figure, unit in UNITS.items()
-    ]
-    assert all(float(row[2].replace(",", "")) > 0 for row in rows)
+@pytest.mark.parametrize("store", turns.STORES)
+def test_a_turn_is_timed_in_a_small_store_and_in_a_full_one(store):
+    figures = turns.sample_sizes(OURS, SCALE, store)
+    assert figures.keys() == turns.SIZE_UNITS.keys()
+    assert min(figures.values()) > 0
+
+
+def test_a_turn_is_timed_with_one_waiter_and_with_many():
+    figures = turns.sample_waiters(OURS, SCALE, "SQLite", auth=True)
+    assert figures.keys() == turns.WAITER_UNITS.keys()
+    assert min(figures.values()) > 0
