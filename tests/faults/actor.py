@@ -162,6 +162,7 @@ class Actor:
                 traffic.Asker(context, 1, "responders"),
                 traffic.PeerTurnTaker(context, 2),
                 traffic.AgentTurnTaker(context, 3, options.ack_wait),
+                traffic.AgentTurnTaker(context, 4, options.ack_wait),
             ]
         return []
 

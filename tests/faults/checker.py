@@ -34,6 +34,8 @@ from tests.faults.history import (
 SLACK = 0.5
 # A result passes through up to three threads, and each waits at least as long as the watching one.
 _STARVATION_WEIGHT = 4
+#: Seconds for which the longest fault, and the recovery from it, can keep a peer offline.
+_LONGEST_ABSENCE = 30
 _OUTAGES = ("kill_broker", "freeze_broker")
 _WIPES = ("wipe_presence", "purge_presence")
 #: The most that a process may hold: pools and caches are bounded, and a heap rarely shrinks.
@@ -44,7 +46,7 @@ ALLOWED = {
 #: How a call may end. Every fault passes, so an error that calls one permanent is untrue.
 _OUTCOMES = {
     *("ok", "timeout", "send-timeout", "no-reply", "outcome-unknown"),
-    *("endpoint-stopped", "credential-expired", "authentication-failed", "peer-failed"),
+    *("endpoint-stopped", "credential-expired", "authentication-failed"),
 }
 
 
@@ -141,7 +143,7 @@ class Checker:
                 yield f"the wrong answer: {answer}"
 
     def turns_get_their_own_replies(self):
-        """A turn that is done has had them all, and any other has had the first few."""
+        """A turn that is done has had them all, a failed one the first few, and none is guessed."""
         replies = _grouped(self._streams.replies, lambda reply: reply.answers)
         for turn in self._history[TurnEnded]:
             expected = _replies_due(replies[turn.number])
@@ -149,7 +151,7 @@ class Checker:
             if turn.state == "done":
                 right = turn.seqs == seqs and any(reply.last for reply in expected)
             else:
-                right = turn.seqs == seqs[: len(turn.seqs)]
+                right = turn.state == "failed" and turn.seqs == seqs[: len(turn.seqs)]
             if not right:
                 yield f"its replies are at {seqs}: {turn}"
 
@@ -198,6 +200,9 @@ class Checker:
             if peer := not_found.get(call.number):
                 if self._was_live(peer, call.open_at - plan.PRESENCE_TTL, call.at):
                     yield f"the heartbeats of {peer} were reaching the broker: {call}"
+            elif call.outcome == "peer-failed":
+                if not self._was_agent_called_offline(call.at):
+                    yield f"the agent was online, and its script never fails: {call}"
             elif call.outcome not in _OUTCOMES:
                 yield f"no fault explains it: {call}"
 
@@ -308,6 +313,14 @@ class Checker:
             for fault in self._history[Injected]
         )
         return verdict.actor in plan.ASKERS and rebound and emptied
+
+    def _was_agent_called_offline(self, moment):
+        """Whether an asker had just done so. ``live_peers_stay_online`` judges if it was right."""
+        return any(
+            verdict.actor in plan.ASKERS and -SLACK < moment - verdict.at < _LONGEST_ABSENCE
+            for verdict in self._history[ReportedOffline]
+            if verdict.peer == plan.address(plan.AGENT)
+        )
 
     def _was_killed(self, peer, since, until):
         """Whether the peer's process was killed before ``until``, and was not back by ``since``."""

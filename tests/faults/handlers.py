@@ -1,10 +1,17 @@
 """What the peers do with the numbered messages that reach them."""
 
+import contextlib
+import random
+import threading
 import time
 import zlib
 from collections import deque
 
+from cotal_sync import EndpointStoppedError
 from tests.faults.history import Handled, LargeReceived, PostHandled
+
+#: Seconds. An agent that has said nothing gets its next question after one.
+_LONGEST_DEFERRAL = 2.0
 
 
 class RefusedOnPurpose(Exception):
@@ -59,16 +66,29 @@ class Worker:
         self.recent_posts.append(number)
 
 
+def is_deferred(number):
+    """Whether the agent goes idle on this question, and answers it later."""
+    return number % 3 == 0
+
+
 def agent_script(journal):
-    """Only the first reply is tied to the question, as with a real connector."""
+    """A connector ties each DM to the oldest unanswered question, which is often another one."""
+
+    def finish(turn, answer):
+        with contextlib.suppress(EndpointStoppedError):  # The run is over.
+            turn.finish(data=answer)
 
     def take_turn(turn):
         number = turn.data["number"]
         note_if_large(journal, number, turn.data)
-        first, *others = _replies_to(turn.data)
-        turn.reply(data=first)
-        for reply in others:
-            turn.say(data=reply)
+        *progress, answer = _replies_to(turn.data)
+        for report in progress:
+            turn.say(data=report)
+        if is_deferred(number):
+            turn.defer()
+            threading.Timer(random.uniform(0, _LONGEST_DEFERRAL), finish, [turn, answer]).start()
+        else:
+            finish(turn, answer)
         journal.note(Handled(number, time.monotonic()))
 
     return take_turn

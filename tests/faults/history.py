@@ -66,7 +66,7 @@ class NotFound(NamedTuple):
 
 
 class TurnEnded(NamedTuple):
-    """A turn is ``done`` or ``failed``. ``seqs`` are those of its replies, as they came."""
+    """A turn is ``done``, ``failed`` or ``guessed``. ``seqs`` are its replies', as they came."""
 
     number: int
     state: str

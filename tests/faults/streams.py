@@ -121,11 +121,10 @@ class Auditor:
         dms = []
         replies = []
         for seq, envelope in self._scan_dms():
-            data = _data(envelope)
-            key = data.get("number", envelope["id"])
+            values = _values(envelope)
+            key = next((data["number"] for data in values if "number" in data), envelope["id"])
             dms.append(StoredDm(seq, key, seq <= floors.get(envelope["to"], 0)))
-            if "answers" in data:
-                replies.append(StoredReply(seq, data["answers"], data["last"]))
+            replies += [StoredReply(seq, v["answers"], v["last"]) for v in values if "answers" in v]
         return StreamContents(
             dms=dms,
             replies=replies,
@@ -181,11 +180,12 @@ class Auditor:
         query = {"seq": 1, "next_by_subj": "cotal.main.svc.>"}
         while row := self.api("STREAM.MSG.GET.TASK_main", query).get("message"):
             query["seq"] = row["seq"] + 1
-            yield _data(json.loads(base64.b64decode(row["data"])))["number"]
+            yield _values(json.loads(base64.b64decode(row["data"])))[0]["number"]
 
 
-def _data(envelope):
-    return envelope["parts"][0].get("data", {})
+def _values(envelope):
+    """The value of each data part. One DM can hold several reports of progress."""
+    return [part["data"] for part in envelope["parts"] if part["kind"] == "data"]
 
 
 async def _pull_page(nc):

@@ -123,6 +123,7 @@ PLANTED = {
         | {"replies": REPLIES[:2]},
         "a turn with its replies out of order": changed(TURN, seqs=(12, 11, 13)),
         "a turn with a reply twice": changed(TURN, seqs=(11, 11, 12, 13)),
+        "a turn whose end was guessed": changed(TURN, state="guessed"),
         "a failed turn with a gap": changed(TURN, state="failed", seqs=(12,)),
     },
     "durable_posts_reach_every_member": {"a durable post that one misses": {"remove": [SEEN[3]]}},
@@ -144,6 +145,7 @@ PLANTED = {
             "remove": [UNSENT],
             "add": [REFUSED, WIPE],
         },
+        "an idle agent given up": changed(UNSURE, outcome="peer-failed"),
         "a passing refusal taken for final": changed(UNSENT, outcome="not-sent"),
     },
     "deadlines_hold": {
@@ -186,6 +188,9 @@ ALLOWED = {
     "a message handled twice": {"add": [Handled(0, 3.0)]},
     "an unconfirmed DM that was stored": {"add": [Handled(4, 3.0)]} | also_stored(4, True),
     "a failed turn with its first reply": changed(TURN, state="failed", seqs=(11,)),
+    "an offline agent given up": changed(
+        UNSURE, ReportedOffline("asker0", "local.agent", 9.0), outcome="peer-failed"
+    ),
     "a question that is answered again": {"replies": [*REPLIES, StoredReply(14, 5, last=True)]},
     "a live post that is made during a restart": {
         "remove": SEEN[1:3],

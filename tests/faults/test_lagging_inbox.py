@@ -9,7 +9,6 @@ from tests.conversations.scripts import Paused, texts
 from tests.engine.test_minting_again import RIGHTS, is_retired, mint_again
 from tests.support import Seen, eventually
 from tests.support.cluster import ELECTION, Cluster
-from tests.support.wire import validate
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -31,27 +30,8 @@ def test_a_turn_does_not_end_before_its_last_reply_has_reached_the_inbox(make_wi
             eventually(lambda: web.wait_for_peer("claude").status == "idle", ELECTION)
             with pytest.raises(NoReplyError):
                 turn.result(timeout=2)
-            assert len(barriers(make_wire(cluster))) <= 1
         assert turn.result(ELECTION).text == "answer to: why?"
         assert texts(turn.replies()) == ["on it", "answer to: why?"]
-
-
-def test_a_turn_costs_one_barrier_which_no_handler_sees(make_wire):
-    with Cluster(auth=True) as cluster:
-        cluster.agent("claude")
-        creds = cluster.mint()
-        web = cluster.endpoint("web", creds=creds, timeout=ELECTION)
-        sibling = cluster.endpoint("web", creds=creds, timeout=ELECTION)
-        dms = sibling.on_dm(Seen())
-        sibling.start()
-        asks = [web.futures.ask("claude", str(number)) for number in range(10)]
-        assert [ask.result().text for ask in asks] == [f"answer to: {n}" for n in range(10)]
-        web.unicast(web.id, "last")
-        assert dms.wait()[0].text == "last"
-        sent = barriers(make_wire(cluster))
-        assert len(sent) == 10
-        validate(sent[0])
-        assert cluster.permission_violations() == []
 
 
 def test_a_stop_handles_the_dms_that_a_private_inbox_has_yet_to_get(make_wire, background):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.faults import plan
 from tests.faults.checker import Checker
+from tests.faults.handlers import is_deferred
 from tests.faults.history import Handled, Heartbeat, Settled
 from tests.faults.report import summarise
 from tests.faults.runner import run
@@ -26,6 +27,8 @@ def test_nothing_is_lost_under_faults_and_a_planted_loss_is_caught(tmp_path, set
     assert report.messages.keys() >= {"agent_turn", "peer_turn"}
     assert report.messages.total() >= MESSAGES
     assert min(report.answers, report.turns["done"], report.large_messages) > 0
+    answered = [c for c in history[Settled] if (c.call, c.outcome) == ("agent_turn", "ok")]
+    assert any(is_deferred(call.number) for call in answered)
     skews = {(beat.peer, beat.skew) for beat in history[Heartbeat]}
     assert skews >= {(plan.address(peer), plan.SKEW.get(peer, 0)) for peer in plan.PEERS}
 

@@ -243,7 +243,8 @@ class TurnTaker(Caller):
         except CotalError as failure:
             error = failure
         self._settle(number, call, deadline, time.monotonic(), error)
-        self._journal.note(TurnEnded(number, "failed" if error else "done", tuple(seqs)))
+        state = "failed" if error else "done" if turn.confirmed else "guessed"
+        self._journal.note(TurnEnded(number, state, tuple(seqs)))
         if turn and error:
             turn.cancel()
 
@@ -263,11 +264,11 @@ class PeerTurnTaker(TurnTaker):
 
 
 class AgentTurnTaker(TurnTaker):
-    """Talks to the stand-in agent, for which it competes with the other asker."""
+    """Talks to the stand-in agent, which may have the other threads' questions open too."""
 
     def __init__(self, context, index, ack_wait):
         super().__init__(context, index)
-        # Its own question may wait for a redelivery, and so may the other asker's before it.
+        # Its own question may wait for a redelivery, and so may another thread's before it.
         self._timeout = 2 * ack_wait + _PATIENCE
 
     def _call(self):
