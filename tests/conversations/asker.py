@@ -1,6 +1,7 @@
-"""One web worker, for the test that kills them: ``python -m tests.conversations.asker SPEC``.
+"""One process of the test that kills them: ``python -m tests.conversations.asker SPEC``.
 
-It asks each of its questions that the store does not have yet, and waits for the answers.
+It asks the questions that ``numbers`` lists, and handles ended turns if ``handles`` is set. It
+prints what it sees as lines of JSON, and runs until its standard input is closed.
 """
 
 import json
@@ -18,17 +19,32 @@ def conversation(mesh, number):
     return mesh.conversation(id=f"ticket-{number}", **target)
 
 
+def report(*event):
+    os.write(1, json.dumps(event).encode() + b"\n")  # One write, which no kill or thread can split.
+
+
+def outcome(turn):
+    return turn.result().text if turn.state == "done" else repr(turn.error)
+
+
 def main(spec):
-    mesh = cotal_sync.CotalEndpoint(spec["link"], name="web", creds=spec["creds"])
+    mesh = cotal_sync.CotalEndpoint(spec["link"], **spec["options"])
+    if spec["handles"]:
+        mesh.on_turn(lambda turn: report("handled", int(turn.question.text), outcome(turn)))
+        mesh.start()
+    report("ready", 0, None)
 
     def ask(number):
-        chat = conversation(mesh, number)
-        (turn,) = chat.turns or [chat.send(str(number))]
-        line = json.dumps([number, [reply.text for reply in turn]]) + "\n"
-        os.write(1, line.encode())  # One write, which no kill or other thread can split.
+        try:
+            # After a kill this is a repeat, which finds the turn and sends nothing.
+            turn = conversation(mesh, number).send(str(number), message_id="first")
+            report("answered", number, [[reply.text for reply in turn], outcome(turn)])
+        except Exception as error:
+            report("answered", number, repr(error))
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(ask, spec["numbers"]))
+    with ThreadPoolExecutor(4) as pool:
+        pool.map(ask, spec["numbers"])
+    sys.stdin.read()
     mesh.stop()
 
 

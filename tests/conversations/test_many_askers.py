@@ -1,5 +1,9 @@
-"""Real processes that ask agents and are killed at random, with default options."""
+"""Real processes that ask agents and are killed at random, with default options.
 
+``COTAL_SYNC_TEST_QUESTIONS=500`` gives the full size, which has eight askers.
+"""
+
+import itertools
 import json
 import os
 import random
@@ -8,100 +12,188 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from cotal_sync.testing import LocalMesh
 from tests.conversations.asker import AGENTS, conversation
-from tests.support import PATIENCE, Seen, on_both_meshes
+from tests.support import PATIENCE, eventually, on_both_meshes, postgres
 
-QUESTIONS = int(os.environ.get("COTAL_SYNC_TEST_QUESTIONS", 48))
-PROCESSES = 8
-ROOT = Path(__file__).parents[2]
+QUESTIONS = int(os.environ.get("COTAL_SYNC_TEST_QUESTIONS", 24))
+ASKERS = min(8, QUESTIONS // 8)
+#: One process is killed after every so many answers.
+KILL_EVERY = max(6, QUESTIONS // 25)
+#: Seconds after which the broker delivers again what a killed process was holding.
+ACK_WAIT = 60
+TIME_LIMIT = 5 * ACK_WAIT + QUESTIONS
+STORES = ["SQLite", "a store for each process"]
+if os.environ.get("COTAL_SYNC_TEST_POSTGRES"):
+    STORES.append("PostgreSQL")
 
 
-def replies_to(text):
-    return [f"{text}.{n}" for n in range(1 + int(text) % 3)]
+def replies_to(number):
+    """Up to three reports of progress, and the answer."""
+    return [*(f"{number}: step {step}" for step in range(number % 4)), f"{number}: the answer"]
 
 
 def script(turn):
-    for text in replies_to(turn.text):
-        time.sleep(random.random() * 0.01)
+    """Every third question is answered only after the agent has gone idle and taken others."""
+    number = int(turn.text)
+    *progress, answer = replies_to(number)
+    for text in progress:
         turn.say(text)
+    if number % 3:
+        turn.finish(answer)
+    else:
+        turn.defer()
+        threading.Timer(random.uniform(0.1, 1.5), turn.finish, [answer]).start()
 
 
-class Worker:
-    """A process that is started again, with the questions that it had left, after each kill."""
+class Process:
+    """An asker or an ``on_turn`` worker. After a kill it goes on with the questions it had left."""
 
-    def __init__(self, mesh, creds, numbers, env, folder):
-        self._spec = {"link": mesh.link, "creds": creds and str(creds.path)}
-        self._env, self._output = os.environ | env, folder / f"answers-{numbers[0]}"
+    def __init__(self, link, options, output, numbers, *, handles):
+        self._spec = {"link": link, "options": options, "handles": handles}
+        self._output = output
+        self.options = options
         self.numbers = numbers
-        self._output.touch()
-        self.start()
+        output.touch()
+        self._start()
 
-    def answers(self):
-        lines = self._output.read_text().splitlines()
-        return [json.loads(line) for line in lines]
+    def seen(self, kind):
+        """The number of each question that it has reported as ``kind``, and what it saw."""
+        events = map(json.loads, self._output.read_text().split("\n")[:-1])
+        return [(number, value) for each, number, value in events if each == kind]
 
-    def start(self):
-        answered = {number for number, _ in self.answers()}
-        spec = self._spec | {"numbers": [n for n in self.numbers if n not in answered]}
-        command = [sys.executable, "-m", "tests.conversations.asker", json.dumps(spec)]
-        with self._output.open("a") as output:
-            self.process = subprocess.Popen(command, cwd=ROOT, env=self._env, stdout=output)
+    def unanswered(self):
+        return sorted(set(self.numbers) - dict(self.seen("answered")).keys())
 
     def kill(self):
-        self.process.kill()
-        assert self.process.wait() in (0, -signal.SIGKILL)
+        self._process.kill()
+        self._process.stdin.close()
+        assert self._process.wait() == -signal.SIGKILL
+
+    def restart(self):
+        self.kill()
+        self._start()
+
+    def _start(self):
+        spec = json.dumps(self._spec | {"numbers": self.unanswered()})
+        with self._output.open("a") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "tests.conversations.asker", spec],
+                cwd=Path(__file__).parents[2],
+                stdin=subprocess.PIPE,
+                stdout=output,
+            )
 
 
-@pytest.mark.timeout(900)
-@on_both_meshes
-def test_every_turn_gets_exactly_its_own_replies_though_askers_are_killed(
-    mesh, store_location, tmp_path, cleanup
-):
-    agents = [mesh.agent(name, script, role="helper") for name in AGENTS]
-    creds = mesh.mint() if mesh.auth else None
-    done = threading.Event()
-    cleanup.callback(done.set)
+def start_processes(mesh, store, folder, cleanup):
+    """The askers, and the worker. Only a process with a turn's store can handle that turn."""
+    is_shared = store != "a store for each process"
+    login = {"name": "web"} | ({"creds": str(mesh.mint().path)} if mesh.auth else {})
+    url = cleanup.enter_context(postgres.new_database()) if store == "PostgreSQL" else None
 
-    def talk():
-        other = mesh.connect("other")
-        other.on_dm(Seen())
-        for _ in range(10_000):
-            if done.wait(0.1):
-                return
-            other.unicast(random.choice(agents).id, "2")
+    def start(name, numbers, handles):
+        options = login | {"store": url or str(folder / f"{'web' if is_shared else name}.db")}
+        process = Process(mesh.link, options, folder / f"{name}.jsonl", numbers, handles=handles)
+        cleanup.callback(process.kill)
+        return process
 
-    (talker := threading.Thread(target=talk)).start()
-    workers = []
-    for n in range(PROCESSES):
-        # With PostgreSQL, nothing else is shared between the two state folders.
-        env = {"COTAL_SYNC_STORE": store_location, "XDG_STATE_HOME": str(tmp_path / f"host{n % 2}")}
-        workers.append(Worker(mesh, creds, range(n, QUESTIONS, PROCESSES), env, tmp_path))
-        cleanup.callback(workers[-1].kill)
+    worker = start("worker", (), handles=True) if is_shared else None
+    # Turns are kept for the handler only from the first time that one is registered.
+    eventually(lambda: not worker or worker.seen("ready"), TIME_LIMIT)
+    shares = [range(first, QUESTIONS, ASKERS) for first in range(ASKERS)]
+    return [start(f"asker{share[0]}", share, handles=not is_shared) for share in shares], worker
 
-    kills, deadline = 0, time.monotonic() + 840
-    while running := [worker for worker in workers if worker.process.poll() is None]:
-        assert time.monotonic() < deadline
-        if sum(len(worker.answers()) for worker in workers) > 8 * (kills + 1):
-            victim = random.choice(running)
-            victim.kill(), victim.start()
+
+def ask_as_another_identity(mesh, folder, ending):
+    other = mesh.endpoint("other", store=folder / "other.db")
+    for number in range(QUESTIONS, 2 * QUESTIONS):
+        turn = conversation(other, number).send(str(number))
+        assert [reply.text for reply in turn.stream(TIME_LIMIT)] == replies_to(number)
+        if ending.wait(0.1):
+            return
+
+
+def kill_until_done(askers, worker):
+    """Returns how many processes were killed, and what each ``on_turn`` call saw."""
+    kills = 0
+    deadline = time.monotonic() + TIME_LIMIT
+    while True:
+        unanswered = [number for asker in askers for number in asker.unanswered()]
+        handlers = [worker] if worker else askers
+        handled = [event for process in handlers for event in process.seen("handled")]
+        unhandled = set(range(QUESTIONS)) - dict(handled).keys()
+        if not (unanswered or unhandled):
+            return kills, handled
+        assert time.monotonic() < deadline, f"unanswered: {unanswered}; unhandled: {unhandled}"
+        if unanswered and QUESTIONS - len(unanswered) >= KILL_EVERY * (kills + 1):
+            busy = [asker for asker in askers if asker.unanswered()]
+            (worker if worker and kills % 3 == 1 else random.choice(busy)).restart()
             kills += 1
-        time.sleep(0.05)
-    done.set(), talker.join()
+        time.sleep(0.05 if len(unanswered) > KILL_EVERY else 0.5)
 
-    expected = [[number, replies_to(str(number))] for number in range(QUESTIONS)]
-    assert sorted(answer for worker in workers for answer in worker.answers()) == expected
-    print(f"{QUESTIONS} questions, {kills} kills")
-    assert kills >= QUESTIONS // 16
-    asked = [dm.text for agent in agents for dm in agent.received if dm.sender.name == "web"]
-    assert sorted(asked, key=int) == [str(number) for number in range(QUESTIONS)]
-    reader = mesh.endpoint("web", store=store_location, **({"creds": creds} if creds else {}))
-    for number, replies in expected:
-        (turn,) = conversation(reader, number).turns
-        assert (turn.state, [reply.text for reply in turn.replies()]) == ("done", replies)
+
+def check_replies(mesh, asker):
+    for number, seen in asker.seen("answered"):
+        expected = replies_to(number)
+        if mesh.auth:  # A stream does not wait for progress that a killed process was holding.
+            expected = [text for text in expected[:-1] if text in seen[0]] + expected[-1:]
+        assert seen == [expected, expected[-1]]
+
+    reader = mesh.endpoint(**asker.options)
+    turns = {number: conversation(reader, number).turns for number in asker.numbers}
+    deadline = time.monotonic() + 2 * ACK_WAIT
+    for number, (turn,) in turns.items():
+        while (stored := [reply.text for reply in turn.replies()]) != replies_to(number):
+            assert time.monotonic() < deadline, stored
+            time.sleep(1)
+    reader.stop()
+
+
+def run_trial(auth, store, folder):
+    began = time.monotonic()
+    with ExitStack() as cleanup:
+        background = cleanup.enter_context(ThreadPoolExecutor(1))
+        mesh = cleanup.enter_context(LocalMesh(auth=auth))
+        agents = [mesh.agent(name, script, role="helper") for name in AGENTS]
+        askers, worker = start_processes(mesh, store, folder, cleanup)
+        ending = threading.Event()
+        cleanup.callback(ending.set)
+        other = background.submit(ask_as_another_identity, mesh, folder, ending)
+        kills, handled = kill_until_done(askers, worker)
+        ending.set()
+        other.result()
+
+        assert kills > 0
+        assert set(handled) == {(number, replies_to(number)[-1]) for number in range(QUESTIONS)}
+        assert len(handled) <= QUESTIONS + kills
+        asked = [int(dm.text) for agent in agents for dm in agent.received]
+        assert sorted(number for number in asked if number < QUESTIONS) == list(range(QUESTIONS))
+        for asker in askers:
+            check_replies(mesh, asker)
+        assert mesh.permission_violations() == []
+    return f"{kills} kills, {len(handled)} handler calls, {time.monotonic() - began:.0f} s"
+
+
+@pytest.mark.timeout(2 * TIME_LIMIT)
+def test_every_turn_gets_its_own_replies_and_is_handled_though_processes_are_killed(
+    tmp_path_factory,
+):
+    """The trials run side by side, since each spends most of its time on the ack wait."""
+    with ThreadPoolExecutor(2 * len(STORES)) as pool:
+        trials = {
+            (auth, store): pool.submit(run_trial, auth, store, tmp_path_factory.mktemp("askers"))
+            for auth, store in itertools.product((False, True), STORES)
+        }
+    for (auth, store), trial in trials.items():
+        print(f"{'credentials' if auth else 'open'}, {store}:", trial.exception() or trial.result())
+    for trial in trials.values():
+        trial.result()
 
 
 @on_both_meshes
