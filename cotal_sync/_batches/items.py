@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import re
 import string
@@ -18,7 +19,7 @@ from cotal_sync._batches import frames
 from cotal_sync._runtime.fork_gate import lazy_property
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import type_name
-from cotal_sync._wire.tables import is_column, is_frame, is_table
+from cotal_sync._wire.tables import columns_of, is_column, is_frame, is_table
 from cotal_sync._wire.unstructure import json_rows, write_data
 from cotal_sync.errors import UsageError
 
@@ -27,6 +28,7 @@ Prompt = str | Callable[[Any], str]
 DEPTH = 5
 #: The bytes in an item's key.
 KEY_SIZE = 16
+_pack = msgspec.msgpack.Encoder(enc_hook=lambda cell: write_data(cell, "item", DEPTH, None)).encode
 
 
 class Items:
@@ -119,19 +121,27 @@ class Items:
         each gets an answer of its own.
         """
         unkeyed = range(len(self._keys), self.count)
-        try:
-            questions = self.questions(unkeyed)
-        except (TypeError, ValueError):
-            if not self.is_frame:
-                raise
-            # The frame has a value that only Arrow can carry, such as bytes or an infinity.
-            questions = [repr(row) for row in frames.take(self.arrow, unkeyed).to_pylist()]
-        for question in questions:
-            digest = _digest(salt + _encode(question))
+        rows: Iterable[Any]
+        if self.is_frame and not self._keys:
+            # A row is known by its cells, which is far quicker than by its JSON.
+            names, rows = self._cells()
+            salt += _digest(_encode(names))
+        else:
+            rows = self.questions(unkeyed) if unkeyed else ()
+        for row in rows:
+            digest = _digest(salt + _encode(row))
             repeats = self._repeats[digest]
             self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
             self._repeats[digest] = repeats + 1
         return [self._keys[position] for position in positions]
+
+    def _cells(self) -> tuple[list[str], Iterable[Any]]:
+        """A frame's column names, and all of its rows."""
+        try:
+            columns = columns_of(self._table)
+        except ValueError:  # Python's own times cannot hold a column's nanoseconds.
+            columns = self.arrow.to_pydict()
+        return list(columns), zip(*columns.values(), strict=True)
 
     @lazy_property
     def _rows(self) -> list[Any]:
@@ -160,12 +170,15 @@ def _spell(value: Any) -> str:
 
 
 def _encode(question: Any) -> bytes:
+    """Bytes that differ between any two questions or rows that differ."""
     if isinstance(question, Exception):
         return b""
     try:
-        return msgspec.json.encode(question)
-    except (TypeError, ValueError):  # A lone surrogate, or a subclass of int, float or str.
-        return jsontext.dump(question)
+        return _pack(question)
+    except (TypeError, ValueError, OverflowError):  # A lone surrogate, say, or a huge integer.
+        with contextlib.suppress(TypeError, ValueError):
+            return jsontext.dump(write_data(question, "item", DEPTH, None))
+        return ascii(question).encode()
 
 
 def _digest(data: bytes) -> bytes:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pandas
+import polars
 import pytest
 
 from cotal_sync import CotalTimeoutError, EndpointStoppedError, RemoteError
@@ -63,6 +64,27 @@ def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
     worker.stop()
     back = caller.batch("scorer", frame[::-1], id="job").to_frame(PATIENCE)
     assert back["answer"].equals(frame["n"][::-1].astype("int16"))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        pandas.to_datetime([1, 2]),
+        polars.Series([1, 2]).cast(polars.Datetime("ns")),
+        [numpy.inf, -numpy.inf],
+        [2**62, 2**62 + 1],
+        [numpy.arange(2000), numpy.where(numpy.arange(2000) == 1000, 0, numpy.arange(2000))],
+        [b"a", b"b"],
+    ],
+    ids=["pandas times", "polars times", "infinities", "integers", "arrays", "bytes"],
+)
+def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
+    calls = []
+    mesh.connect("worker", role="scorer").on_frame(lambda frame: calls.append(1) or [len(calls)])
+    make = polars.DataFrame if isinstance(cells, polars.Series) else pandas.DataFrame
+    caller = mesh.endpoint("notebook")
+    frames = [make({"x": cells})[n : n + 1] for n in (0, 1, 0)]
+    assert [run(caller, frame) for frame in frames] == [[1], [2], [1]]
 
 
 @on_both_meshes
