@@ -38,8 +38,8 @@ def run(old: Session, new: Session, switch: Callable[[], bool], resume: Callable
     def prepare() -> tuple[Handler, ...]:
         with contextlib.suppress(StoreError):
             if new.store.exists():
-                with new.store.transaction():
-                    pass  # Beginning a transaction records that the new id has the old one's rows.
+                # Any transaction records that the new id has the old one's rows.
+                new.store.read(lambda tx: None)
         return channel_handlers(registrations.handlers)
 
     def switch_and_repeat_standing_calls() -> bool:
