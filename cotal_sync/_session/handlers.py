@@ -111,7 +111,8 @@ def instrument(sessions: SessionManager, tracer_provider: Any, meter_provider: A
             from cotal_sync._session.telemetry import Telemetry
     except ImportError as error:
         raise UsageError("instrument() needs OpenTelemetry: install cotal-sync[otel]") from error
-    telemetry = Telemetry(sessions.config.settings.name, tracer_provider, meter_provider)
+    name = sessions.config.settings.name
+    telemetry = Telemetry(name, sessions.count_turns, tracer_provider, meter_provider)
     process.notice_fork()
     registrations = sessions.registrations
     with sessions.lock:

@@ -37,7 +37,7 @@ from cotal_sync.errors import (
     EndpointStoppedError,
     UsageError,
 )
-from cotal_sync.types import Health
+from cotal_sync.types import Health, TurnCounts
 
 #: The most seconds by which a failed start overruns its deadline, to leave no thread behind.
 _TIDYING_OVERRUN = 0.25
@@ -482,13 +482,21 @@ class SessionManager:
         report = session.try_read(engine.health, _HEALTH_TIMEOUT)
         if report is None:
             return None if session.closed.is_set else engine.health_from_outside()
-        if session.follower and report["state"] == "connected" and session.features.consume:
-            _add_turns(report, session)
+        if report["state"] == "connected" and (turns := _report_turns(session)):
+            report["turns"] = turns.counts
+            for detail, remedy in turns.stalls:
+                add_problems(report, f"{detail}: {remedy}; `cotal-sync conversations` lists them")
         report["drops"]["events"] = session.workers.events.dropped
         if report["ok"] and report["state"] in ("idle", "connecting"):
             add_problems(report, session.earlier_failure)
         add_problems(report, session.workers.problem(), session.store.failure)
         return report
+
+    def count_turns(self) -> TurnCounts | None:
+        """For the metrics. None if the counts are not known, as before the first use."""
+        session = self.running()
+        turns = _report_turns(session) if session else None
+        return turns.counts if turns else None
 
     def describe_state(self) -> str:
         if session := self.running():
@@ -497,18 +505,12 @@ class SessionManager:
         return "stopped" if self.lifecycle.stop_requested else "not started"
 
 
-def _add_turns(report: Health, session: Session) -> None:
-    with contextlib.suppress(CotalError):  # The store's failure is reported as such.
-        peers = session.try_read(session.engine.agents.snapshot, _HEALTH_TIMEOUT)
-        if peers and session.store.exists():
-            count = partial(turn_report.count, peers=peers)
-            report["turns"], stalls = session.store.read(count, monotonic() + _HEALTH_TIMEOUT / 2)
-            if stalls and not peers.trusted:
-                # A peer may be at work on them, so they count only once the roster has been read.
-                report["turns"]["stalled"] = 0
-                session.post(session.engine.presence_view)
-            else:
-                add_problems(report, *stalls)
+def _report_turns(session: Session) -> turn_report.TurnReport | None:
+    """None if the session has no turns to count, or its store fails, which is reported as such."""
+    if session.follower and session.features.consume and session.engine.has_connected:
+        with contextlib.suppress(CotalError):
+            return turn_report.make(session, monotonic() + _HEALTH_TIMEOUT / 2)
+    return None
 
 
 def _adopt_if_alive(

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from opentelemetry import context, metrics, propagate, trace
+from opentelemetry.metrics import CallbackOptions, Observation
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import Route
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import NotSentError, OutcomeUnknownError
+from cotal_sync.types import TurnCounts
 
 T = TypeVar("T")
 
@@ -25,12 +29,25 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.
 #: The span of the send or the ask that this thread is making.
 _sending: ContextVar[Span | None] = ContextVar("cotal_sending", default=None)
 
+# A meter keeps only the first callback that it is given for a gauge. So each callback reports on
+# all the endpoints that have the same provider, and finds them here.
+_instrumented: weakref.WeakValueDictionary[int, Telemetry] = weakref.WeakValueDictionary()
+
 
 class Telemetry:
     """The tracer and the instruments of one endpoint. None of this runs on the loop thread."""
 
-    def __init__(self, name: str, tracer_provider: Any, meter_provider: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        count_turns: Callable[[], TurnCounts | None],
+        tracer_provider: Any,
+        meter_provider: Any,
+    ) -> None:
         self._name = name
+        # The endpoint's session holds this object, and must not keep a dropped endpoint alive.
+        self._count_turns = weakref.WeakMethod(count_turns)
+        self._meter_provider = meter_provider
         self._tracer = trace.get_tracer("cotal_sync", tracer_provider=tracer_provider)
         meter = metrics.get_meter("cotal_sync", meter_provider=meter_provider)
         self._sent = meter.create_counter(
@@ -56,6 +73,19 @@ class Telemetry:
             "s",
             "How long a handler call took.",
             explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        _instrumented[id(self)] = self
+        meter.create_observable_gauge(
+            "cotal.turns",
+            [partial(_observe_turns, meter_provider)],
+            "{turn}",
+            "The identity's turns in the store, by state.",
+        )
+        meter.create_observable_gauge(
+            "cotal.turns.stalled",
+            [partial(_observe_stalled_turns, meter_provider)],
+            "{turn}",
+            "The queued and sent turns that have stopped moving.",
         )
 
     @property
@@ -148,6 +178,28 @@ class Telemetry:
             context.detach(token)
             self._process_duration.record(monotonic() - started, labels)
             span.end()
+
+
+def _observe_turns(provider: Any, _: CallbackOptions) -> Iterator[Observation]:
+    for labels, counts in _turn_counts(provider):
+        for state in ("queued", "sent", "failed"):
+            yield Observation(counts[state], labels | {"cotal.turn.state": state})
+
+
+def _observe_stalled_turns(provider: Any, _: CallbackOptions) -> Iterator[Observation]:
+    for labels, counts in _turn_counts(provider):
+        yield Observation(counts["stalled"], labels)
+
+
+def _turn_counts(provider: Any) -> Iterator[tuple[dict[str, str], TurnCounts]]:
+    """The labels and the counts of each connected endpoint that reports to a meter provider."""
+    default = metrics.get_meter_provider()  # A provider of None stands for this one.
+    for reference in _instrumented.valuerefs():
+        telemetry = reference()
+        if telemetry and (telemetry._meter_provider or default) is (provider or default):
+            count = telemetry._count_turns()
+            if count and (counts := count()):
+                yield {"cotal.endpoint.name": telemetry._name}, counts
 
 
 def _labels(operation: str, kind: str, destination: str | None) -> dict[str, Any]:

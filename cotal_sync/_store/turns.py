@@ -36,12 +36,15 @@ class ConversationKey(NamedTuple):
 
 
 class Backlog(NamedTuple):
-    """The unfinished turns of one lane and phase: how many, and the seconds since each changed."""
+    """The unfinished turns of one lane and phase."""
 
     lane: str
     phase: str
     turns: int
-    least_quiet: float
+    #: How many of them have not changed for long. An ask's do not count: its caller has a timeout.
+    overdue: int
+    #: The most seconds since one of them changed.
+    longest_wait: float
 
 
 def _placeholders(values: Collection[Any]) -> str:
@@ -345,14 +348,21 @@ def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
     return _select(tx, f"{where} {order}", [tx.scope, lane, tx.now, limit])
 
 
-def backlog(tx: Transaction) -> list[Backlog]:
+def backlog(tx: Transaction, overdue_before: float) -> list[Backlog]:
+    overdue = "count(CASE WHEN changed_at < ? AND wanted_until IS NULL THEN 1 END)"
     # The joined text keeps SQLite off the index of lanes, which has every finished turn too.
     rows = tx.execute(
-        "SELECT lane || '', phase, count(*), max(changed_at) FROM cotal_turns WHERE scope = ? "
-        f"AND {_UNFINISHED} AND phase <> 'paused' GROUP BY 1, 2",
-        [tx.scope],
+        f"SELECT lane || '', phase, count(*), {overdue}, ? - min(changed_at) FROM cotal_turns "
+        f"WHERE scope = ? AND {_UNFINISHED} AND phase <> 'paused' GROUP BY 1, 2",
+        [overdue_before, tx.now, tx.scope],
     )
-    return [Backlog(lane, phase, count, tx.now - changed) for lane, phase, count, changed in rows]
+    return [Backlog(*row) for row in rows]
+
+
+def served_since(tx: Transaction, since: float) -> set[str]:
+    """The targets of the conversations whose last turn has ended since that time."""
+    query = "SELECT DISTINCT target FROM cotal_conversations WHERE scope = ? AND unfinished = 0"
+    return {_decode(row[0]) for row in tx.execute(f"{query} AND updated_at > ?", [tx.scope, since])}
 
 
 def count_failed(tx: Transaction) -> int:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from cotal_sync._nats import subjects
+from cotal_sync._turns import report
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.cli.target import Target
+from cotal_sync.cli.target import Target, connect
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import CotalTimeoutError
 from cotal_sync.values import Roster
@@ -76,6 +77,13 @@ class Probe:
             with self._target.onlooker() as watcher:
                 roster = watcher.roster()
         return roster if roster.view.fresh else None
+
+    def turns(self) -> report.TurnReport:
+        """How the turns of this identity stand in its store."""
+        # An open mesh is known to the store by its streams, so connect first.
+        connect(self.endpoint)
+        deadline = self._sessions.deadline(None)
+        return report.make(self._sessions.connected(deadline), deadline)
 
     def info(self, subject: str, request: Json | None = None) -> Json | None:
         """JetStream's description of a stream or a consumer, or None if there is none."""
