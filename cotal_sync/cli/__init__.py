@@ -13,6 +13,7 @@ from cotal_sync import __version__
 from cotal_sync.cli import (
     agents,
     ask,
+    conversations,
     demo,
     doctor,
     failed,
@@ -37,6 +38,7 @@ _COMMANDS = {
     "tail": tail,
     "watch": watch,
     "history": history,
+    "conversations": conversations,
     "queues": queues,
     "failed": failed,
     "doctor": doctor,

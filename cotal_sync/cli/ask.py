@@ -8,6 +8,8 @@ import sys
 from time import monotonic
 
 from cotal_sync._config.options import ASK_TIMEOUT
+from cotal_sync._turns.client import Question
+from cotal_sync._wire.envelopes import write_content
 from cotal_sync.cli import messages, output, target
 from cotal_sync.conversation import Reply, Turn
 from cotal_sync.errors import CotalError
@@ -31,10 +33,12 @@ def run(args: argparse.Namespace) -> int:
     peer = words[0] if args.role is None else None
     with mesh.caller(watch_channels=False) as endpoint:
         chat = endpoint.conversation(peer, role=args.role, id=args.conversation)
-        text = messages.read_text(words[-1])
+        content = write_content(messages.read_text(words[-1]), data, None)
+        # If this command is killed, the next with its name and store must not send the question.
+        question = Question(chat._route, content, needs_waiter=True)
         deadline = monotonic() + args.timeout
         with messages.hinting_at_role(endpoint, peer):
-            turn = chat.send(text, data=data)
+            turn = chat._start(question, deadline)
         try:
             answer = _follow(turn, deadline)
         except BaseException:

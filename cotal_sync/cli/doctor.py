@@ -16,7 +16,15 @@ from cotal_sync._notebook.markup import age
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.cli import output, target
 from cotal_sync.cli.probe import ONLOOKERS, Probe
-from cotal_sync.cli.queues import NOTES, Problem, Queue, describe_unseen, is_blocked, read_queues
+from cotal_sync.cli.queues import (
+    NOTES,
+    Problem,
+    Queue,
+    describe_turns,
+    describe_unseen,
+    is_blocked,
+    read_queues,
+)
 from cotal_sync.errors import CredentialError
 from cotal_sync.types import Plane
 
@@ -116,17 +124,20 @@ def _run_checks(probe: Probe) -> Iterator[tuple[str, Finding]]:
         "queues": _queues,
         "presence": _presence,
         "store": _store,
+        "turns": _turns,
         "manager": partial(_plane, "manager"),
         "delivery": partial(_plane, "delivery"),
     }
-    obstacle = None
+    failed: set[str] = set()
     for name, check in checks.items():
+        needs = ("credential", "broker", "store") if name == "turns" else ("credential", "broker")
+        obstacle = next((each for each in needs if each in failed), None)
         try:
             finding = Finding("skip", f"the {obstacle} check failed") if obstacle else check(probe)
         except errors.CotalError as error:
             finding = _failure(error)
-        if finding.status == "fail" and name in ("credential", "broker"):
-            obstacle = name
+        if finding.status == "fail":
+            failed.add(name)
         yield name, finding
 
 
@@ -348,6 +359,19 @@ def _store(probe: Probe) -> Finding:
         remedy = "list them with `cotal-sync failed`, and retry or discard them"
         return Finding("warn", f"{location} has {count} failed message(s)", remedy)
     return Finding("ok", f"{location} has no failed messages")
+
+
+def _turns(probe: Probe) -> Finding:
+    if not probe.is_agent:
+        return Finding("skip", "this credential asks no questions")
+    counts, stalls = probe.turns()
+    detail = describe_turns(probe.settings.name, counts)
+    if not stalls:
+        return Finding("ok", detail)
+    details = [detail, *(stall.detail for stall in stalls[:_MOST_LISTED])]
+    remedies = dict.fromkeys(stall.remedy for stall in stalls)
+    remedy = "; ".join([*remedies, "`cotal-sync conversations` lists them"])
+    return Finding("fail", "; ".join(details), remedy)
 
 
 def _plane(plane: Plane, probe: Probe) -> Finding:

@@ -18,6 +18,8 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import Presence
 from cotal_sync.cli import output, target
 from cotal_sync.cli.probe import Probe
+from cotal_sync.errors import StoreError
+from cotal_sync.types import TurnCounts
 
 Problem = Literal["blocked", "missing", "no-inbox", "unheld", "not-taken"]
 NOTES: dict[Problem, str] = {
@@ -62,6 +64,11 @@ def describe_unseen(probe: Probe) -> str | None:
     elif not _may_list_consumers(probe, tasks):
         unseen.append("whether other roles' tasks are in flight")
     return f"this credential cannot see {', or '.join(unseen)}" if unseen else None
+
+
+def describe_turns(name: str, counts: TurnCounts) -> str:
+    figures = ", ".join(f"{count} {state}" for state, count in counts.items())
+    return f"turns of {name!r} in the store: {figures}"
 
 
 def is_blocked(consumer: Json) -> bool:
@@ -226,9 +233,12 @@ def run(args: argparse.Namespace) -> int:
         probe = Probe(endpoint, mesh)
         queues = read_queues(probe, probe.roster())
         unseen = describe_unseen(probe)
+        turns = _count_turns(probe)
     if args.json:
         rows = list(map(attrs.asdict, queues))
-        output.show_json({"space": endpoint.space, "queues": rows, "unseen": unseen})
+        output.show_json(
+            {"space": endpoint.space, "queues": rows, "turns": turns, "unseen": unseen}
+        )
         return 0
     left_out = set([queue for queue in queues if queue.problem == "no-inbox"][_MOST_WITHOUT_INBOX:])
     if queues:
@@ -238,9 +248,21 @@ def run(args: argparse.Namespace) -> int:
         output.show(f"no queue or inbox is to be seen in the space {endpoint.space!r}")
     if left_out:
         output.show(f"{len(left_out)} more address(es) have DMs and no inbox; --json lists all")
+    if turns and any(turns.values()):
+        summary = describe_turns(probe.settings.name, turns)
+        output.show(f"{summary}; `cotal-sync conversations` lists them")
     if unseen:
         output.show(unseen)
     return 0
+
+
+def _count_turns(probe: Probe) -> TurnCounts | None:
+    """None if the store cannot be read, which must not hide the broker's queues."""
+    try:
+        return probe.turns().counts
+    except StoreError as error:
+        output.complain(error)
+        return None
 
 
 def _table_row(queue: Queue) -> tuple[str | None, ...]:

@@ -16,6 +16,8 @@ from cotal_sync.errors import BrokerUnreachableError
 from cotal_sync.testing import LocalMesh
 from cotal_sync.testing._broker import find_server, server_version
 
+_AGENT_NAME = "stand-in"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--space", default="main", help="the space's name (default: main)")
@@ -26,6 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--role", action="append", default=[], help="with --auth, also mint one with this role"
     )
+    parser.add_argument(
+        "--agent",
+        action="append",
+        nargs="?",
+        const=_AGENT_NAME,
+        default=[],
+        metavar="NAME[:ROLE]",
+        help=f"add a scripted stand-in for an LLM agent (default name: {_AGENT_NAME})",
+    )
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
 
 
@@ -35,22 +46,37 @@ def run(args: argparse.Namespace) -> int:
     if args.port is not None:
         check_count(args.port, "--port", most=65535)
     roles = list(dict.fromkeys(map(names.check_role, args.role)))
+    agents = _read_agents(args.agent)
     with _until_interrupted(), _start(args) as mesh:
         creds = _mint(mesh, roles) if args.auth else {}
         if not args.auth:
             # An open mesh is set up by its first endpoint, and until then looks like a typo.
             mesh.connect("set-up", register_presence=False, consume=False).stop()
+        ids = {name: mesh.agent(name, role=role).id for name, role in agents.items()}
         if args.json:
-            output.show_json({"link": mesh.link, "url": mesh.url, "creds": creds})
+            output.show_json({"link": mesh.link, "url": mesh.url, "creds": creds, "agents": ids})
         else:
             output.show(mesh.link)
             for holder, path in creds.items():
                 output.show(f"creds for {holder}: {path}", sys.stderr)
+            for name, role in agents.items():
+                holding = f", with the role {role}" if role else ""
+                output.show(f"a scripted stand-in agent is online as {name}{holding}", sys.stderr)
             output.show("The mesh is up. Ctrl-C stops it and deletes its messages.", sys.stderr)
         while mesh.pid:
             time.sleep(0.2)
         raise BrokerUnreachableError(f"the broker has ended; its log ends: {mesh.log()[-300:]}")
     return 0
+
+
+def _read_agents(given: list[str]) -> dict[str, str | None]:
+    """The role of each stand-in agent, by its name."""
+    agents: dict[str, str | None] = {}
+    for name, has_role, role in (each.partition(":") for each in given):
+        if names.fold(names.check_name(name)) in map(names.fold, agents):
+            raise ValueError(f"two agents are called {name!r}; give each --agent its own NAME")
+        agents[name] = names.check_role(role) if has_role else None
+    return agents
 
 
 def _start(args: argparse.Namespace) -> LocalMesh:

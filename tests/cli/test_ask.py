@@ -2,8 +2,10 @@ import os
 import signal
 import threading
 
+import pytest
+
 from cotal_sync import ArtifactPart
-from tests.support import PATIENCE, on_both_meshes
+from tests.support import PATIENCE, eventually, on_both_meshes
 
 
 @on_both_meshes
@@ -92,3 +94,52 @@ def test_a_conversation_goes_on_from_one_command_to_the_next(cli, mesh):
     first, again, other = (cli(*ask, "--conversation", name) for name in ("a", "a", "b"))
     assert first == again and first.out != other.out
     assert (first.status, first.err) == (0, "bob: thinking\n")
+
+
+@on_both_meshes
+@pytest.mark.parametrize("stores", ["ab", "aa"], ids=["two-stores", "one-store"])
+def test_two_people_with_one_name_each_see_only_their_own_replies(
+    mesh, spawn, finish, tmp_path, stores
+):
+    unfinished = []
+
+    def script(turn):
+        turn.say(f"checking for {turn.text}")
+        turn.defer()
+        unfinished.append(turn)
+
+    agent = mesh.agent("claude", script)
+    login = ["--creds", mesh.mint()] if mesh.auth else []
+    people = {
+        person: spawn("ask", mesh.link, "claude", person, "--store", tmp_path / store, *login)
+        for person, store in zip(("ann", "ben"), stores, strict=True)
+    }
+    eventually(lambda: len(unfinished) == 2, 2 * PATIENCE)
+    for turn in reversed(unfinished):
+        turn.finish(f"refund for {turn.text}")
+    for person, asking in people.items():
+        status, out, err = finish(asking)
+        # One credential has one inbox, and a command that finds the other's reply there says so.
+        shown = [line for line in err.splitlines() if "a different store" not in line]
+        assert (status, out, shown) == (
+            0,
+            f"refund for {person}\n",
+            [f"claude: checking for {person}"],
+        )
+    assert sorted(agent.texts) == ["ann", "ben"]
+
+
+def test_the_queued_question_of_a_killed_command_is_not_sent_by_the_next(cli, mesh, spawn):
+    go = threading.Event()
+    agent = mesh.agent("claude", lambda turn: go.wait(4 * PATIENCE) and turn.text)
+    ask = ["ask", mesh.link, "claude"]
+    first = spawn(*ask, "first")
+    agent.wait(timeout=2 * PATIENCE)
+    killed = spawn(*ask, "forgotten", "--timeout", "2")
+    eventually(lambda: "forgotten" in cli("conversations", mesh.link).out, 2 * PATIENCE)
+    killed.kill()
+    assert cli(*ask, "impatient", "--timeout", "2").status == 1
+    go.set()
+    assert first.stdout.readline() == "first\n"
+    assert cli(*ask, "next").out == "next\n"
+    assert agent.texts == ["first", "next"]

@@ -13,7 +13,7 @@ from cotal_sync.cli import doctor as doctor_module
 from tests.support.tls import Certificates
 
 CHECKS = ["credential", "grants", "broker", "clock", "consumers", "inbox", "tasks", "queues"]
-CHECKS += ["presence", "store", "manager", "delivery"]
+CHECKS += ["presence", "store", "turns", "manager", "delivery"]
 authenticated = pytest.mark.mesh(auth=True, presence_ttl=120)
 
 
@@ -160,7 +160,7 @@ def test_a_bad_credential_is_named_and_stops_the_examination(doctor, mesh, tmp_p
 def test_a_bearer_from_the_variables_is_judged_by_its_profile(doctor, mesh, monkeypatch, tmp_path):
     for profile, skipped in [
         ("agent", ["tasks"]),
-        ("observer", ["inbox", "tasks", "queues", "manager", "delivery"]),
+        ("observer", ["inbox", "tasks", "queues", "turns", "manager", "delivery"]),
     ]:
         bearer = mesh.bearer(profile)
         sentinel = tmp_path / "sentinel.creds"

@@ -14,6 +14,7 @@ COMMANDS = (
     ["roster"],
     ["doctor"],
     ["queues"],
+    ["conversations"],
     ["tail"],
     ["history", "a"],
     ["ask", "bob", "hello"],

@@ -66,3 +66,25 @@ def test_a_stream_may_have_over_a_thousand_consumers(spawn, make_wire):
     for _ in range(1001):
         created = wire.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
         assert "error" not in created
+
+
+def test_a_stand_in_agent_answers_at_once(spawn, finish, cli):
+    up = spawn("up", "--agent")
+    link = up.stdout.readline().strip()
+    assert cli("ask", link, "stand-in", "hi") == (0, "answer to: hi\n", "stand-in: on it\n")
+    up.terminate()
+    status, _, err = finish(up)
+    assert status == 0 and "stand-in agent is online as stand-in" in err
+
+
+def test_stand_in_agents_take_names_and_roles_under_auth(spawn, cli):
+    up = spawn("up", "--auth", "--agent", "ada:support", "--agent", "bo", "--json")
+    mesh = json.loads(up.stdout.readline())
+    ask = ["ask", mesh["link"], "--json", "--creds", mesh["creds"]["agent"]]
+    assert cli(*ask, "--role", "support", "hi").json["from"]["id"] == mesh["agents"]["ada"]
+    assert cli(*ask, "bo", "hi").json["from"]["id"] == mesh["agents"]["bo"]
+
+
+def test_bad_agents_are_refused(cli):
+    for words in (["--agent", "--agent"], ["--agent", "a:b c"], ["--agent", ":support"]):
+        assert cli("up", *words)[:2] == (2, "")

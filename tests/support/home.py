@@ -44,7 +44,7 @@ def make_home(tmp_path, monkeypatch):
     home = Home(tmp_path)
     monkeypatch.setenv("HOME", str(home.path.parent))
     for key in [key for key in os.environ if key.startswith("COTAL_")]:
-        if key != "COTAL_SYNC_STORE":
+        if not key.startswith("COTAL_SYNC_"):
             monkeypatch.delenv(key)
     monkeypatch.chdir(home.path.parent)
     return home
