@@ -1,9 +1,11 @@
-"""The support desk in docs/examples, on gunicorn, Celery and Redis, with stand-in agents."""
+"""The two support desks in docs/examples, on gunicorn, with stand-in agents."""
 
 import contextlib
 import http.client
 import json
+import re
 import signal
+import sqlite3
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +14,11 @@ from urllib.parse import urlencode
 import psutil
 import pytest
 
-from benchmarks.redis_server import celery_can_run, redis_server
 from tests.hosts.programs import EXAMPLES, ROOT
-from tests.support import PATIENCE, eventually, on_both_meshes, postgres
+from tests.support import PATIENCE, eventually, on_both_meshes
 
 DESK = EXAMPLES / "support_desk"
+DJANGO_DESK = EXAMPLES / "django_desk"
 MARKUP = "<script>alert(1)</script>\r\n\r\nevent: end\ndata: {}\n\nid: 999999\n\u2028é"
 
 
@@ -39,14 +41,28 @@ class Browser:
         with self.request("GET", path) as response:
             return response.status, response.read().decode()
 
-    def post(self, question):
-        form = {"Content-Type": "application/x-www-form-urlencoded"}
-        with self.request("POST", "/tickets", urlencode({"question": question}), form) as response:
-            return response.status, response.getheader("Location")
+    def new_form(self):
+        """A function that submits a fresh form, and gives the status and the next page."""
+        with self.request("GET", "/") as response:
+            path, html = response.getheader("Location"), response.read().decode()
+        headers = {"Content-Type": "application/x-www-form-urlencoded"}
+        if path:
+            with self.request("GET", path) as response:
+                html = response.read().decode()
+                headers["Cookie"] = response.getheader("Set-Cookie").partition(";")[0]
+        path = path or re.search(r'action="(.*?)"', html)[1]
+        hidden = dict(re.findall(r'type="hidden" name="(.*?)" value="(.*?)"', html))
+
+        def submit(question):
+            body = urlencode(hidden | {"question": question})
+            with self.request("POST", path, body, headers) as response:
+                return response.status, response.getheader("Location")
+
+        return submit
 
     def open_ticket(self, question):
-        status, page = self.post(question)
-        assert status == 303
+        status, page = self.new_form()(question)
+        assert status in (302, 303)
         return page
 
     def events(self, page):
@@ -85,18 +101,12 @@ def transcript(events):
 
 
 class Desk:
-    """The example's servers. The web app is running, and the Celery worker is not yet."""
+    """An example's servers. The web app is running, and the worker is not yet."""
 
-    def __init__(self, serve, launch, env):
-        self._launch = launch
-        self._env = env
-        self.site = serve("gunicorn", "--workers=3", "--threads=8", "web:app", **env)
+    def __init__(self, serve, launch, app, worker, env):
+        self.start_worker = lambda: launch(sys.executable, *worker, **env)
+        self.site = serve("gunicorn", "--workers=2", "--threads=8", app, **env)
         self.browser = Browser(self.site.port)
-
-    def start_celery(self):
-        options = ["--concurrency=2", "--without-mingle", "--without-gossip", "--loglevel=INFO"]
-        command = [sys.executable, "-m", "celery", "--app=jobs", "worker", *options]
-        return self._launch(*command, **self._env)
 
     def worker_serving(self, client_port):
         (worker,) = [
@@ -108,16 +118,19 @@ class Desk:
 
 
 @pytest.fixture
-def start_desk(cleanup, serve, launch, mesh):
-    if not celery_can_run():
-        postgres.missing("install redis-server, and the dev extra")
-    env = {
-        "PYTHONPATH": f"{ROOT}:{DESK}",
-        "CELERY_BROKER_URL": f"redis://127.0.0.1:{cleanup.enter_context(redis_server())}",
-    }
+def start_desk(serve, launch, mesh):
+    env = {"PYTHONPATH": f"{ROOT}:{DESK}"}
     if mesh.auth:
         env["COTAL_CREDS"] = mesh.mint(post=["resolved", "escalated"]).path
-    return lambda **more: Desk(serve, launch, env | more)
+    return lambda **more: Desk(serve, launch, "web:app", [DESK / "worker.py"], env | more)
+
+
+def stop_quietly(*programs):
+    for program in programs:
+        program.signal(signal.SIGTERM)
+    for program in programs:
+        assert program.wait() == 0
+        assert "Traceback" not in program.stderr
 
 
 def posts_by_page(staff, count):
@@ -144,6 +157,8 @@ def test_each_page_gets_its_own_replies_once_although_a_web_worker_is_killed(mes
     agents = [mesh.agent(name, script, role="support") for name in ("first", "second")]
     staff = mesh.peer("staff", channels=["resolved", "escalated"])
     desk = start_desk()
+    ticket_worker = desk.start_worker()
+    staff.endpoint.wait_for_peer("desk", timeout=2 * PATIENCE)
     browser = desk.browser
     questions = [f"question {number}" for number in range(6)]
 
@@ -166,61 +181,108 @@ def test_each_page_gets_its_own_replies_once_although_a_web_worker_is_killed(mes
     assert sorted(text for agent in agents for text in agent.texts) == questions
     assert transcript(browser.events(pages[0])) == expected(questions[0])
 
-    # The pages needed no Celery worker. One that starts late finds the answers in the store.
-    celery = desk.start_celery()
     assert posts_by_page(staff, len(pages)) == {
         page: ("resolved", question, f"answer: {question}")
         for page, question in zip(pages, questions, strict=True)
     }
-    for program in (desk.site.server, celery):
-        program.signal(signal.SIGTERM)
-        assert program.wait() == 0
-        assert "Traceback" not in program.stderr
+    stop_quietly(desk.site.server, ticket_worker)
+
+
+def play_agent(turn):
+    """It always fails on one ticket, and goes idle on another until a colleague has answered."""
+    turn.say("on it")
+    if turn.text == "too hard":
+        turn.fail("rate_limit")
+    if turn.text == "refund":
+        turn.defer()
+        threading.Timer(0.5, turn.finish, ["answer: refund"]).start()
+        return None
+    return f"answer: {turn.text}"
+
+
+def add_agents(mesh):
+    """Three agents, so that no retry has to wait for an agent that is resting."""
+    return [mesh.agent(name, play_agent, role="support") for name in "abc"]
+
+
+def questions_to(agents):
+    return sorted(text for agent in agents for text in agent.texts)
 
 
 @pytest.mark.mesh(auth=True)
-def test_tickets_are_resolved_or_escalated_with_no_page_open(mesh, start_desk, store_location):
-    retried = threading.Event()
-
-    def script(turn):
-        turn.say("on it")
-        retried.wait(4 * PATIENCE)
-        if turn.text == "too hard":
-            turn.fail("rate_limit")
-        return f"answer: {turn.text}"
-
-    mesh.agent("agent", script, role="support")
+@pytest.mark.parametrize("store_location", ["postgres"], indirect=True)
+def test_tickets_are_resolved_or_escalated_with_no_page_open(store_location, mesh, start_desk):
+    agents = add_agents(mesh)
     staff = mesh.peer("staff", channels=["resolved", "escalated"])
     desk = start_desk(COTAL_SYNC_STORE=store_location)
-    celery = desk.start_celery()
-    easy, hard, last = map(desk.browser.open_ticket, ["easy", "too hard", "last"])
-    eventually(lambda: "retry: Retry in" in celery.stderr, 2 * PATIENCE)
-    retried.set()
+    desk.start_worker()
+    staff.endpoint.wait_for_peer("desk", timeout=2 * PATIENCE)
+    submit = desk.browser.new_form()
+    (_, easy), (_, again), (_, refund) = map(submit, ["easy", "easy", "refund"])
+    assert again == easy != refund
+    hard = desk.browser.open_ticket("too hard")
 
     posts = posts_by_page(staff, 3)
     assert posts[easy] == ("resolved", "easy", "answer: easy")
-    assert posts[last] == ("resolved", "last", "answer: last")
+    assert posts[refund] == ("resolved", "refund", "answer: refund")
     assert posts[hard][:2] == ("escalated", "too hard")
     assert "rate_limit" in posts[hard][2]
-    assert transcript(desk.browser.events(hard)) == ["on it", "failed"]
+    assert transcript(desk.browser.events(hard)) == ["on it"] * 3 + ["failed"]
+    assert questions_to(agents) == ["easy", "refund"] + ["too hard"] * 3
 
 
-def test_the_examples_own_stand_in_answers_and_bad_requests_are_refused(launch, start_desk):
-    stand_in = launch(sys.executable, DESK / "stand_in.py")
-    desk = start_desk(COTAL_LINK=stand_in.line().removeprefix("export COTAL_LINK="))
-    browser = desk.browser
-    assert "<form" in browser.get("/")[1]
+def test_the_command_lines_stand_in_answers_and_bad_requests_are_refused(launch, start_desk):
+    up = launch(sys.executable, "-m", "cotal_sync", "up", "--agent", "stand-in:support")
+    browser = start_desk(COTAL_LINK=up.line()).browser
 
     page = browser.open_ticket("<b>help</b>")
     assert "<dd>&lt;b&gt;help&lt;/b&gt;</dd>" in browser.get(page)[1]
-    assert transcript(browser.events(page))[-2:] == [
-        "A real agent would now answer: <b>help</b>",
-        "done",
-    ]
+    assert transcript(browser.events(page)) == ["on it", "answer to: <b>help</b>", "done"]
 
     missing = "/tickets/00000000-0000-4000-8000-000000000000"
     assert browser.get(missing)[0] == 404
     assert transcript(browser.events(missing)) == ["unknown"]
-    assert browser.post(" \r\n")[0] == 400
-    stand_in.signal(signal.SIGINT)
-    stand_in.finish()
+    assert browser.new_form()(" \r\n")[0] == 400
+    stop_quietly(up)
+
+
+def test_the_django_desk_writes_every_outcome_to_its_own_table(mesh, serve, launch, tmp_path):
+    def sql(statement):
+        with contextlib.closing(sqlite3.connect(tmp_path / "tickets.sqlite3")) as db, db:
+            return db.execute(statement).fetchall()
+
+    def outcomes():
+        rows = sql("SELECT question, state, answer FROM tickets_ticket")
+        return all(row[1] != "open" for row in rows) and {row[0]: row[1:] for row in rows}
+
+    env = {"PYTHONPATH": f"{ROOT}:{DJANGO_DESK}", "SECRET_KEY": "for this test"}
+    manage = DJANGO_DESK / "manage.py"
+    launch(sys.executable, manage, "migrate", **env).finish()
+    agents = add_agents(mesh)
+    desk = Desk(serve, launch, "wsgi", [manage, "follow_tickets"], env)
+    browser = desk.browser
+
+    # Before the worker's first run, one turn ends, and one ticket is saved and never sent.
+    early = browser.open_ticket("<b>early</b>")
+    assert "Your ticket is open" in browser.get(early)[1]
+    onlooker = mesh.endpoint("django-desk", store=None)
+    onlooker.conversation(role="support", id=early.rpartition("/")[2]).turns[0].result(PATIENCE)
+    sql(f"INSERT INTO tickets_ticket VALUES ('{'a' * 32}', 'unsent', 'open', '', '')")
+    worker = desk.start_worker()
+    eventually(outcomes, 2 * PATIENCE)
+    assert "<p>answer: &lt;b&gt;early&lt;/b&gt;</p>" in browser.get(early)[1]
+
+    submit = browser.new_form()
+    assert submit("refund") == submit("refund")
+    assert submit(" ") == (200, None)
+    hard = browser.open_ticket("too hard")
+    assert eventually(outcomes, 2 * PATIENCE) == {
+        "<b>early</b>": ("resolved", "answer: <b>early</b>"),
+        "unsent": ("resolved", "answer: unsent"),
+        "refund": ("resolved", "answer: refund"),
+        "too hard": ("escalated", ""),
+    }
+    assert "rate_limit" in sql("SELECT max(error) FROM tickets_ticket")[0][0]
+    assert "Your ticket is escalated" in browser.get(hard)[1]
+    assert questions_to(agents) == ["<b>early</b>", "refund", *["too hard"] * 3, "unsent"]
+    stop_quietly(desk.site.server, worker)

@@ -7,8 +7,7 @@ import json
 import uuid
 
 import flask
-from desk import TURN_FAILURES, conversation_of, turn_of
-from jobs import close_ticket
+from desk import conversation_of, turn_of
 
 import cotal_sync
 
@@ -22,24 +21,24 @@ app.config["MAX_CONTENT_LENGTH"] = 64 * 1024
 
 @app.get("/")
 def show_form():
-    return flask.render_template("form.html")
+    return flask.render_template("form.html", form_id=uuid.uuid4())
 
 
-@app.post("/tickets")
-def open_ticket():
+@app.post("/forms/<uuid:form_id>")
+def open_ticket(form_id):
     question = flask.request.form["question"].strip()
     if not question:
         flask.abort(400, "The question is empty.")
-    # Whoever has the ticket's address can read it, so it must not be one that can be guessed.
-    ticket = str(uuid.uuid4())
-    conversation_of(ticket).send(question)
-    close_ticket.delay(ticket)
+    # Nobody can guess this id. A form that is submitted twice gives the same id, and the
+    # message_id then keeps the question from being asked twice.
+    ticket = uuid.uuid5(form_id, question)
+    conversation_of(ticket).send(question, message_id="question", retries=2)
     return flask.redirect(flask.url_for("show_ticket", ticket=ticket), 303)
 
 
 @app.get("/tickets/<uuid:ticket>")
 def show_ticket(ticket):
-    turn = turn_of(str(ticket)) or flask.abort(404)
+    turn = turn_of(ticket) or flask.abort(404)
     return flask.render_template("ticket.html", ticket=ticket, question=turn.question.text)
 
 
@@ -50,7 +49,7 @@ def stream_ticket(ticket):
         flask.abort(400, "Last-Event-ID is not the id of an event.")
     # The second header keeps nginx from holding events back.
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-    events = follow(str(ticket), last_seen)
+    events = follow(ticket, last_seen)
     return flask.Response(events, mimetype="text/event-stream", headers=headers)
 
 
@@ -73,7 +72,9 @@ def follow(ticket, last_seen):
             yield event("reply", {"sender": reply.sender.name, "text": reply.text}, reply.seq)
     except cotal_sync.NoReplyError as error:
         yield event("waiting", {"reason": error.reason})
-    except TURN_FAILURES:
+    except cotal_sync.CotalError:
+        if turn.error is None:
+            raise  # An outage, and not the turn's own failure.
         yield event("end", {"state": "failed"})
     else:
         yield event("end", {"state": "done"})
