@@ -96,8 +96,9 @@ def test_the_web_apps_routes_answer(mesh, tmp_path, monkeypatch, cleanup):
     browser = page["app"].test_client()
 
     assert browser.get("/review?text=x").json == {"review": "looks safe"}
+    assert browser.get("/tickets/17").status_code == 404
     assert browser.post("/tickets/17", data={"text": "Help"}).status_code == 202
-    answered = {"state": "done", "confirmed": True, "replies": ["on it", "answer to: Help"]}
+    answered = {"state": "done", "replies": ["on it", "answer to: Help"]}
     eventually(lambda: browser.get("/tickets/17").json == answered)
 
 
