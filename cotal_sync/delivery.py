@@ -136,7 +136,7 @@ class Delivery:
     def seq(self) -> int | None:
         """The message's sequence in the stream that delivered it, or None for a live post."""
         lease = self._attempt.inbound.lease
-        return lease.metadata.seq if lease else None
+        return lease.metadata.seq if lease and lease.metadata.seq > 0 else None
 
     @property
     def kind(self) -> MessageKind:

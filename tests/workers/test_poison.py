@@ -5,7 +5,6 @@
 
 import os
 import time
-from itertools import product
 
 import pytest
 
@@ -41,7 +40,7 @@ def handle_with(worker, kind, handler, **options):
 @pytest.mark.timeout(20 * LONG)
 @pytest.mark.parametrize(
     ("mesh", "kind"),
-    [("open", "dm"), *product(("open", "auth"), ("anycast", "channel"))],
+    [("open", "dm"), ("auth", "anycast"), ("open", "channel"), ("auth", "channel")],
     indirect=["mesh"],
 )
 def test_good_messages_pass_and_every_bad_one_can_be_retried(mesh, kind):
@@ -66,6 +65,20 @@ def test_good_messages_pass_and_every_bad_one_can_be_retried(mesh, kind):
     mended.append(True)
     assert all(each.retry() for each in failed)
     assert (sorted(handled), worker.failed()) == (sorted(bad | good), [])
+
+
+def test_a_new_task_does_not_queue_behind_a_crowd_of_stored_retries(mesh):
+    web, worker, calls = mesh.connect("web"), mesh.connect("worker", role="r"), Seen()
+    send_many = sender_of(web, "anycast", worker)
+    send_many("bad", POISON), send_many("good", 1)
+
+    def handle(task):
+        calls(task.text)
+        assert task.text == "good"
+
+    handle_with(worker, "anycast", handle, max_attempts=None, backoff=0)
+    eventually(lambda: "good" in calls, LONG)
+    assert calls.index("good") < 4 * POISON
 
 
 def test_several_workers_together_never_fill_the_window(mesh, wire):

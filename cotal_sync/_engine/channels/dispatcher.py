@@ -349,14 +349,13 @@ class ChannelDispatcher(RetryingDispatcher):
             if self.parked or not self._lend(inbound):
                 self._park(inbound)
             return
+        has_overflowed = False
         for pool in pools:
             if inbound.lease is None and (
                 len(pool.attempts) >= MAX_QUEUED + len(self._retrying)
                 or pool.bytes > MAX_QUEUED_BYTES
             ):
-                inbound.complete = False
-                if not self.durable_posts.is_member(inbound.envelope["channel"]):
-                    self.count_overflow()  # A member gets the post later, as a durable copy.
+                has_overflowed = True
             else:
                 inbound.attempts += 1
                 attempt = DeliveryAttempt(inbound, self, pool)
@@ -366,8 +365,30 @@ class ChannelDispatcher(RetryingDispatcher):
                 pool.submit(attempt)
                 if self.durable_posts.bound and len(pool.attempts) >= _FAR_BEHIND:
                     self.durable_posts.consumer.refresh()
+        if has_overflowed:
+            inbound.complete = False
+            self._store_or_drop(inbound)
         if not inbound.attempts:
             self._release(inbound)
+
+    def _store_or_drop(self, inbound: InboundMessage) -> None:
+        """A live post has found a handler's queue full. On a durable channel it must not be lost.
+
+        Its durable copy is not enough, since the broker discards some of those in a burst.
+        """
+
+        def on_done(committed: bool) -> None:
+            if not committed:
+                self.count_overflow()
+
+        is_member = self.durable_posts.is_member(inbound.envelope["channel"])
+        if is_member and self.queue.available and self._can_wait_for_store(inbound):
+            # The stamp orders the row among the copies. The random number keeps it apart.
+            stamp = int(self.window.broker_time() * 1e9)
+            row = QueuedMessage(-random.getrandbits(62), stamp, jsontext.dump(inbound.envelope))
+            self.queue.put(row, 0, on_done)
+        else:
+            self.count_overflow()
 
     def _lend(self, inbound: InboundMessage) -> bool:
         if not self._receives.waiting or self._predecessor:
@@ -405,10 +426,13 @@ class ChannelDispatcher(RetryingDispatcher):
             self._drop(attempt.inbound)
 
     def _can_wait_for_store(self, inbound: InboundMessage) -> bool:
-        """Live posts keep coming while the store is failing or slow, so their number is bounded."""
+        return inbound.lease is not None or self._has_room_for_store()
+
+    def _has_room_for_store(self) -> bool:
+        """Posts keep coming while the store is failing or slow, so their number is bounded."""
         count = len(self.set_aside.attempts) + self.queue.uncommitted
         size = self.set_aside.bytes + self.queue.uncommitted_bytes
-        return inbound.lease is not None or (count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES)
+        return count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES
 
     def _drop(self, inbound: InboundMessage) -> None:
         inbound.complete = False
@@ -473,7 +497,8 @@ class ChannelDispatcher(RetryingDispatcher):
 
     def _durable_demand(self) -> int:
         if self._copies_go_to_store():
-            return self._durable_window() - self.queue.uncommitted
+            # Pulling does not wait for the commits, or a burst would outrun it.
+            return self._durable_window() if self._has_room_for_store() else 0
         return self._room_for_copies()
 
     def _durable_window(self) -> int:

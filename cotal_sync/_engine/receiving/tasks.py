@@ -106,7 +106,10 @@ class TaskDispatcher(DurableDispatcher):
         if self._stopping or self._ctx.identity.role is None or not self._ctx.lifecycle.peer:
             return None
         if self.pool:
-            return Exchange(self.queue.name, room_for_retries=self._room_for_retries(self.pool))
+            room = self._room_for_retries(self.pool)
+            if self.window.backlog:  # New tasks come one for each thread, so retries must too.
+                room = min(room, max(0, self.pool.handler.threads - len(self.queue.retries)))
+            return Exchange(self.queue.name, room_for_retries=room)
         waiting = len(self._receives.waiting)
         return Exchange(self.queue.name, room_for_retries=waiting) if waiting else None
 
