@@ -66,7 +66,7 @@ def is_clustered(conn: Connection) -> bool:
 
 
 def is_transient(error: CotalError) -> bool:
-    """Whether the same request may well work in a moment."""
+    """Whether an error is temporary, so that the same request is worth retrying."""
     lost = isinstance(error, NotConnectedError | CotalTimeoutError)
     shutting_down = has_code(error, STORE_FAILED) and "store is closed" in str(error)
     return lost or shutting_down or has_code(error, *_TRANSIENT)

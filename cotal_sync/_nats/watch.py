@@ -20,8 +20,8 @@ from cotal_sync.errors import (
 )
 
 IDLE_HEARTBEAT = 30.0
-# The broker counts this from when the subscriber has gone. No connection takes over another's
-# consumer, and a stream allows only so many, so there is nothing to keep one for.
+# The broker deletes a consumer this long after its subscriber has gone. The time is short, since a
+# new connection never reuses a consumer, and a stream allows only a limited number.
 _INACTIVE_THRESHOLD_NS = 10**9
 _CATCH_UP = 1.0
 
@@ -70,15 +70,15 @@ class BucketWatch:
         self.delivered = 0
         self._silent_beats = 0
         self._drained = False
-        #: Why the consumer could not be made again, until it has been.
+        #: Why the consumer could not be created again. It is cleared once that succeeds.
         self.failure: CotalError | None = None
-        #: The number of entries in the snapshot, once the broker has said.
+        #: The number of entries in the snapshot, once the broker has reported it.
         self.expected: int | None = None
         self._heartbeat = conn.scope.every(IDLE_HEARTBEAT, self._check_heartbeat)
 
     @property
     def complete(self) -> bool:
-        """Whether the snapshot is in. Entries can expire unsent, so the count may not be met."""
+        """Whether the snapshot has arrived. It may be short, since entries can expire unsent."""
         return self._drained or (self.expected is not None and self.delivered >= self.expected)
 
     @property
@@ -99,7 +99,10 @@ class BucketWatch:
         self._progress.notify_all()
 
     def _abandon(self) -> None:
-        """A consumer on a dead node never expires. The cluster drops it, though nobody answers."""
+        """Delete a consumer that may be on a dead node, where it would never expire.
+
+        The cluster removes it, although no answer comes.
+        """
         self._conn.unsubscribe(self._sid)
         if subject := self._delete_subject():
             self._conn.request(subject)
@@ -180,7 +183,7 @@ class BucketWatch:
             return
         subject = self._delete_subject()
         await asyncio.wait([creating])
-        # Where we cannot delete it, the broker does a second or two later.
+        # If the credential may not delete the consumer, it expires a second or two later.
         if self._conn.closed or subject is None:
             return
         try:
@@ -188,7 +191,7 @@ class BucketWatch:
         except (PermissionDeniedError, NotConnectedError):
             pass
         except CotalError as error:
-            # A cluster with no leader would draw one warning for each try at a bind.
+            # In a cluster with no leader, every attempt to bind would give a warning.
             if not (jetstream.is_clustered(self._conn) and jetstream.is_transient(error)):
                 self._warn(error)
 

@@ -91,7 +91,7 @@ def test_exit_goes_on_flushing_while_sends_make_progress(run, wire, proxy):
 
     program = run(script, proxy.url)
     program.line()
-    proxy.throttle(400_000)  # So 5 s, which is twice the exit's patience with a stalled link.
+    proxy.throttle(600_000)  # So over 3 s, and an exit gives a stalled link only 2.5 s.
     program.go_on()
     program.finish()
     assert wire.state("CHAT")["messages"] == 101

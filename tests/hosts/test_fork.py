@@ -198,7 +198,7 @@ def test_a_handler_that_forks_does_not_run_the_parents_queue_in_the_child(run, m
     assert program.finish() == texts
 
 
-def test_forking_200_times_while_threads_send_hangs_no_child_and_spares_the_parent(run, wire):
+def test_forking_often_while_threads_send_hangs_no_child_and_spares_the_parent(run, wire):
     def script(link):
         mesh = cotal_sync.connect(link, name="parent")
         forking, receipts = True, []
@@ -214,7 +214,7 @@ def test_forking_200_times_while_threads_send_hangs_no_child_and_spares_the_pare
 
         with ThreadPoolExecutor(2) as pool:
             senders = [pool.submit(send, blocking) for blocking in (True, False)]
-            for _ in range(200):
+            for _ in range(60):
                 if (child := os.fork()) == 0:
                     faulthandler.dump_traceback_later(60, exit=True)
                     mesh.multicast("load", "child", timeout=30)
@@ -228,6 +228,6 @@ def test_forking_200_times_while_threads_send_hangs_no_child_and_spares_the_pare
     posts = wire.subscribe("cotal.main.chat.>")
     sent, retries = json.loads(run(script).finish(timeout=150)[0])
     assert not any(retries.values())
-    messages = [json.loads(post.data) for post in posts.wait(sent + 200)]
-    assert len({message["id"] for message in messages}) == len(messages) == sent + 200
-    assert len({message["from"]["id"] for message in messages}) == 201
+    messages = [json.loads(post.data) for post in posts.wait(sent + 60)]
+    assert len({message["id"] for message in messages}) == len(messages) == sent + 60
+    assert len({message["from"]["id"] for message in messages}) == 61

@@ -23,8 +23,8 @@ def test_pool_children_use_the_endpoint_and_send_back_values_and_errors(run, ech
         def send(text):
             return mesh.unicast("echo", text)
 
-        def fail(name):
-            mesh.unicast(name, "anybody?")
+        def fail(size):
+            mesh.unicast("echo", "x" * size)
 
         with multiprocessing.get_context("fork").Pool(2) as pool:
             answers = pool.map(ask, range(20), chunksize=1)
@@ -32,15 +32,15 @@ def test_pool_children_use_the_endpoint_and_send_back_values_and_errors(run, ech
             children = {(id, pid) for _, id, pid in answers}
             assert len(children) == len(dict(children)) and mesh.id not in dict(children)
             assert pool.apply(send, ["hi"]).message.text == "hi"
-            for call, argument in ((fail, "nobody"), (send, mesh)):
+            for call, argument in ((fail, 2**21), (send, mesh)):
                 try:
                     pool.apply(call, [argument])
-                except (cotal_sync.UnknownPeerError, TypeError) as error:
-                    print(getattr(error, "name", error))
+                except (cotal_sync.MessageTooLargeError, TypeError) as error:
+                    print(getattr(error, "limit", error))
         assert mesh.ask("echo", "still fine").text == "still fine"
 
-    unknown, refusal = run(script).finish()
-    assert unknown == "nobody"
+    limit, refusal = run(script).finish()
+    assert limit == str(2**20)
     assert "an endpoint cannot be pickled" in refusal
 
 

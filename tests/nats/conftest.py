@@ -26,4 +26,6 @@ def listener(request, make_mesh, certificates):
         config = {"websocket": where | (config or {"no_tls": True})}
     mesh = make_mesh(token="s3cret", config=config)
     url = f"{scheme}://127.0.0.1:{port if 'websocket' in config else mesh.port}"
-    return mesh, Server(url), Login("a", Tls(secure and certificates.context), token="s3cret")
+    tls = Tls(secure and certificates.context)
+    tls.handshake_first = request.param == "tls-first"  # As at a reconnect, which need not guess.
+    return mesh, Server(url), Login("a", tls, token="s3cret")

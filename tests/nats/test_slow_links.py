@@ -71,16 +71,14 @@ def test_how_long_a_link_without_pongs_is_kept(stuck, traffic, survived):
 
 
 @on_a_loop
-async def test_a_pong_alone_proves_a_link():
-    socket = ScriptedSocket()
-    for _ in range(10):
-        socket.conn._check_alive()
-        socket.feed(b"PONG\r\n")
-    for _ in range(3):
-        assert not socket.conn.closed
-        socket.conn._check_alive()
-        socket.feed(b"PING\r\n")
-    assert socket.conn.closed == "it stopped answering pings"
+async def test_a_pong_alone_proves_a_link(monkeypatch):
+    monkeypatch.setattr(connection, "_PING_INTERVAL", 0.002)
+    socket, pings = ScriptedSocket(), 0
+    while not socket.conn.closed and pings < 20:
+        for _ in range((await socket.lines()).count(["PING"])):
+            pings += 1
+            socket.feed(b"PONG\r\n" if pings <= 10 else b"PING\r\n")
+    assert pings > 10 and socket.conn.closed == "it stopped answering pings"
 
 
 def test_a_link_that_carries_only_the_brokers_bytes_is_replaced(mesh, proxy, monkeypatch):

@@ -99,7 +99,7 @@ def test_names_are_resolved_without_asyncios_executor(portal):
     assert look_up("localhost")[0][4] == ("127.0.0.1", 80)
     with pytest.raises(UnicodeError):
         look_up("x" * 100)
-    assert portal._loop._default_executor is None
+    assert not [each for each in threading.enumerate() if each.name.startswith("asyncio")]
 
 
 def test_uwsgi_without_threads_is_refused_with_the_option_to_set(mesh, monkeypatch):
