@@ -138,7 +138,7 @@ class StoreScope:
         """When the DM stream was created. An endpoint with no inbox has to ask the broker."""
         session = self.session()
         known = (session and session.base_engine.dm_stream_created) or self._stream_created
-        if known or session is None or not self._has_login:
+        if known or session is None:
             return known
         with contextlib.suppress(CotalError):
             # Until the store has accepted the address alone, every use is worth a try.

@@ -8,6 +8,7 @@ import math
 import re
 import sqlite3
 from pathlib import Path
+from types import SimpleNamespace
 
 import nats
 import pytest
@@ -69,6 +70,14 @@ def test_each_user_has_its_own_rows(shared_broker, desk):
     for name in TENANTS:
         assert failed_texts(desk(shared_broker, **as_user(name))) == [name]
         assert failed_texts(desk(shared_broker, consume=False, **as_user(name))) == [name]
+
+
+def test_an_endpoint_with_no_inbox_finds_its_rows_at_another_url_and_with_no_broker(mesh, desk):
+    fail_a_dm(desk(mesh), "kept")
+    elsewhere = SimpleNamespace(url=mesh.url.replace("127.0.0.1", "localhost"))
+    assert failed_texts(desk(elsewhere, read_once=True)) == ["kept"]
+    mesh.stop()
+    assert failed_texts(desk(mesh)) == ["kept"]
 
 
 def test_each_client_certificate_has_its_own_rows(make_mesh, desk, tmp_path):
