@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
@@ -150,25 +148,6 @@ class Store:
         """
         self._retry(lambda database, until, _: database.scrub(until), deadline, write=True)
 
-    @contextlib.contextmanager
-    def transaction(self, *, write: bool = True) -> Iterator[Transaction]:
-        """One attempt at a transaction, on the calling thread. Prefer ``read`` and ``write``."""
-        deadline = monotonic() + self._timeout
-        owner = self._owner()
-        try:
-            with contextlib.ExitStack() as stack:
-                begin = partial(self._begin, self._database(), owner, deadline, write)
-                try:
-                    tx = stack.enter_context(begin())
-                except DatabaseError as error:
-                    if not error.is_transient:
-                        raise
-                    tx = stack.enter_context(begin())
-                yield tx
-        except DatabaseError as error:
-            raise self._note_failure(error, write) from None
-        self._note_success(write)
-
     def is_writable(self) -> bool:
         """Try a write, briefly, for a caller that can do without. A failure is not recorded."""
         before = self._failure, self._write_fault
@@ -192,9 +171,16 @@ class Store:
         owner = self._owner()
 
         def attempt(database: Database, until: float, check_wanted: Callable[[], None]) -> T:
-            with self._begin(database, owner, until, write) as tx:
+            binding = self._binding
+            if binding is None or binding.owner != owner:
+                binding = self._binding = self._bind(database, owner, until)
+            lock = binding.scope if write else None
+            with database.transaction(until, lock, binding.check) as cursor:
+                if cursor.first_row != (len(schema.MIGRATIONS), binding.scope):
+                    self._binding = None
+                    raise DatabaseError("it was replaced or migrated meanwhile", is_transient=True)
                 check_wanted()
-                result = work(tx)
+                result = work(Transaction(cursor, binding.scope))
                 check_wanted()
             return result
 
@@ -222,20 +208,6 @@ class Store:
                 return result
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-
-    @contextlib.contextmanager
-    def _begin(
-        self, database: Database, owner: Owner, deadline: float, write: bool
-    ) -> Iterator[Transaction]:
-        binding = self._binding
-        if binding is None or binding.owner != owner:
-            binding = self._binding = self._bind(database, owner, deadline)
-        lock = binding.scope if write else None
-        with database.transaction(deadline, lock, binding.check) as cursor:
-            if cursor.first_row != (len(schema.MIGRATIONS), binding.scope):
-                self._binding = None
-                raise DatabaseError("it was replaced or migrated while in use", is_transient=True)
-            yield Transaction(cursor, binding.scope)
 
     def _bind(self, database: Database, owner: Owner, deadline: float) -> _Binding:
         """Find the owner's scope. Only a store that is old, or new to the owner, is written."""
