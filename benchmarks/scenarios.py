@@ -1,11 +1,9 @@
 """How each kind of sample is run. ``scale`` shrinks the counts, for a quick look."""
 
-import subprocess
-import sys
 import time
 
 from benchmarks.broker import Broker
-from benchmarks.processes import OURS, ContenderProcess
+from benchmarks.processes import ContenderProcess
 
 _BEATS_A_SECOND = 500
 _LONG_TTL = 600
@@ -114,16 +112,3 @@ def beat_delay(contender, scale, beats):
                 listener.read()
                 offsets.append(time.perf_counter() - 2 * beat)
             return {"delay": (max(offsets) - min(offsets)) * 1e3}
-
-
-def importing(contender, scale, then="pass"):
-    """Both load from bytecode, as installed packages do, and neither finds the optional aiohttp."""
-    statement = "import nats"
-    if contender is OURS:
-        statement = f"from cotal_sync import CotalEndpoint, connect; {then}"
-    code = (
-        "import sys, time; sys.modules['aiohttp'] = None; sys.dont_write_bytecode = False; "
-        f"t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    )
-    subprocess.check_output([sys.executable, "-c", code])
-    return {"time": float(subprocess.check_output([sys.executable, "-c", code])) * 1e3}

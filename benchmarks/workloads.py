@@ -49,7 +49,7 @@ SPEED = [
         partial(scenarios.self_timed, job="send", count=4000, threads=1),
         _RATE,
         EVERYONE,
-        {WRAPPER: 1.6, ASYNCIO: 1.0, NODE: 1.05},
+        {WRAPPER: 1.6, ASYNCIO: 1.1, NODE: 1.05},
     ),
     Workload(
         "unicast, 8 threads",
@@ -63,14 +63,14 @@ SPEED = [
         partial(scenarios.self_timed, job="pipeline", count=15_000),
         _RATE,
         EVERYONE,
-        {WRAPPER: 3, NODE: 1.5},
+        {WRAPPER: 3, ASYNCIO: 1.25, NODE: 1.5},
     ),
     Workload(
         "DM backlog through on_dm",
         partial(scenarios.backlog, job="drain", count=15_000),
         _RATE,
         EVERYONE,
-        {WRAPPER: 4, ASYNCIO: 1.3},
+        {WRAPPER: 4, ASYNCIO: 1.75},
     ),
     Workload(
         "DM-only reader",
@@ -84,14 +84,14 @@ SPEED = [
         partial(scenarios.burst, count=30_000),
         _RATE,
         EVERYONE,
-        {WRAPPER: 1.2, ASYNCIO: 1.0},
+        {WRAPPER: 1.2, ASYNCIO: 0.8},
     ),
     Workload(
         "ask round trip",
         partial(scenarios.round_trip, count=1500),
         {"median": "ms", "p99": "ms"},
         EVERYONE,
-        {WRAPPER: 1.5, NODE: 0.85},
+        {WRAPPER: 1.5, ASYNCIO: 1.05, NODE: 0.85},
     ),
 ]
 
@@ -214,13 +214,6 @@ COST = [
             "receiving": partial(scenarios.backlog, job="grow_receiving", count=_MILLION),
             "stuck handlers": partial(scenarios.flood, count=_MILLION),
         }.items()
-    ),
-    Workload("import", scenarios.importing, {"time": "ms"}, (OURS, ASYNCIO), {ASYNCIO: 0.67}),
-    Workload(
-        "import, and the first endpoint",
-        partial(scenarios.importing, then="CotalEndpoint(name='bench')"),
-        {"time": "ms"},
-        (OURS, ASYNCIO),
     ),
     Workload(
         "idle peer",
