@@ -100,6 +100,16 @@ def test_new_tickets_do_not_hide_the_old_ones_of_a_vacant_role(store_location, m
     assert web.health()["ok"]
 
 
+def test_a_queue_for_an_agent_that_keeps_failing_names_that_cause(mesh, caller, store):
+    mesh.agent("claude", lambda turn: turn.fail("billing"), role="support")
+    web = caller()
+    turns = [open_ticket(web, name) for name in "abc"]
+    eventually(turns[1].done, 2 * PATIENCE)
+    let_time_pass(store)
+    (problem,) = stalled_report(web)["problems"]
+    assert "1 turn(s) for role 'support'" in problem and "keeps failing" in problem
+
+
 def test_an_ask_that_has_timed_out_is_no_stall(mesh, caller, store):
     mesh.connect("bystander")
     web = caller()
