@@ -44,7 +44,8 @@ def test_the_list_and_the_transcripts(store_location, cli, mesh, as_desk):
         hard.result(PATIENCE)
     desk.conversation(role="vacant", id="ticket 2").send(data={"n": 1})
     desk.stop()
-    command = ["conversations", mesh.link, *options]
+    # The store knows an open mesh by its streams, whatever address is dialled.
+    command = ["conversations", mesh.link.replace("127.0.0.1", "localhost"), *options]
 
     rows = [re.split(r"  +", line) for line in cli(*command).out.splitlines()]
     assert [row[:4] + row[5:] for row in rows] == [
