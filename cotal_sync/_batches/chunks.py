@@ -12,7 +12,10 @@ rest again. Each of those items has either an entry in ``errors`` or the next of
      "errors": [{"offset": 1, "text": "the handler raised TypeError", "type": "TypeError"}]}
 
 An error with no ``text`` asks for its item in a chunk of its own, where the handler's retries
-apply. A ``count`` of 0 asks that for every item.
+apply. A ``count`` of 0 says that the chunk came back from a worker that died, and was not run.
+
+While a frame's holders are not known, each row is a plain task. Its chunk then travels too, as a
+member of the envelope, which any worker but ``on_frame``'s ignores.
 """
 
 from __future__ import annotations
@@ -153,7 +156,13 @@ class ItemHandler:
         return {CARD_KEY: {"takes": self.takes, "threads": threads}}
 
     def __call__(self, task: Delivery) -> None:
-        if part := find_part(task._envelope, CHUNK):
+        part = find_part(task._envelope, CHUNK)
+        if self.takes == "frames":
+            part = part or task._envelope.get(CHUNK)
+        elif part and "arrow" in part:
+            task.reply("this worker takes no frames")  # The batch then sends plain tasks.
+            return
+        if part:
             task.reply(parts=[self._answer_chunk(task, msgspec.convert(part, Chunk))])
             return
         item = task.data if find_part(task._envelope, "data") else task.text
@@ -165,8 +174,10 @@ class ItemHandler:
 
     def _answer_chunk(self, task: Delivery, chunk: Chunk) -> Json:
         items = values_in(chunk)
-        if len(items) > 1 and task.delivery_count > 1:
-            # One of these items may have killed the last worker, and must not take the others.
+        handler = task._attempt.handler
+        may_be_retry = len(items) == 1 and handler and handler.retry_on
+        if task.delivery_count > 1 and not may_be_retry:
+            # The last worker died. The batch finds out whether an item killed it, and which.
             return make_part(ANSWERS, {"count": 0}, [])
         began = monotonic()
         results = []
@@ -202,8 +213,6 @@ class ItemHandler:
 
     def _call(self, task: Delivery, items: Any, library: str | None) -> Any:
         """The answers to a span of items."""
-        if not isinstance(items, list):
-            items = json_rows(items)
         answer = self.func(items[0])
         reject_deferred(answer, "the handler")
         return [write_data(answer, "the answer", DEPTH, task._session.settings.converter)]
@@ -236,7 +245,7 @@ class FrameHandler(ItemHandler):
         if library not in frames.LIBRARIES:
             library = frames.default_library()
         if isinstance(items, list):
-            frame = frames.from_values(items, "item", self._library or library)
+            frame = frames.from_values(items, frames.ITEM, self._library or library)
         else:
             frame = frames.from_arrow(items, self._library or library)
         return frames.result_to_arrow(self.func(frame), len(items))

@@ -19,6 +19,8 @@ from cotal_sync.errors import UsageError
 LIBRARIES = ("pandas", "polars", "pyarrow")
 #: The name of the column that holds answers which have no fields.
 ANSWER = "answer"
+#: The name of the column in which an ``on_frame`` function gets items that are no rows.
+ITEM = "item"
 #: In an Arrow table's metadata, this says that the table stands for a single column.
 _IS_COLUMN = b"cotal-sync.column"
 _PLAIN_NUMBERS = re.compile(r"(u?int|float)\d+|bool")
@@ -53,10 +55,16 @@ def python_rows(table: Any) -> list[Any]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def to_arrow(frame: Any) -> Any:
-    """A frame as an Arrow table, without its index."""
+def to_arrow(frame: Any, name: str) -> Any:
+    """A frame as an Arrow table, without its index. A single column is given this name."""
     arrow = load("pyarrow")
     try:
+        if library_of(frame) == "pandas" and not is_frame(type(frame)):
+            frame = load("pandas").Series(frame).to_frame(name)
+        elif library_of(frame) == "polars" and not is_frame(type(frame)):
+            frame = frame.to_frame(name)
+        elif not is_frame(type(frame)):
+            return arrow.table({name: list(frame) if getattr(frame, "ndim", 1) > 1 else frame})
         if library_of(frame) != "pandas":
             return frame.to_arrow() if library_of(frame) == "polars" else arrow.table(frame)
         # preserve_index=False would also forget that the column labels are not text.
@@ -109,24 +117,17 @@ def from_arrow(table: Any, library: str) -> Any:
 
 def result_to_arrow(result: Any, length: int) -> Any:
     """What an ``on_frame`` function returned for ``length`` rows, as an Arrow table."""
-    arrow = load("pyarrow")
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__len__"):
         raise TypeError(f"the function must return a frame or a column, not {type_name(result)}")
     if len(result) != length:
         raise ValueError(f"the function returned {len(result)} rows for {length}")
-    library = library_of(result)
-    if library == "pandas" and not hasattr(result, "index"):  # A Categorical, say.
-        result = load("pandas").Series(result)
     # The function's frame was indexed from 0, so a sort or a groupby can be undone.
-    is_shuffled = library == "pandas" and not result.index.is_monotonic_increasing
-    if is_shuffled and set(result.index) == set(range(length)):
+    index = getattr(result, "index", None) if library_of(result) == "pandas" else None
+    if index is not None and not index.is_monotonic_increasing and set(index) == set(range(length)):
         result = result.sort_index()
+    table = to_arrow(result, ANSWER)
     if is_frame(type(result)):
-        return to_arrow(result)
-    if library in ("pandas", "polars"):
-        table = to_arrow(result.to_frame(ANSWER))
-    else:
-        table = arrow.table({ANSWER: list(result) if getattr(result, "ndim", 1) > 1 else result})
+        return table
     return table.replace_schema_metadata((table.schema.metadata or {}) | {_IS_COLUMN: b""})
 
 

@@ -19,7 +19,7 @@ from cotal_sync._batches import frames
 from cotal_sync._runtime.fork_gate import lazy_property
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import type_name
-from cotal_sync._wire.tables import columns_of, is_column, is_frame, is_table
+from cotal_sync._wire.tables import cells_of, columns_of, is_column, is_frame, is_table
 from cotal_sync._wire.unstructure import json_rows, write_data
 from cotal_sync.errors import UsageError
 
@@ -77,14 +77,22 @@ class Items:
             self._questions = dict(enumerate(map(self._question, source)))
 
     @property
-    def is_frame(self) -> bool:
-        """Whether the items are rows that can travel as Arrow."""
-        return is_frame(type(self._table))
+    def is_table(self) -> bool:
+        """Whether the items are a frame or a column, and so can travel as Arrow."""
+        return self._table is not None
 
     @lazy_property
     def arrow(self) -> Any:
-        """The frame as an Arrow table."""
-        return frames.to_arrow(self._table)
+        """The frame or the column as an Arrow table."""
+        return frames.to_arrow(self._table, frames.ITEM)
+
+    @lazy_property
+    def has_arrow(self) -> bool:
+        """Whether ``arrow`` can be had: pyarrow is installed, and can hold every column."""
+        try:
+            return self.is_table and self.arrow is not None
+        except (TypeError, UsageError):
+            return False
 
     def read(self, count: int) -> range:
         """Move on by up to ``count`` items, and return their positions."""
@@ -122,7 +130,7 @@ class Items:
         """
         unkeyed = range(len(self._keys), self.count)
         rows: Iterable[Any]
-        if self.is_frame and not self._keys:
+        if self.is_table and not self._keys:
             # A row is known by its cells, which is far quicker than by its JSON.
             names, rows = self._cells()
             salt += _digest(_encode(names))
@@ -136,9 +144,10 @@ class Items:
         return [self._keys[position] for position in positions]
 
     def _cells(self) -> tuple[list[str], Iterable[Any]]:
-        """A frame's column names, and all of its rows."""
+        """The table's column names, and all of its rows."""
         try:
-            columns = columns_of(self._table)
+            table = self._table
+            columns = columns_of(table) if is_frame(type(table)) else {"": cells_of(table)}
         except ValueError:  # Python's own times cannot hold a column's nanoseconds.
             columns = self.arrow.to_pydict()
         return list(columns), zip(*columns.values(), strict=True)

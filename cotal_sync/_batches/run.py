@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
@@ -55,11 +55,11 @@ from cotal_sync.errors import (
     TurnCancelledError,
 )
 
-#: The failures that concern one task. Any other would befall every task, and is raised.
-_TASK_FAILURES = (
+_FROM_A_HOLDER = (Delivery, RemoteError, PeerFailedError)
+#: The outcomes that concern one task. Any other error would befall every task, and is raised.
+_TASK_OUTCOMES = (
+    *_FROM_A_HOLDER,
     NoReplyError,
-    RemoteError,
-    PeerFailedError,
     NotSentError,
     OutcomeUnknownError,
     DataMismatchError,
@@ -74,6 +74,8 @@ _MOST_ITEMS = 500
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
 _BUDGET = 5
+#: How often an item's own task may die with its worker. The first time may be another item's fault.
+_MAX_CRASHES = 3
 #: The most items in one entry of the queue, and the most that are read ahead to find stored tasks.
 _BLOCK = 10_000
 
@@ -97,8 +99,8 @@ class _Holders(NamedTuple):
     agents: int = 0
     #: The threads of all of them, if all take chunks. Otherwise 0.
     threads: int = 0
-    #: Whether all of them take frames.
-    take_frames: bool = False
+    #: How many of them take frames.
+    take_frames: int = 0
 
 
 class _Work(NamedTuple):
@@ -143,6 +145,10 @@ class Run:
         self._ended: deque[tuple[int, float, _Task]] = deque()
         self._stored = StoredTasks(sessions, self._route, options.id)
         self._timed_out: list[TurnAsk] = []
+        #: Items whose worker died while it had them. They go one at a time, so that an item which
+        #: kills its process does not take the same bystanders with it again.
+        self._suspects: deque[_Work] = deque()
+        self._crashes: Counter[int] = Counter()
         self._waiter: Waiter[None] | None = None
         self._holders = _Holders()
         self._holders_read_at = -math.inf
@@ -155,7 +161,8 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return not (self._tasks or self._queue) and self.items.count == self.items.total
+        is_busy = self._tasks or self._queue or self._suspects
+        return not is_busy and self.items.count == self.items.total
 
     def resume(self) -> None:
         """Somebody has begun to wait."""
@@ -170,7 +177,11 @@ class Run:
         if monotonic() > self._holders_read_at + _ROSTER_INTERVAL:
             self._read_holders()
         has_work = self._queue or self.items.count != self.items.total
-        if has_work and len(self._tasks) < self._window_size():
+        has_room = len(self._tasks) < self._window_size()
+        if has_room and self._suspects and not self._has_suspect_in_flight():
+            self._queue.appendleft(self._suspects.popleft())
+            self._send_next()
+        elif has_room and has_work:
             self._send_next()
         elif self._ended:
             self._collect_next()
@@ -206,6 +217,7 @@ class Run:
                 placed.update(task.positions)
             else:
                 self._drop(number)
+        placed.update(work.positions[0] for work in self._suspects)
         queue: deque[_Work] = deque()
         for work in self._queue:
             if placed.isdisjoint(work.positions):
@@ -219,6 +231,7 @@ class Run:
         while self._timed_out:
             if (ask := self._timed_out.pop()).has_ended:  # Its answer has come after all.
                 self._stored.offer(ask.stored)
+        self._crashes.clear()
         failed: list[int] = []
         for result in self.results:
             if result.error:
@@ -235,6 +248,9 @@ class Run:
         self._stored.delete()
         self.pause()
 
+    def _has_suspect_in_flight(self) -> bool:
+        return any(task.positions[0] in self._crashes for task in self._tasks.values())
+
     def _turn_asks(self) -> list[TurnAsk]:
         return [task.ask for task in self._tasks.values() if isinstance(task.ask, TurnAsk)]
 
@@ -246,14 +262,14 @@ class Run:
 
     def _read_holders(self) -> None:
         holders = _read_holders(self._sessions, self._options.role)
-        if self._chunks_refused:
-            holders = holders._replace(threads=0, take_frames=False)
+        if self._chunks_refused or 0 < holders.take_frames < holders.live:
+            holders = holders._replace(threads=0)
         if holders.live and not self._holders.live:
             self._window = BatchWindow(holders.live)
         if holders.live:
             self._vacant_since = math.inf
             self._timeouts.workers = holders.threads or holders.live
-        if (holders.threads, holders.take_frames) != self._holders[2:]:
+        if holders[2:] != self._holders[2:]:
             self._chunk_size = self._new_chunk_size(holders) if holders.threads else None
         self._holders = holders
         self._holders_read_at = monotonic()
@@ -264,7 +280,7 @@ class Run:
         max_payload = session.call("max_payload", session.engine.max_payload, deadline)
         limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
         longest = self._options.timeout / _BUDGET / 2
-        if holders.take_frames and self.items.is_frame:
+        if holders.take_frames and self.items.is_table:
             # A few chunks to each thread, so that the workers finish at about the same time.
             most = math.ceil((self.items.total or 0) / holders.threads / 2)
             return ChunkSize(min(longest, _FRAME_CHUNK_SECONDS), most, limit)
@@ -324,39 +340,43 @@ class Run:
         if isinstance(question, Exception):
             return 1, question
         holders = self._holders
-        parts: list[Json] = []
-        if holders.agents or isinstance(question, str):
-            parts.append({"kind": "text", "text": as_text(question)})
-            if holders.agents and not parts[0]["text"].strip():
-                return 1, ValueError("the item is empty, so there is nothing to ask an agent")
+        text = as_text(question) if holders.agents or isinstance(question, str) else None
+        if holders.agents and not (text or "").strip():
+            return 1, ValueError("the item is empty, so there is nothing to ask an agent")
+        parts = [] if text is None else [f'{{"kind":"text","text":{jsontext.to_text(text)}}}']
         if not (isinstance(question, str) or 0 < holders.agents == holders.live):
-            parts.append({"kind": "data", "data": question})
-        try:
-            if 0 < holders.agents < holders.live:
-                jsontext.check_safe_integers(question, "data")
-        except ValueError as error:
-            return 1, error
-        return 1, f'"parts":{jsontext.to_text(parts)}'
+            parts.append(f'{{"kind":"data","data":{jsontext.to_text(question)}}}')
+            try:
+                if holders.agents:
+                    jsontext.check_safe_integers(question, "data")
+            except ValueError as error:
+                return 1, error
+        content = f'"parts":[{",".join(parts)}]'
+        if (holders.take_frames or not holders.live) and self.items.has_arrow:
+            # An on_frame worker may take this task, and must get the row with its dtypes.
+            part = self._chunk_part(frames.take(self.items.arrow, positions), 0, _LARGEST_CHUNK)
+            content += f',"{chunks.CHUNK}":{jsontext.to_text(part)}'
+        return 1, content
+
+    def _chunk_part(self, values: Any, budget: float, limit: int) -> Json:
+        fields = {"budget": budget, "limit": limit, "library": self.items.library}
+        return chunks.make_part(chunks.CHUNK, fields, values)
 
     def _write_chunk(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
         """As many of the items as fit in a chunk. It ends before an item that cannot be sent."""
         size = self._chunk_size
         assert size
         values: Any
-        if self._holders.take_frames and self.items.is_frame:
+        if self._holders.take_frames and self.items.is_table:
             values = frames.take(self.items.arrow, positions)
         else:
             questions = self.items.questions(positions)
             values = list(itertools.takewhile(lambda q: not isinstance(q, Exception), questions))
             if not values:
                 return 1, questions[0]
-        fields = {"budget": size.seconds * _BUDGET, "limit": size.limit}
+        budget = size.seconds * _BUDGET
         count, _, content, length = chunks.fit(
-            len(values),
-            lambda count: chunks.make_part(
-                chunks.CHUNK, fields | {"library": self.items.library}, values[:count]
-            ),
-            size.limit,
+            len(values), lambda n: self._chunk_part(values[:n], budget, size.limit), size.limit
         )
         if count > 1:  # The size of a single item's chunk is mostly overhead.
             size.note_question(count, length)
@@ -435,12 +455,12 @@ class Run:
         outcome = task.ask.outcome()
         is_open = number in self._tasks  # It is not, if it has timed out.
         # An earlier run's task says nothing of the holders' pace, or of their being there.
-        if task.offsets is None and isinstance(outcome, Delivery | RemoteError | PeerFailedError):
+        if task.offsets is None and isinstance(outcome, _FROM_A_HOLDER):
             self._vacant_since = math.inf
             overtaken = self._timeouts.note_answer(number, ended_at)
             if is_open:
                 self._window.note_answer(task.sent_at, ended_at, overtaken)
-        is_fatal = not isinstance(outcome, (Delivery, *_TASK_FAILURES))
+        is_fatal = not isinstance(outcome, _TASK_OUTCOMES)
         if is_open and not is_fatal:
             self._settle(task, outcome, ended_at - task.sent_at)
         self._drop(number)
@@ -475,7 +495,7 @@ class Run:
             return
         result.reply = outcome
         result.peer = outcome.sender.name
-        if task.is_chunk:
+        if task.is_chunk or extensions.find_part(outcome._envelope, chunks.ANSWERS):
             self._settle_chunk(task, result, outcome)
         else:
             self._accept(task, result)
@@ -490,10 +510,13 @@ class Run:
             self._holders_read_at = -math.inf
             self._queue.append(_Work(task.positions, task.attempts - 1))
             return
-        if answers.count and self._chunk_size:
+        if not answers.count:
+            self._note_crash(task, result, reply)
+            return
+        if self._chunk_size:
             size = len(jsontext.dump(values)) if answers.arrow is None else values.nbytes * 4 // 3
             self._chunk_size.note_reply(answers.count, size + 1, answers.seconds)
-        result.seconds = answers.seconds / max(1, answers.count)
+        result.seconds = answers.seconds / answers.count
         if task.offsets is None and len(values) == len(task.positions):
             self._accept(task, replace(result, values=values))
             return
@@ -504,13 +527,26 @@ class Run:
             values = frames.take(values, [rows[offsets[position]] for position in answered])
             self._accept(task, replace(result, positions=answered, values=values))
         if rest := [position for position, offset in offsets.items() if offset >= answers.count]:
-            self._queue.appendleft(_Work(rest, task.attempts - 1, alone=not answers.count))
+            self._queue.appendleft(_Work(rest, task.attempts - 1))
         for position, offset in offsets.items():
             if (error := errors.get(offset)) and error.text is None:
                 self._queue.append(_Work([position], task.attempts - 1, alone=True))
             elif error and error.text is not None:
                 remote = extensions.peer_error(error.text, error.type, reply.message)
                 self._note_failure(task, replace(result, positions=[position], error=remote))
+
+    def _note_crash(self, task: _Task, result: Result, reply: Delivery) -> None:
+        """A task has come back from a worker that died."""
+        work = _Work(task.positions, task.attempts - 1, alone=True)
+        if len(task.positions) > 1:
+            self._queue.append(work)
+            return
+        self._crashes.update(task.positions)
+        if self._crashes[task.positions[0]] < _MAX_CRASHES:
+            self._suspects.append(work)
+        else:
+            text = f"a worker's process died or hung {_MAX_CRASHES} times while it had this item"
+            self._fail(replace(result, error=RemoteError(text, reply=reply.message)))
 
     def _accept(self, task: _Task, result: Result) -> None:
         """Record some answers. One that does not fit ``returns`` is its item's failure."""
@@ -554,7 +590,7 @@ class Run:
             self._stored.pause([task.ask])
             self._timed_out.append(task.ask)
             outcome = task.ask.outcome()  # This error carries the turn, which may yet be answered.
-            if not isinstance(outcome, (Delivery, *_TASK_FAILURES)):
+            if not isinstance(outcome, _TASK_OUTCOMES):
                 self._give_up(task, outcome)
         self._settle(task, outcome, timeout)
 
@@ -592,13 +628,13 @@ def _read_holders(sessions: SessionManager, role: str) -> _Holders:
     if not (roster.view.fresh and metas):
         return _Holders()
     holders = _Holders(len(metas), sum(bool(meta.get("connector")) for meta in metas))
-    try:
-        offers = [msgspec.convert(meta.get(chunks.CARD_KEY), chunks.Offer) for meta in metas]
-    except msgspec.ValidationError:
-        return holders
+    offers = []
+    for meta in metas:
+        with contextlib.suppress(msgspec.ValidationError):
+            offers.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.Offer))
     return holders._replace(
-        threads=sum(offer.threads for offer in offers),
-        take_frames=all(offer.takes == "frames" for offer in offers),
+        threads=sum(offer.threads for offer in offers) if len(offers) == len(metas) else 0,
+        take_frames=sum(offer.takes == "frames" for offer in offers),
     )
 
 

@@ -161,12 +161,13 @@ def test_off_removes_the_function_and_the_offer_on_the_card(mesh):
 
 
 WORKER = """
-import os, signal, sys, cotal_sync
+import os, signal, sys, time, cotal_sync
 link, store, fuse = sys.argv[1:]
 worker = cotal_sync.CotalEndpoint(link, name="worker", role="scorer", store=store, ack_wait=0.5)
 
-@worker.on_item
+@worker.on_item(threads=4)
 def double(n):
+    time.sleep(0.02 * (690 < n < 710 and n != 700))  # Its neighbours are running when it kills.
     # Item 700 kills every time, unless there is a fuse, which blows only once.
     if n == 700 and not os.path.exists(fuse):
         if fuse:
@@ -196,7 +197,7 @@ def test_a_worker_that_dies_in_a_chunk_loses_no_other_item(mesh, tmp_path, clean
     answers = data(batch.results(timeout=1))
     expected = list(range(0, 1600, 2))
     if poison:
-        assert "died" in str(answers.pop(700))
+        assert "died or hung 3 times" in str(answers.pop(700))
         del expected[700]
     assert answers == expected
     assert len(workers) >= 2

@@ -1,5 +1,6 @@
 """``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
 
+from datetime import datetime
 from decimal import Decimal
 
 import numpy
@@ -11,7 +12,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from cotal_sync import RemoteError
+from cotal_sync import CotalTimeoutError, RemoteError
+from tests.support import PATIENCE
 
 DETAILS = ["error", "peer", "attempts", "seconds"]
 MAKERS = {"pandas": pandas.DataFrame, "polars": polars.DataFrame, "pyarrow": pyarrow.table}
@@ -191,6 +193,21 @@ def test_a_frame_goes_by_rows_to_a_worker_that_takes_none(mesh, library):
     back = pyarrow.table(back).to_pydict()
     assert {name: back[name] for name in columns} == columns
     assert (back["answer_peer"], back["peer"]) == (["mine"] * 3, ["worker"] * 3)
+
+
+def test_a_worker_that_starts_after_the_batch_gets_its_first_rows_with_their_dtypes(mesh):
+    frame = pandas.DataFrame({"day": pandas.date_range("2030-01-01", periods=9)})
+    batch = mesh.endpoint("notebook").batch("scorer", frame)
+    with pytest.raises(CotalTimeoutError):
+        batch.results(timeout=0.2)
+    mesh.connect("worker", role="scorer").on_frame(lambda rows: rows["day"].dt.day)
+    assert batch.to_frame(PATIENCE)["answer"].equals(frame["day"].dt.day)
+
+
+@pytest.mark.parametrize("make", [pandas.Series, polars.Series, pyarrow.array])
+def test_a_column_keeps_its_dtype_too(run, make):
+    times = [datetime(2030, 1, 1), datetime(2030, 1, 2)]
+    assert [each.data for each in run(lambda rows: rows["item"], make(times)).results()] == times
 
 
 @each_library
