@@ -57,6 +57,9 @@ class Exchange(NamedTuple):
     asker: str | None = None
     #: Record that this store has a reader for the queue.
     reading: bool = False
+    #: The fingerprint of this process's path to the store, to be recorded, then any to look up.
+    #: Containers that share a volume have different fingerprints, but find each other's here.
+    fingerprints: Sequence[str] = ()
     #: Queues whose rows move to this one.
     inherit: Sequence[str] = ()
 
@@ -71,6 +74,8 @@ class Exchanged(NamedTuple):
     next_retry: float | None = None
     #: Whether any process has ever read the queue from this store.
     has_reader: bool = False
+    #: Those of the ``fingerprints`` that no process has recorded in this store.
+    strangers: Sequence[str] = ()
     #: How many rows have moved here from other queues.
     inherited: int = 0
     #: The random name of the identity's rows, which differs from one store to another.

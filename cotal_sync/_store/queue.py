@@ -38,12 +38,15 @@ def exchange(store: Store, request: Exchange, deadline: float | None = None) -> 
         state, claimable = store.read(
             lambda tx: (_state(tx, request), _claimable(tx, request)), deadline
         )
-        if not (claimable or request.inherit or (request.reading and not state.has_reader)):
+        is_unrecorded = any(own in state.strangers for own in request.fingerprints[:1])
+        is_new_reader = request.reading and not state.has_reader
+        if not (claimable or request.inherit or is_unrecorded or is_new_reader):
             return state
     return store.write(partial(_exchange, request=request), deadline)
 
 
 def add_reader(tx: Transaction, queue: str) -> None:
+    """Record that a process reads this queue, or uses the store ``at`` a fingerprint."""
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 
@@ -79,6 +82,8 @@ def _exchange(tx: Transaction, request: Exchange) -> Exchanged:
     queue = request.queue
     if request.reading:
         add_reader(tx, queue)
+    for own in request.fingerprints[:1]:
+        add_reader(tx, f"at {own}")
     if request.put and queue.startswith("dm_") and not _has_rows(tx, queue):
         _delete_abandoned(tx)
     _put(tx, queue, request.put)
@@ -170,6 +175,7 @@ def _state(tx: Transaction, request: Exchange) -> Exchanged:
         more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
         next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
         has_reader=_has_reader(tx, request.queue),
+        strangers=[each for each in request.fingerprints if not _has_reader(tx, f"at {each}")],
         scope=tx.scope,
     )
 

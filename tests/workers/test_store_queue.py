@@ -1,6 +1,7 @@
 """Messages that wait in the store: retries, unread DMs, and posts behind a stalled handler."""
 
 import threading
+import time
 
 import pytest
 
@@ -156,3 +157,21 @@ def test_a_stalled_handler_loses_no_durable_post(mesh, wire, monkeypatch):
         go.set()
     eventually(lambda: len(got) == count)
     assert worker.health()["drops"]["posts"] == 0
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_siblings_answer_shows_whether_it_has_another_store(mesh, tmp_path):
+    mesh.peer("helper", "ok")
+    (tmp_path / "mount").symlink_to(tmp_path)  # Another path to one file, as on a shared volume.
+    workers = {}
+    for name, web_store in ("same", "mount/same.db"), ("other", "web.db"):
+        creds = mesh.mint()
+        worker = workers[name] = mesh.connect(name, creds=creds, store=tmp_path / f"{name}.db")
+        listen(worker, "warning")
+        worker.on_dm(print)
+        web = mesh.endpoint(name, creds=creds, store=tmp_path / web_store)
+        for _ in range(20):
+            web.ask("helper", "?")
+    eventually(lambda: "same store=" in str(workers["other"].health()["problems"]))
+    time.sleep(1.1)  # The other worker has now looked at its store as often.
+    assert workers["same"].health()["problems"] == []

@@ -58,6 +58,8 @@ _OTHER_STORE_FOR = 300.0
 #: know, and a reply that is known to be theirs, if that is crowding the inbox.
 _UNKNOWN_MARK_WAIT = 120.0
 _FOREIGN_WAIT = 3600.0
+#: Seconds after an ask by which its process has recorded its fingerprint in its store.
+_RECORDED_WITHIN = 2.5
 _LINGER = 0.05
 _STORE_POLL = 1.0
 _LONGEST_CHECK = 30.0
@@ -109,6 +111,9 @@ class Inbox(DurableDispatcher):
         self._inheriting: asyncio.Task[None] | None = None
         #: The scopes of the stores that siblings have named, each with when that last happened.
         self._stores_met: dict[str, float] = {}
+        #: The store fingerprints in siblings' asks that are being looked up, each since when.
+        self._fingerprints_met: dict[str, float] = {}
+        self._met_stranger_at = -math.inf
         self._crowded_at = self._asked_at = self._replies_wanted_at = -math.inf
         self._conn: Connection | None = None
         self._check_every = _LONGEST_CHECK
@@ -384,7 +389,14 @@ class Inbox(DurableDispatcher):
             # The store gives out a sibling's answer only once that sibling's ask has ended.
             now, deliveries = self.window.broker_time(), lease.metadata.deliveries
             facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
-            facts.sibling_shares_store = match.asker[:4] == self._questions.asker[:4]
+            facts.sibling_shares_store = match.asker[:4] == self._ctx.settings.store_fingerprint
+            if (
+                self._is_shared
+                and not facts.sibling_shares_store
+                and len(self._fingerprints_met) < 9
+            ):
+                self._fingerprints_met.setdefault(match.asker[:4], monotonic())
+                queue.refresh()
         return facts
 
     def _on_sorted(
@@ -559,18 +571,23 @@ class Inbox(DurableDispatcher):
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
             return None if self._is_shared else Exchange(name, room_for_retries=256, early=True)
         asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
+        fingerprints = [self._ctx.settings.store_fingerprint, *self._fingerprints_met]
+        request = Exchange(name, asker=asker, fingerprints=fingerprints if self._is_shared else ())
+        has_found_store = self.queue.state is not None and self.queue.state.scope is not None
         if self.pool:
             room, retries = self._room(), self._room_for_retries(self.pool)
         elif self._receives.polling:
             # One transaction for each receive() would be slow, so some DMs are claimed ahead.
             ahead = max(self._room(), _STORED_AHEAD) if self._receives.waiting else 0
             room, retries = ahead - len(self.parked), ahead - len(self.queue.retries)
-        elif asker or (self._asked_at > 0 and self.queue.state is None):
-            return Exchange(name, asker=asker)
+        elif asker or self._fingerprints_met:
+            return request
+        elif not has_found_store and monotonic() - self._asked_at < _RECORDED_WITHIN:
+            return request  # A process that only asks looks once, for DMs that others have left.
         else:
             return None
         room, retries = (min(MAX_CLAIMED, max(0, count)) for count in (room, retries))
-        return Exchange(name, room=room, room_for_retries=retries, asker=asker, reading=True)
+        return request._replace(room=room, room_for_retries=retries, reading=True)
 
     def _on_exchanged(self) -> None:
         queue = self.queue
@@ -579,6 +596,11 @@ class Inbox(DurableDispatcher):
             self.returner.start()
         if self._has_slow_ask() and queue.available and self._is_crowded():
             self._recall_unread()  # The store may be working again.
+        for fingerprint, since in list(self._fingerprints_met.items()):
+            if monotonic() - since > _RECORDED_WITHIN:
+                del self._fingerprints_met[fingerprint]
+                if queue.available and queue.state and fingerprint in queue.state.strangers:
+                    self._met_stranger_at = monotonic()
         if self.other_store_problem():
             self._ctx.warn_once("other-store", _OTHER_STORE)
         self.consumer.refresh()
@@ -596,7 +618,7 @@ class Inbox(DurableDispatcher):
         since = monotonic() - _OTHER_STORE_FOR
         self._stores_met = {scope: at for scope, at in self._stores_met.items() if at > since}
         state = self.queue.state
-        has_met = self.returner.met_other_store_at > since
+        has_met = max(self.returner.met_other_store_at, self._met_stranger_at) > since
         return (
             _OTHER_STORE if has_met or (state and self._stores_met.keys() - {state.scope}) else None
         )
