@@ -40,7 +40,7 @@ class WorkMonitor:
         self._posts = posts
         self._busy_samples = 0
         self._read_at = monotonic()
-        #: The DM handler's pool and its count of ended calls, and since when that has stood.
+        #: The DM handler's pool and its count of ended calls, and when those last changed.
         self._progress: tuple[HandlerPool, int] | None = None
         self._progress_at = 0.0
 

@@ -11,7 +11,7 @@ def redial_delay(outage: float, chance: float) -> float:
 
 
 def retry_delay(failures: int) -> float:
-    """Before a handler gets a message again."""
+    """Seconds before a handler gets a message again."""
     return min(30.0, 0.25 * 2.0 ** min(failures - 1, 16))
 
 
@@ -25,7 +25,7 @@ def fair_retry_delay(work: Sequence[float], threads: int) -> float:
 
 
 def daemon_delay(failures: int) -> float:
-    """Before a durable join or leave is sent again."""
+    """Seconds before a durable join or leave is sent again."""
     return min(30.0, 2.0 ** min(failures - 1, 16))
 
 

@@ -42,7 +42,7 @@ class PrefetchWindow:
         self._seconds += (seconds - self._seconds) / (8 if self._samples > 8 else self._samples)
 
     def window(self, threads: int) -> int:
-        """Copies to hold, the running ones included. It grows only as fast as the evidence."""
+        """How many messages to hold, running ones included. It grows by one for each timed call."""
         fits = int(threads * _HORIZON / (self._seconds + 1e-6))
         return threads + min(fits, self._samples, MAX_AHEAD)
 
@@ -52,7 +52,7 @@ class AckFloor:
 
     It combines the broker's last report with what we have seen since. Our own record is exact only
     while we see every delivery. One that went to a sibling or a dead connection leaves a gap in the
-    numbering, and pins us until the broker reports again.
+    numbering. The floor then stays where it was (*pinned*) until the broker reports again.
     """
 
     def __init__(self, start: int) -> None:

@@ -1,9 +1,9 @@
 """How several processes on one identity keep one roster row between them. Times are in ms.
 
-While there are several, the row lists them all, each with its own state. Whichever writes it
-carries the list forward, and works out the same members for peers to see:
+While there are several, the row lists them all, each with its own state. Each writer carries
+the list forward, and derives from it the fields that peers see:
 
-- the card and the runtime are the lead's, which stays the lead for as long as it runs;
+- the card and the runtime are those of the *lead*, the first process, for as long as it runs;
 - the status, and what goes with it, are those of the busiest process.
 
 A process that is alone writes its plain row, which the next one reads as a list of one.
@@ -92,7 +92,7 @@ class SharedRow:
 
     def _drop_silent(self, now: float) -> None:
         if now - self._written_at > 1.5 * self._heartbeat:
-            # Whatever held our writes up may have held up theirs.
+            # Our own writes were delayed, so the siblings' may have been too. Drop none for a TTL.
             self._spare_until = now + self._ttl
         if now >= self._spare_until:
             cutoff = now + self._broker_ahead - self._ttl
@@ -121,7 +121,7 @@ def _pick(row: Json, keys: tuple[str, ...]) -> Json:
 
 
 def _precedence(entry: Json) -> tuple[Any, ...]:
-    """The busiest comes first, then one that has something to say, then the latest to change."""
+    """Whose state the row shows: the busiest, then one with details, then the latest to change."""
     state = entry["state"]
     says_more = len(state) > 1
     busyness = _BUSYNESS[state["status"]]

@@ -59,8 +59,8 @@ class ChannelDispatcher(RetryingDispatcher):
         self._matches: dict[str, list[HandlerPool]] = {}
         self._open: dict[Hashable, InboundMessage] = {}
         self._handled = RecentIds(MAX_QUEUED)
-        #: While creds are replaced: the dispatcher that has first claim to each post, or the one
-        #: that is waiting behind this one. Its handlers run later, so it must have the later posts.
+        #: While creds are replaced, two dispatchers get the same posts. The old one (the
+        #: predecessor) handles them, and its successor parks them until it takes over.
         self._predecessor: ChannelDispatcher | None = None
         self._successor: ChannelDispatcher | None = None
         self._open_elsewhere: Container[Hashable] = ()
@@ -68,11 +68,12 @@ class ChannelDispatcher(RetryingDispatcher):
         self.is_replaced = False
         self._replayed = RecentIds(MAX_QUEUED)
         self._handled_count = 0
-        #: Called many times over before a handled post is forgotten.
+        #: Called after every 1,000 handled posts, which is well before dedupe forgets their ids.
         self.on_milestone: Callable[[], None] = lambda: None
         #: Posts that no handler has claimed, oldest first.
         self.parked: dict[InboundMessage, None] = {}
         self._parked_bytes = 0
+        #: Posts that ``receive`` has given out, and that have no verdict yet.
         self._lent: dict[InboundMessage, None] = {}
         self._retries: dict[DeliveryAttempt, Timer] = {}
         #: For each attempt that follows a failure and has not ended, the one that failed.

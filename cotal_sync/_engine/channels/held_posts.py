@@ -19,7 +19,7 @@ def _source(envelope: Json) -> tuple[str, str]:
 class _Held(NamedTuple):
     envelope: Json
     size: int
-    #: The number of the oldest connection that has brought it.
+    #: The number of the oldest connection that has delivered the post.
     connection: int
 
 
@@ -33,7 +33,7 @@ class HeldPosts:
     def __init__(self) -> None:
         self._posts: dict[Hashable, _Held] = {}
         self._bytes = 0
-        #: How many there was no room for, which history has yet to give instead.
+        #: How many posts did not fit, and must be read from history instead.
         self.left_out = 0
 
     def __len__(self) -> int:
@@ -44,7 +44,7 @@ class HeldPosts:
 
     def add(self, envelope: Json, size: int, connection: int) -> None:
         key = dedupe_key(envelope)
-        # Once one has been left out, holding a later one would let it overtake that.
+        # Once a post has been left out, a later post that was held would overtake it.
         if self.left_out or len(self._posts) >= MAX_QUEUED or self._bytes > MAX_QUEUED_BYTES:
             self.left_out += 1
         elif key not in self._posts:
@@ -69,11 +69,11 @@ class HeldPosts:
         return sorted(self._posts, key=lambda key: self._posts[key].connection)
 
     def keys_with_id(self) -> set[Hashable]:
-        """Those of the posts that can be recognised in history."""
+        """The keys of the posts that have an id, and so can be recognised in history."""
         return {key for key, held in self._posts.items() if held.envelope["id"]}
 
     def by_source(self) -> dict[tuple[str, str], deque[Hashable]]:
-        """The keys as ``before`` needs them. It uses them up, so that a page takes one pass."""
+        """The keys by sender and channel. ``before`` consumes them, so a page takes one pass."""
         keys: dict[tuple[str, str], deque[Hashable]] = defaultdict(deque)
         for key in self.all_keys():
             keys[_source(self.envelope(key))].append(key)

@@ -48,7 +48,7 @@ class AckWindow:
         self._reading: asyncio.Task[None] | None = None
 
     def note(self, info: Json) -> None:
-        """Take in the broker's description of the consumer."""
+        """Record the broker's description of the consumer."""
         limit = info["config"].get("max_ack_pending", 0)
         self.limit = limit if limit > 0 else _DEFAULT_LIMIT
         self.backlog = info["num_pending"]
@@ -66,20 +66,25 @@ class AckWindow:
         self._broker_time = jetstream.read_time(info["ts"]) if "ts" in info else None
 
     def read(self) -> None:
-        """Ask the broker in the background, unless that is under way."""
+        """Read the consumer's state in the background, unless a read is under way."""
         conn = self._ctx.connections.conn
         if conn and (self._reading is None or self._reading.done()):
             self._reading = conn.scope.spawn(self._read())
 
     def has_room_for_retry(self, lease: Lease, waiting_here: int) -> bool:
-        """Count one more message that is to wait for a retry, and tell whether it fits."""
+        """Count one more message that is to wait in the broker for a retry, if it fits.
+
+        For example, the last report had 700 DMs unacknowledged, of which we held 20. So 680 were
+        waiting, or were in siblings' hands. If we have put off 70 since, this one is the 751st, and
+        is over three quarters of the window of 1,000.
+        """
         self._retried_since.add(lease.metadata.seq)
         age = monotonic() - self._read_at
         if age > _READ_EVERY or len(self._retried_since) >= _READ_AFTER_RETRIES:
             self.read()
         waiting = len(self._retried_since)
         # Fast handlers fill the window too, with what they have fetched ahead and with acks that
-        # are on their way. That must not cost an occasional failure its retries.
+        # are on their way. That must not send an occasional failure to the store.
         flowing = self._ctx.counts["handled"] > self._handled_at_reports[0]
         if age < _TRUSTED_FOR and (waiting_here >= _MANY_RETRIES or not flowing):
             waiting += self._held_elsewhere
@@ -100,5 +105,5 @@ class AckWindow:
 
     async def _read(self) -> None:
         subject = subjects.consumer_info(self._consumer.stream, self._consumer.name)
-        with contextlib.suppress(CotalError):  # The consumer reports its own troubles.
+        with contextlib.suppress(CotalError):  # The consumer reports its own failures.
             self.note(await jetstream.api(self._ctx.connections.connected(), subject))
