@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -15,7 +14,6 @@ from cotal_sync._runtime.threads import (
     ThreadBackend,
     check_may_wait,
     may_wait,
-    new_rlock,
     start_real_thread,
 )
 from cotal_sync.errors import InheritedError
@@ -50,6 +48,8 @@ class _Future(Future[T]):
         self._relay: Future[None] | None = None
         #: A ticket for ``_take``. Either the start of the work or cancel() gets it.
         self.unstarted = [True]
+        #: Whether it has its result or exception. Unlike ``done()``, this takes no lock.
+        self.is_settled = False
 
     def cancel(self) -> bool:
         if self.unstarted and self.may_cancel and not self.may_cancel():
@@ -63,11 +63,13 @@ class _Future(Future[T]):
         return not self.unstarted and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        self._prepare_to_wait()
+        if not self.is_settled:
+            self._prepare_to_wait()
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._prepare_to_wait()
+        if not self.is_settled:
+            self._prepare_to_wait()
         return super().exception(timeout)
 
     def _prepare_to_wait(self) -> None:
@@ -89,11 +91,10 @@ class _Future(Future[T]):
 class Promise(Generic[T]):
     """What the loop holds to settle a future. The future's callbacks never run on the loop."""
 
-    __slots__ = ("future", "size", "_pending", "_begun", "_unsettled")
+    __slots__ = ("future", "_pending", "_begun", "_unsettled")
 
-    def __init__(self, pending: PendingFutures, size: int) -> None:
+    def __init__(self, pending: PendingFutures) -> None:
         self.future: _Future[T] = _Future(pending.callbacks)
-        self.size = size
         self._pending = pending
         self._begun = False
         self._unsettled = [True]
@@ -113,7 +114,7 @@ class Promise(Generic[T]):
         return self._settle(self.future.set_exception, error)
 
     def _settle(self, setter: Callable[[Any], None], value: Any) -> bool:
-        if not (self.begin() and _take(self._unsettled)):
+        if not ((self._begun or self.begin()) and _take(self._unsettled)):
             return False
         self._pending.backend.run(self._finish, setter, value)
         return True
@@ -122,7 +123,7 @@ class Promise(Generic[T]):
         # A finalizer can interrupt a thread that holds the future's lock, and then wait for the
         # loop. So the loop must not block on that lock, and Future has no public way to try it.
         condition = self.future._condition
-        if not condition.acquire(timeout=_LOCK_TIMEOUT):
+        if not condition.acquire(True, _LOCK_TIMEOUT):
             start_real_thread("cotal-helper", lambda: self._set(setter, value))
             return
         try:
@@ -132,6 +133,7 @@ class Promise(Generic[T]):
 
     def _set(self, setter: Callable[[Any], None], value: Any) -> None:
         setter(value)
+        self.future.is_settled = True
         self._pending.remove(self)
 
 
@@ -148,11 +150,10 @@ class PendingFutures:
     def __init__(self, backend: ThreadBackend) -> None:
         self.backend = backend
         self.callbacks = Executor("cotal-callback", _run_callbacks, _CALLBACK_THREADS, backend)
-        self._pending: set[Promise[Any]] = set()
-        # Sizes wait in a queue for the next sender to add up, so that the loop takes no lock.
-        self._size_changes: deque[int] = deque()
-        self._adding = new_rlock()
-        self._bytes = 0
+        #: Each unsettled promise, with the bytes of its message. Every step on the dict is a single
+        #: operation, so that the loop takes no lock.
+        self._sizes: dict[Promise[Any], int] = {}
+        self._largest = 0
         process.reset_on_fork(self)
 
     def wait_for_room(self, deadline: float, check: Callable[[], None] = lambda: None) -> bool:
@@ -165,36 +166,31 @@ class PendingFutures:
         return True
 
     def _is_full(self) -> bool:
-        if not may_wait():
-            return False  # A finalizer's send must not be held up.
-        with self._adding:
-            while self._size_changes:
-                try:
-                    change = self._size_changes.popleft()
-                except IndexError:
-                    break  # A finalizer or a signal handler has sent, between those two lines.
-                self._bytes += change
-        if len(self._pending) >= MAX_PENDING or self._bytes >= MAX_PENDING_BYTES:
-            return True
+        count = len(self._sizes)
+        is_full = count >= MAX_PENDING
+        # Adding up the sizes is needed only if messages as large as the largest could be too much.
+        if not is_full and count * self._largest >= MAX_PENDING_BYTES:
+            sizes = list(self._sizes.values())
+            self._largest = max(sizes, default=0)
+            is_full = sum(sizes) >= MAX_PENDING_BYTES
         # A callback that sends must not wait for the callbacks queued behind it.
-        return self.callbacks.depth >= MAX_PENDING and not self.callbacks.owns_this_thread()
+        if self.callbacks.depth >= MAX_PENDING and not self.callbacks.owns_this_thread():
+            is_full = True
+        return is_full and may_wait()  # A finalizer's send must not be held up.
 
     def add(self, size: int) -> Promise[Any]:
-        promise: Promise[Any] = Promise(self, size)
-        self._pending.add(promise)
-        self._size_changes.append(size)
+        promise: Promise[Any] = Promise(self)
+        self._sizes[promise] = size
+        if size > self._largest:
+            self._largest = size
         return promise
 
     def remove(self, promise: Promise[Any]) -> None:
-        try:
-            self._pending.remove(promise)
-        except KeyError:
-            return
-        self._size_changes.append(-promise.size)
+        self._sizes.pop(promise, None)
 
     def _after_fork(self) -> None:
-        inherited = self._pending
-        self._pending = set()
+        inherited = self._sizes
+        self._sizes = {}
         for promise in inherited:
             future = promise.future
             # Starting afresh drops the parent's callbacks, and a lock that may be held.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import socket
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -35,8 +36,11 @@ class Portal:
         with logs.diverted_to(self._logs):
             self._loop = EventLoop()
         self._burst = burst_of(self._loop)
-        # The loop's callbacks would otherwise keep some caller's context variables for good.
-        self._context = contextvars.Context()
+        # call_soon_threadsafe would wake the loop too, but with one more system call each time.
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_reader.setblocking(False)
+        self._wake_writer.setblocking(False)
+        self._loop.add_reader(self._wake_reader.fileno(), self._on_wake)
         # If Ctrl-C interrupts the start, the thread may or may not run. Whichever of the two
         # threads takes this lock must close the loop.
         self._claim = new_lock()
@@ -44,7 +48,7 @@ class Portal:
             self._thread = start_real_thread("cotal-loop", self._run)
         except BaseException:
             if self._claim.acquire(blocking=False):
-                self._loop.close()
+                self._close_loop()
             else:
                 self.close()
             raise
@@ -58,8 +62,8 @@ class Portal:
         if not self._woken:
             try:
                 self._woken = True
-                self._loop.call_soon_threadsafe(self._run_calls, context=self._context)
-            except RuntimeError:  # The loop has been closed meanwhile.
+                self._wake_writer.send(b"!")
+            except OSError:  # The loop has ended meanwhile.
                 return not self.closed
             except BaseException:  # Ctrl-C must not leave the loop marked as woken.
                 self._woken = False
@@ -82,8 +86,15 @@ class Portal:
         self._loop.disown_sockets()
         process.keep_forever(self)
 
-    def _run_calls(self) -> None:
+    def _on_wake(self) -> None:
+        # The calls come first, since their callers are waiting for the writes that they cause.
+        self._run_calls()
+        self._wake_reader.recv(256)
         self._woken = False
+        if self._calls:  # These were posted meanwhile, with no wake-up of their own.
+            self._run_calls()
+
+    def _run_calls(self) -> None:
         # Only the calls that are queued now, so that busy callers cannot starve the sockets.
         with self._burst:
             for _ in range(len(self._calls)):
@@ -104,12 +115,17 @@ class Portal:
                 self._loop.run_until_complete(self._wind_down())
             finally:
                 self.closed = True
-                self._loop.close()
+                self._close_loop()
                 self._ended.set()
 
     async def _wind_down(self) -> None:
         self._run_calls()
         await finish_other_tasks()
+
+    def _close_loop(self) -> None:
+        self._loop.close()
+        self._wake_writer.close()
+        self._wake_reader.close()
 
 
 class _SharedPortal:
@@ -123,6 +139,7 @@ class _SharedPortal:
 
     def enter(self) -> Portal:
         with self._lock:
+            # The loop's callbacks would otherwise keep this caller's context variables for good.
             self._portal = self._portal or contextvars.Context().run(Portal)
             self._users += 1
             return self._portal
