@@ -98,7 +98,7 @@ class Inbox(DurableDispatcher):
         self.asks = Asks(ctx, agents, self._on_asks_changed, self._blocked_reason)
         self._questions = self.asks.questions
         self.shared_address = shared_address(ctx.identity, ctx.settings.name)
-        own_id = ctx.identity.id
+        self._own_id = own_id = ctx.identity.id
         self._own_subject = ctx.space.delivery_subject("dm", own_id, own_id)
         self.reply_queue = ReplyQueue(agents, asking.principal_tag(self.shared_address))
         #: DMs that wait here for a reader, oldest first.
@@ -362,7 +362,6 @@ class Inbox(DurableDispatcher):
         is_notice: bool,
         may_be_reply: bool,
     ) -> Facts:
-        lease = lease_of(inbound)
         queue, pool = self.queue, self.pool
         # Before the store has been asked, it is not known to hold anything, or even to exist.
         is_behind = queue.waiting and queue.state is not None
@@ -375,10 +374,11 @@ class Inbox(DurableDispatcher):
             is_behind,
             is_notice,
             may_be_reply,
-            inbound.envelope["from"]["id"] == self._ctx.identity.id,
+            inbound.envelope["from"]["id"] == self._own_id,
         )
         if facts.match is None or (facts.has_reader and not is_behind and match is Match.ORDINARY):
             return facts
+        lease = lease_of(inbound)
         facts.can_store = self._can_store(inbound)
         facts.age = self.window.age_of(lease)
         facts.is_private = not self._is_shared
