@@ -216,7 +216,7 @@ class Batch:
         return self._in_order(self._run.results)
 
     def _answers_so_far(self) -> list[Any]:
-        with self._locked(math.inf):
+        with contextlib.suppress(InheritedError), self._locked(math.inf):
             self._run.collect_arrived()
         return self._in_order(self._run.results)
 

@@ -3,6 +3,11 @@
 It has no thread of its own. Whoever waits on the batch calls ``step``, so items are sent only while
 somebody waits. Each item that has been read is in one of three places: queued, in a task, or in a
 result. An item that its task leaves unanswered goes back in the queue, or gets an error.
+
+Say that items 0 to 499 go out as one chunk. Item 7 raises, and the worker's time is up after item
+299. The reply then makes two results, one with 299 answers and one with the error of item 7, and
+items 300 to 499 go back to the front of the queue. Had the chunk timed out, or had its worker died,
+all 500 would be queued to go ``alone``, so that only the item at fault fails.
 """
 
 from __future__ import annotations
@@ -16,17 +21,17 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
-import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cotal_sync._arguments import MAX_SECONDS
 from cotal_sync._batches import chunks, frames
 from cotal_sync._batches.asking import AlreadyAsked, QuickAsk, StoredTasks, TurnAsk
-from cotal_sync._batches.items import KEY_SIZE, Items, as_text
-from cotal_sync._batches.pacing import MAX_WINDOW, BatchWindow, ChunkSize, TaskTimeouts
+from cotal_sync._batches.items import KEY_SIZE, Items
+from cotal_sync._batches.pacing import MAX_WINDOW, BatchWindow, TaskTimeouts
 from cotal_sync._batches.results import Result
+from cotal_sync._batches.writing import TaskWriter
 from cotal_sync._runtime.threads import Waiter
-from cotal_sync._session import presence
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._store.batches import StoredTask
 from cotal_sync._turns.client import Question
@@ -39,17 +44,13 @@ from cotal_sync._wire.unstructure import json_rows
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import (
     BadMessageError,
-    BrokerError,
     CotalError,
-    CotalTimeoutError,
     DataMismatchError,
     MessageTooLargeError,
     NoReplyError,
-    NotConnectedError,
     NotSentError,
     OutcomeUnknownError,
     PeerFailedError,
-    PermissionDeniedError,
     RemoteError,
     SendTimeoutError,
     TurnCancelledError,
@@ -65,15 +66,6 @@ _TASK_OUTCOMES = (
     DataMismatchError,
     TurnCancelledError,
 )
-_ROSTER_INTERVAL = 1.0
-_LARGEST_CHUNK = 1024 * 1024
-#: The seconds that a chunk of items should take, and the most items in it.
-_ITEM_CHUNK_SECONDS = 0.05
-_MOST_ITEMS = 500
-#: A frame's chunks take longer, since a model often has a fixed cost for each call.
-_FRAME_CHUNK_SECONDS = 10.0
-#: By what factor a chunk may overrun its time before the worker hands the rest back.
-_BUDGET = 5
 #: How often an item's own task may die with its worker. The first time may be another item's fault.
 _MAX_CRASHES = 3
 #: The most items in one entry of the queue, and the most that are read ahead to find stored tasks.
@@ -92,18 +84,7 @@ class BatchOptions(NamedTuple):
     concurrency: int | None
 
 
-class _Holders(NamedTuple):
-    """A role's live holders, as their cards describe them."""
-
-    live: int = 0
-    agents: int = 0
-    #: The threads of all of them, if all take chunks. Otherwise 0.
-    threads: int = 0
-    #: How many of them take frames.
-    take_frames: int = 0
-
-
-class _Work(NamedTuple):
+class _Work(Struct):
     """Items that wait to be sent, and how often each has been asked."""
 
     positions: Sequence[int]
@@ -115,7 +96,7 @@ class _Work(NamedTuple):
     offsets: Sequence[int] | None = None
 
 
-class _Task(NamedTuple):
+class _Task(Struct):
     """Items that are in flight together."""
 
     positions: Sequence[int]
@@ -142,22 +123,19 @@ class Run:
         self._tasks: dict[int, _Task] = {}
         self._numbers = itertools.count()
         #: The tasks that have ended, each by number and with the time. The loop thread appends.
-        self._ended: deque[tuple[int, float, _Task]] = deque()
+        self._ended: deque[tuple[int, float]] = deque()
         self._stored = StoredTasks(sessions, self._route, options.id)
-        self._timed_out: list[TurnAsk] = []
+        self._timed_out: dict[int, _Task] = {}
         #: Items whose worker died while it had them. They go one at a time, so that an item which
         #: kills its process does not take the same bystanders with it again.
         self._suspects: deque[_Work] = deque()
         self._crashes: Counter[int] = Counter()
         self._waiter: Waiter[None] | None = None
-        self._holders = _Holders()
-        self._holders_read_at = -math.inf
+        self._writer = TaskWriter(sessions, items, options.role, options.timeout)
         #: Since when the role has had neither a live holder nor an answer, as far as is known.
         self._vacant_since = -math.inf
-        self._chunks_refused = False
         self._window = BatchWindow(0)
         self._timeouts = TaskTimeouts(options.timeout, 0)
-        self._chunk_size: ChunkSize | None = None
 
     @property
     def finished(self) -> bool:
@@ -174,7 +152,7 @@ class Run:
 
     def step(self, deadline: float) -> None:
         """Send one task, collect one answer, or wait for one until the deadline."""
-        if monotonic() > self._holders_read_at + _ROSTER_INTERVAL:
+        if monotonic() > self._writer.stale_at:
             self._read_holders()
         has_work = self._queue or self.items.count != self.items.total
         has_room = len(self._tasks) < self._window_size()
@@ -191,7 +169,7 @@ class Run:
         else:
             waiter = self._waiter = Waiter()
             if not self._ended:
-                next_read = self._holders_read_at + _ROSTER_INTERVAL if has_work else math.inf
+                next_read = self._writer.stale_at if has_work else math.inf
                 waiter.wait(min(deadline, next_read, self._timeouts.next_deadline()))
 
     def collect_arrived(self) -> None:
@@ -228,9 +206,10 @@ class Run:
 
     def retry_failed(self) -> int:
         """Queue the items that have failed, and return how many they are."""
-        while self._timed_out:
-            if (ask := self._timed_out.pop()).has_ended:  # Its answer has come after all.
-                self._stored.offer(ask.stored)
+        for number, task in list(self._timed_out.items()):
+            if isinstance(task.ask, TurnAsk) and task.ask.has_ended:  # It may have been answered.
+                self._stored.offer(task.ask.stored)
+                del self._timed_out[number]
         self._crashes.clear()
         failed: list[int] = []
         for result in self.results:
@@ -261,45 +240,29 @@ class Run:
     # Sending.
 
     def _read_holders(self) -> None:
-        holders = _read_holders(self._sessions, self._options.role)
-        if self._chunks_refused or 0 < holders.take_frames < holders.live:
-            holders = holders._replace(threads=0)
-        if holders.live and not self._holders.live:
-            self._window = BatchWindow(holders.live)
+        was_vacant = not self._writer.holders.live
+        self._writer.read_holders()
+        holders = self._writer.holders
         if holders.live:
             self._vacant_since = math.inf
             self._timeouts.workers = holders.threads or holders.live
-        if holders[2:] != self._holders[2:]:
-            self._chunk_size = self._new_chunk_size(holders) if holders.threads else None
-        self._holders = holders
-        self._holders_read_at = monotonic()
-
-    def _new_chunk_size(self, holders: _Holders) -> ChunkSize:
-        deadline = self._sessions.deadline(None)
-        session = self._sessions.connected(deadline)
-        max_payload = session.call("max_payload", session.engine.max_payload, deadline)
-        limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
-        longest = self._options.timeout / _BUDGET / 2
-        if holders.take_frames and self.items.is_table:
-            # A few chunks to each thread, so that the workers finish at about the same time.
-            most = math.ceil((self.items.total or 0) / holders.threads / 2)
-            return ChunkSize(min(longest, _FRAME_CHUNK_SECONDS), most, limit)
-        seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
-        return ChunkSize(min(longest, seconds), _MOST_ITEMS, limit)
+            if was_vacant:
+                self._window = BatchWindow(holders.live)
 
     def _window_size(self) -> int:
+        holders, chunk_size = self._writer.holders, self._writer.chunk_size
         if self._options.concurrency:
             return self._options.concurrency
-        if self._chunk_size:
+        if chunk_size:
             # Once chunks have their size, each thread has one to work on and one on its way.
-            return min(MAX_WINDOW, self._holders.threads * (2 if self._chunk_size.is_known else 1))
-        if 0 < self._holders.agents == self._holders.live:
+            return min(MAX_WINDOW, holders.threads * (2 if chunk_size.is_known else 1))
+        if 0 < holders.agents == holders.live:
             # These wait in the store, from where each goes to the first agent that is free.
-            return min(MAX_WINDOW, MAX_OPEN * self._holders.agents)
+            return min(MAX_WINDOW, MAX_OPEN * holders.agents)
         return self._window.size
 
     def _send_next(self) -> None:
-        count = self._chunk_size.count if self._chunk_size else 1
+        count = self._writer.chunk_size.count if self._writer.chunk_size else 1
         work = self._queue.popleft() if self._queue else _Work(self.items.read(count))
         positions = work.positions[: 1 if work.alone else count]
         if not positions:
@@ -315,12 +278,12 @@ class Run:
             self._sort_by_stored_task(work)
             return
         if rest := work.positions[count:]:
-            self._queue.appendleft(work._replace(positions=rest))
+            self._queue.appendleft(replace(work, positions=rest))
 
     def _send(self, positions: Sequence[int], attempts: int) -> int:
         """Send a task with some of these items, or fail the first. Returns how many it took."""
-        is_chunk = self._chunk_size is not None
-        count, content = self._write_chunk(positions) if is_chunk else self._write_task(positions)
+        is_chunk = self._writer.chunk_size is not None
+        count, content = self._writer.write(positions)
         positions = positions[:count]
         sent_at = monotonic()
         if isinstance(content, str):
@@ -334,60 +297,13 @@ class Run:
         self._fail(Result(positions[:1], attempts, error=content))
         return 1
 
-    def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
-        """One item as a plain task. An agent gets it as text, and any other holder as data."""
-        (question,) = self.items.questions(positions)
-        if isinstance(question, Exception):
-            return 1, question
-        holders = self._holders
-        text = as_text(question) if holders.agents or isinstance(question, str) else None
-        if holders.agents and not (text or "").strip():
-            return 1, ValueError("the item is empty, so there is nothing to ask an agent")
-        parts = [] if text is None else [f'{{"kind":"text","text":{jsontext.to_text(text)}}}']
-        if not (isinstance(question, str) or 0 < holders.agents == holders.live):
-            parts.append(f'{{"kind":"data","data":{jsontext.to_text(question)}}}')
-            try:
-                if holders.agents:
-                    jsontext.check_safe_integers(question, "data")
-            except ValueError as error:
-                return 1, error
-        content = f'"parts":[{",".join(parts)}]'
-        if (holders.take_frames or not holders.live) and self.items.has_arrow:
-            # An on_frame worker may take this task, and must get the row with its dtypes.
-            part = self._chunk_part(frames.take(self.items.arrow, positions), 0, _LARGEST_CHUNK)
-            content += f',"{chunks.CHUNK}":{jsontext.to_text(part)}'
-        return 1, content
-
-    def _chunk_part(self, values: Any, budget: float, limit: int) -> Json:
-        fields = {"budget": budget, "limit": limit, "library": self.items.library}
-        return chunks.make_part(chunks.CHUNK, fields, values)
-
-    def _write_chunk(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
-        """As many of the items as fit in a chunk. It ends before an item that cannot be sent."""
-        size = self._chunk_size
-        assert size
-        values: Any
-        if self._holders.take_frames and self.items.is_table:
-            values = frames.take(self.items.arrow, positions)
-        else:
-            questions = self.items.questions(positions)
-            values = list(itertools.takewhile(lambda q: not isinstance(q, Exception), questions))
-            if not values:
-                return 1, questions[0]
-        budget = size.seconds * _BUDGET
-        count, _, content, length = chunks.fit(
-            len(values), lambda n: self._chunk_part(values[:n], budget, size.limit), size.limit
-        )
-        if count > 1:  # The size of a single item's chunk is mostly overhead.
-            size.note_question(count, length)
-        return count, content
-
     def _ask(
         self, positions: Sequence[int], attempts: int, content: str, *, is_chunk: bool
     ) -> QuickAsk | TurnAsk:
         options = self._options
         # Only a turn can tell an agent the schema, and whoever takes a vacant role may be one.
-        for_agent = self._holders.agents or (options.schema and not self._holders.live)
+        holders = self._writer.holders
+        for_agent = holders.agents or (options.schema and not holders.live)
         if for_agent or options.id is not None:
             question = Question(self._route, content)
             if for_agent:  # The turn's own retries go to another agent, if there is one.
@@ -403,12 +319,12 @@ class Run:
 
     def _add_task(self, task: _Task) -> None:
         number = next(self._numbers)
-        task.ask.watch(partial(self._note_end, number, task))
+        task.ask.watch(partial(self._note_end, number))
         self._timeouts.add(number)
         self._tasks[number] = task
 
-    def _note_end(self, number: int, task: _Task) -> None:
-        self._ended.append((number, monotonic(), task))
+    def _note_end(self, number: int) -> None:
+        self._ended.append((number, monotonic()))
         if waiter := self._waiter:
             waiter.succeed(None)
 
@@ -437,7 +353,7 @@ class Run:
                 unasked.append(position)
         for stored, (own, offsets) in reversed(found.items()):
             self._queue.appendleft(_Work(own, stored=stored, offsets=offsets))
-        self._queue.append(work._replace(positions=[n for n in unasked if n not in ahead]))
+        self._queue.append(replace(work, positions=[n for n in unasked if n not in ahead]))
         self._enqueue([position for position in unasked if position in ahead])
 
     def _adopt(self, work: _Work, stored: StoredTask) -> None:
@@ -451,7 +367,10 @@ class Run:
     # Collecting.
 
     def _collect_next(self) -> None:
-        number, ended_at, task = self._ended[0]
+        number, ended_at = self._ended[0]
+        if (task := self._tasks.get(number) or self._timed_out.get(number)) is None:
+            self._ended.popleft()
+            return
         outcome = task.ask.outcome()
         is_open = number in self._tasks  # It is not, if it has timed out.
         # An earlier run's task says nothing of the holders' pace, or of their being there.
@@ -494,7 +413,8 @@ class Run:
             self._note_failure(task, replace(result, error=outcome))
             return
         result.reply = outcome
-        result.peer = outcome.sender.name
+        name = outcome._envelope["from"].get("name")  # Far quicker than making a Sender.
+        result.peer = name if isinstance(name, str) else ""
         if task.is_chunk or extensions.find_part(outcome._envelope, chunks.ANSWERS):
             self._settle_chunk(task, result, outcome)
         else:
@@ -505,17 +425,16 @@ class Run:
         try:
             answers, values = chunks.read_answers(reply, sent or len(task.positions))
         except BadMessageError:
-            # The holder does not take chunks after all, whatever its card said.
-            self._chunks_refused |= task.offsets is None
-            self._holders_read_at = -math.inf
+            if task.offsets is None:
+                self._writer.stop_chunking()
             self._queue.append(_Work(task.positions, task.attempts - 1))
             return
         if not answers.count:
             self._note_crash(task, result, reply)
             return
-        if self._chunk_size:
+        if self._writer.chunk_size:
             size = len(jsontext.dump(values)) if answers.arrow is None else values.nbytes * 4 // 3
-            self._chunk_size.note_reply(answers.count, size + 1, answers.seconds)
+            self._writer.chunk_size.note_reply(answers.count, size + 1, answers.seconds)
         result.seconds = answers.seconds / answers.count
         if task.offsets is None and len(values) == len(task.positions):
             self._accept(task, replace(result, values=values))
@@ -570,11 +489,12 @@ class Run:
     def _time_out(self, number: int) -> None:
         if (task := self._tasks.pop(number, None)) is None:
             return
+        self._timed_out[number] = task
         role, timeout = self._options.role, self._options.timeout
         what = f"no answer from role {role!r} in {timeout:g} s"
         now = monotonic()
         self._read_holders()
-        if not self._holders.live:
+        if not self._writer.holders.live:
             self._vacant_since = min(self._vacant_since, now)
         if isinstance(task.ask, QuickAsk):
             task.ask.call_back()
@@ -588,7 +508,6 @@ class Run:
         outcome: Any = NoReplyError(f"{what}; it may still be running", receipt=None)
         if isinstance(task.ask, TurnAsk):
             self._stored.pause([task.ask])
-            self._timed_out.append(task.ask)
             outcome = task.ask.outcome()  # This error carries the turn, which may yet be answered.
             if not isinstance(outcome, _TASK_OUTCOMES):
                 self._give_up(task, outcome)
@@ -614,28 +533,6 @@ class Run:
         assert result.error
         add_note(result.error, f"That was item {result.positions[0]} of the batch.")
         self.results.append(result)
-
-
-def _read_holders(sessions: SessionManager, role: str) -> _Holders:
-    """The role's live holders, of which none are known while the roster cannot be read."""
-    try:
-        roster = presence.roster(sessions, None)
-    except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
-        return _Holders()
-    metas = [
-        row.card.meta or {} for row in roster if row.card.role == role and row.status != "offline"
-    ]
-    if not (roster.view.fresh and metas):
-        return _Holders()
-    holders = _Holders(len(metas), sum(bool(meta.get("connector")) for meta in metas))
-    offers = []
-    for meta in metas:
-        with contextlib.suppress(msgspec.ValidationError):
-            offers.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.Offer))
-    return holders._replace(
-        threads=sum(offer.threads for offer in offers) if len(offers) == len(metas) else 0,
-        take_frames=sum(offer.takes == "frames" for offer in offers),
-    )
 
 
 def add_note(error: BaseException, note: str) -> None:

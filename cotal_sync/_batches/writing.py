@@ -1,0 +1,167 @@
+"""A batch's items as a task, in the form that the role's holders take: text, data or a chunk."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cotal_sync._batches import chunks, frames
+from cotal_sync._batches.items import Items, as_text
+from cotal_sync._batches.pacing import ChunkSize
+from cotal_sync._session import presence
+from cotal_sync._session.manager import SessionManager
+from cotal_sync._wire import jsontext
+from cotal_sync._wire.jsontext import Json
+from cotal_sync.errors import (
+    BrokerError,
+    CotalTimeoutError,
+    NotConnectedError,
+    PermissionDeniedError,
+)
+
+_ROSTER_INTERVAL = 1.0
+_LARGEST_CHUNK = 1024 * 1024
+#: The seconds that a chunk of items should take, and the most items in it.
+_ITEM_CHUNK_SECONDS = 0.05
+_MOST_ITEMS = 500
+#: A frame's chunks take longer, since a model often has a fixed cost for each call.
+_FRAME_CHUNK_SECONDS = 10.0
+#: By what factor a chunk may overrun its time before the worker hands the rest back.
+_BUDGET = 5
+
+
+class Holders(NamedTuple):
+    """A role's live holders, as their cards describe them."""
+
+    live: int = 0
+    agents: int = 0
+    #: The threads of all of them, if all take chunks. Otherwise 0.
+    threads: int = 0
+    #: How many of them take frames.
+    take_frames: int = 0
+
+
+class TaskWriter:
+    """Writes one batch's tasks, and keeps track of the holders that they are for."""
+
+    def __init__(self, sessions: SessionManager, items: Items, role: str, timeout: float) -> None:
+        self._sessions = sessions
+        self._items = items
+        self._role = role
+        self._timeout = timeout
+        self.holders = Holders()
+        #: When the holders should be read again.
+        self.stale_at = -math.inf
+        #: None while items go as plain tasks.
+        self.chunk_size: ChunkSize | None = None
+        self._chunks_refused = False
+
+    def read_holders(self) -> None:
+        holders = _read_holders(self._sessions, self._role)
+        # No one form of chunk suits both on_item and on_frame workers.
+        if self._chunks_refused or 0 < holders.take_frames < holders.live:
+            holders = holders._replace(threads=0)
+        before = self.holders
+        if (holders.threads, holders.take_frames) != (before.threads, before.take_frames):
+            self.chunk_size = self._new_chunk_size(holders) if holders.threads else None
+        self.holders = holders
+        self.stale_at = monotonic() + _ROSTER_INTERVAL
+
+    def stop_chunking(self) -> None:
+        """A holder has not understood a chunk, whatever its card said."""
+        self._chunks_refused = True
+        self.stale_at = -math.inf
+
+    def write(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
+        """How many of these items go in the next task, and its content or the first one's error."""
+        return self._write_chunk(positions) if self.chunk_size else self._write_task(positions)
+
+    def _new_chunk_size(self, holders: Holders) -> ChunkSize:
+        deadline = self._sessions.deadline(None)
+        session = self._sessions.connected(deadline)
+        max_payload = session.call("max_payload", session.engine.max_payload, deadline)
+        limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
+        # Even a chunk that uses its whole budget must end well within the timeout.
+        longest = self._timeout / _BUDGET / 2
+        if holders.take_frames and self._items.is_table:
+            # A few chunks to each thread, so that the workers finish at about the same time.
+            most = math.ceil((self._items.total or 0) / holders.threads / 2)
+            return ChunkSize(min(longest, _FRAME_CHUNK_SECONDS), most, limit)
+        seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
+        return ChunkSize(min(longest, seconds), _MOST_ITEMS, limit)
+
+    def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
+        """One item as a plain task. An agent gets it as text, and any other holder as data."""
+        (question,) = self._items.questions(positions)
+        if isinstance(question, Exception):
+            return 1, question
+        holders = self.holders
+        text = as_text(question) if holders.agents or isinstance(question, str) else None
+        if holders.agents and not (text or "").strip():
+            return 1, ValueError("the item is empty, so there is nothing to ask an agent")
+        parts = [] if text is None else [f'{{"kind":"text","text":{jsontext.to_text(text)}}}']
+        if not (isinstance(question, str) or 0 < holders.agents == holders.live):
+            parts.append(f'{{"kind":"data","data":{jsontext.to_text(question)}}}')
+            try:
+                if holders.agents:
+                    jsontext.check_safe_integers(question, "data")
+            except ValueError as error:
+                return 1, error
+        content = f'"parts":[{",".join(parts)}]'
+        if (holders.take_frames or not holders.live) and self._items.has_arrow:
+            # An on_frame worker may take this task, and must get the row with its dtypes.
+            part = self._chunk_part(frames.take(self._items.arrow, positions), 0, _LARGEST_CHUNK)
+            content += f',"{chunks.CHUNK}":{jsontext.to_text(part)}'
+        return 1, content
+
+    def _chunk_part(self, values: Any, budget: float, limit: int) -> Json:
+        fields = {"budget": budget, "limit": limit, "library": self._items.library}
+        return chunks.make_part(chunks.CHUNK, fields, values)
+
+    def _write_chunk(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
+        """As many of the items as fit in a chunk. It ends before an item that cannot be sent."""
+        size = self.chunk_size
+        assert size
+        values: Any
+        if self.holders.take_frames and self._items.is_table:
+            values = frames.take(self._items.arrow, positions)
+        else:
+            questions = self._items.questions(positions)
+            values = list(itertools.takewhile(lambda q: not isinstance(q, Exception), questions))
+            if not values:
+                return 1, questions[0]
+        budget = size.seconds * _BUDGET
+        count, _, content, length = chunks.fit(
+            len(values), lambda n: self._chunk_part(values[:n], budget, size.limit), size.limit
+        )
+        if count > 1:  # The size of a single item's chunk is mostly overhead.
+            size.note_question(count, length)
+        return count, content
+
+
+def _read_holders(sessions: SessionManager, role: str) -> Holders:
+    """The role's live holders, of which none are known while the roster cannot be read."""
+    try:
+        roster = presence.roster(sessions, None)
+    except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
+        return Holders()
+    metas = [
+        row.card.meta or {} for row in roster if row.card.role == role and row.status != "offline"
+    ]
+    if not (roster.view.fresh and metas):
+        return Holders()
+    holders = Holders(len(metas), sum(bool(meta.get("connector")) for meta in metas))
+    offers = []
+    for meta in metas:
+        with contextlib.suppress(msgspec.ValidationError):
+            offers.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.Offer))
+    return holders._replace(
+        threads=sum(offer.threads for offer in offers) if len(offers) == len(metas) else 0,
+        take_frames=sum(offer.takes == "frames" for offer in offers),
+    )
