@@ -47,7 +47,8 @@ from cotal_sync.errors import (
     UsageError,
 )
 
-#: Seconds between passes: after an event, while any turn is unfinished, and while none is.
+#: Seconds between passes: after an event, while any turn is unfinished, and while none is. The
+#: second is also the time after which unfinished turns are judged again.
 _SHORTEST_PAUSE = 0.02
 _BUSY_PAUSE = 0.25
 _IDLE_PAUSE = 1.0
@@ -112,12 +113,13 @@ class Follower:
         self._replacement: Follower | None = None
         self._task: asyncio.Task[None] | None = None
         self._timer = Timer(ctx.scope, self._pass_soon)
-        self._is_due = self._has_event = False
+        self._is_due = self._has_event = self._must_write = False
         self._pause = _SHORTEST_PAUSE
         self._passes_begun = self._passes_ended = 0
         self._pass_ended = Condition()
         self._store_error: CotalError | None = None
         self._last = PassResult(revision=None)
+        self._verdicts_due: dict[str, object] = {}
         # What the next pass takes in.
         self._pages: list[Page] = []
         self._receipts: list[tuple[TurnMessage, int | str]] = []
@@ -131,7 +133,7 @@ class Follower:
         self._sources_used: dict[str, float] = {}
         self._catching_up: asyncio.Task[None] | None = None
         self._sweep_after = 0
-        self._swept_at = self._checked_at = -math.inf
+        self._swept_at = self._checked_at = self._judged_at = -math.inf
         self._replies.queue.on_added = self._on_event
         self._replies.sort_page = self._sort_page
         self._replies.on_stop = self._on_stop
@@ -145,7 +147,7 @@ class Follower:
         if not self._is_following:
             self._is_following = True
             self._ctx.scope.spawn(self._read_roster())
-            self._on_event()
+            self._write_soon()
 
     async def look(self) -> MeshView:
         """The mesh as a new question needs to know it."""
@@ -164,7 +166,7 @@ class Follower:
             self._has_event = True
             self._timer.after(_SHORTEST_PAUSE)
         else:
-            self._on_event()
+            self._write_soon()
 
     async def confirm(self, message: TurnMessage, seq: int) -> None:
         """Commit the receipt of a message that a caller has sent."""
@@ -185,7 +187,7 @@ class Follower:
             await self._next_pass()  # It names the sources to read.
         await self._replies.catch_up(_POLL_LIMIT, wait_for_siblings)
         await self._next_pass()
-        if turn.id in self._last.due and self._catching_up:
+        if turn.id in self._verdicts_due and self._catching_up:
             await asyncio.wait([self._catching_up], timeout=_POLL_LIMIT)
             await self._next_pass()
         if turn.id in self._in_flight:
@@ -215,7 +217,7 @@ class Follower:
     def note_deleted(self, turn_ids: list[str]) -> None:
         self._to_check.update((each, -1) for each in turn_ids if each in self._watches)
         self.follow()
-        self._on_event()
+        self._write_soon()
 
     def hand_over(self, replacement: Follower) -> None:
         """Leave the turns to another follower, and only record what reaches this one's inbox."""
@@ -250,10 +252,14 @@ class Follower:
         self._pause = _SHORTEST_PAUSE
         self._pass_soon()
 
+    def _write_soon(self) -> None:
+        self._must_write = True
+        self._on_event()
+
     def _on_agent_change(self) -> None:
         # Only a queued question is urgent. A verdict can wait for the timer.
         if self._is_following and self._last.has_waiting:
-            self._on_event()
+            self._write_soon()
 
     def _has_unfinished_turns(self) -> bool:
         return self._last.has_waiting or bool(self._last.open_sources)
@@ -284,7 +290,7 @@ class Follower:
         if self._is_following and not self._ctx.lifecycle.closing:
             longest = _BUSY_PAUSE if self._has_unfinished_turns() else _IDLE_PAUSE
             self._timer.cancel()
-            self._timer.after(self._pause)
+            self._timer.after(min(longest, self._pause))
             self._pause = min(longest, self._pause * 2)
 
     async def _pass(self) -> None:
@@ -301,6 +307,7 @@ class Follower:
             self._to_check |= given.to_check
             self._to_resume += given.to_resume
             self._has_event = True
+            self._must_write |= given.writes
             self._replies.queue.settle([Sorting.TRY_LATER] * len(dms))
             return
         self._store_error = None
@@ -313,22 +320,28 @@ class Follower:
         to_check, self._to_check = self._to_check, {}
         to_resume, self._to_resume = self._to_resume, []
         cleared, self._cleared = self._cleared, {}
-        has_work, self._has_event = self._has_event or self._has_unfinished_turns(), False
+        has_event, self._has_event = self._has_event, False
         to_keep = []
         if now - self._checked_at > WANTED_FOR / 3:
             # This also finds the turns that another process has deleted, which leaves no revision.
             self._checked_at = now
             to_check = {key: each[0].revision for key, each in self._watches.items()} | to_check
             to_keep = [key for key in self._watches if self._is_waited_for(key)]
-        is_sweep_due = now - self._swept_at > _SWEEP_EVERY
+        may_send = self._may_send()
+        is_judging_due = self._has_unfinished_turns() and now - self._judged_at >= _BUSY_PAUSE
+        to_commit = dms, pages, self._receipts, cleared, to_resume, self._to_pause, to_keep
+        writes, self._must_write = self._must_write or is_judging_due or any(to_commit), False
+        self._judged_at = now if writes and may_send else self._judged_at
+        is_sweep_due = writes and now - self._swept_at > _SWEEP_EVERY
         self._swept_at = now if is_sweep_due else self._swept_at
         self._sources_used = {
             source: at for source, at in self._sources_used.items() if now - at < _LATE_REPLIES_FOR
         }
         return PassInput(
             view=self._view(),
-            may_send=self._may_send(),
-            has_work=has_work or bool(to_check or dms or pages),
+            may_send=may_send,
+            writes=writes,
+            has_event=has_event,
             dms=dms,
             pages=pages,
             receipts=list(self._receipts),
@@ -359,10 +372,14 @@ class Follower:
             self._ctx.settings.presence_ttl,
         )
 
-    def _apply(self, given: PassInput, result: PassResult) -> None:
+    def _apply(self, given: PassInput, result: PassResult | None) -> None:
+        if result is None:
+            result = PassResult(revision=given.revision)
+        else:
+            self._last = result
         if result.changes:
             self._after_commit(result.changes)
-            self._last = result
+            self._verdicts_due = result.due
             self._replies.queue.agents_asked = result.agents_asked
             if given.sweep_after is not None:
                 self._sweep_after = result.sweep_after

@@ -1,4 +1,8 @@
-"""One pass of a follower: a transaction that takes in what has happened, and moves turns on."""
+"""One pass of a follower: a transaction that takes in what has happened, and moves turns on.
+
+All of an identity's processes share one write lock. So a pass with no step to take only reads what
+the other processes have written.
+"""
 
 from __future__ import annotations
 
@@ -36,8 +40,9 @@ class PassInput:
     view: MeshView
     #: Whether the follower moves turns on, and does not only record their replies.
     may_send: bool
-    #: False if only a timer has fired, and the last pass found nothing unfinished.
-    has_work: bool
+    #: Whether the pass may have a step to take, and whether more than a timer has caused it.
+    writes: bool
+    has_event: bool
     dms: Sequence[Dm]
     pages: Sequence[Page]
     #: For each message that it has sent: its sequence, or why the broker will never take it.
@@ -67,6 +72,7 @@ class PassResult:
 
     revision: int | None
     sortings: list[Sorting] = Factory(list)
+    #: None if the pass has only read.
     changes: TurnChanges | None = None
     #: The verdicts that wait for a catch-up, each with the facts that it rests on.
     due: dict[str, object] = Factory(dict)
@@ -79,13 +85,14 @@ class PassResult:
     news: dict[str, TurnNews | None] = Factory(dict)
 
 
-def run(store: Store, given: PassInput) -> PassResult:
+def run(store: Store, given: PassInput) -> PassResult | None:
+    """Returns None if nothing has happened since the last pass."""
     if not store.exists():
         sortings = [replies.sort_without_turn(given.view, dm, None) for dm in given.dms]
         return PassResult(revision=None, sortings=sortings, news=dict.fromkeys(given.to_check))
-    if not given.has_work and store.read(turns.revision) == given.revision:
-        return PassResult(revision=given.revision)
-    return store.write(partial(_run, given=given))
+    if given.writes:
+        return store.write(partial(_take_steps, given=given))
+    return store.read(partial(_read_changes, given=given))
 
 
 def rename_inbox(store: Store, old: str | None, new: str | None) -> None:
@@ -101,7 +108,15 @@ def rename_inbox(store: Store, old: str | None, new: str | None) -> None:
         store.write(rename)
 
 
-def _run(tx: Transaction, given: PassInput) -> PassResult:
+def _read_changes(tx: Transaction, given: PassInput) -> PassResult | None:
+    if not (given.has_event or given.to_check) and turns.revision(tx) == given.revision:
+        return None
+    result = PassResult(revision=None, has_waiting=bool(turns.waiting_lanes(tx)))
+    _report(tx, given, result)
+    return result
+
+
+def _take_steps(tx: Transaction, given: PassInput) -> PassResult:
     changes = TurnChanges(tx)
     result = PassResult(revision=None, changes=changes)
     for message, outcome in given.receipts:
@@ -118,16 +133,22 @@ def _run(tx: Transaction, given: PassInput) -> PassResult:
             changes.pause(wanted)
     _judge_all(changes, given, result)
     result.has_waiting = Planner(changes, given.view).plan() if given.may_send else True
-    result.open_sources = turns.open_sources(tx)
+    _report(tx, given, result)
     if given.view.inbox is None:
-        result.cursors = turns.cursors(tx, result.open_sources | given.sources)
         for source in result.open_sources - result.cursors.keys():  # Format 1 had no cursors.
             oldest = turns.oldest_open_in(tx, source)
             result.cursors[source] = (oldest and oldest.after_seq) or 0
             turns.set_cursor(tx, source, result.cursors[source])
+    return result
+
+
+def _report(tx: Transaction, given: PassInput, result: PassResult) -> None:
+    """Add to a result where replies are to be read, and the news of the watched turns."""
+    result.open_sources = turns.open_sources(tx)
+    if given.view.inbox is None:
+        result.cursors = turns.cursors(tx, result.open_sources | given.sources)
     result.revision = turns.revision(tx)
     result.news = _news(tx, given, result.revision)
-    return result
 
 
 def _note_receipt(changes: TurnChanges, message: TurnMessage, outcome: int | str) -> None:
