@@ -230,7 +230,8 @@ class ChannelList(_Table[ChannelInfo]):
         ]
 
     def _repr_html_(self) -> str:
-        return markup.channels(self.records())
+        keys = ("channel", "messages", "delivery_class", "replay", "description")
+        return markup.listing("Channel list", "channel", keys, self.records())
 
 
 @frozen

@@ -174,20 +174,14 @@ def _post(post: Message) -> str:
     return "".join(map(_cell, cells)) + _cell(spell_out(post), wraps=True)
 
 
-def channels(records: Sequence[Mapping[str, Any]]) -> str:
-    keys = ("channel", "messages", "delivery_class", "replay", "description")
-    rows = (
-        "".join(_cell(info[key], wraps=key == "description") for key in keys)
-        for info in records[:MAX_ROWS]
-    )
-    heads = (key.replace("_", " ") for key in keys)
-    return _table("Channel list", [_count(len(records), "channel")], heads, rows)
-
-
 def listing(
     title: str, noun: str, keys: Sequence[str], records: Sequence[Mapping[str, Any]]
 ) -> str:
-    rows = ("".join(_cell(row[key], wraps=True) for key in keys) for row in records[:MAX_ROWS])
+    """A table of records, in which the columns of free text wrap."""
+    rows = (
+        "".join(_cell(row[key], wraps=key in ("description", "arguments")) for key in keys)
+        for row in records[:MAX_ROWS]
+    )
     heads = (key.replace("_", " ") for key in keys)
     return _table(title, [_count(len(records), noun)], heads, rows)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from time import monotonic
 
+from msgspec import ValidationError
 from typing_extensions import Self
 
 from cotal_sync._arguments import check_flag, check_timeout
@@ -151,9 +152,12 @@ class Activity:
         try:
             self._tap(self._subject, deadline)
         except PermissionDeniedError as error:
+            credential, owner = self._session.engine.ctx.credential, names.owner_of(self._id)
+            remedy = f"mint one with --provision --allow-subscribe 'events.{owner}.>'"
+            if credential and credential.key is None:  # A bearer, whose space refuses to mint.
+                remedy = f"ask for {activity.channel_of(self._id)!r} with `cotal actor grant`"
             raise PermissionDeniedError(
-                "this credential may not read the agent's events; mint one with --provision "
-                f"--allow-subscribe 'events.{names.owner_of(self._id)}.>'",
+                f"this credential may not read the agent's events; {remedy}",
                 operation=error.operation,
                 subject=error.subject,
             ) from None
@@ -206,7 +210,7 @@ class Activity:
             if subject == self._payload_subject:
                 self._reader.read_payloads(frame)
                 return
-        except (BadMessageError, ValueError) as error:
+        except (BadMessageError, ValidationError) as error:
             if getattr(error, "reason", None) not in ("sender-mismatch", "redirected"):
                 self._events.append(ActivityEvent("unreadable", text=f"a bad frame: {error}"))
             return
@@ -232,7 +236,8 @@ class Activity:
             return
         roster = presence.roster(self._sessions, _left(deadline))
         is_live = any(peer.card.id == self._id and peer.status != "offline" for peer in roster)
-        if roster.view.fresh and not is_live:
+        # The agent's last frames may have arrived while the roster was being read.
+        if roster.view.fresh and not is_live and not self._arrived:
             self._events.extend(self._reader.end_open_runs())
             self.close()
 
@@ -242,7 +247,7 @@ class Activity:
             for post in channels.history(
                 self._sessions, channel, activity.KEPT_FRAMES, None, _left(deadline), self._id
             ):
-                with contextlib.suppress(ValueError):  # Its number is missing, which is a gap.
+                with contextlib.suppress(ValidationError):  # The next frame reports a gap.
                     self._events.extend(self._reader.read(activity.read_frame(post)))
 
 

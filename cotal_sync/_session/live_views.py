@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -19,7 +18,7 @@ from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
 from cotal_sync._wire.messages import Message
 from cotal_sync.conversation import TurnAccess
-from cotal_sync.errors import CotalError, UsageError
+from cotal_sync.errors import CotalError, PermissionDeniedError, UsageError
 
 _READ_TIMEOUT = 2.0
 
@@ -109,7 +108,7 @@ class TranscriptSource(Source):
         self.title = subject.key
         self._sessions = sessions
         self._subject = subject
-        #: The agent whose events were last asked for. A refusal is not asked about again.
+        #: The agent whose events are followed, or have been refused.
         self._agent_id: str | None = None
         self._activity: Activity | None = None
         self._steps = Steps()
@@ -124,12 +123,18 @@ class TranscriptSource(Source):
             self._follow(open_turn.agent_id)
         for event in self._activity.poll() if self._activity else ():
             self._steps.add(event)
+        if self._activity and self._activity.closed:  # The agent has left, and may come back.
+            self._agent_id = self._activity = None
 
     def _follow(self, agent_id: str | None) -> None:
         self.close()
         self._agent_id, self._activity, self._steps = agent_id, None, Steps()
-        with contextlib.suppress(CotalError):
+        try:
             self._activity = Activity(self._sessions, agent_id, False, _READ_TIMEOUT)
+        except (PermissionDeniedError, UsageError):
+            pass  # The transcript is shown without events.
+        except CotalError:
+            self._agent_id = None  # The broker is slow or away, so the next refresh tries again.
 
     def html(self, notes: list[str], alert: str) -> str:
         steps = None if alert else self._steps

@@ -12,6 +12,7 @@ They are read as run_start, text, text, message "Looking", tool_start, tool_end 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -37,6 +38,10 @@ KEPT_FRAMES = 1000
 _MAX_IDS = 1000
 _MAX_CHARACTERS = 1_000_000
 _CUT_MARKER = '{"cotalPayloadCut":true'
+_KNOWN_TYPE = re.compile(
+    "RUN_(STARTED|FINISHED|ERROR)|(TEXT|REASONING)_MESSAGE_(START|CONTENT|END)"
+    "|TOOL_CALL_(START|END)"
+)
 
 
 @define
@@ -118,11 +123,11 @@ def payload_subject(space: Space, agent_id: str) -> str:
 
 
 def read_frame(post: Message) -> Frame:
-    """The frame in a post. Raises ValueError, with the reason, if there is no valid frame."""
+    """The frame in a post. Raises ValidationError, with the reason, if it has no valid frame."""
     for part in post.parts:
         if isinstance(part, ExtensionPart) and part.kind == FRAME:
             return msgspec.convert(part.fields, Frame)
-    raise ValueError(f"the post has no {FRAME} part")
+    raise msgspec.ValidationError(f"the post has no {FRAME} part")
 
 
 @define
@@ -183,8 +188,12 @@ class FrameReader:
                 del ends[0]
             try:
                 event = msgspec.convert(raw, _WireEvent)
-            except ValueError as error:
+            except msgspec.ValidationError as error:
                 yield ActivityEvent("unreadable", run_id, text=f"a malformed event: {error}")
+                continue
+            if not (_KNOWN_TYPE.fullmatch(event.type) or event.name == "cotal.toolResult"):
+                unknown = f"an unknown event, {quoted(event.type)}"
+                yield ActivityEvent("unreadable", run_id, event.timestamp, unknown)
                 continue
             run_id = event.run_id or run_id
             run = self._runs.get(frame.epoch)
@@ -235,14 +244,10 @@ class FrameReader:
                 call = self._call(run.id, event.tool_call_id)
                 call.name = event.tool_call_name
                 yield make("tool_start", call=_remember(run.calls, call.id, call))
-            case "CUSTOM" if event.name == "cotal.toolResult":
+            case "CUSTOM":  # A call ends here, since TOOL_CALL_END can come before the tool runs.
                 if ended := run.calls.pop(str(_member(event.value, "toolCallId")), None):
                     ended.is_error |= _member(event.value, "isError") is True
                     yield make("tool_end", call=ended)
-            case "TOOL_CALL_END" | "REASONING_MESSAGE_START" | "REASONING_MESSAGE_END":
-                pass  # Some connectors send TOOL_CALL_END before the tool has run.
-            case _:
-                yield make("unreadable", text=f"an unknown event, {quoted(event.type)}")
 
     def _end_run(
         self, epoch: str, outcome: RunOutcome, ts: float | None = None

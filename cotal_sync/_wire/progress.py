@@ -28,6 +28,6 @@ def split_reports(envelope: Json) -> list[Json]:
         reports[-1].append(part)
         if type(part) is dict and part.get("kind") == PROGRESS:
             reports.append([])
-    # Parts after the last report, such as the tasks-only marker, are about the whole DM.
-    *reports, shared = reports
-    return [envelope | {"parts": parts + shared} for parts in reports]
+    trailing = reports.pop()  # Such as the tasks-only marker.
+    reports[-1] += trailing
+    return [envelope | {"parts": parts} for parts in reports]

@@ -68,10 +68,10 @@ def indented(text: str) -> str:
     return clean(text).replace("\n", "\n    ")
 
 
-def show(text: object = "", file: TextIO | None = None) -> None:
+def show(text: object = "", file: TextIO | None = None, end: str = "\n") -> None:
     file = file or sys.stdout
     encoding = file.encoding or "utf-8"
-    print(clean(text).encode(encoding, "replace").decode(encoding), file=file, flush=True)
+    print(clean(text).encode(encoding, "replace").decode(encoding), end=end, file=file, flush=True)
 
 
 def complain(problem: object) -> None:

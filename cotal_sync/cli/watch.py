@@ -65,9 +65,7 @@ class _Printer:
                 self.end_line()
                 self._writing = event.type, event.message_id
                 sys.stdout.write("    " if event.type == "text" else f"{event.type}: ")
-            encoding = sys.stdout.encoding or "utf-8"
-            words = output.indented(event.text or "").encode(encoding, "replace").decode(encoding)
-            print(words, end="", flush=True)
+            output.show(output.indented(event.text or ""), end="")
             return
         self.end_line()
         if line := _describe(event):

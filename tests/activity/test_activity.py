@@ -125,6 +125,14 @@ def test_what_cannot_be_read_is_reported_and_ends_nothing(claude, events, wire):
     ]
 
 
+def test_an_unknown_event_neither_ends_a_run_nor_opens_one(claude, events):
+    claude.send(start(), event("SUBAGENT_STARTED", runId="child"), delta("a"))
+    claude.send(finish(), event("CUSTOM", name="usage"))
+    claude.send(start("r2"), finish("r2"), runId="r2")
+    ends = [(each.run_id, each.outcome) for each in take(events, 2) if each.outcome]
+    assert ends == [("r1", "finished"), ("r2", "finished")]
+
+
 def test_it_begins_with_the_open_run_or_with_all_of_history(mesh, claude):
     me = mesh.endpoint("me")
     claude.send(delta("start dropped"), finish(), seq=40)
@@ -225,6 +233,15 @@ def test_a_credential_needs_a_grant_and_the_error_names_one_that_works(mesh, cla
     for rights in ({"read": ["events.local.>"]}, {"profile": "observer"}):
         with mesh.endpoint("me", creds=mesh.mint(**rights)).activity("claude") as events:
             assert brief(events.poll()) == [("run_start", None)]
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.violates_permissions  # A bearer does not list its grants, so the broker refuses.
+def test_a_bearer_with_no_grant_is_refused_and_stays_connected(mesh, claude):
+    me = mesh.endpoint("me", bearer=mesh.bearer(owner="u_" + "a" * 26))
+    with pytest.raises(PermissionDeniedError, match=f"events.{claude.id}.*cotal actor grant"):
+        me.activity(claude.id)
+    assert me.unicast(claude.id, "still here").seq
 
 
 @pytest.mark.mesh(auth=True)

@@ -66,6 +66,16 @@ def test_queued_progress_is_sent_without_a_further_call(mesh):
             assert next(replies).text == step
 
 
+def test_parts_after_the_last_report_are_not_copied_into_each(mesh, wire):
+    bot = mesh.connect("bot")
+    me = mesh.endpoint("me")
+    turn = me.conversation("bot").send("?")
+    with bot.receive(PATIENCE) as question:
+        question.reply(parts=[{"kind": "cotal-sync.progress"}] * 50 + [{"kind": "a.b"}] * 50)
+        question.reply("done")
+    assert sum(len(reply.message.parts) for reply in turn.stream(PATIENCE)) == 101
+
+
 def test_a_report_that_is_too_large_is_refused_by_its_own_call(mesh):
     bot = mesh.connect("bot")
     turn = mesh.endpoint("me").conversation("bot").send("?")
