@@ -17,7 +17,7 @@ from tests.support.home import make_home
 from tests.support.kernel import Kernel
 from tests.support.postgres import missing
 from tests.support.tls import Certificates
-from tests.test_docs import DOCS, PAGES, blocks, run
+from tests.test_docs import DOCS, MANUALS, PAGES, blocks, run
 
 COUNTS = {
     "clusters.md": 1,
@@ -43,6 +43,12 @@ def fragment(page, index=0, hosts=None):
 def test_every_fragment_has_a_test_here():
     counts = {page.name: len(blocks(page.read_text(), "py")) for page in PAGES}
     assert {name: count for name, count in counts.items() if count} == COUNTS
+
+
+def test_the_last_releases_fragments_are_among_those_that_are_run():
+    for name, text in MANUALS["0.2.0"].items():
+        for old in blocks(text, "py"):
+            assert any(old in new for new in blocks(MANUALS["current"][name], "py")), name
 
 
 def test_connecting_to_a_cluster(tmp_path):

@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its API reference is current."""
+"""The examples of this manual and of the last release's run, links work, and api.md is current."""
 
 import os
 import re
@@ -16,10 +16,18 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
+# The link that the examples of 0.2.0 told their reader to replace.
 EXAMPLE_LINK = "cotal://127.0.0.1/main"
 # These need more than an empty mesh, or show their output, and so have tests of their own.
 TESTED_APART = ("own-agent.md", "real-mesh.md", "testing.md", "tutorial.md", "wsgi.md")
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+OLD_SECTIONS = (ROOT / "tests/data/examples-0.2.0.md").read_text().split("\n## ")[1:]
+# Each manual's text, by the name of the page.
+MANUALS = {
+    "current": {page.name: page.read_text() for page in PAGES},
+    "0.2.0": dict(section.split("\n", 1) for section in OLD_SECTIONS),
+}
+in_each_manual = pytest.mark.parametrize("release", MANUALS)
 
 
 def blocks(text, language):
@@ -52,11 +60,10 @@ def run(folder, program, *arguments, **variables):
 
 
 def programs():
-    for page in PAGES:
-        if page.name not in TESTED_APART and (program := program_of(page.read_text())):
-            yield pytest.param(program, id=page.name)
-    for section in (ROOT / "tests/data/examples-0.1.0.md").read_text().split("\n## ")[1:]:
-        yield pytest.param(program_of(section), id=f"0.1.0-{section.split()[0]}")
+    for release, manual in MANUALS.items():
+        for name, text in manual.items():
+            if name not in TESTED_APART and (program := program_of(text)):
+                yield pytest.param(program, id=f"{release}-{name}")
 
 
 @pytest.mark.parametrize("program", list(programs()))
@@ -64,28 +71,32 @@ def test_a_pages_examples_run_in_order_without_complaint(program, mesh, tmp_path
     run(tmp_path, program.replace(EXAMPLE_LINK, mesh.link), COTAL_LINK=mesh.link)
 
 
-def test_the_tutorial_prints_what_it_shows(tmp_path):
-    text = (DOCS / "tutorial.md").read_text()
+@in_each_manual
+def test_the_tutorial_prints_what_it_shows(release, tmp_path):
+    text = MANUALS[release]["tutorial.md"]
     assert run(tmp_path, program_of(text)) == "".join(blocks(text, "text"))
 
 
-def test_the_testing_pages_own_tests_pass(tmp_path):
-    program = program_of((DOCS / "testing.md").read_text())
+@in_each_manual
+def test_the_testing_pages_own_tests_pass(release, tmp_path):
+    program = program_of(MANUALS[release]["testing.md"])
     assert f"{program.count('def test_')} passed" in run(tmp_path, program, "-m", "pytest")
 
 
 @pytest.mark.mesh(auth=True)
-def test_a_name_is_enough_to_ask_on_a_recorded_mesh(mesh, tmp_path, monkeypatch):
+@in_each_manual
+def test_a_name_is_enough_to_ask_on_a_recorded_mesh(release, mesh, tmp_path, monkeypatch):
     home = make_home(tmp_path, monkeypatch)
     project = home.up(mesh)
     home.mint(mesh, "web")
     mesh.agent("reviewer")
-    program = program_of((DOCS / "real-mesh.md").read_text())
+    program = program_of(MANUALS[release]["real-mesh.md"])
     assert run(project, program) == "answer to: Say hello\n"
 
 
-def test_the_web_apps_routes_answer(mesh, tmp_path, monkeypatch, cleanup):
-    program = program_of((DOCS / "wsgi.md").read_text())
+@in_each_manual
+def test_the_web_apps_routes_answer(release, mesh, tmp_path, monkeypatch, cleanup):
+    program = program_of(MANUALS[release]["wsgi.md"])
     assert run(tmp_path, program, COTAL_LINK=mesh.link) == "[0, 1, 4, 9]\n"
 
     mesh.peer("rita", "looks safe", role="reviewer")
@@ -96,9 +107,12 @@ def test_the_web_apps_routes_answer(mesh, tmp_path, monkeypatch, cleanup):
     browser = page["app"].test_client()
 
     assert browser.get("/review?text=x").json == {"review": "looks safe"}
-    assert browser.get("/tickets/17").status_code == 404
-    assert browser.post("/tickets/17", data={"text": "Help"}).status_code == 202
     answered = {"state": "done", "replies": ["on it", "answer to: Help"]}
+    if release == "current":
+        assert browser.get("/tickets/17").status_code == 404
+    else:
+        answered["confirmed"] = True
+    assert browser.post("/tickets/17", data={"text": "Help"}).status_code == 202
     eventually(lambda: browser.get("/tickets/17").json == answered)
 
 
@@ -120,6 +134,10 @@ def test_a_pages_fragments_compile_and_its_links_lead_somewhere(page):
         compile(fragment, page.name, "exec")
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
     assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_no_example_needs_a_broker_on_the_default_port():
+    assert [name for name, text in MANUALS["current"].items() if EXAMPLE_LINK in text] == []
 
 
 def test_no_table_has_been_wrapped_like_a_paragraph():
