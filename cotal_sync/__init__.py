@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from cotal_sync._runtime.fork_gate import delay_forks
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from cotal_sync._public import *  # noqa: F403
