@@ -1,6 +1,7 @@
 """Writes api.md from the docstrings. Run ``python docs/generate_api.py`` after changing any."""
 
 import inspect
+import operator
 import re
 import types
 import typing
@@ -13,6 +14,25 @@ import cotal_sync.testing
 
 PAGE = Path(__file__).with_name("api.md")
 FIRST = ("connect", "CotalEndpoint", "Delivery")
+MAIN_CALLS = (
+    "connect",
+    "CotalEndpoint.from_env",
+    "CotalEndpoint.ask",
+    "CotalEndpoint.ask_role",
+    "CotalEndpoint.conversation",
+    "Conversation.send",
+    "Turn.result",
+    "CotalEndpoint.on_turn",
+    "CotalEndpoint.batch",
+    "Batch.to_frame",
+    "CotalEndpoint.unicast",
+    "CotalEndpoint.multicast",
+    "CotalEndpoint.on_task",
+    "Delivery.reply",
+    "CotalEndpoint.serve_forever",
+    "CotalEndpoint.health",
+    "CotalEndpoint.stop",
+)
 INTRODUCTION = """\
 # API reference
 
@@ -132,8 +152,25 @@ def describe_package(package):
         yield from describe_errors(errors)
 
 
+def describe_main_calls():
+    yield "## The calls that most programs need"
+    rows = ["| Call | Use it to |", "|---|---|"]
+    for name in MAIN_CALLS:
+        summary = own_docstring(operator.attrgetter(name)(cotal_sync)).splitlines()[0]
+        rows.append(f"| [`{name}()`](#{name.lower().replace('.', '')}) | {summary} |")
+    yield "\n".join(rows)
+    yield (
+        "The rest of the page has every public name: [the library](#cotal_sync), its "
+        "[errors](#errors), and [the tools for tests](#cotal_synctesting)."
+    )
+
+
 def render():
-    blocks = [*describe_package(cotal_sync), *describe_package(cotal_sync.testing)]
+    blocks = [
+        *describe_main_calls(),
+        *describe_package(cotal_sync),
+        *describe_package(cotal_sync.testing),
+    ]
     return "\n".join([INTRODUCTION, *(f"{block}\n" for block in blocks if block)])
 
 

@@ -50,13 +50,13 @@ mesh = connect(creds={str(mesh.mint("observer").path) if mesh.auth else None!r})
 
 def test_the_readmes_example_runs_as_it_is_and_inside_asyncio_run(shared_kernel):
     example = re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1]
-    assert "answer to: And the fix?" in shared_kernel.run(example).stdout
+    assert "It went out on Monday." in shared_kernel.run(example).stdout
 
     # The kernel's own thread runs a loop already, so asyncio.run needs another.
     wrapped = f"async def main():\n{textwrap.indent(example, '    ')}\n"
-    assert "answer to: And the fix?" in shared_kernel.run(f"{wrapped}\nawait main()").stdout
+    assert "It went out on Monday." in shared_kernel.run(f"{wrapped}\nawait main()").stdout
     in_run = "await asyncio.to_thread(asyncio.run, main())"
-    assert "answer to: And the fix?" in shared_kernel.run(in_run).stdout
+    assert "It went out on Monday." in shared_kernel.run(in_run).stdout
 
 
 def test_cells_run_twenty_times_leave_one_endpoint_and_one_handler(kernel, mesh, wire):

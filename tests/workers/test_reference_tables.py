@@ -79,7 +79,7 @@ def test_every_key_of_health_is_listed():
     ("page", "heading", "closed_set"),
     [
         ("workers.md", "The failed list", cotal_sync.FailureReason),
-        ("conversations.md", "When no answer comes", cotal_sync.WaitReason),
+        ("corner-cases.md", "Conversations", cotal_sync.WaitReason),
     ],
 )
 def test_every_reason_is_listed(page, heading, closed_set):
