@@ -224,7 +224,7 @@ class CotalEndpoint:
         converter: BaseConverter | None = None,
     ) -> None:
         options = {key: value for key, value in locals().items() if key not in ("self", "link")}
-        self._sessions = SessionManager(Config(link, options))
+        self._sessions = SessionManager(Config(link, options), live_views.show_transcript)
         self._write_content = content_writer(converter)
         self._futures = Futures(self._sessions)
         #: The last ``map_role`` that ended early: in any thread, and as ``batch`` in each thread.

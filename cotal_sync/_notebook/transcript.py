@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cotal_sync._notebook import markdown, markup
+from cotal_sync._notebook.live import LiveView
 from cotal_sync._wire import marks
 from cotal_sync._wire.activity import ActivityEvent
 from cotal_sync._wire.extensions import PROGRESS
@@ -45,6 +46,9 @@ class LiveTranscript(NamedTuple):
     read: Callable[[], tuple[str, list[TurnText]]]
     #: Whether the display ends once no turn is open.
     ends: bool
+
+
+ShowLive = Callable[[LiveTranscript], LiveView]
 
 
 class Steps:

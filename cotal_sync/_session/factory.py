@@ -23,6 +23,7 @@ from cotal_sync._engine import (
     InboxPosition,
     Source,
 )
+from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._runtime.events import Listener
 from cotal_sync._session import invoking
@@ -52,6 +53,8 @@ class SessionFactory:
     source: Source
     #: Replaces the session that has a lifecycle. It must not keep the endpoint alive.
     adopt: Callable[[Lifecycle, Credential], None]
+    #: Shows a turn in a notebook. It must not keep the endpoint alive either.
+    show_live: ShowLive
 
     def make(
         self,
@@ -95,7 +98,7 @@ class SessionFactory:
             )
             return EngineRunner(make_engine(workers), workers)
 
-        session = Session(make_runner, self.registrations, store)
+        session = Session(make_runner, self.registrations, store, self.show_live)
         scope.session = weakref.ref(session)
         return session
 

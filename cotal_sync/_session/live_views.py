@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from cotal_sync._arguments import check_count
@@ -151,8 +152,12 @@ def turn_access(sessions: SessionManager) -> TurnAccess:
         lambda deadline: sessions.connected(deadline).turn_client(deadline),
         sessions.deadline,
         sessions.config.settings.converter,
-        lambda subject: show(sessions, lambda: TranscriptSource(sessions, subject)),
+        partial(show_transcript, sessions),
     )
+
+
+def show_transcript(sessions: SessionManager, subject: LiveTranscript) -> LiveView:
+    return show(sessions, partial(TranscriptSource, sessions, subject))
 
 
 def show(

@@ -10,15 +10,18 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cotal_sync._arguments import check_timeout, deadline_after
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._config.options import STOP_TIMEOUT
 from cotal_sync._engine import Handler, InboxPosition, add_problems, blank_health, stopped_error
+from cotal_sync._notebook.live import LiveView
+from cotal_sync._notebook.transcript import LiveTranscript
 from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
@@ -55,8 +58,11 @@ class Setup(NamedTuple):
 class SessionManager:
     """The owner of an endpoint's current session, and of all that outlasts a session."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, show_live: Callable[[SessionManager, LiveTranscript], LiveView]
+    ) -> None:
         self.config = config
+        self._show_live = partial(_call_if_alive, weakref.ref(self), show_live)
         self.registrations = Registrations()
         self.own_row = OwnRow()
         self._reset()
@@ -79,9 +85,14 @@ class SessionManager:
         self.lock = new_rlock()
         self.lifecycle = Lifecycle()
         self._logins = IdentityProvider(self.config, self.registrations.has_dm_handler)
-        adopt = partial(_adopt_if_alive, weakref.ref(self))
+        adopt = partial(_call_if_alive, weakref.ref(self), SessionManager.adopt)
         self._factory = SessionFactory(
-            self.config, self.registrations, self.own_row, self._logins.call_source, adopt
+            self.config,
+            self.registrations,
+            self.own_row,
+            self._logins.call_source,
+            adopt,
+            self._show_live,
         )
         self._inbox_position = InboxPosition()
         #: Set by the thread that is opening the session, once it has succeeded or failed.
@@ -513,11 +524,11 @@ def _report_turns(session: Session) -> turn_report.TurnReport | None:
     return None
 
 
-def _adopt_if_alive(
-    weak: weakref.ref[SessionManager], lifecycle: Lifecycle, credential: Credential
-) -> None:
-    """An engine must not keep alive an endpoint that the application has dropped."""
+def _call_if_alive(
+    weak: weakref.ref[SessionManager], method: Callable[..., Any], *args: Any
+) -> Any:
+    """A session must not keep alive an endpoint that the application has dropped."""
     sessions = weak()
     if sessions is None:
         raise stopped_error()
-    sessions.adopt(lifecycle, credential)
+    return method(sessions, *args)

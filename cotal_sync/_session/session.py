@@ -22,6 +22,7 @@ from cotal_sync._engine import (
     now_ms,
     stopped_error,
 )
+from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._rules.store_queue import ENDED_TURNS
 from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
@@ -134,8 +135,10 @@ class Session:
         make_runner: Callable[[weakref.ref[Session]], EngineRunner],
         registrations: Registrations,
         store: Store,
+        show_live: ShowLive,
     ) -> None:
         self.registrations = registrations
+        self._show_live = show_live
         self.store = store
         self.runner = make_runner(weakref.ref(self))
         self.workers = self.runner.workers
@@ -273,8 +276,7 @@ class Session:
             # An agent could not be asked anyway, and a worker needs no store.
             self.read(partial(self.engine.agents.note_unlisted_worker, ask.route.target))
             return None
-        access = TurnAccess(self.turn_client, self.deadline, self.settings.converter)
-        conversation = Conversation(access, ask.route)
+        conversation = Conversation(self._turn_access(), ask.route)
         if needs.taken:
             record = self.turn_client(ask.deadline).adopt(needs.taken, ask.schema, ask.deadline)
             conversation._context_id = record.context_id
@@ -308,8 +310,10 @@ class Session:
         self.turn_client(deadline).follow()
 
     def find_turn(self, turn_id: str) -> Turn | None:
-        access = TurnAccess(self.turn_client, self.deadline, self.settings.converter)
-        return find_turn(access, turn_id)
+        return find_turn(self._turn_access(), turn_id)
+
+    def _turn_access(self) -> TurnAccess:
+        return TurnAccess(self.turn_client, self.deadline, self.settings.converter, self._show_live)
 
     def run_turn_job(self, job: Callable[[], None], key: object = None) -> None:
         """Jobs with the same key run one at a time, in order."""

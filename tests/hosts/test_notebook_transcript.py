@@ -131,6 +131,19 @@ def test_a_live_turn_shows_the_agents_work_if_it_may_and_ends_with_the_answer(ke
     assert words(view)[-4:-1] == ["on it", "claude", "done"] and "Reading" not in view.html
 
 
+def test_the_turn_of_an_ask_that_timed_out_can_be_shown_live(kernel, mesh, gate):
+    mesh.agent("claude", lambda turn: gate.acquire(timeout=PATIENCE) and "at last")
+    kernel.run("mesh.roster()")  # The ask then sends in time.
+    view = kernel.run("""
+try:
+    mesh.ask("claude", "why?", timeout=1)
+except cotal_sync.NoReplyError as error:
+    error.turn.live()
+""")
+    gate.release()
+    kernel.until(lambda: "at last" in words(view))
+
+
 def test_a_live_conversation_shows_later_turns_a_stream_and_a_failure(kernel, mesh, gate):
     def answer(question):
         if question.text == "second":
