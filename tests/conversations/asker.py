@@ -34,13 +34,17 @@ def main(spec):
         mesh.start()
     report("ready", 0, None)
 
-    def ask(number):
+    def ask(number, tries=5):
         try:
-            # After a kill this is a repeat, which finds the turn and sends nothing.
+            # A repeat finds the turn that the first call made, and sends nothing.
             turn = conversation(mesh, number).send(str(number), message_id="first")
             report("answered", number, [[reply.text for reply in turn], outcome(turn)])
         except Exception as error:
-            report("answered", number, repr(error))
+            # On an overloaded machine, the wait for the store's lock can outlast the timeout.
+            if isinstance(error, cotal_sync.StoreError) and tries > 1:
+                ask(number, tries - 1)
+            else:
+                report("answered", number, repr(error))
 
     with ThreadPoolExecutor(4) as pool:
         pool.map(ask, spec["numbers"])

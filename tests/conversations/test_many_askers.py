@@ -125,6 +125,10 @@ def kill_until_done(askers, worker):
     deadline = time.monotonic() + TIME_LIMIT
     while True:
         unanswered = [number for asker in askers for number in asker.unanswered()]
+        errors = [
+            seen for asker in askers for _, seen in asker.seen("answered") if type(seen) is str
+        ]
+        assert not errors
         handlers = [worker] if worker else askers
         handled = [event for process in handlers for event in process.seen("handled")]
         unhandled = set(range(QUESTIONS)) - dict(handled).keys()
