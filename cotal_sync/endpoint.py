@@ -170,7 +170,7 @@ class CotalEndpoint:
         ack_wait: Seconds before an unacknowledged message is delivered again, for the consumers
             that it creates on an open mesh.
         inactive_threshold: Seconds that its inbox outlives its last reader, on an open mesh. The
-            default is a day for a fixed address, and 10 for a random one.
+            default is a day with a fixed address or a DM handler, and otherwise 10.
         backfill_floor: A stream sequence. Only later posts are replayed at the start.
         converter: A cattrs converter for your own types, which ``data`` and ``data_as`` use.
 
