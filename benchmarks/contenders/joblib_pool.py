@@ -18,6 +18,7 @@ def map_items(spec):
         return pandas.concat(parallel(map(delayed(batches.score), slices)))
 
     try:
-        return batches.timed(spec, run)
+        with parallel:
+            return batches.timed(spec, run)
     finally:
         get_reusable_executor(reuse=True).terminate()
