@@ -125,8 +125,10 @@ def test_an_answer_lost_in_a_cut_comes_again_at_the_reconnect(mesh, wire, proxy)
     assert ask.result(PATIENCE).text == "lost once"  # Well within the ack wait of a minute.
 
 
-@pytest.mark.mesh(auth=True)
-def test_a_reply_that_went_to_a_dead_process_does_not_end_a_turn_early(mesh, wire, proxy, caller):
+@pytest.mark.mesh(auth=True, ack_wait=2)
+def test_a_reply_that_went_to_a_dead_process_comes_again_after_the_ack_wait(
+    mesh, wire, proxy, caller
+):
     go = Gate()
     agent = mesh.agent("claude", lambda turn: (turn.say("on it"), go(turn), "the answer")[-1])
     dying = caller(servers=proxy.url)
@@ -143,10 +145,8 @@ def test_a_reply_that_went_to_a_dead_process_does_not_end_a_turn_early(mesh, wir
     assert agent.texts == ["?"]
 
 
-@pytest.mark.mesh(auth=True)
-def test_a_turn_is_whole_though_a_dead_process_has_the_reply_that_says_whose_it_is(
-    mesh, wire, proxy, caller
-):
+@pytest.mark.mesh(auth=True, ack_wait=2)
+def test_an_early_reply_that_a_dead_process_held_joins_its_turn(mesh, wire, proxy, caller):
     dying, go = caller(servers=proxy.url), Gate()
     dying.conversation(role="helper", id="1").send("?")
     dying.futures.ask("local.silent", "keeps pulling")
@@ -158,4 +158,5 @@ def test_a_turn_is_whole_though_a_dead_process_has_the_reply_that_says_whose_it_
     eventually(lambda: not wire.inbox(dying)["num_waiting"])
     go.open()
     (turn,) = caller().conversation(role="helper", id="1").turns
-    assert [reply.text for reply in turn.stream(PATIENCE)] == ["on it", "answer"]
+    assert turn.result(PATIENCE).text == "answer"
+    eventually(lambda: [reply.text for reply in turn.replies()] == ["on it", "answer"])
