@@ -26,7 +26,6 @@ from cotal_sync._engine.presence.resolver import NameResolver
 from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._engine.presence.writer import PresenceWriter, RowSource
 from cotal_sync._engine.receiving.attempts import HandlerRegistry, PendingReceives
-from cotal_sync._engine.receiving.barriers import Barriers
 from cotal_sync._engine.receiving.dispatcher import TurnDispatcher
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.replies import ReplyReader
@@ -67,7 +66,6 @@ class Components:
         self.pools = HandlerRegistry(ctx)
         self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, self.cache)
         self.replies = ReplyReader(ctx, self.inbox)
-        self.barriers = Barriers(ctx)
         self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
         self.posts = ChannelDispatcher(ctx, self.receives)
         self.registry = ChannelRegistry(ctx)
@@ -102,8 +100,7 @@ class Components:
         self.ended_turns.queue.refresh()
         self.posts.set_pools(self.pools.of_kind("channel"))
         for pool in removed:
-            for attempt in pool.recall():
-                attempt.dispatcher.take_back(attempt)
+            pool.return_queued()
         self.inbox.unpark()
         self.tasks.unpark()
         if self.inbox.pool:
@@ -304,8 +301,7 @@ class Components:
 
     def _recall_queued(self) -> None:
         for pool in self.pools.all:
-            for attempt in pool.recall():
-                attempt.dispatcher.take_back(attempt)
+            pool.return_queued()
 
     def give_back(self, *, exiting: bool) -> None:
         counts = self.ctx.counts

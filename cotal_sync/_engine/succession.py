@@ -25,14 +25,18 @@ from cotal_sync._engine.calls import Calls
 from cotal_sync._engine.components import Components
 from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import Handler, stopped_error
-from cotal_sync._nats.connection import Connection
+from cotal_sync._engine.receiving.unread import send_to_self
+from cotal_sync._nats.jetstream import is_transient
 from cotal_sync._nats.scope import poll
+from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 
 #: Seconds for senders to see the new roster row, and for calls that have begun to reach the loop.
 _SETTLE_TIME = 1.0
 _POLL_INTERVAL = 0.1
+#: Seconds after which another barrier is sent, since a purge may have taken the first.
+_BARRIER_REPEAT = 10.0
 #: Seconds without progress after which the old inbox no longer holds up the new one.
 _STALL_TIMEOUT = 10.0
 #: The same for a sibling that has a DM in hand, since its handler may be slow.
@@ -200,8 +204,9 @@ class _OldInbox:
         self._ack_floor = -1
         self._ack_floor_moved_at = monotonic()
         self._sibling_may_hold_dm = False
-        #: In a cluster: whether a barrier has come through.
-        self._has_caught_up = False
+        #: In a cluster: the sequence that the inbox must reach before it counts as empty.
+        self._barrier = math.inf
+        self._barrier_sent_at = -math.inf
 
     def has_expired(self, margin: float = 0) -> bool:
         credential = self._old.ctx.credential
@@ -263,7 +268,7 @@ class _OldInbox:
             count = info["num_pending"] + info["num_ack_pending"]
             if info["ack_floor"]["stream_seq"] >= self.last_seq:
                 self._unsettled = 0
-            elif count or not await self._may_be_behind(conn, info):
+            elif count or not await self._may_be_behind(info):
                 self._unsettled = count
 
     def _note_progress(self, info: Json) -> None:
@@ -275,10 +280,26 @@ class _OldInbox:
             self._ack_floor = info["ack_floor"]["stream_seq"]
             self._ack_floor_moved_at = monotonic()
 
-    async def _may_be_behind(self, conn: Connection, info: Json) -> bool:
-        """Whether the inbox, which looks empty, may have yet to get DMs from its stream."""
-        if self._has_caught_up or not (self.reads_dms and self._old.inbox.durable.may_lag):
+    async def _may_be_behind(self, info: Json) -> bool:
+        """Whether the inbox, which looks empty, may have yet to get DMs from its stream.
+
+        In a cluster the inbox's copy of the stream may lag, and a credential may not ask the
+        stream. So we send ourselves a DM, a *barrier*: once that has come, so have all before it.
+        """
+        if not (self.reads_dms and self._old.inbox.durable.may_lag):
             return False
-        barrier = await self._old.barriers.seq_for(conn, "succession")
-        self._has_caught_up = info["delivered"]["stream_seq"] >= barrier
-        return not self._has_caught_up
+        delivered = info["delivered"]["stream_seq"]
+        if delivered < self._barrier and monotonic() - self._barrier_sent_at > _BARRIER_REPEAT:
+            # An inbox that stays behind would never reach the newest barrier.
+            self._barrier = min(self._barrier, await self._send_barrier())
+            self._barrier_sent_at = monotonic()
+        return bool(delivered < self._barrier)
+
+    async def _send_barrier(self) -> int:
+        """Its sequence, or 0 if the stream is full or the credential may not send it."""
+        try:
+            return await send_to_self(self._old.ctx, {"kind": extensions.BARRIER})
+        except CotalError as error:
+            if is_transient(error):
+                raise
+            return 0

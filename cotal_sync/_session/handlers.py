@@ -22,11 +22,12 @@ from cotal_sync._arguments import (
 from cotal_sync._engine import DEFAULT_MAX_HOLD, DeliveryAttempt, Handler
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._rules.retrying import is_reply_loop
 from cotal_sync._runtime import process
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log, channels
-from cotal_sync._session.invoking import Middleware, name_of, unwrap
+from cotal_sync._session.invoking import REPLY_LOOP, Middleware, name_of, unwrap
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
@@ -158,7 +159,10 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
 
 
 def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
-    """Count an attempt at a message that keeps coming back, or set the message aside."""
+    """Whether ``receive`` may give the message out. If not, it goes to the failed list."""
+    if is_reply_loop(attempt.inbound.envelope):
+        session.post(session.base_engine.fail, attempt, REPLY_LOOP)
+        return False
     try:
         admitted = attempt_log.begin_receive(session.store, attempt)
     except BaseException:

@@ -36,7 +36,7 @@ _CRASHED = Failure(
     "the handler's process died or hung",
     final="crashed",
 )
-_REPLY_LOOP = Failure(
+REPLY_LOOP = Failure(
     "it was not handled, since it is one of a long chain of replies to replies; have one of the "
     "two handlers return without a reply() when message.reply_to is set",
     "the handlers keep replying to each other",
@@ -98,7 +98,7 @@ def run_handler(
     inbound = attempt.inbound
     # A message that is retried from the failed list has no key, and runs whatever its depth.
     if "replyTo" in inbound.envelope and inbound.key and is_reply_loop(inbound.envelope):
-        session.post(session.base_engine.finished, attempt, _REPLY_LOOP, 0.0)
+        session.post(session.base_engine.finished, attempt, REPLY_LOOP, 0.0)
         return
     if attempt.unexplained and not attempt_log.begin(session.store, attempt):
         session.post(session.base_engine.finished, attempt, _CRASHED, 0.0)

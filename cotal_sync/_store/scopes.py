@@ -96,7 +96,7 @@ def register(cursor: Cursor, owner: Owner, is_own_dm: dict[int, bool]) -> Regist
         "INSERT INTO cotal_scopes (alias, scope) VALUES (?, ?)",
         [(digest(text), wanted[text]) for text in added],
     )
-    return Registration(known.get(owner.aliases[0], scope), added, unclaimed)
+    return Registration(scope, added, unclaimed)
 
 
 def _known(cursor: Cursor, texts: Iterable[str]) -> dict[str, str]:

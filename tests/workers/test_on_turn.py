@@ -1,13 +1,14 @@
 """``on_turn`` is a handler like the others, for turns that have ended."""
 
 import contextlib
+import sqlite3
 import time
 
 import pytest
 
 from cotal_sync import UsageError
 from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
-from tests.support.messaging import lasting
+from tests.support.messaging import Gate, lasting
 
 
 @pytest.fixture
@@ -89,3 +90,39 @@ def test_a_conversation_does_not_expire_before_its_turns_are_handled(mesh, store
         time.sleep(0.05)
     desk.start()
     assert handled.wait(3) == ["first", "second", "third"]
+
+
+def test_a_store_that_is_locked_for_longer_than_a_claim_runs_no_turn_twice(mesh, tmp_path):
+    mesh.peer("helper", "ok")
+    worker, gate = mesh.connect("desk", store=tmp_path / "store.db", ack_wait=3), Gate()
+    listen(worker, "warning")
+    worker.on_turn(gate, threads=2)
+    chat = worker.conversation("helper", id="ticket")
+    first = chat.send("first")
+    gate.wait()
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as backup:
+        backup.execute("BEGIN EXCLUSIVE")
+        time.sleep(5.5)  # The claim lapses, and then so does the renewal that was waiting.
+    second = chat.send("second")
+    second.result(PATIENCE)
+    time.sleep(1.5)  # The worker has looked at its queue by now.
+    gate.open()
+    eventually(lambda: gate[-1].id == second.id)
+    assert [turn.id for turn in gate] == [first.id, second.id]
+
+
+def test_a_stop_gives_up_a_retry_that_is_waiting_for_the_handlers_thread(mesh, background):
+    mesh.peer("helper", "ok")
+    worker, gate = mesh.connect("desk", store=":memory:"), Gate()
+    failed, errors, _ = (listen(worker, event) for event in ("failed", "error", "warning"))
+    worker.on_turn(lambda turn: gate(turn) if failed else 1 / 0, max_attempts=1)
+    worker.conversation("helper", id="failing").send("hello")
+    (entry,) = failed.wait()
+    worker.conversation("helper", id="slow").send("hello")
+    gate.wait()
+    retrying = background(entry.retry)
+    eventually(lambda: worker.health()["queue_depth"] == 2)
+    retrying.add_done_callback(lambda _: gate.open())
+    worker.stop()
+    assert retrying.result(PATIENCE) is False
+    assert [type(error) for error in errors] == [ZeroDivisionError]

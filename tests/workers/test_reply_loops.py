@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from cotal_sync import NoReplyError
-from tests.support import Seen, listen
+from tests.support import Seen, eventually, listen
 
 
 def two_repliers(mesh, register):
@@ -47,3 +47,18 @@ def test_any_other_exchange_ends_after_a_hundred_replies(mesh, kind):
     (triage, billing), calls, failed = two_repliers(mesh, register)
     triage.unicast(billing.id, "hello") if kind == "dm" else triage.multicast("chat", "hello")
     assert (failed.wait()[0].reason, len(calls)) == ("reply-loop", 101)
+
+
+def test_two_loops_over_deliveries_are_stopped_too(mesh):
+    def register(peer, calls):
+        def serve():
+            for dm in peer.deliveries():
+                calls(dm)
+                dm.reply("and you")
+
+        threading.Thread(target=serve, daemon=True).start()
+
+    (triage, billing), calls, failed = two_repliers(mesh, register)
+    triage.unicast(billing.id, "hello")
+    eventually(lambda: failed or len(calls) > 101)
+    assert ([entry.reason for entry in failed], len(calls)) == (["reply-loop"], 101)

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from cotal_sync import DmOnly
+from cotal_sync import DmOnly, StoreError
+from cotal_sync._store import queue
 from tests.support import Seen, eventually, listen, numbers
 from tests.support.messaging import send_all
 from tests.workers.test_poison import handle_with, sender_of
@@ -66,6 +67,57 @@ def test_the_next_run_gets_the_stored_retries_with_their_counts(mesh, wire, kind
     assert len(stopped) == (500 if kind == "channel" else 0)
     eventually(lambda: {each for each, _ in attempts[mended[0] :]} | stopped == sent)
     assert max(number for _, number in attempts[mended[0] :]) >= 2
+
+
+def test_a_posts_stored_retry_waits_for_a_handler_that_is_registered_later(mesh, tmp_path):
+    options = {"store": tmp_path / "store.db", "identity": "worker"}
+    web, attempts, mended = mesh.connect("web"), Seen(), []
+
+    def handle(post):
+        attempts(post.id)
+        assert mended
+
+    first = mesh.connect("worker", **options)
+    handle_with(first, "channel", handle, backoff=lambda _: 1 if len(attempts) > 500 else 600)
+    sent = sender_of(web, "channel", first)("order", 510)
+    eventually(lambda: set(attempts) == sent)
+    first.stop()
+    mended.append(len(attempts))
+    second = mesh.connect("worker", **options)
+    second.on_channel("another", print)
+    time.sleep(1.5)  # The retries have fallen due.
+    handle_with(second, "channel", handle)
+    assert len(second.failed()) == 500
+    eventually(lambda: len(attempts) - mended[0] == 10)
+
+
+def test_a_private_inbox_reads_the_rows_of_a_commit_that_it_never_heard_of(mesh, monkeypatch):
+    exchange, unheard = queue.exchange, []
+
+    def lose_the_first_answer(store, request, deadline):
+        answer = exchange(store, request, deadline)
+        if request.put and not unheard:
+            unheard.append(len(request.put))
+            raise StoreError("the connection broke during the commit")
+        return answer
+
+    monkeypatch.setattr(queue, "exchange", lose_the_first_answer)
+    mesh.peer("helper", "ok")
+    sender, web, got = mesh.connect("sender"), mesh.connect("web", store=":memory:"), Seen()
+    listen(web, "warning")
+    send_all(sender, web.id, numbers(450))
+    web.ask("helper", "?")
+    eventually(lambda: unheard)
+    web.on_dm(got)
+    got.wait(450)
+    time.sleep(1.1)  # The store counts as working again.
+    web.off(got)
+    send_all(sender, web.id, numbers(450))
+    web.ask("helper", "?")
+    web.on_dm(got)
+    got.wait(900)
+    sender.unicast(web.id, "last")
+    assert got.wait(901)[-1].text == "last"
 
 
 def test_a_private_inbox_leaves_its_stored_retries_in_the_failed_list(mesh):

@@ -28,7 +28,9 @@ from cotal_sync._engine.receiving.dispatcher import (
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED, StoredLease
 from cotal_sync._engine.receiving.window import AckWindow
 from cotal_sync._nats.scope import Timer, poll
+from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.receiving import RecentIds
+from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._rules.store_queue import POSTS, Exchange, QueuedMessage
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
@@ -582,11 +584,15 @@ class ChannelDispatcher(RetryingDispatcher):
             return
         # A retry is for the one handler that failed, so it passes no dedupe.
         details = jsontext.load_object(row.details)
+        pool = next((p for p in self._pools if self._name_of(p) == details["handler"]), None)
+        if details["handler"] and pool is None and row.deliveries < OTHER_ATTEMPTS:
+            # Its handler may be registered in a moment, or may be in a sibling process.
+            self._leases.nak(lease, retry_delay(row.deliveries))
+            return
         inbound = InboundMessage("channel", envelope, object(), len(row.envelope), lease)
         inbound.historical = details["historical"]
         inbound.failures = row.failures
         self._open[inbound.key] = inbound
-        pool = next((p for p in self._pools if self._name_of(p) == details["handler"]), None)
         if pool:
             inbound.attempts = 1
             attempt = DeliveryAttempt(inbound, self, pool, row.failures, number=row.failures + 1)

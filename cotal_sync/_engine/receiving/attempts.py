@@ -214,6 +214,14 @@ class HandlerPool:
             self.remove(attempt)
         return attempts
 
+    def return_queued(self) -> None:
+        """Return each attempt that has not started to its dispatcher.
+
+        The dispatchers can differ, since a retry from the failed list has one of its own.
+        """
+        for attempt in self.recall():
+            attempt.dispatcher.take_back(attempt)
+
 
 def _order_key(envelope: Json) -> Hashable:
     context = envelope.get("contextId")

@@ -135,6 +135,12 @@ class TurnDispatcher(RetryingDispatcher):
 
     def _on_claimed(self, lease: StoredLease) -> None:
         row = lease.row
+        if row.deliveries > 1 and (running := self._find_in_pool(row)):
+            # Our own claim lapsed while the store was locked. The turn must not run twice.
+            self._leases.forget(lease_of(running))
+            lease.max_hold = lease_of(running).max_hold
+            running.lease = lease
+            return
         inbound = InboundMessage("turn", jsontext.load_object(row.envelope), None, 0, lease)
         attempt = DeliveryAttempt(inbound, self, self.pool, number=row.failures + 1)
         attempt.unexplained = row.deliveries - attempt.number
@@ -143,6 +149,13 @@ class TurnDispatcher(RetryingDispatcher):
             self.pool.submit(attempt)
         else:
             self.take_back(attempt)
+
+    def _find_in_pool(self, row: QueuedMessage) -> InboundMessage | None:
+        for attempt in self.pool.attempts if self.pool else ():
+            lease = attempt.inbound.lease
+            if lease and lease.metadata.seq == row.seq and not lease.overheld:
+                return attempt.inbound
+        return None
 
     def _on_ack(self, attempt: DeliveryAttempt) -> None:
         self._leases.ack(lease_of(attempt.inbound))
@@ -163,8 +176,8 @@ class TurnDispatcher(RetryingDispatcher):
 
     def stop(self) -> None:
         pool, self.pool = self.pool, None
-        for attempt in pool.recall() if pool else ():
-            self.take_back(attempt)
+        if pool:
+            pool.return_queued()
 
     def close(self, *, exiting: bool) -> None:
         """A call that is still running keeps its claim until that lapses, unless we are exiting."""
@@ -404,8 +417,8 @@ class DurableDispatcher(RetryingDispatcher):
         """Pull no more. Hand back what has not started, or save what nobody else would retry."""
         self.consumer.stop()
         if self._is_shared:
-            for attempt in self.pool.recall() if self.pool else ():
-                attempt.dispatcher.take_back(attempt)
+            if self.pool:
+                self.pool.return_queued()
             return
         for attempt in self._retries.take_all():
             # The broker still accepts an ack for a message that it is waiting to deliver again.

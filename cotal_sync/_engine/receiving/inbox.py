@@ -54,6 +54,7 @@ _LATE_REPLY_WAIT = 60.0
 _REPLY_WAIT = 1.5
 #: Seconds for which ``health()`` reports a meeting with another store.
 _OTHER_STORE_FOR = 300.0
+_MAX_STORES_MET = 10
 #: Seconds for which siblings with other stores are offered a DM whose mark this store does not
 #: know, and a reply that is known to be theirs, if that is crowding the inbox.
 _UNKNOWN_MARK_WAIT = 120.0
@@ -266,10 +267,9 @@ class Inbox(DurableDispatcher):
 
     def release_handler(self) -> None:
         """Give the handler nothing more. Calls that are running go on."""
-        pool = self.pool
-        self.pool = None
-        for attempt in pool.recall() if pool else ():
-            self.take_back(attempt)
+        pool, self.pool = self.pool, None
+        if pool:
+            pool.return_queued()
 
     # Classifying.
 
@@ -288,11 +288,11 @@ class Inbox(DurableDispatcher):
         with contextlib.suppress(BadMessageError):
             envelope = open_envelope("dm", self._own_subject, headers, body)
             if probe := extensions.find_part(envelope, extensions.PROBE):
-                self.note_store(probe.get("store"))
+                self._note_store(probe.get("store"))
             elif returned := extensions.returned_dm(envelope):
-                self.note_store(returned.store)
-                sender, own_id = returned.envelope["from"]["id"], self._ctx.identity.id
-                return self._ctx.space.delivery_subject("dm", sender, own_id), returned.body
+                self._note_store(returned.store)
+                sender = returned.envelope["from"]["id"]
+                return self._ctx.space.delivery_subject("dm", sender, self._own_id), returned.body
         return self._own_subject, body
 
     def _route(self, inbound: InboundMessage, *, may_be_notice: bool = True) -> None:
@@ -390,13 +390,8 @@ class Inbox(DurableDispatcher):
             now, deliveries = self.window.broker_time(), lease.metadata.deliveries
             facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
             facts.sibling_shares_store = match.asker[:4] == self._ctx.settings.store_fingerprint
-            if (
-                self._is_shared
-                and not facts.sibling_shares_store
-                and len(self._fingerprints_met) < 9
-            ):
-                self._fingerprints_met.setdefault(match.asker[:4], monotonic())
-                queue.refresh()
+            if self._is_shared and not facts.sibling_shares_store:
+                self._note_fingerprint(match.asker[:4])
         return facts
 
     def _on_sorted(
@@ -409,7 +404,7 @@ class Inbox(DurableDispatcher):
         # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
         may_be_wanted = self._ctx.authed and bool(lease.reply)
         if sorting is Sorting.FOREIGN and self._is_shared:
-            self.note_store(scope)
+            self._note_store(scope)
         if sorting is Sorting.RECORDED or (sorting is Sorting.FOREIGN and not self._ctx.authed):
             self._done(inbound)
         elif self._stopping:
@@ -526,7 +521,7 @@ class Inbox(DurableDispatcher):
 
     @property
     def _may_have_stored(self) -> bool:
-        return self._is_shared or self.queue.size > 0
+        return self._is_shared or self.queue.has_rows
 
     def _is_crowded(self) -> bool:
         if monotonic() - self._crowded_at < _CROWDED_FOR:
@@ -587,7 +582,7 @@ class Inbox(DurableDispatcher):
         else:
             return None
         room, retries = (min(MAX_CLAIMED, max(0, count)) for count in (room, retries))
-        return request._replace(room=room, room_for_retries=retries, reading=True)
+        return request._replace(room=room, room_for_retries=retries, reading=self._is_shared)
 
     def _on_exchanged(self) -> None:
         queue = self.queue
@@ -607,12 +602,21 @@ class Inbox(DurableDispatcher):
 
     # Health.
 
-    def note_store(self, scope: object) -> None:
+    def _note_store(self, scope: object) -> None:
         """A sibling has named its store by that store's scope, which may be ours or another's."""
-        if type(scope) is str and len(self._stores_met) < 100:
+        if type(scope) is str and len(self._stores_met) < _MAX_STORES_MET:
             if scope not in self._stores_met:
                 self.queue.exchange_soon()  # Our own store may have been created since we looked.
             self._stores_met[scope] = monotonic()
+
+    def _note_fingerprint(self, fingerprint: str) -> None:
+        """A sibling's path to its store differs from ours, but may lead to the same file.
+
+        If so, that sibling soon records its fingerprint there, and ``_on_exchanged`` finds it.
+        """
+        if len(self._fingerprints_met) < _MAX_STORES_MET:
+            self._fingerprints_met.setdefault(fingerprint, monotonic())
+            self.queue.refresh()
 
     def other_store_problem(self) -> str | None:
         since = monotonic() - _OTHER_STORE_FOR

@@ -89,12 +89,9 @@ class Retries:
         too_many = len(self.waiting) > _MAX_WAITING or self._waiting_bytes > _MAX_WAITING_BYTES
         return too_many or monotonic() - due > _GONE_AFTER
 
-    def _take(self, key: _Key) -> DeliveryAttempt | None:
-        if key not in self.waiting:
-            return None
-        attempt = self.waiting.pop(key).attempt
-        self._waiting_bytes -= attempt.inbound.size
-        return attempt
+    def _take(self, key: _Key) -> None:
+        if taken := self.waiting.pop(key, None):
+            self._waiting_bytes -= taken.attempt.inbound.size
 
 
 def _key(lease: Lease) -> _Key:

@@ -90,6 +90,12 @@ class StoreQueue:
         return self._task is not None and self.available
 
     @property
+    def has_rows(self) -> bool:
+        """``size`` misses the rows of a commit that was not heard, so the store is believed too."""
+        has_retries = self.state is not None and self.state.next_retry is not None
+        return self.size > 0 or self.waiting or has_retries
+
+    @property
     def uncommitted(self) -> int:
         return len(self._puts)
 

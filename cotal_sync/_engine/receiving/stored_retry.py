@@ -27,9 +27,9 @@ class RetryFromStore(Dispatcher):
     ) -> None:
         super().__init__(ctx)
         self.handler = handler
-        self.attempt = DeliveryAttempt(inbound, self, None, number - 1)
-        self.attempt.number = number
-        self.attempt.own_handler = handler
+        self.attempt = DeliveryAttempt(
+            inbound, self, None, failures=number - 1, number=number, own_handler=handler
+        )
         self._ended = False
         self._changed = Condition()
         self._renewal: Timer | None = None

@@ -36,6 +36,19 @@ _BATCH_EVERY = 0.1
 _REFUSED_DELAY = 60.0
 
 
+async def send_to_self(ctx: Context, part: Json) -> int:
+    """Send a DM with this one part to the endpoint's own inbox, and return its sequence."""
+    conn = ctx.connections.connected()
+    own_id, message_id = ctx.identity.id, str(uuid.uuid4())
+    content = f'"parts":[{jsontext.to_text(part)}]'
+    draft = EnvelopeEncoder(ctx.space.name, ctx.sender).draft(message_id, now_ms(), content)
+    body, header = seal(draft, "dm", own_id), id_header(message_id)
+    if len(body) + len(header) > conn.max_payload:
+        raise CotalError("the DM is over the broker's max_payload")
+    subject = ctx.space.delivery_subject("dm", own_id, own_id)
+    return int((await jetstream.store(conn, subject, body, header))["seq"])
+
+
 class DmReturner:
     """Sends the DMs in this process's store back to the inbox, for a reader with another store.
 
@@ -92,14 +105,16 @@ class DmReturner:
                         await self._send_back(room)
                         wait = _BATCH_EVERY
                 elif monotonic() - probed_at > PROBE_LIFETIME / 2:
-                    probe_seq = await self._send({"kind": extensions.PROBE, "store": state.scope})
+                    probe = {"kind": extensions.PROBE, "store": state.scope}
+                    probe_seq = await send_to_self(self._ctx, probe)
                     probed_at = monotonic()
 
     async def _send_back(self, count: int) -> Exchanged:
         state = await self._exchange(Exchange(INBOX, room=count))
         rows = state.claimed
         parts = [extensions.returned_part(row.envelope, state.scope) for row in rows]
-        outcomes = await asyncio.gather(*map(self._send, parts), return_exceptions=True)
+        sends = [send_to_self(self._ctx, part) for part in parts]
+        outcomes = await asyncio.gather(*sends, return_exceptions=True)
         sent = {row.number for row, seq in zip(rows, outcomes, strict=True) if type(seq) is int}
         refused = [(row, _REFUSED_DELAY) for row in rows if row.number not in sent]
         if refused:
@@ -108,19 +123,6 @@ class DmReturner:
                 "inbox-crowded", f"{message}; give their reader the same store="
             )
         return await self._exchange(Exchange(INBOX, remove=list(sent), postpone=refused))
-
-    async def _send(self, part: Json) -> int:
-        """Send a DM to this endpoint's own inbox, and return its sequence."""
-        ctx = self._ctx
-        conn = ctx.connections.connected()
-        own_id, message_id = ctx.identity.id, str(uuid.uuid4())
-        content = f'"parts":[{jsontext.to_text(part)}]'
-        draft = EnvelopeEncoder(ctx.space.name, ctx.sender).draft(message_id, now_ms(), content)
-        body, header = seal(draft, "dm", own_id), id_header(message_id)
-        if len(body) + len(header) > conn.max_payload:
-            raise CotalError("the wrapped DM is over the broker's max_payload")
-        subject = ctx.space.delivery_subject("dm", own_id, own_id)
-        return int((await jetstream.store(conn, subject, body, header))["seq"])
 
     async def _exchange(self, request: Exchange) -> Exchanged:
         host = self._ctx.host
