@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
@@ -379,10 +380,11 @@ class Turn:
         with self._testing:
             record, rows = client.load_replies(self.id, self._tested_seq)
             for seq, envelope in rows:
-                is_past_end = record.finished and seq >= (record.result_seq or 0)
-                if is_past_end or extensions.find_part(envelope, extensions.ERROR):
+                if record.finished and seq >= (record.result_seq or 0):
                     return
-                if any(map(self._until, self._replies_in([(seq, envelope)], self._tested_seq))):
+                is_error = extensions.find_part(envelope, extensions.ERROR)
+                shown = [] if is_error else self._replies_in([(seq, envelope)], self._tested_seq)
+                if any(map(self._until, shown)):
                     client.accept(self.id, seq, envelope)
                     return
                 self._tested_seq = seq
@@ -571,6 +573,8 @@ class Conversation:
         self._until = _check_until(until)
         self._marks = check_flag(marks, "marks")
         self._context_id: str | None = None
+        #: With no name, this makes the context id, so threads that send first agree on that id.
+        self._secret = os.urandom(16).hex() if name is None else None
 
     @property
     def id(self) -> str | None:
@@ -744,7 +748,7 @@ class Conversation:
         self, question: Question, deadline: float, returns: Any = None, until: Until | None = None
     ) -> Turn:
         client = self._access.client_by(deadline)
-        record = client.start(self._key, self._context_id, question, deadline)
+        record = client.start(self._key, self._context_id, question, deadline, self._secret)
         self._context_id = record.context_id
         turn = Turn(self, record, returns)
         turn._until = until or turn._until

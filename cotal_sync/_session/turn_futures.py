@@ -78,8 +78,9 @@ class TurnFuture:
         """Whether the question is now sure never to be sent. The thread that cancels calls this."""
         if self._take_ticket():
             return True
-        self._started.wait(self._deadline)
-        # Or the turn's end could settle the future before its caller has cancelled it.
+        if not self._started.wait(self._deadline):
+            return False  # The turn may yet be committed.
+        # While it is watched, the cancelled turn would fail the future before that is cancelled.
         self._unwatch()
         if self._turn is None:
             return not self._promise.future.done()

@@ -106,10 +106,13 @@ class TurnRecord(Struct, kw_only=True):
     last_ts: float = 0
     #: The newest DM from the agent that should have had this turn's mark, and had none.
     unmarked_seq: int = 0
-    #: Whether the newest reminder was sent on account of such a DM.
+    #: Whether the newest reminder was sent on account of such a DM, and is yet to be answered.
     reminded_of_marks: bool = False
-    #: A DM that was only the done mark. The reply before it is the result, once that is stored.
+    #: The ``statusSince`` of the agent's row at that reminder, as text.
+    status_at_reminder: str | None = None
+    #: A DM that was only the done mark, and its sender, whose reply before it is the result.
     done_seq: int | None = None
+    done_by: str | None = None
     #: Since when the agent has had no roster row, or no process has been able to read ``inbox``.
     missing_since: float | None = None
     stranded_since: float | None = None

@@ -18,7 +18,12 @@ _COLUMNS = ("number", "revision", "wanted_until", "id", "context_id", "state", "
 #: The members that are copied to columns, because queries select by them.
 _COPIED = ("state", "phase", "wanted_until", "mark", "lane", "source", "not_before", "changed_at")
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, details FROM cotal_turns WHERE"
-_NEXT_REVISION = "(SELECT coalesce(max(revision), 0) + 1 FROM cotal_turns WHERE scope = ?)"
+#: The turn with the highest revision may be deleted, and its revision must not be given out again.
+#: So a revision is also no less than the store's clock, in microseconds.
+_NEXT_REVISION = (
+    "(SELECT max(revision) FROM (SELECT max(revision) + 1 AS revision FROM cotal_turns "
+    "WHERE scope = ? UNION ALL SELECT CAST(? AS BIGINT)) AS candidates)"
+)
 _UNFINISHED = "state IN ('queued', 'sent')"
 _IDS_AT_ONCE = 500
 _EXPIRED_AT_ONCE = 16
@@ -187,7 +192,7 @@ def add(tx: Transaction, turn: TurnRecord, content: str) -> None:
     tx.execute(
         f"INSERT INTO cotal_turns (scope, id, context_id, content, {', '.join(_COPIED)}, "
         f"to_agent, details, revision) VALUES ({_placeholders(values)}, {_NEXT_REVISION})",
-        [*values, tx.scope],
+        [*values, tx.scope, int(tx.now * 1e6)],
     )
 
 
@@ -196,7 +201,7 @@ def save(tx: Transaction, turn: TurnRecord) -> None:
     changes = ", ".join(f"{name} = ?" for name in (*_COPIED, "to_agent", "details"))
     tx.execute(
         f"UPDATE cotal_turns SET {changes}, revision = {_NEXT_REVISION} WHERE id = ?",
-        [*_values(turn), tx.scope, turn.id],
+        [*_values(turn), tx.scope, int(tx.now * 1e6), turn.id],
     )
 
 
@@ -300,7 +305,7 @@ def keep_wanted(tx: Transaction, turn_ids: Iterable[str], until: float) -> None:
     for ids in _in_batches(turn_ids):
         tx.execute(
             f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
-            "AND wanted_until IS NOT NULL AND state || '' = 'queued'",
+            "AND wanted_until IS NOT NULL",
             [until, *ids],
         )
 

@@ -88,11 +88,17 @@ class TurnClient:
     # Asking.
 
     def start(
-        self, key: ConversationKey, context_id: str | None, question: Question, deadline: float
+        self,
+        key: ConversationKey,
+        context_id: str | None,
+        question: Question,
+        deadline: float,
+        context_secret: str | None = None,
     ) -> TurnRecord:
         """Commit a question to the store, and send it if a peer is free for it.
 
-        ``context_id`` is the conversation's, if it has no name and has had a turn already.
+        ``context_id`` is the conversation's, if it has no name and has had a turn already. A new
+        conversation's is made from ``context_secret``, which by default is random.
         """
         session = self._session
         route = question.route
@@ -100,7 +106,7 @@ class TurnClient:
         self._engine.check_size(len(content) + len(marks.note("", question.schema)))
         secret = os.urandom(16).hex()
         # A repeat needs no peer, which may have left since it answered.
-        if question.message_id and (earlier := self.find(key, question.message_id)):
+        if earlier := self._find_repeated(key, question, deadline):
             return earlier
         view, peer, last_seq = session.call(
             f"looking for {route.target!r}", partial(self._prepare, route), deadline
@@ -111,10 +117,12 @@ class TurnClient:
 
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
-            turn_id = _turn_id(tx, key, question.message_id or secret)
+            context = self._context_of(tx, key, context_id, context_secret or secret)
+            turn_id = _turn_id(tx, key, context, question.message_id or secret)
             if earlier := turns.get(tx, turn_id):
                 return earlier
-            turn = _new_record(turn_id, self._begin(tx, key, context_id, secret), question, view)
+            turns.begin_conversation(tx, key, context, self.settings.conversation_ttl)
+            turn = _new_record(turn_id, context, question, view)
             turn.peer = peer
             turn.to_agent = view.peers.is_agent(peer)
             if peer:
@@ -139,6 +147,25 @@ class TurnClient:
             self._send_own(turn, message, deadline)
         return turn
 
+    def _find_repeated(
+        self, key: ConversationKey, question: Question, deadline: float
+    ) -> TurnRecord | None:
+        """The turn of an earlier question with the same ``message_id``."""
+        own_id = question.message_id
+        if not (own_id and self.store.exists()):
+            return None
+
+        def find(tx: Transaction) -> TurnRecord | None:
+            context_id = None if key.name is None else turns.find_conversation(tx, key)
+            return turns.get(tx, _turn_id(tx, key, context_id, own_id))
+
+        turn = self.store.read(find, deadline)
+        self.follow()
+        if turn and turn.wanted_until is not None and not question.needs_waiter:
+            # An ask came first. Now that a send repeats it, the question must go with no waiter.
+            self.change(lambda changes: changes.keep_queued(_get(changes.tx, turn.id)), deadline)
+        return turn
+
     async def _prepare(self, route: Route) -> tuple[MeshView, str | None, int | None]:
         """The mesh, the id of the peer to ask, and on an open mesh the DM stream's position."""
         peer = None if route.kind == "anycast" else route.target
@@ -147,14 +174,12 @@ class TurnClient:
         view = await self._follower.look()
         return view, peer, None if view.inbox else await self._engine.replies.last_seq()
 
-    def _begin(
+    def _context_of(
         self, tx: Transaction, key: ConversationKey, context_id: str | None, secret: str
     ) -> str:
         """The context id of a conversation that is about to have a new turn."""
         found = context_id if key.name is None else turns.find_conversation(tx, key)
-        context_id = found or asking.chat_context(self._engine.shared_address, tx.scope, secret)
-        turns.begin_conversation(tx, key, context_id, self.settings.conversation_ttl)
-        return context_id
+        return found or asking.chat_context(self._engine.shared_address, tx.scope, secret)
 
     def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
         """Send the caller's own question here, so that the caller hears of a refusal."""
@@ -193,11 +218,12 @@ class TurnClient:
 
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
-            turn_id = _turn_id(tx, key, secret)
+            context_id = self._context_of(tx, key, None, secret)
+            turn_id = _turn_id(tx, key, context_id, secret)
             if earlier := turns.get(tx, turn_id):
                 return earlier
-            question = Question(route, "", schema=schema)
-            turn = _new_record(turn_id, self._begin(tx, key, None, secret), question, view)
+            turns.begin_conversation(tx, key, context_id, self.settings.conversation_ttl)
+            turn = _new_record(turn_id, context_id, Question(route, "", schema=schema), view)
             turn.state, turn.phase = "sent", "open"
             turn.peer, turn.to_agent, turn.asked = task.agent, True, [task.agent]
             turn.peer_name = view.peers.rows[task.agent]["card"]["name"]
@@ -221,10 +247,6 @@ class TurnClient:
         result = self.store.read(work)
         self.follow()
         return result
-
-    def find(self, key: ConversationKey, message_id: str) -> TurnRecord | None:
-        """The turn of the question that was given this ``message_id``."""
-        return self.read(lambda tx: turns.get(tx, _turn_id(tx, key, message_id)))
 
     def load(self, turn_id: str, deadline: float | None = None) -> TurnNews:
         return self.store.read(lambda tx: passes.news_of(tx, _get(tx, turn_id)), deadline)
@@ -355,9 +377,14 @@ def _get(tx: Transaction, turn_id: str) -> TurnRecord:
     raise turn_gone()
 
 
-def _turn_id(tx: Transaction, key: ConversationKey, own_id: str) -> str:
-    """Only the same identity, conversation and ``own_id`` give the same id."""
-    facts = jsontext.dump([tx.scope, key.target, key.name, own_id])
+def _turn_id(tx: Transaction, key: ConversationKey, context_id: str | None, own_id: str) -> str:
+    """Only the same identity, conversation and ``own_id`` give the same id.
+
+    A name that is used again after a delete has a new context, so its turns get new ids and marks.
+    With the old ones, the broker would drop a question as a repeat, and the old answer would count.
+    Conversations with no name count as one, since a repeated request makes a new one each time.
+    """
+    facts = jsontext.dump([tx.scope, key.target, key.name and context_id, own_id])
     return asking.turn_id_from(hashlib.sha256(facts).hexdigest())
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 
 from cotal_sync._store.turn_record import TurnRecord
@@ -17,7 +19,7 @@ from cotal_sync.errors import BadMessageError, DataMismatchError
 
 _ID_LENGTH = 36
 _LONGEST_REASON = 300
-_CODE_FENCE = re.compile(r"```[A-Za-z]*(.*)```", re.DOTALL)
+_CODE_FENCE = re.compile(r"```[A-Za-z]{0,16}(.*)```", re.DOTALL)
 
 
 class TurnMessage(NamedTuple):
@@ -82,10 +84,28 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
     if value is None:
         value = _json_in(read_text(parts))
         parts = [{"kind": "data", "data": value}, *(parts or ())]
-    if error := best_match(Draft202012Validator(schema).iter_errors(value)):
+    checked = envelope | {"parts": parts}
+    try:
+        jsontext.load(jsontext.dump(checked))  # Inside the envelope, the JSON may nest too deeply.
+        error = best_match(_Validator(schema).iter_errors(value))
+    except Exception as failure:  # It would undo the whole pass, each time, and stop every turn.
+        reason = str(failure)[:_LONGEST_REASON]
+        raise DataMismatchError(f"it cannot be checked: {reason}", path="data") from None
+    if error:
         path = jsontext.spell_path(["data", *error.absolute_path])
         raise DataMismatchError(f"at {path}, {error.message[-_LONGEST_REASON:]}", path=path)
-    return envelope | {"parts": parts}
+    return checked
+
+
+def _check_pattern(*arguments: Any) -> Iterator[ValidationError]:
+    """Pass over a pattern that ``re`` cannot compile. pydantic has a dialect of its own."""
+    with contextlib.suppress(re.error):
+        yield from Draft202012Validator.VALIDATORS["pattern"](*arguments)
+
+
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {"pattern": _check_pattern}
+)
 
 
 def _json_in(text: str) -> Any:

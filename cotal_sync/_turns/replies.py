@@ -29,6 +29,8 @@ from cotal_sync.errors import DataMismatchError
 MAX_CORRECTIONS = 2
 #: How often a DM is put off for the roster to show its sender's new id.
 _TRIES_FOR_ROSTER = 4
+#: Seconds for which a DM is put off for the receipt that says whether it follows the question.
+_WAIT_FOR_RECEIPT = 30.0
 
 
 def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> Sorting:
@@ -107,7 +109,7 @@ def _record_marked(
     elif seq is not None:
         conclude(changes, view, turn, seq, envelope)
     elif not envelope.get("parts") and dm.seq > (turn.sent_seq or 0):
-        turn.done_seq = dm.seq
+        turn.done_seq, turn.done_by = dm.seq, dm.sender
         turns.save(changes.tx, turn)
 
 
@@ -124,9 +126,9 @@ def _sort_unmarked(
         if turn.mark is None and not has_marks:
             if turn is tied and turn.sent_seq is None:
                 turn.sent_seq = dm.seq - 1
-            if turn.sent_seq is None:
-                return Sorting.TRY_LATER  # It may have been sent before the question.
-            if dm.seq > turn.sent_seq:
+            if turn.sent_seq is None and changes.tx.now - turn.sent_at < _WAIT_FOR_RECEIPT:
+                return Sorting.TRY_LATER
+            if dm.seq > (turn.sent_seq or turn.after_seq or 0):
                 _add_reply(changes, turn, dm, dm.envelope)
                 turns.save(changes.tx, turn)
                 return Sorting.RECORDED

@@ -64,17 +64,26 @@ class TurnChanges:
             turn.peer = turns.pinned_peer(self.tx, turn.context_id)
 
     def pause(self, turn: TurnRecord) -> None:
-        """Leave a question out of the queue, if it has not gone, since nobody waits for it."""
-        if turn.phase in ("behind", "waiting"):
+        """Keep an ask's question from being sent, or sent again, since nobody waits for it."""
+        if turn.wanted_until is None or turn.finished:
+            return
+        turn.wanted_until = 0
+        if turn.is_unsent:
             turn.phase = "paused"
-            turns.save(self.tx, turn)
-            self.start_next_in(turn.context_id)
+        turns.save(self.tx, turn)
+        self.start_next_in(turn.context_id)
 
     def resume(self, turn: TurnRecord) -> None:
         if turn.phase == "paused":
             turn.wanted_until = self.tx.now + WANTED_FOR
             self.place(turn)
             turns.save(self.tx, turn)
+
+    def keep_queued(self, turn: TurnRecord) -> None:
+        """Have an ask's question sent whether or not anybody waits for it."""
+        self.resume(turn)
+        turn.wanted_until = None
+        turns.save(self.tx, turn)
 
     def start_next_in(self, context_id: str) -> None:
         if turns.is_conversation_busy(self.tx, context_id):

@@ -41,6 +41,9 @@ class Verdict(enum.Enum):
     #: The last reply was only the done mark, or the turn has no marks and its agent is idle.
     CONCLUDE = enum.auto()
     REMIND = enum.auto()
+    #: The agent has read a reminder, and has said nothing unmarked. Its next unmarked DM, which may
+    #: answer a plain message, is therefore no reason to fail the turn.
+    EXCUSE = enum.auto()
     #: The Python worker that a conversation had stayed with has left.
     RETURN_TO_ROLE = enum.auto()
     CONDITION = "condition"
@@ -100,8 +103,11 @@ def _judge_agent(turn: TurnRecord, row: Json, peers: Peers, now: float) -> Verdi
         if turn.last_seq > (turn.sent_seq or 0):
             return Verdict.CONCLUDE
         return Verdict.IGNORED if now - turn.sent_at > _IGNORED_AFTER else None
-    if _has_left_unmarked(turn) and turn.message_kind == "reminder" and turn.reminded_of_marks:
-        return Verdict.UNMARKED
+    if turn.message_kind == "reminder" and turn.reminded_of_marks:
+        if _has_left_unmarked(turn):
+            return Verdict.UNMARKED
+        if str(row.get("statusSince")) != turn.status_at_reminder:
+            return Verdict.EXCUSE
     return Verdict.REMIND if is_owed_reminder(turn, now) else None
 
 
@@ -183,8 +189,12 @@ def carry_out(changes: TurnChanges, view: MeshView, turn: TurnRecord, verdict: V
         _conclude(changes, view, turn)
     elif verdict is Verdict.REMIND:
         turn.reminded_of_marks = _has_left_unmarked(turn)
+        turn.status_at_reminder = str(view.peers.rows[str(turn.peer)].get("statusSince"))
         turn.reminders += 1
         changes.claim_message(turn, view, "reminder")
+    elif verdict is Verdict.EXCUSE:
+        turn.reminded_of_marks = False
+        turns.save(changes.tx, turn)
     elif verdict is Verdict.RETURN_TO_ROLE:
         changes.return_to_role(turn)
     elif verdict is Verdict.CONDITION:
@@ -195,14 +205,21 @@ def carry_out(changes: TurnChanges, view: MeshView, turn: TurnRecord, verdict: V
         turn.to_agent = True
         turn.asked = list(dict.fromkeys([*turn.asked, row["card"]["id"]]))
         changes.rest(row["card"]["id"])
-        changes.fail(turn, {"reason": verdict.value, "condition": failure_in(row)})
+        # A peer's own members could nest the turn's record too deeply to be read again.
+        members = (failure_in(row) or {}).items()
+        condition = {name: value for name, value in members if not isinstance(value, dict | list)}
+        changes.fail(turn, {"reason": verdict.value, "condition": condition})
     else:
         changes.fail(turn, {"reason": verdict.value}, may_retry=verdict is not Verdict.UNMARKED)
 
 
 def _conclude(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
     before = turn.done_seq or math.inf
-    earlier = [reply for reply in turns.replies_of(changes.tx, turn.id) if reply[0] < before]
+    earlier = [
+        (seq, reply)
+        for seq, reply in turns.replies_of(changes.tx, turn.id)
+        if seq < before and turn.done_by in (None, reply["from"]["id"])
+    ]
     if earlier and (turn.mark is None or not earlier[-1][0] < turn.unmarked_seq < before):
         turn.guessed = turn.mark is None
         replies.conclude(changes, view, turn, *earlier[-1])

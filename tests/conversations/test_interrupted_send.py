@@ -12,7 +12,7 @@ from tests.support import PATIENCE, eventually
 ASKER = """
 import os, signal, sys, cotal_sync
 from cotal_sync._session.session import Session
-link, store, target, when = sys.argv[1:]
+link, store, target, when, marks = sys.argv[1:]
 send_outgoing = Session.send_outgoing
 
 def die(*arguments):
@@ -22,7 +22,7 @@ def die(*arguments):
 
 Session.send_outgoing = die
 web = cotal_sync.CotalEndpoint(link, name="web", store=store)
-web.conversation(id="1", **{target: "claude"}).send("question")
+web.conversation(id="1", marks=marks == "True", **{target: "claude"}).send("question")
 """
 
 
@@ -32,10 +32,10 @@ def resume(mesh, tmp_path, skip_ahead):
     store = tmp_path / "store.db"
     web = mesh.endpoint("web", identity="web", store=store).start()
 
-    def resume(target, when):
-        command = [sys.executable, "-c", ASKER, mesh.link, store, target, when]
+    def resume(target, when, marks=True, seconds_later=5):
+        command = [sys.executable, "-c", ASKER, mesh.link, store, target, when, str(marks)]
         assert subprocess.run(command, timeout=PATIENCE).returncode == -signal.SIGKILL
-        skip_ahead(5)
+        skip_ahead(seconds_later)
         return web.conversation(id="1", **{target: "claude"}).turns[0]
 
     return resume
@@ -56,3 +56,10 @@ def test_a_task_is_queued_once(wire, resume, when):
     turn = resume("role", when)
     eventually(lambda: turn.state == "sent")
     assert wire.state("TASK")["messages"] == 1
+
+
+def test_an_untied_answer_without_marks_does_not_wait_for_a_receipt_that_was_lost(mesh, resume):
+    agent = mesh.agent("claude", old_connector=True)
+    turn = resume("to", "after", marks=False, seconds_later=70)
+    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: question"]
+    assert agent.texts == ["question"]

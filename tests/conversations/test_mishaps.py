@@ -1,0 +1,152 @@
+"""Turns that meet something unusual, and must still end with their own answer."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cotal_sync
+from cotal_sync._store import turns
+from tests.conversations.scripts import Paused, Puppet, texts
+from tests.support import PATIENCE, Seen, eventually, numbers, on_both_meshes
+
+
+def test_until_tests_the_replies_of_a_retry(mesh, caller):
+    def handle(dm):
+        calls(dm)
+        if len(calls) < 2:
+            raise KeyError
+        dm.reply("yes")
+
+    calls = Seen()
+    mesh.connect("bob").on_dm(handle, max_attempts=1)
+    chat = caller().conversation("bob", until=lambda reply: reply.text == "yes")
+    assert chat.ask("?", retries=1, timeout=PATIENCE).text == "yes"
+
+
+@on_both_meshes
+def test_a_message_id_that_is_used_again_after_a_delete_gets_its_own_answer(mesh, caller):
+    mesh.agent("claude")
+    chat = caller().conversation("claude", id="user-5")
+    chat.ask("old", message_id="1")
+    chat.delete()
+    turn = chat.send("new", message_id="1")
+    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: new"]
+
+
+def test_unmarked_dms_about_other_things_do_not_fail_a_turn_that_is_put_aside(mesh, caller):
+    agent = Puppet(mesh)
+    turn = caller().conversation("claude").send("?")
+    agent.say("about something else")
+    agent.heard.wait(2)  # It reads this reminder, and says nothing since it is not ready.
+    agent.endpoint.set_status("working"), agent.endpoint.set_status("idle")
+    time.sleep(1.5)
+    assert not turn.done()
+    agent.say("about something else again")
+    agent.say(f"[{agent.code(3)} done] yes")
+    assert turn.result(PATIENCE).text == "yes"
+
+
+def test_an_answer_nested_too_deeply_to_store_stops_no_other_turn(mesh, caller):
+    mesh.agent("deep", lambda turn: "[" * 99 + "]" * 99), mesh.agent("claude")
+    web = caller()
+    with pytest.raises(cotal_sync.DataMismatchError):
+        web.ask("deep", "?", returns=list, timeout=PATIENCE)
+    assert web.ask("claude", "?", timeout=PATIENCE).text == "answer to: ?"
+
+
+def test_a_schema_that_cannot_be_checked_stops_no_other_turn(mesh, caller):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Person(pydantic.BaseModel):
+        name: str = pydantic.Field(pattern=r"^\p{L}+$")  # Python's re has no \p.
+
+    mesh.agent("claude", lambda turn: '{"name": "Zoë"}')
+    web = caller()
+    assert web.ask("claude", "?", returns=Person, timeout=PATIENCE).value == Person(name="Zoë")
+
+
+def test_a_bare_done_mark_never_makes_another_holders_progress_the_result(mesh, caller):
+    first, web = Puppet(mesh, "first", role="r"), caller()
+    web.wait_for_peer("first")
+    turn = web.conversation(role="r").send("?", retries=1)
+    code = first.code()
+    second = Puppet(mesh, "second", role="r")
+    first.endpoint.set_condition("overloaded")
+    second.say(f"[{code}] the answer")
+    first.say(f"[{code}] back at work")
+    second.say(f"[{code} done]")
+    assert turn.result(PATIENCE).text == "the answer"
+
+
+def test_an_ask_that_repeats_a_send_and_times_out_leaves_the_question_queued(mesh, caller):
+    agent, web = mesh.agent("claude", script := Paused()), caller()
+    web.conversation("claude").send("first")
+    chat = web.conversation("claude", id="1")
+    chat.send("second", message_id="a")
+    with pytest.raises(cotal_sync.NoReplyError):
+        chat.ask("second", message_id="a", timeout=0.1)
+    script.go.set()
+    assert texts(agent.wait(2, PATIENCE)) == ["first", "second"]
+
+
+def test_a_send_that_repeats_an_ask_which_timed_out_queues_the_question(mesh, caller):
+    agent, web = mesh.agent("claude", script := Paused()), caller()
+    web.conversation("claude").send("first")
+    chat = web.conversation("claude", id="1")
+    with pytest.raises(cotal_sync.NoReplyError):
+        chat.ask("second", message_id="a", timeout=0.3)
+    chat.send("second", message_id="a")
+    script.go.set()
+    assert texts(agent.wait(2, PATIENCE)) == ["first", "second"]
+
+
+def test_threads_that_begin_a_conversation_together_share_it(mesh, caller):
+    chat = caller().conversation("local.silent")
+    with ThreadPoolExecutor(4) as pool:
+        sent = set(pool.map(chat.send, numbers(4)))
+    assert set(chat.turns) == sent
+
+
+def test_a_condition_nested_too_deeply_to_store_still_fails_the_turn(mesh, wire, caller):
+    agent = Puppet(mesh)
+    turn = caller().conversation("claude").send("?")
+    detail = json.loads("[" * 98 + "]" * 98)
+    row = wire.get("presence", agent.endpoint.id)
+    row["condition"] = {"code": "failed", "since": 1, "detail": detail}
+    # The agent's own heartbeat writes over the row, so it is put again at each look.
+    eventually(lambda: wire.put("presence", agent.endpoint.id, row) and turn.done())
+    assert turn.error.condition.code == "failed"
+
+
+def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(mesh, caller, skip_ahead):
+    def handle(dm):
+        heard(dm)
+        if len(heard) == 1:
+            go.wait(PATIENCE)
+            raise KeyError
+        dm.reply("yes")
+
+    heard, go = Seen(), threading.Event()
+    mesh.connect("bob").on_dm(handle, max_attempts=1)
+    chat = caller().conversation("bob")
+    with ThreadPoolExecutor() as pool:
+        pool.submit(chat.ask, "first", retries=1)
+        heard.wait()
+        chat.send("second")
+        skip_ahead(20)
+        time.sleep(4)  # Within this time the follower notes that the ask is still waiting.
+        go.set()
+    assert texts(heard.wait(3)) == ["first", "first", "second"]
+
+
+def test_a_change_that_follows_a_delete_is_news_to_other_processes(mesh, caller, store_location):
+    web = caller(store=store_location)
+    kept, deleted = (web.conversation("local.silent", id=name).send("?") for name in "ab")
+    store = web._sessions.running().store
+    last_seen = store.read(turns.revision)
+    deleted.conversation.delete()
+    kept.cancel()
+    assert store.read(lambda tx: turns.changed_since(tx, last_seen)) == [kept.id]
