@@ -76,7 +76,9 @@ def test_finished_turns_keep_their_results_and_the_others_finish(mesh, wire, des
     for turn in (finished, was_open, *queued):
         assert texts(turn.stream(PATIENCE)) == ["on it", f"answer to: {turn.question.text}"]
     assert [turn.confirmed for turn in (finished, was_open, *queued)] == [True, False] + [True] * 3
-    assert agent.texts == ["queued", "queued behind it", "queued for the role"]
+    # The agent's idle row can overtake its answer, and then the other conversation goes first.
+    assert agent.texts[0] == "queued"
+    assert sorted(agent.texts[1:]) == ["queued behind it", "queued for the role"]
 
     (paused,) = desk.conversation("claude", id="timed out").turns
     assert (paused.state, paused.result(PATIENCE).text) == ("queued", "answer to: paused")
