@@ -301,11 +301,14 @@ def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
 
 
 def keep_wanted(tx: Transaction, turn_ids: Iterable[str], until: float) -> None:
-    """Extend the wait for those of these questions that are sent only while somebody waits."""
+    """Extend the wait for those of these questions that are sent only while somebody waits.
+
+    A wait that its caller has ended since is 0, and stays so.
+    """
     for ids in _in_batches(turn_ids):
         tx.execute(
             f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
-            "AND wanted_until IS NOT NULL",
+            "AND wanted_until > 0",
             [until, *ids],
         )
 
