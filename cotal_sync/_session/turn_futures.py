@@ -18,6 +18,9 @@ from cotal_sync.conversation import Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import CotalError, SendTimeoutError
 
+#: Seconds that a cancel waits for a start under way, which takes long if the broker is silent.
+_CANCEL_TIMEOUT = 0.5
+
 
 class TurnFuture:
     """Settles a promise from a turn. It is made on the loop, and its steps are brief jobs.
@@ -78,7 +81,7 @@ class TurnFuture:
         """Whether the question is now sure never to be sent. The thread that cancels calls this."""
         if self._take_ticket():
             return True
-        if not self._started.wait(self._deadline):
+        if not self._started.wait(min(self._deadline, monotonic() + _CANCEL_TIMEOUT)):
             return False  # The turn may yet be committed.
         # While it is watched, the cancelled turn would fail the future before that is cancelled.
         self._unwatch()
