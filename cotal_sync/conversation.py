@@ -19,7 +19,7 @@ from cotal_sync._arguments import check_count, check_flag, check_function, deadl
 from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._notebook import transcript
 from cotal_sync._notebook.live import LiveView
-from cotal_sync._notebook.transcript import LiveTranscript, TurnText
+from cotal_sync._notebook.transcript import LiveTranscript, ShowLive, TurnText
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turn_record import TurnRecord
@@ -28,11 +28,10 @@ from cotal_sync._turns import messages, outcomes
 from cotal_sync._turns.client import Question, TurnClient, key_for
 from cotal_sync._turns.follower import Watch
 from cotal_sync._turns.passes import TurnNews
-from cotal_sync._wire import extensions, jsontext, names
+from cotal_sync._wire import extensions, jsontext, names, progress
 from cotal_sync._wire.envelopes import Parts, Route, check_message_id, route_to, write_content
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, Receipt, Sender, read_message
-from cotal_sync._wire.progress import is_first_report, split_reports
 from cotal_sync._wire.schema import json_schema
 from cotal_sync.errors import CotalError, CotalTimeoutError, NoReplyError, StoreError, UsageError
 from cotal_sync.types import TurnState
@@ -48,8 +47,9 @@ _WAIT_FOR_SIBLINGS = 1.0
 
 @frozen
 class Reply:
-    """One message of a turn's answer. ``seq`` is its place in the broker's stream of DMs.
+    """One message of a turn's answer. ``seq`` is what ``stream(after=...)`` takes.
 
+    That is its place in the broker's stream of DMs, except for progress that shares a DM.
     ``is_final`` says whether it is the turn's result. ``is_restart`` says that the peer has begun
     the work again, after a failure, so that the progress before this reply no longer counts.
     """
@@ -112,17 +112,11 @@ class TurnAccess(NamedTuple):
     client_by: Callable[[float], TurnClient]
     #: Turns a call's ``timeout`` into a deadline.
     deadline: Callable[[float | None], float]
-    converter: BaseConverter | None = None
-    #: Shows a live display. It is None for the turn of an ask, which has no endpoint at hand.
-    show_live: Callable[[LiveTranscript], LiveView] | None = None
+    converter: BaseConverter | None
+    show_live: ShowLive
 
     def client(self) -> TurnClient:
         return self.client_by(self.deadline(None))
-
-    def live(self, subject: LiveTranscript) -> LiveView:
-        if self.show_live is None:
-            raise UsageError("an ask's turn has no live display; use endpoint.turn(turn.id).live()")
-        return self.show_live(subject)
 
     def schema_of(self, returns: Any) -> Json | None:
         return None if returns is None else json_schema(returns, self.converter)
@@ -280,7 +274,8 @@ class Turn:
         Raises:
             UsageError: This is not a notebook.
         """
-        return self._access.live(LiveTranscript(f"turn {self.id}", self._read_transcript, True))
+        subject = LiveTranscript(f"turn {self.id}", self._read_transcript, ends=True)
+        return self._access.show_live(subject)
 
     def __iter__(self) -> Iterator[Reply]:
         return self.stream()
@@ -337,15 +332,18 @@ class Turn:
 
     def _reply(self, seq: int, envelope: Json, *, is_restart: bool = False) -> Reply:
         is_final = seq == self._record.result_seq
-        message = read_message(envelope)
+        # If ``until`` ended the turn within a DM of progress, the result is its last report.
+        message = read_message(progress.split_reports(envelope)[-1] if is_final else envelope)
         converter = self._access.converter
         return Reply(seq, message, is_final, converter, self._returns, is_restart=is_restart)
 
     def _replies_in(self, rows: list[tuple[int, Json]], after: int) -> list[Reply]:
         """The replies in the DMs that follow ``after``. A DM of progress may hold several."""
-        reports = [(seq, each) for seq, stored in rows for each in split_reports(stored)]
+        reports = [each for row in rows for each in progress.number_reports(*row)]
         return [
-            self._reply(seq, each, is_restart=bool(after or index) and is_first_report(each))
+            self._reply(
+                seq, each, is_restart=bool(after or index) and progress.is_first_report(each)
+            )
             for index, (seq, each) in enumerate(reports)
         ]
 
@@ -384,9 +382,10 @@ class Turn:
                     return
                 is_error = extensions.find_part(envelope, extensions.ERROR)
                 shown = [] if is_error else self._replies_in([(seq, envelope)], self._tested_seq)
-                if any(map(self._until, shown)):
-                    client.accept(self.id, seq, envelope)
-                    return
+                for count, reply in enumerate(shown, 1):
+                    if self._until(reply):
+                        client.accept(self.id, seq, progress.keep_reports(envelope, count))
+                        return
                 self._tested_seq = seq
 
     def _keep_testing(self, client: TurnClient) -> None:
@@ -439,15 +438,18 @@ class Turn:
         assert record.result_seq and news.result
         return record.result_seq, news.result
 
-    def _stream(self, deadline: float, shown: int) -> Iterator[Reply]:
+    def _stream(self, deadline: float, after: int) -> Iterator[Reply]:
+        first_dm, had = progress.read_seq(after)
+        shown = first_dm - 1 if had else first_dm  # The last DM that has been given in full.
         with self._carried_by_errors():
             news = self._wait(deadline, past=-1)
             while True:
                 record = news.record if news else self._record
                 if record.last_seq > shown or not news:
                     for reply in self._replies_up_to(record if news else None, shown, deadline):
-                        shown = reply.seq
-                        yield reply
+                        shown, place = progress.read_seq(reply.seq)
+                        if shown != first_dm or not 0 < place <= had:
+                            yield reply
                 if news is None or record.finished:
                     self._outcome(None if self._until else news)
                     return
@@ -466,7 +468,7 @@ class Turn:
             self._record, rows = self._access.client().load_replies(self.id, after)
             fetched = self._replies_in(rows, after)
         last = min(seen.last_seq if seen else math.inf, self._record.result_seq or math.inf)
-        return [reply for reply in fetched if reply.seq <= last]
+        return [reply for reply in fetched if progress.read_seq(reply.seq)[0] <= last]
 
     def _answer(self, deadline: float) -> tuple[int, Json]:
         """An ask's wait. If that ends before the question has gone, the question does not go."""
@@ -685,7 +687,7 @@ class Conversation:
         """
         read = partial(self._read_transcript, {})
         key = f"{self._key.target} {self.id or id(self)}"
-        return self._access.live(LiveTranscript(key, read, False))
+        return self._access.show_live(LiveTranscript(key, read, ends=False))
 
     def delete(self) -> None:
         """Remove the conversation from the store, with all of its text.

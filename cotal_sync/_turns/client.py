@@ -319,14 +319,19 @@ class TurnClient:
         self.change(lambda changes: changes.pause(_get(changes.tx, turn_id)), deadline)
 
     def accept(self, turn_id: str, seq: int, reply: Json) -> None:
-        """End a turn at the reply that the application's ``until`` has passed."""
+        """End a turn at the reply that the application's ``until`` has passed.
+
+        ``reply`` replaces the stored DM, which may have held further reports of progress.
+        """
 
         def accept(changes: TurnChanges) -> None:
             turn = _get(changes.tx, turn_id)
             if not turn.finished:
+                turns.put_reply(changes.tx, turn_id, seq, reply)
                 changes.succeed(turn, seq, stay_with=replies.holder_to_stay_with(reply))
             elif turn.state == "done" and seq < (turn.result_seq or 0):
                 turn.result_seq = seq  # The agent's last reply came before this one was tested.
+                turns.put_reply(changes.tx, turn_id, seq, reply)
                 turns.save(changes.tx, turn)
 
         self.change(accept, None)

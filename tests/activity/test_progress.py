@@ -40,6 +40,32 @@ def test_the_asker_can_tell_that_a_retry_has_begun_the_stream_again(mesh):
         assert shown == ["a", "b", "c", "|a", "b", "c", "abc"]
 
 
+def report_steps(question):
+    for step in ("a", "b", "ready", "c"):  # The last three share a DM.
+        question.progress(step)
+    question.reply("done")
+
+
+def test_a_stream_goes_on_after_any_report(mesh):
+    mesh.connect("bot").on_dm(report_steps)
+    turn = mesh.endpoint("me").conversation("bot").send("?")
+    replies = list(turn.stream(PATIENCE))
+    assert len(replies) == 5
+    for had, reply in enumerate(replies, 1):
+        assert list(turn.stream(PATIENCE, after=reply.seq)) == replies[had:]
+
+
+def test_until_ends_a_turn_at_the_one_report_that_passes(mesh):
+    mesh.connect("bot").on_dm(report_steps)
+    me = mesh.endpoint("me")
+    turn = me.conversation("bot").send("?", until=lambda reply: reply.text == "ready")
+    for each in (turn, me.turn(turn.id)):
+        assert each.result(PATIENCE).text == "ready"
+        replies = list(each.stream(PATIENCE))
+        assert [reply.text for reply in replies] == ["a", "b", "ready"]
+        assert [reply for reply in replies if reply.is_final] == [each.result()]
+
+
 def test_an_agent_and_an_ask_are_sent_only_the_answer(mesh, wire):
     mesh.connect("bot").on_dm(stream_tokens)
     claude = mesh.agent("claude", lambda turn: None)

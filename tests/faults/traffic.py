@@ -15,6 +15,7 @@ from cotal_sync import (
     Receipt,
     UnknownPeerError,
 )
+from cotal_sync._wire.progress import read_seq
 from tests.faults import handlers, plan
 from tests.faults.history import (
     QUESTION_CALLS,
@@ -238,7 +239,7 @@ class TurnTaker(Caller):
         try:
             turn = conversation.send(data=data, timeout=timeout)
             for reply in turn.stream(max(0.001, deadline - time.monotonic())):
-                seqs.append(reply.seq)
+                seqs.append(read_seq(reply.seq)[0])
                 handlers.note_if_large(self._journal, reply.data["answers"], reply.data)
         except CotalError as failure:
             error = failure
