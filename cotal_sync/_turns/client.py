@@ -118,7 +118,7 @@ class TurnClient:
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
             context = self._context_of(tx, key, context_id, context_secret or secret)
-            turn_id = _turn_id(tx, key, context, question.message_id or secret)
+            turn_id = _turn_id(tx, key, context, question.message_id or secret, question.content)
             if earlier := turns.get(tx, turn_id):
                 return earlier
             turns.begin_conversation(tx, key, context, self.settings.conversation_ttl)
@@ -157,7 +157,7 @@ class TurnClient:
 
         def find(tx: Transaction) -> TurnRecord | None:
             context_id = None if key.name is None else turns.find_conversation(tx, key)
-            return turns.get(tx, _turn_id(tx, key, context_id, own_id))
+            return turns.get(tx, _turn_id(tx, key, context_id, own_id, question.content))
 
         turn = self.store.read(find, deadline)
         self.follow()
@@ -219,7 +219,7 @@ class TurnClient:
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
             context_id = self._context_of(tx, key, None, secret)
-            turn_id = _turn_id(tx, key, context_id, secret)
+            turn_id = _turn_id(tx, key, context_id, secret, "")
             if earlier := turns.get(tx, turn_id):
                 return earlier
             turns.begin_conversation(tx, key, context_id, self.settings.conversation_ttl)
@@ -364,11 +364,18 @@ class TurnClient:
     def delete(self, find: Callable[[Transaction], list[str]]) -> None:
         """Delete the conversations whose context ids ``find`` gives."""
 
-        def delete(tx: Transaction) -> list[str]:
-            return [each for found in find(tx) for each in turns.delete_conversation(tx, found)]
+        def delete(tx: Transaction) -> tuple[list[TurnRecord], list[str]]:
+            contexts = find(tx)
+            sent = [turn for each in contexts if (turn := turns.first_in(tx, each, "open"))]
+            return sent, [
+                turn_id for each in contexts for turn_id in turns.delete_conversation(tx, each)
+            ]
 
         if self.store.exists():
-            self._session.post(self._follower.note_deleted, self.store.write(delete))
+            sent, turn_ids = self.store.write(delete)
+            self._session.post(self._follower.note_deleted, turn_ids)
+            for turn in sent:
+                self._withdraw_task(turn)
             self.store.scrub()
 
 
@@ -382,14 +389,19 @@ def _get(tx: Transaction, turn_id: str) -> TurnRecord:
     raise turn_gone()
 
 
-def _turn_id(tx: Transaction, key: ConversationKey, context_id: str | None, own_id: str) -> str:
+def _turn_id(
+    tx: Transaction, key: ConversationKey, context_id: str | None, own_id: str, content: str
+) -> str:
     """Only the same identity, conversation and ``own_id`` give the same id.
 
     A name that is used again after a delete has a new context, so its turns get new ids and marks.
     With the old ones, the broker would drop a question as a repeat, and the old answer would count.
-    Conversations with no name count as one, since a repeated request makes a new one each time.
+    A repeated request makes a new unnamed conversation each time, so there the question's content
+    takes the place of the context.
     """
-    facts = jsontext.dump([tx.scope, key.target, key.name and context_id, own_id])
+    facts = jsontext.dump(
+        [tx.scope, key.target, content if key.name is None else context_id, own_id]
+    )
     return asking.turn_id_from(hashlib.sha256(facts).hexdigest())
 
 

@@ -280,13 +280,18 @@ class Follower:
             while self._is_due:
                 self._is_due = False
                 self._passes_begun += 1
-                await self._pass()
-                self._passes_ended = self._passes_begun
-                self._pass_ended.notify_all()
+                try:
+                    await self._pass()
+                finally:
+                    self._passes_ended = self._passes_begun
+                    self._pass_ended.notify_all()
                 if self._store_error:
                     await asyncio.sleep(_BUSY_PAUSE)
         finally:
             self._task = None
+            self._set_timer()
+
+    def _set_timer(self) -> None:
         if self._is_following and not self._ctx.lifecycle.closing:
             longest = _BUSY_PAUSE if self._has_unfinished_turns() else _IDLE_PAUSE
             self._timer.cancel()

@@ -165,6 +165,7 @@ def _failed_holder(turn: TurnRecord, peers: Peers, now: float) -> Json | None:
 def observe(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
     """Note in a turn what a verdict must see last: a missing peer, or an unreadable inbox."""
     now = changes.tx.now
+    _pass_to_restarted_peer(changes, view, turn)
     before = turn.to_agent, turn.missing_since, turn.stranded_since
     if view.peers.is_agent(turn.peer) and not (turn.to_agent or turn.is_task):
         turn.to_agent = True  # It had no row when it was asked.
@@ -177,6 +178,21 @@ def observe(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
         elif now - (turn.stranded_since or math.inf) > _STRANDED_AFTER / 3:
             turn.stranded_since = None  # Not at once, or two processes would take turns writing.
     if before != (turn.to_agent, turn.missing_since, turn.stranded_since):
+        turns.save(changes.tx, turn)
+
+
+def _pass_to_restarted_peer(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
+    """On an open mesh, a Python peer's next run takes over its DMs, and answers from a new id."""
+    peers = view.peers
+    if view.inbox or turn.to_agent or not (turn.by_name and peers.trusted) or peers.live(turn.peer):
+        return
+    restarted = peers.namesake(str(turn.peer), str(turn.peer_name))
+    if restarted and not peers.is_agent(restarted):
+        turn.peer = restarted
+        turn.asked.append(restarted)
+        # Its answer may lie behind the cursor, if the roster was slow to drop the earlier run.
+        cursors = turns.cursors(changes.tx, [turn.source]).values()
+        turns.set_cursor(changes.tx, turn.source, min([turn.after_seq or 0, *cursors]))
         turns.save(changes.tx, turn)
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -299,3 +301,47 @@ def test_a_store_outage_is_ridden_out_and_an_error_carries_the_turn(mesh, caller
         script.go.set()
         error = asks[1].exception(PATIENCE)
     assert asks[0].result(PATIENCE).text == error.turn.result(PATIENCE).text == "answer to: ?"
+
+
+def test_a_message_id_that_is_used_again_after_a_delete_gets_no_old_answer(mesh, caller):
+    mesh.agent("claude")
+    web = caller()
+    for text in ("ann's", "ben's"):
+        chat = web.conversation("claude")
+        assert chat.ask(text, message_id="1", timeout=PATIENCE).text == f"answer to: {text}"
+        assert web.conversation("claude").send(text, message_id="1") == chat.turns[0]
+        chat.delete()
+
+
+@pytest.mark.mesh(auth=True)
+def test_delete_withdraws_a_task_that_nobody_has_taken(mesh, caller):
+    web = caller()
+    chat = web.conversation(role="r")
+    chat.send("deleted"), chat.delete()
+    worker = mesh.peer("worker", "ok", role="r")
+    web.ask_role("r", "wanted")
+    assert worker.texts == ["wanted"]
+
+
+BOT = """
+import os, sys, time, cotal_sync
+bot = cotal_sync.connect(sys.argv[1], name="bot")
+crashes = sys.argv[2] == "crash"
+bot.on_dm(lambda dm: time.sleep(60) if crashes else dm.reply(f"after the restart: {dm.text}"))
+time.sleep(60)
+"""
+
+
+def test_a_bot_that_crashes_and_restarts_with_a_new_id_still_answers(mesh, caller, cleanup):
+    def start(mode):
+        bot = subprocess.Popen([sys.executable, "-c", BOT, mesh.link, mode])
+        cleanup.callback(bot.wait), cleanup.callback(bot.kill)
+        return bot
+
+    first, web = start("crash"), caller()
+    web.wait_for_peer("bot", timeout=PATIENCE)
+    turn, ask = web.conversation("bot").send("turn"), web.futures.ask("bot", "ask")
+    eventually(ask.running)
+    first.kill(), start("answer")
+    answers = turn.result(PATIENCE), ask.result(PATIENCE)
+    assert texts(answers) == ["after the restart: turn", "after the restart: ask"]

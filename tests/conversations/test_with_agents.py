@@ -263,7 +263,6 @@ def test_a_reply_for_a_sibling_with_another_store_is_left_for_it(mesh, caller, t
     warnings, dms = listen(other, "warning"), other.on_dm(Seen())
     other.start()
     turns = [caller().conversation("bob").send("?") for _ in range(2)]
-    if mesh.auth:
-        warnings.wait_for_code("other-store")
+    warnings.wait_for_code("other-store")
     assert [turn.result(PATIENCE).text for turn in turns] == ["yours"] * 2
-    assert (dms, warnings.codes) == ([], ["other-store"] if mesh.auth else [])
+    assert (dms, warnings.codes) == ([], ["other-store"])

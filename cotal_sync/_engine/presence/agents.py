@@ -98,9 +98,15 @@ class AgentTracker:
     def is_agent(self, peer: str) -> bool:
         return is_agent(self._cache.roster.rows.get(peer))
 
-    def is_sole_holder(self, peer: str, name: str) -> bool:
-        """Whether a question for this name would go to this peer now."""
-        return peer == self._sole_holder(name)
+    def has_name(self, peer: str, name: str) -> bool:
+        """Whether a peer may answer a question that was for this name.
+
+        On an open mesh a run that has crashed keeps its row for a while, beside the next run's.
+        Anybody can pose as anybody there, so nothing is gained by insisting on a single row.
+        """
+        candidates = self._cache.roster.candidates(fold(name), self._ctx.identity.id)
+        is_listed = any(row["card"]["id"] == peer for row in candidates)
+        return peer == self._sole_holder(name) if self._ctx.authed else is_listed
 
     def has_replaced(self, peer: str, former: str) -> bool:
         """Whether a peer now has the name of a peer that has left, as after a new mint."""

@@ -62,9 +62,9 @@ class Ask:
         route = self.message.route
         if route.kind == "anycast" or sender == self.message.target:
             return True
-        # A peer whose creds were minted again answers what it had stored from its new id.
+        # A peer that has restarted, or whose creds were minted again, answers from its new id.
         if route.by_name:
-            return self._asks.agents.is_sole_holder(sender, route.target)
+            return self._asks.agents.has_name(sender, route.target)
         return self._asks.agents.has_replaced(sender, route.target)
 
     def begin(self) -> bool:
