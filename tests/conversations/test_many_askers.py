@@ -201,7 +201,9 @@ def test_every_turn_gets_its_own_replies_and_is_handled_though_processes_are_kil
 
 
 @on_both_meshes
+@pytest.mark.mesh(ack_wait=2)
 def test_a_process_that_is_killed_as_send_returns_loses_nothing(mesh, store_location):
+    """Its follower may already hold a reply, which comes back only after the ack wait."""
     mesh.agent("claude")
     login = {"creds": str(mesh.mint().path)} if mesh.auth else {}
     options = {"name": "web", "store": store_location} | login
