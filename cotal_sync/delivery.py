@@ -337,7 +337,7 @@ class Delivery:
         # Any holder of the role may get a task next, and must not count this as a failure.
         is_task = self.kind == "anycast" and self.durable
         if (is_task or attempt.recorded) and not attempt.settled and may_wait():
-            self._session.base_engine.ctx.host.failures.note_hand_backs([attempt])
+            self._session.base_engine.ctx.host.store.note_hand_backs([attempt])
         self._tell(self._session.base_engine.nak, delay)
 
     def fail(self, text: str) -> None:

@@ -38,9 +38,9 @@ from cotal_sync._nats.scope import best_effort, poll
 from cotal_sync.errors import CotalError
 
 # A program often exits the moment a handler signals it, just before that handler returns.
-_EXIT_PATIENCE = 0.25
+_EXIT_TIMEOUT = 0.25
 # How long a reconnect to a cluster waits for the features whose streams are not answering.
-_REBIND_PATIENCE = 1.0
+_REBIND_TIMEOUT = 1.0
 #: Seconds for which the watches stay, for a goodbye that needs them.
 _GOODBYE = 0.5
 _REBIND_AGAIN_AFTER = 0.5
@@ -145,7 +145,7 @@ class Components:
         elif registering and ctx.authed and first and ctx.settings.proves_lifecycle:
             await self.inbox.durable.find(conn)
         if self._rebinds:
-            await asyncio.wait(self._rebinds, timeout=_REBIND_PATIENCE)
+            await asyncio.wait(self._rebinds, timeout=_REBIND_TIMEOUT)
         await self.taps.bind(conn)
         await self._step(self.responders.bind(conn), vital=False)
         # Last, so that a peer that appears in the roster is ready, and a bad one never appears.
@@ -274,11 +274,11 @@ class Components:
         handlers_deadline = deadline
         if exiting:
             self._recall_queued()
-            handlers_deadline = min(deadline, monotonic() + _EXIT_PATIENCE)
-        patience = deadline - monotonic()
+            handlers_deadline = min(deadline, monotonic() + _EXIT_TIMEOUT)
+        timeout = deadline - monotonic()
         await poll(lambda: not self.pools.load, handlers_deadline)
         await poll(lambda: not any(each.is_saving for each in self._dispatchers), deadline)
-        flushed_by = await self._flush_backlog(deadline, patience) if exiting else deadline
+        flushed_by = await self._flush_backlog(deadline, timeout) if exiting else deadline
         await poll(lambda: not self.pending_sends(), flushed_by)
         await poll(lambda: not self.replies.is_busy(), min(flushed_by, monotonic() + CLOSE_TIMEOUT))
         await poll(
@@ -287,7 +287,7 @@ class Components:
         )
         return flushed_by - deadline if exiting else 0
 
-    async def _flush_backlog(self, deadline: float, patience: float) -> float:
+    async def _flush_backlog(self, deadline: float, timeout: float) -> float:
         """Wait for as long as the sends accepted so far make progress. Returns the new deadline."""
         counts = self.ctx.counts
         sent = counts["sent"]
@@ -296,7 +296,7 @@ class Components:
             await asyncio.sleep(0.01)
             if counts["sent"] > sent:
                 sent = counts["sent"]
-                deadline = monotonic() + patience
+                deadline = monotonic() + timeout
         return deadline
 
     def _recall_queued(self) -> None:

@@ -83,7 +83,7 @@ class WorkMonitor:
         deadline = monotonic() + min(max(deadline - monotonic(), 0.1), STORE_TIMEOUT)
         if cut_off:
             host = self._ctx.host
-            noted = host.offload(partial(host.failures.note_hand_backs, cut_off))
+            noted = host.offload(partial(host.store.note_hand_backs, cut_off))
             await best_effort(noted, deadline)
         await self._tasks.finish_hand_backs(deadline)
 

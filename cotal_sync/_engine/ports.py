@@ -82,7 +82,7 @@ class Failure:
     delay: float = 0
 
 
-class FailureRecorder(Protocol):
+class EngineStore(Protocol):
     """The store's queues and its record of failures. Each call blocks, so the loop offloads it."""
 
     def exchange(self, request: Exchange) -> Exchanged: ...
@@ -113,7 +113,7 @@ class Host(Protocol):
     """The threaded side, as the engine sees it."""
 
     @property
-    def failures(self) -> FailureRecorder: ...
+    def store(self) -> EngineStore: ...
 
     def emit(self, event: str, payload: Any) -> None: ...
 

@@ -27,7 +27,7 @@ from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._runtime.events import Listener
 from cotal_sync._session import invoking
-from cotal_sync._session.failures import FailureRecorder
+from cotal_sync._session.failures import EngineStore
 from cotal_sync._session.identity import Login
 from cotal_sync._session.runner import EngineRunner
 from cotal_sync._session.scope import StoreScope
@@ -94,7 +94,7 @@ class SessionFactory:
                 partial(_listeners_of, weak),
                 partial(_present, weak),
                 partial(_handle, weak),
-                FailureRecorder(weak, store),
+                EngineStore(weak, store),
             )
             return EngineRunner(make_engine(workers), workers)
 

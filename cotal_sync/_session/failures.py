@@ -112,7 +112,8 @@ class FailedMessage:
 
         Args:
             handler: A function to call in place of the registered handler, on the calling thread.
-            timeout: Seconds to wait for the handler's threads. By default it waits without end.
+            timeout: Seconds to wait for the store and for the handler's threads. By default the
+                threads are waited for without end.
 
         Returns:
             True if this call has handled the message, which has left the list. After a failure it
@@ -142,17 +143,17 @@ class FailedMessage:
         handler = self._registered_handler() if function is None else self._adopt(function)
         # The claim keeps two calls, in any processes, from running the message at once.
         token = os.urandom(8).hex()
+        claim = partial(failed.claim, key=self._row.key, token=token)
 
-        def claim(seconds: float, *, is_new: bool = False) -> FailedRow | None:
-            return session.store.write(
-                lambda tx: failed.claim(tx, self._row.key, token, seconds, is_new=is_new)
-            )
+        def renew(seconds: float) -> None:
+            session.store.write(partial(claim, seconds=seconds, is_new=False))
 
-        row = claim(session.settings.ack_wait, is_new=True)
+        take = partial(claim, seconds=session.settings.ack_wait, is_new=True)
+        row = session.store.write(take, min(deadline, session.deadline(None)))
         if row is None:
             return "skipped"
         self._row = row
-        failure = self._run(handler, claim, deadline)
+        failure = self._run(handler, renew, deadline)
         self._record(failure)
         return "failed" if failure else "handled"
 
@@ -191,20 +192,20 @@ class FailedMessage:
         return named or (list(by_function.values()) if self._detail("alone") else [])
 
     def _run(
-        self, handler: Handler, claim: Callable[[float], object], deadline: float
+        self, handler: Handler, renew: Callable[[float], None], deadline: float
     ) -> Failure | None:
         session = self._session
         envelope = jsontext.clone(self._row.envelope)
         inbound = InboundMessage(self.kind, envelope, None, 0, None)
         inbound.historical = self._detail("historical")
         retry = RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
-        session.post(retry.keep_claim, partial(claim, session.settings.ack_wait))
+        session.post(retry.keep_claim, partial(renew, session.settings.ack_wait))
         if not self._run_on_pool(retry, deadline):
             try:
                 invoking.run_handler(session, retry.attempt, interruptible=True)
             except KeyboardInterrupt:
                 session.post(retry.take_back, retry.attempt)
-                claim(0)
+                renew(0)  # This ends the claim.
                 raise
             session.call("retry()", retry.wait, math.inf)
         return retry.attempt.failure
@@ -247,7 +248,7 @@ def list_failed(session: FailureSession, limit: int | None) -> list[FailedMessag
 
 
 @attrs.frozen
-class FailureRecorder:
+class EngineStore:
     """What the engine calls, off the loop, to use the store's queues and its failed list."""
 
     #: A weak reference, since the engine must not keep its session alive.

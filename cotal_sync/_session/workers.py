@@ -14,7 +14,7 @@ from cotal_sync._runtime.futures import PendingFutures
 from cotal_sync._runtime.logs import log
 from cotal_sync._runtime.portal import Portal
 from cotal_sync._runtime.threads import ThreadBackend
-from cotal_sync._session.failures import FailureRecorder
+from cotal_sync._session.failures import EngineStore
 from cotal_sync.errors import CotalError, CotalWarning
 
 T = TypeVar("T")
@@ -35,9 +35,9 @@ class Workers:
         listeners: Callable[[str], tuple[Listener, ...]],
         present: Callable[[str, Any], Any],
         handle: Callable[[DeliveryAttempt], None],
-        failures: FailureRecorder,
+        store: EngineStore,
     ) -> None:
-        self.failures = failures
+        self.store = store
         self._listeners = listeners
         self._handle = handle
         self._backend = ThreadBackend()

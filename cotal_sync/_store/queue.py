@@ -46,7 +46,11 @@ def exchange(store: Store, request: Exchange, deadline: float | None = None) -> 
 
 
 def add_reader(tx: Transaction, queue: str) -> None:
-    """Record that a process reads this queue, or uses the store ``at`` a fingerprint."""
+    """Record that a process reads this queue.
+
+    The name ``at 3f2a`` is no queue. It records a process whose path to this store has that
+    fingerprint.
+    """
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 

@@ -1,7 +1,9 @@
 """What becomes of a message whose handler keeps failing."""
 
+import contextlib
 import json
 import pickle
+import sqlite3
 import sys
 import threading
 import time
@@ -10,6 +12,7 @@ from datetime import datetime, timezone
 import pytest
 
 import cotal_sync
+from cotal_sync import StoreError
 from cotal_sync._store import failed as failed_rows
 from cotal_sync._wire import extensions
 from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
@@ -405,3 +408,18 @@ def test_a_listeners_exception_keeps_its_own_delivery_and_can_be_pickled(mesh):
     assert (own.delivery, plain.delivery.attempt) == ("by Tuesday", 1)
     copy = pickle.loads(pickle.dumps(plain))
     assert (copy.args, copy.delivery.id, copy.delivery.text) == (("no van",), sent.id, "plain")
+
+
+def test_a_retry_waits_for_a_locked_store_only_until_its_timeout(mesh, tmp_path):
+    worker = mesh.connect("worker", store=tmp_path / "store.db", timeout=60)
+    failed = listen(worker, "failed")
+    listen(worker, "warning")
+    worker.on_dm(lambda dm: dm.fail("no"))
+    mesh.connect("web").unicast(worker.id, "hello")
+    (entry,) = failed.wait()
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as backup:
+        backup.execute("BEGIN EXCLUSIVE")
+        began = time.monotonic()
+        with pytest.raises(StoreError):
+            entry.retry(timeout=0.5)
+        assert time.monotonic() - began < PATIENCE

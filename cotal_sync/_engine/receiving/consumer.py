@@ -30,7 +30,11 @@ def nak_body(delay: float) -> bytes:
 
 
 class Lease:
-    """One delivery of a stored message, which is ours until ``expires_at`` unless renewed."""
+    """One delivery of a stored message, which is ours until ``expires_at`` unless renewed.
+
+    ``reply`` is the subject for its ack. It is empty if the message came from the store's queue,
+    so ``if lease.reply`` asks whether it came from the broker.
+    """
 
     __slots__ = ("metadata", "reply", "ack_wait", "received_at", "expires_at", "max_hold")
 

@@ -76,6 +76,11 @@ class Inbox(DurableDispatcher):
     """An endpoint's DMs: answers go to their asks, replies to their turns, the rest to readers.
 
     A *reader* is the DM handler, or a call of ``receive``.
+
+    A plain DM passes through ``on_message`` here and in the base class, which checks it and drops
+    repeats. ``_route`` and ``_classify`` then decide to deliver it, and the base class's ``_give``
+    queues it for the handler. When the handler has returned, ``finished`` leads to ``_done``, which
+    acknowledges it.
     """
 
     kind = "dm"

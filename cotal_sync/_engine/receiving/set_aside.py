@@ -63,7 +63,7 @@ class SetAsideQueue:
         while self.attempts:
             batch = list(islice(self.attempts, _BATCH))
             try:
-                await host.offload(partial(host.failures.set_aside, batch))
+                await host.offload(partial(host.store.set_aside, batch))
             except CotalError as error:
                 if self.failure is None:
                     self._ctx.error(error)

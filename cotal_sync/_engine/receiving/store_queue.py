@@ -174,7 +174,7 @@ class StoreQueue:
             claim_for=seconds,
         )
         try:
-            state = await self._ctx.host.offload(partial(self._ctx.host.failures.exchange, request))
+            state = await self._ctx.host.offload(partial(self._ctx.host.store.exchange, request))
         except CotalError as error:
             self._fail(error)
             return

@@ -190,7 +190,7 @@ class TaskDispatcher(DurableDispatcher):
 
     async def _record_and_hand_back(self, inbound: InboundMessage, delay: float) -> None:
         host = self._ctx.host
-        note = partial(host.failures.note_hand_backs, [DeliveryAttempt(inbound, self, None)])
+        note = partial(host.store.note_hand_backs, [DeliveryAttempt(inbound, self, None)])
         await best_effort(host.offload(note), monotonic() + STORE_TIMEOUT)
         self._returning.remove(inbound)
         super()._hand_back(inbound, delay)

@@ -126,7 +126,7 @@ class DmReturner:
 
     async def _exchange(self, request: Exchange) -> Exchanged:
         host = self._ctx.host
-        return await host.offload(partial(host.failures.exchange, request))
+        return await host.offload(partial(host.store.exchange, request))
 
 
 async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) -> None:
