@@ -319,7 +319,7 @@ class Delivery:
             InheritedError: The delivery was received before a fork.
             NotConnectedError: A DM-only reader has lost the connection that brought it.
         """
-        self._tell(self._session.base_engine.ack)
+        self._tell(self._attempt.dispatcher.ack)
 
     def nak(self, delay: float = 0) -> None:
         """Hand the message back, to be delivered again.
@@ -338,7 +338,7 @@ class Delivery:
         is_task = self.kind == "anycast" and self.durable
         if (is_task or attempt.recorded) and not attempt.settled and may_wait():
             self._session.base_engine.ctx.host.store.note_hand_backs([attempt])
-        self._tell(self._session.base_engine.nak, delay)
+        self._tell(self._attempt.dispatcher.nak, delay)
 
     def fail(self, text: str) -> None:
         """Give the message up for good: it goes to the failed list, with no further attempt.
@@ -353,10 +353,9 @@ class Delivery:
         text = names.check_text(text, "text")[:_LONGEST_ERROR]
         if not text.strip():
             raise ValueError("fail() needs a text that says why")
-        engine = self._session.base_engine
-        if isinstance(engine, DmOnlyEngine):
+        if isinstance(self._session.base_engine, DmOnlyEngine):
             raise UsageError("a DM-only reader has no failed list; use ack() or nak()")
-        self._tell(engine.fail, Failure(text, text, final="rejected"))
+        self._tell(self._attempt.dispatcher.fail, Failure(text, text, final="rejected"))
 
     def working(self) -> None:
         """Restart the ack wait now. Only a DM-only reader needs to; others renew themselves.
@@ -365,7 +364,7 @@ class Delivery:
             InheritedError: The delivery was received before a fork.
             NotConnectedError: A DM-only reader has lost the connection that brought it.
         """
-        self._tell(self._session.base_engine.working)
+        self._tell(self._attempt.dispatcher.working)
 
     def _tell(self, verdict: Callable[..., None], *args: Any) -> None:
         self._session.check_process()
@@ -388,11 +387,11 @@ class Delivery:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        engine = self._session.base_engine
+        dispatcher = self._attempt.dispatcher
         if error is None:
             self.ack()
         elif isinstance(error, Exception):
-            self._tell(engine.fail, failure_of(self._session, self._attempt, error))
+            self._tell(dispatcher.fail, failure_of(self._session, self._attempt, error))
         else:
             # Ctrl-C is not the message's fault. Nor is leaving a ``deliveries()`` loop, though an
             # exception there looks just like a ``break``, and so a repeat must not spin.
@@ -400,9 +399,9 @@ class Delivery:
             repeated = inbound.interruptions or self.delivery_count > 1
             inbound.interruptions += 1
             if inbound.interruptions < OTHER_ATTEMPTS:
-                self._tell(engine.nak, retry_delay(1) if repeated else 0.0)
+                self._tell(dispatcher.nak, retry_delay(1) if repeated else 0.0)
             else:  # Only a post gets here. It is offered again without the broker's count.
-                self._tell(engine.fail, NEVER_SETTLED)
+                self._tell(dispatcher.fail, NEVER_SETTLED)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -423,6 +422,8 @@ class Delivery:
 def describe(attempt: DeliveryAttempt) -> str:
     """Which message this is and who sent it, for the log. It says nothing of the content."""
     envelope = attempt.inbound.envelope
+    if attempt.inbound.kind == "turn":
+        return f"turn {names.quoted(envelope['id'])} of {envelope['contextId']}"
     sender = read_sender(envelope["from"])
     where = f" on {names.quoted(envelope['channel'])}" if "channel" in envelope else ""
     return (

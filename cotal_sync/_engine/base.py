@@ -13,7 +13,7 @@ from cotal_sync._engine.connection.credentials import CredentialRefresher, Sourc
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT, Binder, ConnectionManager
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems, describe, unresponsive
-from cotal_sync._engine.ports import Failure, Handler, Outcome
+from cotal_sync._engine.ports import Handler, Outcome
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.dm_only import DmReader, ReaderBinding
 from cotal_sync._nats.connection import Connection
@@ -95,26 +95,6 @@ class BaseEngine(abc.ABC):
     def is_reachable(self, attempt: DeliveryAttempt) -> bool:
         """Whether a verdict on this attempt can still get to the broker. Any thread may ask."""
         return True
-
-    def ack(self, attempt: DeliveryAttempt) -> None:
-        attempt.dispatcher.ack(attempt)
-
-    def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
-        attempt.dispatcher.nak(attempt, delay)
-
-    def working(self, attempt: DeliveryAttempt) -> None:
-        attempt.dispatcher.working(attempt)
-
-    def fail(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        attempt.dispatcher.fail(attempt, failure)
-
-    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
-        """The handler has returned, or has raised."""
-        attempt.dispatcher.finished(attempt, failure, seconds)
-
-    def take_back(self, attempt: DeliveryAttempt) -> None:
-        """The attempt never reached the application."""
-        attempt.dispatcher.take_back(attempt)
 
     async def _close(self, deadline: float) -> bool:
         """End everything. Returns whether every connection is known to be closed."""

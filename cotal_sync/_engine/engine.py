@@ -135,7 +135,7 @@ class Engine(BaseEngine):
         self._parts.inbox.asks.abandon(outcome)
         self._parts.receives.remove(outcome)
         if isinstance(unseen, DeliveryAttempt) and not unseen.settled:
-            self.take_back(unseen)
+            unseen.dispatcher.take_back(unseen)
 
     def set_handlers(self, handlers: tuple[Handler, ...], channels: tuple[str, ...]) -> None:
         self._parts.set_handlers(handlers, channels)

@@ -138,6 +138,6 @@ def _handle(weak: weakref.ref[Session], attempt: DeliveryAttempt) -> None:
         drained.wait(math.inf)
     engine = session.base_engine
     if type(engine) is DmOnlyEngine and not engine.may_deliver(attempt):
-        session.post(engine.take_back, attempt)
+        session.post(attempt.dispatcher.take_back, attempt)
     else:
         invoking.run_handler(session, attempt)

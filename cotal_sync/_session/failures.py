@@ -64,7 +64,10 @@ class FailedMessage:
 
     @property
     def message(self) -> Message:
-        """The message as it arrived. For a turn it is empty, and its ``id`` is the turn's."""
+        """The message as it arrived.
+
+        For a turn it is empty. Its ``id`` is the turn's, and ``context_id`` names the conversation.
+        """
         return read_message(marks.hide(self._row.envelope))
 
     @property

@@ -161,15 +161,15 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
 def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
     """Whether ``receive`` may give the message out. If not, it goes to the failed list."""
     if is_reply_loop(attempt.inbound.envelope):
-        session.post(session.base_engine.fail, attempt, REPLY_LOOP)
+        session.post(attempt.dispatcher.fail, attempt, REPLY_LOOP)
         return False
     try:
         admitted = attempt_log.begin_receive(session.store, attempt)
     except BaseException:
-        session.post(session.base_engine.take_back, attempt)
+        session.post(attempt.dispatcher.take_back, attempt)
         raise
     if not admitted:
-        session.post(session.base_engine.fail, attempt, NEVER_SETTLED)
+        session.post(attempt.dispatcher.fail, attempt, NEVER_SETTLED)
     return admitted
 
 

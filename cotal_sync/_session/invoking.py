@@ -98,10 +98,10 @@ def run_handler(
     inbound = attempt.inbound
     # A message that is retried from the failed list has no key, and runs whatever its depth.
     if "replyTo" in inbound.envelope and inbound.key and is_reply_loop(inbound.envelope):
-        session.post(session.base_engine.finished, attempt, REPLY_LOOP, 0.0)
+        session.post(attempt.dispatcher.finished, attempt, REPLY_LOOP, 0.0)
         return
     if attempt.unexplained and not attempt_log.begin(session.store, attempt):
-        session.post(session.base_engine.finished, attempt, _CRASHED, 0.0)
+        session.post(attempt.dispatcher.finished, attempt, _CRASHED, 0.0)
         return
     delivery = Delivery(attempt, session)
     failure = None
@@ -126,7 +126,7 @@ def run_handler(
     if log.isEnabledFor(logging.DEBUG):
         outcome = f"raised {failure.exception_type}" if failure else "returned"
         log_step(session, attempt, f"ran {handler.name}, which {outcome} in {seconds:.3f} s, on")
-    session.post(session.base_engine.finished, attempt, failure, seconds)
+    session.post(attempt.dispatcher.finished, attempt, failure, seconds)
 
 
 def _call_wrapped(

@@ -9,6 +9,7 @@ from cotal_sync._rules.store_queue import ENDED_TURNS, Exchange, Exchanged, Queu
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._wire import jsontext
+from cotal_sync._wire.names import quoted
 
 #: Seconds without a change after which a private inbox's queue is taken to have no owner.
 _ABANDONED_AFTER = 30 * 86400
@@ -54,20 +55,18 @@ def add_reader(tx: Transaction, queue: str) -> None:
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 
-def queue_ended_turn(tx: Transaction, turn_id: str) -> bool:
+def queue_ended_turn(tx: Transaction, turn_id: str, conversation_id: str) -> bool:
     """Queue a turn for ``on_turn``, in the transaction that ends the turn.
 
     Returns False, with nothing queued, if the identity has never registered such a handler.
     """
     if not _has_reader(tx, ENDED_TURNS):
         return False
-    [(number, context_id)] = tx.execute(
-        "SELECT number, context_id FROM cotal_turns WHERE scope = ? AND id = ?", [tx.scope, turn_id]
-    )
+    query = "SELECT number FROM cotal_turns WHERE scope = ? AND id = ?"
+    [(number,)] = tx.execute(query, [tx.scope, turn_id])
     # The row looks like an empty message, so that it is ordered, retried and listed as one.
-    # Its context is not spelt as a question's, since nobody waits for an answer.
-    sender = {"id": "", "name": ""}
-    envelope = {"id": turn_id, "from": sender, "contextId": f"of {context_id}", "parts": []}
+    context = f"conversation {quoted(conversation_id)}"
+    envelope = {"id": turn_id, "from": {"id": "", "name": ""}, "contextId": context, "parts": []}
     _put(tx, ENDED_TURNS, [(QueuedMessage(number, int(tx.now * 1e9), jsontext.dump(envelope)), 0)])
     return True
 

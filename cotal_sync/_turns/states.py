@@ -212,8 +212,8 @@ class TurnChanges:
         if not (turn.to_agent and turn.is_with_peer):
             turn.phase = "closed"
         turns.save(self.tx, turn)
-        if turns.key_of(self.tx, turn.context_id).name is not None:
-            self.has_work_for_handler |= queue.queue_ended_turn(self.tx, turn.id)
+        if (name := turns.key_of(self.tx, turn.context_id).name) is not None:
+            self.has_work_for_handler |= queue.queue_ended_turn(self.tx, turn.id, name)
         self.start_next_in(turn.context_id)
 
     def release(self, turn: TurnRecord) -> None:

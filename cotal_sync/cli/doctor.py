@@ -354,6 +354,10 @@ def _store(probe: Probe) -> Finding:
         if not (folder.is_dir() and all(os.access(each, os.W_OK) for each in (nearest, folder))):
             detail = f"{location} cannot be written, because of {str(nearest)!r}"
             return Finding("fail", detail, _REMEDIES[errors.StoreError])
+        if nearest != path:
+            detail = f"{location} does not exist, and will be created when it is needed"
+            remedy = "if your application has made its store, check --store and COTAL_SYNC_STORE"
+            return Finding("ok", detail) if location.is_default else Finding("warn", detail, remedy)
     if failed := len(probe.endpoint.failed(_MOST_COUNTED)):
         count = f"{failed}{' or more' if failed == _MOST_COUNTED else ''}"
         remedy = "list them with `cotal-sync failed`, and retry or discard them"

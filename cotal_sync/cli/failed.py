@@ -139,7 +139,9 @@ def _show(failed: list[FailedMessage], endpoint: CotalEndpoint, *, as_json: bool
         output.show_table(_HEADS, map(_describe, failed))
     else:
         store = endpoint._sessions.config.store
-        output.show(f"{endpoint.card.name!r} has no failed messages in {store}")
+        is_missing = store.kind == "file" and not os.path.exists(store.address)
+        remark = ", which does not exist" if is_missing else ""
+        output.show(f"{endpoint.card.name!r} has no failed messages in {store}{remark}")
 
 
 def _as_json(failed: FailedMessage) -> dict[str, object]:
@@ -152,7 +154,7 @@ def _describe(failed: FailedMessage) -> tuple[object, ...]:
     return (
         message.id,
         messages.clock_time(failed.failed_at),
-        message.sender.name or message.sender.id,
+        message.context_id if failed.kind == "turn" else message.sender.name or message.sender.id,
         {"dm": "inbox", "turn": "on_turn"}.get(failed.kind) or messages.destination(message),
         failed.attempts,
         messages.summary(message),

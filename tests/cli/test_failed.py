@@ -78,7 +78,10 @@ def test_doctor_checks_the_store_without_creating_it(cli, mesh, tmp_path):
         rows = cli("doctor", mesh.link, "--store", path, "--json").json["checks"]
         return next(row for row in rows if row["check"] == "store")
 
-    assert check(tmp_path / "new" / "store.db")["status"] == "ok"
+    missing = tmp_path / "new" / "store.db"
+    found = check(missing)
+    assert found["status"] == "warn" and "does not exist" in found["detail"]
+    assert "which does not exist" in cli("failed", mesh.link, "--store", missing).out
     assert list(tmp_path.iterdir()) == []
     (tmp_path / "text").write_text("this is not a database, though it is long enough" * 10)
     for path in (tmp_path / "text", tmp_path / "text" / "store.db"):

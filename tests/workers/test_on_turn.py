@@ -71,6 +71,7 @@ def test_a_turn_is_retried_then_listed_and_goes_with_its_conversation(desk):
     turn = kept.send("hello")
     (entry,) = failed.wait()
     assert (entry.kind, entry.message.id, entry.attempts) == ("turn", turn.id, 2)
+    assert entry.message.context_id == "conversation 'kept'"
     assert (list(steps), errors[0].delivery.id) == (["around", turn.id] * 2, turn.id)
     deleted.send("hello")
     failed.wait(2)
