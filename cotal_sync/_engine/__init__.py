@@ -29,7 +29,7 @@ from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.asks import NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
-from cotal_sync._engine.succession import SessionSteps
+from cotal_sync._engine.succession import SessionSteps, hand_over
 
 __all__ = [
     "DEFAULT_MAX_HOLD",
@@ -64,6 +64,7 @@ __all__ = [
     "TakenTask",
     "add_problems",
     "blank_health",
+    "hand_over",
     "now_ms",
     "stopped_error",
 ]

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import abc
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any, cast
 
-from cotal_sync._engine.calls import Calls, Work
 from cotal_sync._engine.connection.credentials import CredentialRefresher, Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT, Binder, ConnectionManager
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems, describe, unresponsive
-from cotal_sync._engine.ports import Handler, Outcome
+from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.dm_only import DmReader, ReaderBinding
 from cotal_sync._nats.connection import Connection
-from cotal_sync._nats.scope import best_effort, shielded
+from cotal_sync._nats.scope import Timer, best_effort, shielded
 from cotal_sync._rules.freshness import CURRENT, PresenceView
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import CustodyError
@@ -29,7 +28,8 @@ class BaseEngine(abc.ABC):
 
     def __init__(self, ctx: Context, source: Source | None, binder: Binder) -> None:
         self.ctx = ctx
-        self._calls = Calls(ctx)
+        #: The task that is running for each blocked caller.
+        self.calls: dict[Outcome, asyncio.Task[Any]] = {}
         self._refresher = CredentialRefresher(ctx, source)
         self.connections = ctx.connections = ConnectionManager(ctx, self._refresher, binder)
         self._starting: asyncio.Task[None] | None = None
@@ -51,13 +51,37 @@ class BaseEngine(abc.ABC):
 
     @property
     def may_need_login(self) -> bool:
-        """False once the broker has said that it takes anyone. Any thread may ask."""
+        """False once the broker has said that it needs no login. Any thread may ask."""
         conn = self.connections.conn
         return conn is None or bool(conn.info.get("auth_required"))
 
-    def call(self, what: str, work: Work, deadline: float, outcome: Outcome) -> None:
-        """Run one of this class's coroutines for a blocked caller, until the deadline."""
-        self._calls.run(what, work, deadline, outcome)
+    def call(
+        self,
+        what: str,
+        work: Callable[[], Coroutine[Any, Any, Any]],
+        deadline: float,
+        outcome: Outcome,
+    ) -> None:
+        """Run a coroutine for a blocked caller, and cancel it at the deadline."""
+
+        def expire() -> None:
+            if task.cancel():
+                outcome.fail(self.connections.timed_out(what))
+
+        def finish(_: object) -> None:
+            timer.cancel()
+            del self.calls[outcome]
+            if task.cancelled():
+                outcome.fail(stopped_error())
+            elif error := task.exception():
+                outcome.fail(error)
+            else:
+                outcome.succeed(task.result())
+
+        task = self.calls[outcome] = self.ctx.scope.task(work())
+        timer = Timer(self.ctx.scope, expire)
+        timer.at(deadline)
+        task.add_done_callback(finish)
 
     async def start(self) -> None:
         """Become a peer. A caller's connection is replaced, since a peer binds more."""
@@ -76,8 +100,9 @@ class BaseEngine(abc.ABC):
     async def stop(self, timeout: float, *, exiting: bool) -> None: ...
 
     def abandon(self, outcome: Outcome, unseen: object) -> None:
-        """The caller was interrupted. ``unseen`` is a result that it had just been given."""
-        self._calls.abandon(outcome)
+        """Cancel the call of an interrupted caller. ``unseen`` is a result that it never read."""
+        if task := self.calls.get(outcome):
+            task.cancel()
 
     def presence_view(self) -> PresenceView:
         return CURRENT
@@ -135,13 +160,14 @@ class DmOnlyEngine(BaseEngine):
         return cast(ReaderBinding, attempt.dispatcher).may_deliver
 
     def stop(self, timeout: float, *, exiting: bool) -> Coroutine[Any, Any, None]:
-        # Now and not in the task, or a handler that stops and returns would cause one more pull.
+        # Stop pulling now, before the task runs. Otherwise a handler that calls stop() and then
+        # returns would cause one more pull.
         self.ctx.lifecycle.drain()
         self.ctx.lifecycle.close()
         self._reader.stop()
-        return self._let_go(timeout, exiting=exiting)
+        return self._release_inbox(timeout, exiting=exiting)
 
-    async def _let_go(self, timeout: float, *, exiting: bool) -> None:
+    async def _release_inbox(self, timeout: float, *, exiting: bool) -> None:
         await self.connections.halt()
         timeout = 0 if exiting else min(timeout, self._reader.settle_timeout)
         settled = await self._reader.wait_for_handler(timeout)

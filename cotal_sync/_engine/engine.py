@@ -1,29 +1,55 @@
-"""The interface of the loop side: everything that the threaded side can ask of it."""
+"""An ordinary endpoint's engine: its features, and the order in which they bind and stop."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 
-from cotal_sync._engine import succession
 from cotal_sync._engine.base import BaseEngine
-from cotal_sync._engine.components import Components
+from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
+from cotal_sync._engine.channels.history import HistoryReader
+from cotal_sync._engine.channels.manager import ChannelManager
+from cotal_sync._engine.channels.registry import ChannelRegistry
+from cotal_sync._engine.channels.taps import Taps
+from cotal_sync._engine.connection import provision
 from cotal_sync._engine.connection.credentials import Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT
 from cotal_sync._engine.context import Context
+from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.health import add_problems
+from cotal_sync._engine.monitor import WorkMonitor
 from cotal_sync._engine.ports import Handler, Outcome, stopped_error
-from cotal_sync._engine.presence.writer import RowSource
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
+from cotal_sync._engine.presence.agents import AgentTracker
+from cotal_sync._engine.presence.cache import RosterCache
+from cotal_sync._engine.presence.liveness import Responders
+from cotal_sync._engine.presence.reader import PresenceReader
+from cotal_sync._engine.presence.resolver import NameResolver
+from cotal_sync._engine.presence.watch import PresenceWatch
+from cotal_sync._engine.presence.writer import PresenceWriter, RowSource
+from cotal_sync._engine.receiving.attempts import (
+    DeliveryAttempt,
+    HandlerRegistry,
+    InboundMessage,
+    PendingReceives,
+)
 from cotal_sync._engine.receiving.consumer import Lease
+from cotal_sync._engine.receiving.dispatcher import TurnDispatcher
+from cotal_sync._engine.receiving.inbox import Inbox
+from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
-from cotal_sync._engine.sending.outbox import Outgoing, too_large
+from cotal_sync._engine.receiving.tasks import TaskDispatcher
+from cotal_sync._engine.sending.outbox import Outbox, Outgoing, too_large
+from cotal_sync._engine.sending.unresolved import UnresolvedSends
 from cotal_sync._engine.services.client import ServiceClient
 from cotal_sync._engine.services.manager import ManagerClient
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Metadata
-from cotal_sync._nats.scope import best_effort
+from cotal_sync._nats.connection import Connection, Metadata
+from cotal_sync._nats.jetstream import is_clustered, is_transient
+from cotal_sync._nats.scope import best_effort, poll
 from cotal_sync._rules.agents import Explanation, is_agent
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.roster import is_live
@@ -33,40 +59,69 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 from cotal_sync.types import Health
 
+# Seconds that handlers get at the interpreter's exit. A program often exits as soon as a handler
+# signals the main thread, which is just before that handler returns.
+_EXIT_TIMEOUT = 0.25
+# How long a reconnect to a cluster waits for the features whose streams are not answering.
+_REBIND_TIMEOUT = 1.0
+#: The most seconds for the offline row, when the presence watch must stay open to confirm it.
+_GOODBYE_TIMEOUT = 0.5
+_REBIND_AGAIN_AFTER = 0.5
+
+_Bind = Callable[[Connection], Awaitable[object]]
+
 
 class Engine(BaseEngine):
     """The loop side of an ordinary endpoint.
 
-    Its methods run on the loop thread, unless they say otherwise. A session posts the plain
-    ones, and runs the coroutines through ``call``.
+    Its methods, and those of the features that it holds, run on the loop thread unless they say
+    otherwise. A session posts the plain methods, and runs the coroutines through ``call``.
     """
 
     def __init__(self, ctx: Context, source: Source | None, row: RowSource) -> None:
-        parts = self._parts = Components(ctx, row)
-        super().__init__(ctx, source, parts)
-        # A session calls the methods of these features in the same way as this class's own.
-        self.channels = parts.channels
-        self.registry = parts.registry
-        self.history = parts.history
-        self.taps = parts.taps
-        self.cache = parts.cache
-        self.watch = parts.watch
-        self.reader = parts.reader
-        self.writer = parts.writer
-        self.resolver = parts.resolver
-        self.responders = parts.responders
-        self.agents = parts.agents
-        self.replies = parts.replies
-        #: Describes and calls services.
+        super().__init__(ctx, source, binder=self)
+        self.daemon = DaemonClient(ctx)
+        self.cache = RosterCache(ctx)
+        self.writer = PresenceWriter(ctx, row, self.cache)
+        self.reader = PresenceReader(ctx, self.cache)
+        self.watch = PresenceWatch(ctx, self.cache, self.writer)
+        self.resolver = NameResolver(ctx, self.cache, self.watch, self.reader)
+        self.agents = AgentTracker(ctx, self.cache, self.watch, self.reader)
+        self.outbox = Outbox(ctx)
+        self.unresolved = UnresolvedSends(ctx, self.resolver, self.outbox, self.agents)
+        self.receives = PendingReceives(ctx, self._receives_changed)
+        self.pools = HandlerRegistry(ctx)
+        self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, self.cache)
+        self.replies = ReplyReader(ctx, self.inbox)
+        self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
+        self.posts = ChannelDispatcher(ctx, self.receives)
+        self.registry = ChannelRegistry(ctx)
+        self.history = HistoryReader(ctx)
+        self.channels = ChannelManager(ctx, self.posts, self.registry, self.history, self.daemon)
+        self.taps = Taps(ctx)
+        self.responders = Responders(ctx)
+        self.ended_turns = TurnDispatcher(ctx)
         self.services = ServiceClient(ctx)
-        #: Starts, finds and stops agents.
-        self.manager = ManagerClient(ctx, self.services, parts.cache, parts.resolver, parts.agents)
+        self.manager = ManagerClient(ctx, self.services, self.cache, self.resolver, self.agents)
+        self._dispatchers = self.inbox, self.tasks, self.posts, self.ended_turns
+        self.monitor = WorkMonitor(ctx, self.pools, self.inbox, self.tasks, self.posts)
+        self.consumers = (
+            self.inbox.consumer,
+            self.tasks.consumer,
+            self.posts.durable_posts.consumer,
+        )
+        self._boot_channels: tuple[str, ...] = ()
+        #: Whether the last complete bind was a peer's, or None before there was one.
+        self._bound_as_peer: bool | None = None
+        #: Whether the newest bind, complete or not, was a peer's.
+        self._peer_bind_began = False
+        self._rebinds: list[asyncio.Task[None]] = []
 
     # Sending and receiving.
 
     @property
     def dm_stream_created(self) -> str | None:
-        return self._parts.inbox.durable.stream_created
+        return self.inbox.durable.stream_created
 
     def check_size(self, size: int) -> None:
         """Refuse content that is already known to be too large. Any thread may call this."""
@@ -79,7 +134,7 @@ class Engine(BaseEngine):
 
     def mint_context(self, question_id: str, timeout: float, secret: str) -> str:
         """The ``contextId`` of a new question. Any thread may call this."""
-        inbox = self._parts.inbox
+        inbox = self.inbox
         deadline_ms = int((inbox.window.broker_time() + timeout) * 1000)
         return inbox.asks.questions.mint_context(question_id, deadline_ms, secret)
 
@@ -87,14 +142,14 @@ class Engine(BaseEngine):
         if self.ctx.scope.closed:
             message.fail(stopped_error())
         else:
-            self._parts.unresolved.send(message)
+            self.unresolved.send(message)
 
     async def reaches_javascript(self, route: Route, mentions: tuple[str, ...]) -> bool:
         """Whether an agent may read a message on this route, or the delivery daemon copy it."""
         if route.kind == "channel" and await self._daemon_copies(route.target, mentions):
             return True
-        await self._parts.agents.refresh()
-        rows = self._parts.cache.roster.rows
+        await self.agents.refresh()
+        rows = self.cache.roster.rows
         if route.kind == "dm":
             peer = await self.resolve_name(route.target) if route.by_name else route.target
             return is_agent(rows.get(peer))
@@ -110,53 +165,77 @@ class Engine(BaseEngine):
         if self.ctx.authed and not mentions:
             conn = await self.connections.connection()
             with contextlib.suppress(CotalError):  # Durable is the default class.
-                policy = await self._parts.registry.policy(conn, channel)
+                policy = await self.registry.policy(conn, channel)
                 return policy.delivery_class == "durable"
         return self.ctx.authed
 
     def ask(self, message: Outgoing, context_id: str) -> None:
         if self._can_receive(message.outcome):
-            self._parts.watch.need()
+            self.watch.need()
             message.needs_roster = True
-            self._parts.inbox.ask(message, context_id)
-            self._parts.unresolved.send(message)
+            self.inbox.ask(message, context_id)
+            self.unresolved.send(message)
 
     def receive(self, deadline: float, outcome: Outcome) -> None:
         if self._can_receive(outcome):
-            parts = self._parts
-            parts.receives.add(outcome, deadline)
+            self.receives.add(outcome, deadline)
             self.connections.need()
-            parts.inbox.unpark()
-            parts.posts.unpark()
-            parts.tasks.unpark()
+            self.inbox.unpark()
+            self.posts.unpark()
+            self.tasks.unpark()
 
     def abandon(self, outcome: Outcome, unseen: object) -> None:
         super().abandon(outcome, unseen)
-        self._parts.inbox.asks.abandon(outcome)
-        self._parts.receives.remove(outcome)
+        self.inbox.asks.abandon(outcome)
+        self.receives.remove(outcome)
         if isinstance(unseen, DeliveryAttempt) and not unseen.settled:
             unseen.dispatcher.take_back(unseen)
 
     def set_handlers(self, handlers: tuple[Handler, ...], channels: tuple[str, ...]) -> None:
-        self._parts.set_handlers(handlers, channels)
+        """``channels`` are joined at the start, along with those of the handlers."""
+        if self.ctx.lifecycle.draining:
+            return
+        self._boot_channels = (*channels, *(each.pattern for each in handlers if each.pattern))
+        removed = self.pools.update(handlers)
+        self.inbox.pool = next(iter(self.pools.of_kind("dm")), None)
+        self.tasks.pool = next(iter(self.pools.of_kind("anycast")), None)
+        self.ended_turns.pool = next(iter(self.pools.of_kind("turn")), None)
+        self.ended_turns.queue.refresh()
+        self.posts.set_pools(self.pools.of_kind("channel"))
+        for pool in removed:
+            pool.return_queued()
+        self.inbox.unpark()
+        self.tasks.unpark()
+        if self.inbox.pool:
+            self.inbox.become_service()
+
+    def _receives_changed(self) -> None:
+        if not self.receives.polling:
+            self.inbox.unpark()
+            self.tasks.unpark()
+        for consumer in self.consumers:
+            consumer.refresh()
+
+    def pending_sends(self) -> int:
+        return self.outbox.pending + self.unresolved.pending
 
     async def retry_on_pool(self, retry: RetryFromStore) -> bool:
         """Run a retry on its handler's threads. False if the handler has none."""
-        for pool in self._parts.pools.of_kind(retry.handler.kind):
+        for pool in self.pools.of_kind(retry.handler.kind):
             if pool.handler is retry.handler:
                 await retry.run_on(pool)
-                for consumer in self._parts.consumers:
+                for consumer in self.consumers:
                     consumer.refresh()
                 return True
         return False
 
     async def task_status(self, operation: str, seq: int, message_id: str) -> AnycastStatus:
         return await self.connections.retrying(
-            lambda conn: self._parts.daemon.anycast(conn, operation, seq, message_id)
+            lambda conn: self.daemon.anycast(conn, operation, seq, message_id)
         )
 
     def _can_receive(self, outcome: Outcome) -> bool:
-        consumer = self._parts.inbox.consumer
+        consumer = self.inbox.consumer
         if self.ctx.lifecycle.draining:
             outcome.fail(stopped_error())
         elif failure := consumer.failure:
@@ -166,7 +245,7 @@ class Engine(BaseEngine):
             return True
         return False
 
-    # Turns. The properties, and the two methods after them, are for any thread.
+    # Turns. Any thread may use the properties, ``turn_sender`` and ``recorded_answer``.
 
     @property
     def has_connected(self) -> bool:
@@ -174,13 +253,14 @@ class Engine(BaseEngine):
 
     @property
     def shared_address(self) -> str:
-        return self._parts.inbox.shared_address
+        return self.inbox.shared_address
 
     def turn_sender(self) -> Json:
         """The ``from`` of a new turn.
 
-        An agent may answer by name. That reaches a peer at the id in its roster row, and callers
-        only if all who have used the name have also used one id.
+        An agent may address its answer to the sender's name. A peer's name resolves to the id in
+        its roster row. A caller has no row, so the agent goes by the ids that it has seen with the
+        name, and there must be only one: all callers of one name send from ``shared_address``.
         """
         ctx = self.ctx
         has_row = ctx.lifecycle.peer and ctx.features.register_presence
@@ -189,29 +269,29 @@ class Engine(BaseEngine):
     def recorded_answer(self, seq: int, envelope: Json) -> DeliveryAttempt:
         """A turn's reply, in the form in which an ask gives its answer."""
         lease = Lease(Metadata(1, seq, 0, 0, 0), "", self.ctx.settings.ack_wait)
-        return self._parts.inbox.settled_attempt(InboundMessage("dm", envelope, None, 0, lease))
+        return self.inbox.settled_attempt(InboundMessage("dm", envelope, None, 0, lease))
 
     async def resolve_name(self, name: str) -> str:
-        resolver = self._parts.resolver
+        resolver = self.resolver
         return resolver.live_id(name) or await resolver.look_up(name, ())
 
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
-        return self._parts.inbox.asks.explain(peer, role, asked_at)
+        return self.inbox.asks.explain(peer, role, asked_at)
 
     def wake_turn_handler(self) -> None:
         """A turn has been queued for the ``on_turn`` handler."""
-        self._parts.ended_turns.wake()
+        self.ended_turns.wake()
 
     # Presence.
 
     @property
     def watches_presence(self) -> bool:
         """Whether a watch keeps the roster up to date. Any thread may ask."""
-        return self._parts.cache.watching
+        return self.cache.watching
 
     def presence_view(self) -> PresenceView:
-        self._parts.watch.need()
-        return self._parts.cache.view()
+        self.watch.need()
+        return self.cache.view()
 
     # Diagnosis.
 
@@ -223,67 +303,293 @@ class Engine(BaseEngine):
         return await jetstream.find(await self.connections.connection(), subject, request)
 
     def health(self) -> Health:
-        parts = self._parts
         health = super().health()
-        health["presence_view"] = parts.cache.view().state
-        health["queue_depth"] = parts.pools.load
-        health["oldest_age"] = round(parts.pools.oldest_age, 3)
-        health["unclaimed"] = len(parts.inbox.parked) + len(parts.posts.parked)
-        health["pending_sends"] = parts.pending_sends()
-        health["open_asks"] = len(parts.inbox.asks.questions.open)
-        parts.monitor.report(health)
-        failure = parts.writer.failure()
+        health["presence_view"] = self.cache.view().state
+        health["queue_depth"] = self.pools.load
+        health["oldest_age"] = round(self.pools.oldest_age, 3)
+        health["unclaimed"] = len(self.inbox.parked) + len(self.posts.parked)
+        health["pending_sends"] = self.pending_sends()
+        health["open_asks"] = len(self.inbox.asks.questions.open)
+        self.monitor.report(health)
+        failure = self.writer.failure()
         if failure and failure.stuck:
             add_problems(health, f"presence writes are failing: {failure.error}")
-        if parts.watch.failure:
-            add_problems(health, f"cannot watch presence: {parts.watch.failure}")
-        add_problems(health, parts.channels.problem())
-        if parts.tasks.blocked:
-            add_problems(health, f"cannot take tasks: {parts.tasks.blocked}")
+        if self.watch.failure:
+            add_problems(health, f"cannot watch presence: {self.watch.failure}")
+        add_problems(health, self.channels.problem())
+        if self.tasks.blocked:
+            add_problems(health, f"cannot take tasks: {self.tasks.blocked}")
         if self.ctx.lifecycle.peer:
-            add_problems(health, parts.inbox.consumer.failure, parts.tasks.consumer.failure)
-        if parts.posts.durable_posts.bound:
-            add_problems(health, parts.posts.durable_posts.consumer.failure)
+            add_problems(health, self.inbox.consumer.failure, self.tasks.consumer.failure)
+        if self.posts.durable_posts.bound:
+            add_problems(health, self.posts.durable_posts.consumer.failure)
         return health
 
-    # Ending.
+    # Binding. The connection manager calls these methods, which make up a ``Binder``.
 
-    async def hand_over(self, successor: Engine, steps: succession.SessionSteps) -> None:
-        """Give this engine's work to one that has freshly minted creds."""
-        await succession.hand_over(self._parts, self._calls, successor._parts, steps)
+    async def bind(self, conn: Connection) -> None:
+        ctx = self.ctx
+        features = ctx.features
+        peer = ctx.lifecycle.peer
+        self._peer_bind_began = peer
+        first = peer is not self._bound_as_peer
+        registering = peer and features.register_presence
+        self._rebinds = []
+        if not peer:
+            await self._undo_peer(conn)
+        if not (ctx.authed or ctx.settings.read_once):
+            await provision.set_up_open_space(ctx, conn)
+        # A cluster may be slow to bind the other features. So heartbeats resume first, or peers
+        # would take this endpoint to be offline meanwhile.
+        beats_early = registering and not first and is_clustered(conn)
+        if beats_early:
+            await self.writer.bind(conn, first=False)
+        if self.cache.watching:
+            watch = partial(self.watch.bind, registering=registering)
+            await self._bind_feature(conn, watch, self.watch.catch_up, first=first)
+        elif features.watch_presence:
+            await self._bind_feature(conn, self.reader.bind, self.reader.bind, first=first)
+        self.registry.bind(conn)
+        if features.consume:
+            await self._bind_consumers(conn, peer=peer, first=first)
+        elif registering and ctx.authed and first and ctx.settings.proves_lifecycle:
+            await self.inbox.durable.find(conn)
+        if self._rebinds:
+            await asyncio.wait(self._rebinds, timeout=_REBIND_TIMEOUT)
+        await self.taps.bind(conn)
+        await self._bind_step(self.responders.bind(conn), vital=False)
+        # Register last, so that a peer is in the roster only once the rest of its bind has worked.
+        if registering and not beats_early:
+            await self._register(conn, first=first)
+        self._bound_as_peer = peer
+
+    async def _register(self, conn: Connection, *, first: bool) -> None:
+        await self.writer.bind(conn, first=first)
+        if first and self.cache.watching:
+            # The write's ack can beat the watch's echo, and roster() should list us at once.
+            own_id = self.ctx.identity.id
+            await self.cache.changed.wait_for(lambda: own_id in self.cache.roster.rows, 1)
+
+    async def _undo_peer(self, conn: Connection) -> None:
+        """A start that failed halfway may have joined channels and written a roster row."""
+        self.channels.stop()
+        await self.writer.say_goodbye(conn)
+
+    async def _bind_consumers(self, conn: Connection, *, peer: bool, first: bool) -> None:
+        # A caller without an inbox can still send, so it gets the error only when it asks.
+        inbox = partial(self.inbox.bind, peer=peer)
+        is_unmade = self.ctx.identity.private and not (peer or self.inbox.durable.exists)
+        again: _Bind = inbox if is_unmade else self.inbox.consumer.check
+        await self._bind_feature(conn, inbox, again, first=first, optional=not peer)
+        if not peer:
+            return
+        posts = self.posts.durable_posts
+        optional = not (first or posts.bound)
+        await self._bind_feature(
+            conn, posts.bind, posts.consumer.check, first=first, optional=optional
+        )
+        if self.ctx.identity.role:
+            tasks = self.tasks.consumer
+            await self._bind_feature(conn, tasks.bind, tasks.check, first=first)
+        await self.channels.listen(conn)
+        if first:
+            await self.channels.join_at_start(conn, self._boot_channels)
+
+    async def _bind_feature(
+        self, conn: Connection, bind: _Bind, again: _Bind, *, first: bool, optional: bool = False
+    ) -> None:
+        """Bind a feature that reads a stream. ``again`` completes a bind that failed halfway.
+
+        A cluster's streams fail one at a time, so a reconnect there binds it in the background.
+        """
+        if first or not is_clustered(conn):
+            await self._bind_step(bind(conn), vital=first and not optional, silent=optional)
+        else:
+            self._rebinds.append(conn.scope.spawn(self._rebind(conn, bind, again, silent=optional)))
+
+    async def _rebind(self, conn: Connection, bind: _Bind, again: _Bind, *, silent: bool) -> None:
+        while True:
+            try:
+                await self._bind_step(bind(conn), vital=False, silent=silent)
+                break
+            except CotalError:
+                bind = again
+            await asyncio.sleep(_REBIND_AGAIN_AFTER)
+        # A caller's inbox is attached only at the end of its bind, so it may have missed the start.
+        if conn is self.ctx.connections.conn and not self.ctx.lifecycle.draining:
+            self.inbox.consumer.start()
+
+    async def _bind_step(
+        self, step: Awaitable[object], *, vital: bool, silent: bool = False
+    ) -> None:
+        """Run one step of a bind. Only a vital step, or a transient error, fails the whole bind.
+
+        After an outage a broken feature recovers by itself, so it must not hold up the others.
+        """
+        try:
+            await step
+        except CotalError as error:
+            if vital or is_transient(error):
+                raise
+            if not silent:
+                self.ctx.warning(error)
+
+    def activate(self, conn: Connection) -> None:
+        # Fail the open asks before the outbox is attached. With a broken inbox their answers could
+        # never arrive, so their questions must not be sent.
+        if failure := self.inbox.consumer.failure:
+            self.inbox.consumer.on_failure(failure)
+        self.outbox.attach(conn)
+        if not self.ctx.lifecycle.draining:
+            for consumer in self.consumers:
+                consumer.start()
+            for dispatcher in self._dispatchers:
+                dispatcher.queue.start()
+            self.channels.resume(conn)
+            self.monitor.start(conn)
+
+    async def wind_down(self, old: Connection, new: Connection, *, renewing: bool) -> None:
+        deadline = monotonic() + CLOSE_TIMEOUT
+        self._end_rebinds()
+        self.outbox.detach()
+        for consumer in self.consumers:
+            consumer.stop()
+        await best_effort(self.channels.hand_over(old, new), deadline)
+        await poll(lambda: not self.outbox.in_flight, deadline)
+        for consumer in self.consumers:
+            consumer.leases.detach()
+        await self._leave(old, max(deadline, monotonic() + 0.1))
+        # A heartbeat on the old connection must not overwrite a later one on the new connection.
+        self.writer.pause()
+        await best_effort(old.flush(), max(deadline, monotonic() + 0.1))
+
+    def _end_rebinds(self) -> None:
+        for rebind in self._rebinds:
+            rebind.cancel()
+
+    def give_up(self, error: CotalError) -> None:
+        self.unresolved.fail_all(error)
+        self.outbox.fail_all(error)
+        self.receives.fail_all(error)
+
+    # Stopping.
 
     def abort_start(self) -> None:
         """Go back to being a caller, with the sends, asks and taps that it had."""
         if self._starting:
             self._starting.cancel()
             self._starting = None
-        self._parts.set_handlers((), ())
-        if self._parts.peer_bind_began:
+        self.set_handlers((), ())
+        if self._peer_bind_began:
             self.ctx.scope.task(self.connections.replace())
 
     async def stop(self, timeout: float, *, exiting: bool) -> None:
-        parts = self._parts
         deadline = monotonic() + timeout
         self.ctx.lifecycle.drain()
-        accepted = self.ctx.counts["sent"] + parts.pending_sends()
-        parts.take_no_more()
+        accepted = self.ctx.counts["sent"] + self.pending_sends()
+        self._stop_intake()
         handled_by = deadline - min(CLOSE_TIMEOUT / 2, timeout / 4)
         if not exiting:
-            await best_effort(parts.inbox.drain(), handled_by)
+            await best_effort(self.inbox.drain(), handled_by)
         self.ctx.lifecycle.close()
-        parts.inbox.stop()
-        deadline += await parts.drain(handled_by, exiting=exiting)
+        self.inbox.stop()
+        deadline += await self._drain(handled_by, exiting=exiting)
         # After a change of creds, the store's DMs are for the session that has replaced this one.
-        await parts.inbox.return_unread(max(handled_by, monotonic()), keep=parts.posts.is_replaced)
-        await parts.monitor.note_cut_off(deadline)
+        await self.inbox.return_unread(max(handled_by, monotonic()), keep=self.posts.is_replaced)
+        await self.monitor.note_cut_off(deadline)
         self.ctx.counts["unflushed"] = max(0, accepted - self.ctx.counts["sent"])
         await self.connections.halt()
-        parts.give_up(stopped_error())
-        parts.outbox.detach()
-        parts.give_back(exiting=exiting)
+        self.give_up(stopped_error())
+        self.outbox.detach()
+        self._give_back(exiting=exiting)
         now = monotonic()
         deadline = min(max(deadline, now + 0.1), now + CLOSE_TIMEOUT)
         if conn := self._newest():
-            await best_effort(parts.say_goodbye(conn, deadline), deadline)
-        parts.give_up(stopped_error())
+            await best_effort(self._say_goodbye(conn, deadline), deadline)
+        self.give_up(stopped_error())
         await self._close(deadline)
+
+    def _stop_intake(self) -> None:
+        """Fail every waiting ask and ``receive``, and stop taking tasks, posts and turns."""
+        self.inbox.asks.fail_all(stopped_error())
+        self.replies.on_stop()
+        self.receives.fail_all(stopped_error())
+        self.channels.stop()
+        self.taps.stop()
+        self.tasks.stop()
+        self.posts.stop()
+        self.ended_turns.stop()
+
+    async def _drain(self, deadline: float, *, exiting: bool) -> float:
+        """Let handlers finish and sends be stored. Returns the seconds added to the deadline."""
+        handlers_deadline = deadline
+        if exiting:
+            self._recall_queued()
+            handlers_deadline = min(deadline, monotonic() + _EXIT_TIMEOUT)
+        timeout = deadline - monotonic()
+        await poll(lambda: not self.pools.load, handlers_deadline)
+        await poll(lambda: not any(each.is_saving for each in self._dispatchers), deadline)
+        flushed_by = await self._flush_backlog(deadline, timeout) if exiting else deadline
+        await poll(lambda: not self.pending_sends(), flushed_by)
+        await poll(lambda: not self.replies.is_busy(), min(flushed_by, monotonic() + CLOSE_TIMEOUT))
+        await poll(
+            lambda: not any(consumer.leases.unsent for consumer in self.consumers),
+            min(flushed_by, monotonic() + CLOSE_TIMEOUT),
+        )
+        return flushed_by - deadline if exiting else 0
+
+    async def _flush_backlog(self, deadline: float, timeout: float) -> float:
+        """Wait for as long as the sends accepted so far make progress. Returns the new deadline."""
+        counts = self.ctx.counts
+        sent = counts["sent"]
+        goal = sent + self.pending_sends()
+        while sent < goal and self.pending_sends() and monotonic() < deadline:
+            await asyncio.sleep(0.01)
+            if counts["sent"] > sent:
+                sent = counts["sent"]
+                deadline = monotonic() + timeout
+        return deadline
+
+    def _recall_queued(self) -> None:
+        for pool in self.pools.all:
+            pool.return_queued()
+
+    def _give_back(self, *, exiting: bool) -> None:
+        counts = self.ctx.counts
+        self._recall_queued()
+        if self.ctx.identity.private:
+            counts["abandoned"] += self.inbox.unhandled
+        if counts["abandoned"] or self.pools.load:
+            exception = ", unless they are DMs and this name runs again"
+            self.ctx.warn(
+                "abandoned",
+                f"stopped with {self.pools.load} handler call(s) still running, and "
+                f"{counts['abandoned']} message(s) unhandled that no other process will get"
+                + (exception if self.inbox.durable.is_bequeathed else ""),
+                count=counts["abandoned"],
+            )
+        for dispatcher in self._dispatchers:
+            dispatcher.close(exiting=exiting)
+
+    async def _say_goodbye(self, conn: Connection, deadline: float) -> None:
+        self._end_rebinds()
+        await asyncio.gather(self._sign_off(conn, deadline), self._close_inbox(conn, deadline))
+
+    async def _sign_off(self, conn: Connection, deadline: float) -> None:
+        if self.writer.learns_from_watch:
+            await best_effort(
+                self.writer.say_goodbye(conn), min(deadline, monotonic() + _GOODBYE_TIMEOUT)
+            )
+        await asyncio.gather(self.writer.say_goodbye(conn), self._leave(conn, deadline))
+
+    async def _close_inbox(self, conn: Connection, deadline: float) -> None:
+        for dispatcher in self._dispatchers:
+            await dispatcher.queue.flush(deadline)
+        await self.inbox.close_durable(conn, deadline)
+        await best_effort(conn.flush(), deadline)
+
+    async def _leave(self, conn: Connection, deadline: float) -> None:
+        """End the watches, and see that the broker has read every ack."""
+        await best_effort(asyncio.gather(self.watch.retire(), self.registry.retire()), deadline)
+        await best_effort(conn.outlast_pulls(), deadline)
+        await best_effort(conn.flush(), deadline)

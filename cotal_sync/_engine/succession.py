@@ -21,8 +21,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from cotal_sync._engine.calls import Calls
-from cotal_sync._engine.components import Components
+from cotal_sync._engine.engine import Engine
 from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import Handler, stopped_error
 from cotal_sync._engine.receiving.unread import send_to_self
@@ -42,7 +41,7 @@ _STALL_TIMEOUT = 10.0
 #: The same for a sibling that has a DM in hand, since its handler may be slow.
 _SLOWEST_SIBLING = 600.0
 #: Seconds before the old creds expire at which no sibling is waited for any longer.
-_LAST_CALL = 60.0
+_EXPIRY_MARGIN = 60.0
 #: The most seconds that the old identity stays for its retries and its open questions.
 _LONGEST_STAY = 3600.0
 _STAY_INTERVAL = 0.25
@@ -53,7 +52,6 @@ class SessionSteps(NamedTuple):
 
     #: Links the new id to the old one's rows in the store, and gives the handlers to start with.
     prepare: Callable[[], tuple[Handler, ...]]
-    start_successor: Callable[[], Coroutine[Any, Any, None]]
     stop_successor: Callable[[], None]
     #: Sends the application's calls to the successor. Says whether it has ever called ``receive``.
     switch: Callable[[], bool]
@@ -63,7 +61,7 @@ class SessionSteps(NamedTuple):
     is_needed: Callable[[], Awaitable[bool]]
 
 
-async def hand_over(old: Components, calls: Calls, new: Components, steps: SessionSteps) -> None:
+async def hand_over(old: Engine, new: Engine, steps: SessionSteps) -> None:
     """Give the old engine's work to the new one. Returns when the old one can be stopped."""
     offload = old.ctx.host.offload
     features = old.ctx.features
@@ -80,7 +78,7 @@ async def hand_over(old: Components, calls: Calls, new: Components, steps: Sessi
             new.ctx.lifecycle.start()
             if not inbox.has_same_id:  # Two live rows with one name would make the name ambiguous.
                 await _within_timeout(old, "leaving the roster", _stop_presence(old))
-            await _within_timeout(new, "starting", steps.start_successor())
+            await _within_timeout(new, "starting", new.start())
         has_received = await offload(steps.switch)
     except Exception:
         was_started = new.ctx.lifecycle.peer
@@ -124,7 +122,7 @@ async def hand_over(old: Components, calls: Calls, new: Components, steps: Sessi
     leave_at = monotonic() + _LONGEST_STAY
     while monotonic() < leave_at and not inbox.has_expired():
         has_dms = await inbox.move_rest_to_store()
-        has_calls = calls.running > 1 or old.inbox.asks.questions.open  # One call is this one.
+        has_calls = len(old.calls) > 1 or old.inbox.asks.questions.open  # One call is this one.
         is_busy = has_dms or has_calls or old.pending_sends() or old.pools.load
         if not (await steps.is_needed() or is_busy):
             break
@@ -132,21 +130,21 @@ async def hand_over(old: Components, calls: Calls, new: Components, steps: Sessi
     inbox.warn_of_leftovers()
 
 
-async def _within_timeout(parts: Components, what: str, work: Coroutine[Any, Any, object]) -> None:
+async def _within_timeout(engine: Engine, what: str, work: Coroutine[Any, Any, object]) -> None:
     """Run a step as a call on that engine would: until its timeout, or until it stops."""
-    task = parts.ctx.scope.task(work)
+    task = engine.ctx.scope.task(work)
     try:
-        await asyncio.wait([task], timeout=parts.ctx.settings.timeout)
+        await asyncio.wait([task], timeout=engine.ctx.settings.timeout)
     finally:
         is_late = task.cancel()
     if is_late:
-        raise parts.ctx.connections.timed_out(what)
+        raise engine.ctx.connections.timed_out(what)
     if task.cancelled():
         raise stopped_error()
     task.result()
 
 
-async def _check_creds(old: Components, new: Components, inbox: _OldInbox) -> None:
+async def _check_creds(old: Engine, new: Engine, inbox: _OldInbox) -> None:
     """Prove that the new creds work. Until this returns, nothing has changed."""
     conn = await new.ctx.connections.connection()
     if old.ctx.features.consume:
@@ -158,15 +156,13 @@ async def _check_creds(old: Components, new: Components, inbox: _OldInbox) -> No
     new.posts.wait_behind(old.posts)
 
 
-async def _stop_presence(old: Components) -> None:
+async def _stop_presence(old: Engine) -> None:
     old.ctx.features = attrs.evolve(old.ctx.features, register_presence=False)
     if conn := old.ctx.connections.conn:
         await old.writer.say_goodbye(conn)
 
 
-async def _repeat_channel_changes(
-    old: Components, new: Components, at_start: tuple[str, ...]
-) -> None:
+async def _repeat_channel_changes(old: Engine, new: Engine, at_start: tuple[str, ...]) -> None:
     """The application may have joined or left channels while the successor was starting."""
     joined = old.channels.joined
     for channel in set(joined) ^ set(at_start):
@@ -180,7 +176,7 @@ async def _repeat_channel_changes(
             new.ctx.host.emit("error", error)
 
 
-def _take_over_posts(old: Components, new: Components) -> None:
+def _take_over_posts(old: Engine, new: Engine) -> None:
     old.posts.is_replaced = True
     new.posts.take_over()
 
@@ -188,7 +184,7 @@ def _take_over_posts(old: Components, new: Components) -> None:
 class _OldInbox:
     """What is left in the inbox that only the old creds can read."""
 
-    def __init__(self, old: Components, new: Components) -> None:
+    def __init__(self, old: Engine, new: Engine) -> None:
         self._old = old
         self._new = new
         #: With the same id, both inboxes get every DM that is stored after the mint.
@@ -239,7 +235,9 @@ class _OldInbox:
         # A sibling's handler may be slow, but this process waits for it only while it has no
         # reader of its own, and while the old creds have time left.
         has_reader = self._new.inbox.pool or self._new.receives.polling
-        may_wait = self._sibling_may_hold_dm and not (has_reader or self.has_expired(_LAST_CALL))
+        may_wait = self._sibling_may_hold_dm and not (
+            has_reader or self.has_expired(_EXPIRY_MARGIN)
+        )
         timeout = _SLOWEST_SIBLING if may_wait else _STALL_TIMEOUT
         self.takes_dms = self.takes_dms or monotonic() - self._ack_floor_moved_at >= timeout
         if has_dms and self.takes_dms:

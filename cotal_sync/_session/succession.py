@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 
 from cotal_sync._config.options import STOP_TIMEOUT
-from cotal_sync._engine import Handler, SessionSteps
+from cotal_sync._engine import Handler, SessionSteps, hand_over
 from cotal_sync._nats.scope import with_timeout
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync.errors import CotalError, StoreError
@@ -32,7 +32,7 @@ def channel_handlers(handlers: tuple[Handler, ...]) -> tuple[Handler, ...]:
 def run(old: Session, new: Session, switch: Callable[[], bool], resume: Callable[[], None]) -> None:
     """Wait until the old session has handed over its work. ``switch`` must call ``link``."""
     registrations = new.registrations
-    # The successor's connection and its first roster are no news to the application.
+    # The application is connected already, so the successor's start must emit no events.
     new.registrations = _with_listeners(registrations, ())
 
     def prepare() -> tuple[Handler, ...]:
@@ -68,14 +68,13 @@ def run(old: Session, new: Session, switch: Callable[[], bool], resume: Callable
 
     steps = SessionSteps(
         prepare=prepare,
-        start_successor=new.engine.start,
         stop_successor=stop_successor,
         switch=switch_and_repeat_standing_calls,
         resume=resume,
         is_needed=is_needed,
     )
     new.lifecycle.open()
-    old.call("changing creds", partial(old.engine.hand_over, new.engine, steps), math.inf)
+    old.call("changing creds", partial(hand_over, old.engine, new.engine, steps), math.inf)
 
 
 def link(old: Session, new: Session) -> None:

@@ -131,7 +131,7 @@ def test_a_stop_in_the_midst_of_it_handles_the_posts_whose_copies_only_the_old_c
     ann = mesh.connect("ann")
     for text in "abc":
         ann.multicast("news", text)
-    copies = old.engine._parts.posts.durable_posts.consumer.leases
+    copies = old.engine.posts.durable_posts.consumer.leases
     eventually(lambda: len(copies.held) == 3)
     mint_again(mesh, creds)
     adopted.wait()

@@ -198,7 +198,7 @@ def test_a_message_that_arrives_with_the_interrupt_goes_to_the_next_receive(mesh
     }[kind]
 
     def let_a_message_reach_the_waiting_call():
-        (waiter,) = endpoint._sessions.running().engine._parts.receives.waiting
+        (waiter,) = endpoint._sessions.running().engine.receives.waiting
         send(to, "just in time")
         eventually(waiter.peek)
 

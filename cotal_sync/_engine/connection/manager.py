@@ -47,7 +47,7 @@ _BIND_AGAIN_AFTER = 0.5
 class Binder(Protocol):
     """What the connection manager calls as connections come and go."""
 
-    async def hand_over(self, old: Connection, new: Connection, *, renewing: bool) -> None:
+    async def wind_down(self, old: Connection, new: Connection, *, renewing: bool) -> None:
         """Wind down a working connection that is about to be replaced."""
 
     async def bind(self, conn: Connection) -> None:
@@ -221,7 +221,7 @@ class ConnectionManager:
             new.on_close(lambda: self._closed(new))
             if old := self.conn:
                 self._mark_down(old)
-                await self._binder.hand_over(old, new, renewing=all(r.renewing for r in requests))
+                await self._binder.wind_down(old, new, renewing=all(r.renewing for r in requests))
                 old.close("it was replaced")
             await self._bind(new)
         except Exception as error:

@@ -70,7 +70,7 @@ class DmReader:
     def activate(self, conn: Connection) -> None:
         self.pull()
 
-    async def hand_over(self, old: Connection, new: Connection, *, renewing: bool) -> None:
+    async def wind_down(self, old: Connection, new: Connection, *, renewing: bool) -> None:
         binding = self._binding
         if binding is None:
             return
