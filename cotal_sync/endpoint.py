@@ -1,4 +1,4 @@
-"""The endpoint: every call's signature and documentation. ``_session`` does the work."""
+"""The endpoint: each public call, with its documentation and the checks of its arguments."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from time import monotonic
+from typing import Any, Literal, NoReturn, TypeVar, cast, get_args, overload
 
+import attrs
 from cattrs import BaseConverter
 from typing_extensions import Self, Unpack
 
-from cotal_sync._arguments import check_flag, deadline_after
+from cotal_sync._arguments import check_flag, check_function, check_timeout, deadline_after
 from cotal_sync._batches.chunks import FrameHandler, ItemHandler
 from cotal_sync._config import card
 from cotal_sync._config.config import Config, check_known
@@ -30,12 +32,24 @@ from cotal_sync._config.options import (
     HandlerOptions,
     Options,
 )
+from cotal_sync._engine import now_ms
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.live import LiveView
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
-from cotal_sync._rules.own_presence import PresenceWriteFailure
-from cotal_sync._session import agents, ambient, failures, handlers, live_views, presence, services
+from cotal_sync._rules.own_presence import OwnPresence, PresenceWriteFailure
+from cotal_sync._runtime import process
+from cotal_sync._runtime.fork_gate import delay_forks
+from cotal_sync._session import (
+    agents,
+    ambient,
+    failures,
+    handlers,
+    invoking,
+    live_views,
+    presence,
+    services,
+)
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
@@ -43,6 +57,7 @@ from cotal_sync._session.channels import Tap
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import ChannelSource, RosterSource, turn_access
 from cotal_sync._session.manager import SessionManager, Setup
+from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync._wire.daemon import AnycastStatus, Notice
 from cotal_sync._wire.envelopes import (
@@ -58,6 +73,7 @@ from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import describe_grants
 from cotal_sync._wire.messages import Message, Receipt
 from cotal_sync._wire.presence import (
+    PLANES,
     Card,
     Condition,
     Liveness,
@@ -65,12 +81,19 @@ from cotal_sync._wire.presence import (
     PresenceEvent,
     Skill,
     read_card,
+    read_presence,
 )
 from cotal_sync._wire.services.values import AgentInfo, Target
 from cotal_sync.batch import Batch
 from cotal_sync.conversation import Conversation, Reply, Turn, find_conversations, find_turn
 from cotal_sync.delivery import Delivery
-from cotal_sync.errors import CotalError, UsageError
+from cotal_sync.errors import (
+    BrokerUnreachableError,
+    CotalError,
+    CotalTimeoutError,
+    EndpointStoppedError,
+    UsageError,
+)
 from cotal_sync.futures import Futures
 from cotal_sync.types import (
     Attention,
@@ -79,6 +102,7 @@ from cotal_sync.types import (
     ConnectionEvent,
     DespawnMode,
     EventName,
+    HandlerKind,
     Health,
     JoinResult,
     LiveStatus,
@@ -98,6 +122,9 @@ _Listener = Callable[[P], object]
 _Decorator = Callable[[_Listener[P]], _Listener[P]]
 
 _REPLACE_TIMEOUT = 3.0
+_SNAPSHOT_TIMEOUT = 1.0
+_PROBE_TIMEOUT = 2.0
+_HANDLER_OPTIONS = (*HandlerOptions.__annotations__, "replay")
 
 _notebook_endpoints: dict[tuple[Any, ...], CotalEndpoint] = {}
 
@@ -781,7 +808,7 @@ class CotalEndpoint:
             DaemonError: The delivery daemon refused, or is not running.
             CotalTimeoutError: The deadline passed.
         """
-        return services.ask_daemon_about_task(self._sessions, "anycastStatus", receipt, timeout)
+        return self._task_status("anycastStatus", receipt, timeout)
 
     def cancel_anycast(self, receipt: Receipt, timeout: float | None = None) -> AnycastStatus:
         """Withdraw a task that this endpoint sent.
@@ -798,7 +825,7 @@ class CotalEndpoint:
             DaemonError: The delivery daemon refused, or is not running.
             CotalTimeoutError: The deadline passed.
         """
-        return services.ask_daemon_about_task(self._sessions, "anycastCancel", receipt, timeout)
+        return self._task_status("anycastCancel", receipt, timeout)
 
     # Receiving.
 
@@ -849,19 +876,7 @@ class CotalEndpoint:
             UsageError: There is another turn handler, or the endpoint does not consume.
             StoreError: The endpoint is a peer, and its store cannot be used.
         """
-        return handlers.register(
-            self._sessions,
-            handler,
-            "turn",
-            threads=threads,
-            ordered=ordered,
-            max_attempts=max_attempts,
-            retry_on=retry_on,
-            backoff=backoff,
-            expose_errors=expose_errors,
-            max_hold=max_hold,
-            around=around,
-        )
+        return self._register(handler, "turn", "", locals())
 
     @overload
     def on_dm(self, handler: F, **options: Unpack[HandlerOptions]) -> F: ...
@@ -908,19 +923,7 @@ class CotalEndpoint:
         Raises:
             UsageError: There is another DM handler, or the endpoint does not consume.
         """
-        return handlers.register(
-            self._sessions,
-            handler,
-            "dm",
-            threads=threads,
-            ordered=ordered,
-            max_attempts=max_attempts,
-            retry_on=retry_on,
-            backoff=backoff,
-            expose_errors=expose_errors,
-            max_hold=max_hold,
-            around=around,
-        )
+        return self._register(handler, "dm", "", locals())
 
     @overload
     def on_task(self, handler: F, **options: Unpack[HandlerOptions]) -> F: ...
@@ -968,19 +971,7 @@ class CotalEndpoint:
             UsageError: There is another task handler, or the endpoint has no role or does not
                 consume.
         """
-        return handlers.register(
-            self._sessions,
-            handler,
-            "anycast",
-            threads=threads,
-            ordered=ordered,
-            max_attempts=max_attempts,
-            retry_on=retry_on,
-            backoff=backoff,
-            expose_errors=expose_errors,
-            max_hold=max_hold,
-            around=around,
-        )
+        return self._register(handler, "anycast", "", locals())
 
     @overload
     def on_item(self, function: G, **options: Unpack[HandlerOptions]) -> G: ...
@@ -1115,21 +1106,7 @@ class CotalEndpoint:
             UsageError: The endpoint does not consume.
             PermissionDeniedError: The credential may not read the channel.
         """
-        return handlers.register(
-            self._sessions,
-            handler,
-            "channel",
-            names.check_pattern(pattern),
-            replay=replay,
-            threads=threads,
-            ordered=ordered,
-            max_attempts=max_attempts,
-            retry_on=retry_on,
-            backoff=backoff,
-            expose_errors=expose_errors,
-            max_hold=max_hold,
-            around=around,
-        )
+        return self._register(handler, "channel", names.check_pattern(pattern), locals())
 
     @overload
     def on(
@@ -1229,7 +1206,16 @@ class CotalEndpoint:
         Returns:
             The callback, or a decorator that registers one.
         """
-        return handlers.listen(self._sessions, event, callback)
+        names.check_choice(event, "event", get_args(EventName))
+        if callback is None:
+            return lambda decorated: self.on(cast(Any, event), decorated)
+        check_function(callback, "a listener")
+        process.notice_fork()
+        with self._sessions.lock:
+            listeners = self._sessions.registrations.listeners
+            added = (*listeners.get(event, ()), callback)
+            self._sessions.registrations.listeners = listeners | {event: added}
+        return callback
 
     def use(self, middleware: M) -> M:
         """Wrap every handler call. The first middleware that is added is the outermost.
@@ -1240,7 +1226,11 @@ class CotalEndpoint:
         Returns:
             The middleware, so that this can be a decorator.
         """
-        handlers.use(self._sessions, middleware)
+        check_function(middleware, "a middleware")
+        process.notice_fork()
+        with self._sessions.lock:
+            if middleware not in self._sessions.registrations.middleware:
+                self._sessions.registrations.middleware += (middleware,)
         return middleware
 
     def instrument(self, *, tracer_provider: Any = None, meter_provider: Any = None) -> None:
@@ -1253,7 +1243,23 @@ class CotalEndpoint:
         Raises:
             UsageError: The ``otel`` extra is not installed.
         """
-        handlers.instrument(self._sessions, tracer_provider, meter_provider)
+        try:
+            # Here, since OpenTelemetry is optional and slow to import.
+            with delay_forks():
+                from cotal_sync._session.telemetry import Telemetry
+        except ImportError as error:
+            raise UsageError(
+                "instrument() needs OpenTelemetry: install cotal-sync[otel]"
+            ) from error
+        name = self._sessions.config.settings.name
+        telemetry = Telemetry(name, self._sessions.count_turns, tracer_provider, meter_provider)
+        process.notice_fork()
+        registrations = self._sessions.registrations
+        with self._sessions.lock:
+            # It is the outermost middleware, so that the others run inside its span.
+            others = registrations.middleware[1 if registrations.telemetry else 0 :]
+            registrations.middleware = (telemetry.process, *others)
+            registrations.telemetry = telemetry
 
     def failed(self, limit: int | None = None) -> list[FailedMessage]:
         """List the messages that this identity has failed to handle, from the store.
@@ -1347,7 +1353,11 @@ class CotalEndpoint:
             DaemonError: The delivery daemon would not end the membership. It stays joined.
             CotalTimeoutError: The deadline passed.
         """
-        return channel_calls.leave(self._sessions, channel, timeout)
+        channel = names.check_pattern(channel)
+        deadline = self._sessions.deadline(timeout)
+        session = channel_calls.consuming_peer(self._sessions, "leave")
+        work = partial(session.engine.channels.leave, channel)
+        return session.call(f"leaving {channel!r}", work, deadline)
 
     def joined_channels(self) -> list[str]:
         """List what is joined now. This never connects.
@@ -1355,7 +1365,8 @@ class CotalEndpoint:
         Returns:
             The channels and patterns, sorted.
         """
-        return channel_calls.joined(self._sessions)
+        session = self._sessions.running()
+        return list(session.read(lambda: session.engine.channels.joined)) if session else []
 
     def list_channels(self, timeout: float | None = None) -> ChannelList:
         """List every channel that is registered or has posts, even those that we may not read.
@@ -1369,7 +1380,10 @@ class CotalEndpoint:
         Raises:
             CotalTimeoutError: The deadline passed.
         """
-        return channel_calls.list_all(self._sessions, timeout)
+        deadline = self._sessions.deadline(timeout)
+        session = self._sessions.connected(deadline)
+        rows = session.call("list_channels()", session.engine.registry.list_channels, deadline)
+        return ChannelList(tuple(rows))
 
     def channel_history(
         self,
@@ -1481,7 +1495,14 @@ class CotalEndpoint:
             UsageError: The endpoint watches presence, so use ``roster()``.
             CotalError: The read failed. The error's ``roster`` is the last known one.
         """
-        return presence.read_once(self._sessions, timeout)
+        deadline = self._sessions.deadline(timeout)
+        session = self._sessions.connected(deadline)
+        if session.engine.watches_presence:
+            raise UsageError(
+                "this endpoint watches presence, so use roster(); read_presence() is for one "
+                "made with watch_presence=False or read_once=True"
+            )
+        return presence.read_once(session, deadline)
 
     def presence_view(self) -> PresenceView:
         """Tell whether the roster can be believed now. This never connects.
@@ -1492,7 +1513,7 @@ class CotalEndpoint:
         return presence.view(self._sessions)
 
     def wait_for_presence_snapshot(
-        self, timeout: float | None = presence.SNAPSHOT_TIMEOUT
+        self, timeout: float | None = _SNAPSHOT_TIMEOUT
     ) -> Literal["snapshot", "timeout"]:
         """Wait until this connection's watch has every row.
 
@@ -1502,7 +1523,17 @@ class CotalEndpoint:
         Returns:
             Which came first.
         """
-        return presence.wait_for_snapshot(self._sessions, timeout)
+        deadline = deadline_after(timeout, _SNAPSHOT_TIMEOUT)
+        session = self._sessions.connected(deadline)
+        try:
+            session.call("the presence snapshot", session.engine.watch.wait_for_snapshot, deadline)
+        except CotalTimeoutError:
+            return "timeout"
+        except BrokerUnreachableError:
+            if monotonic() < deadline:
+                raise
+            return "timeout"
+        return "snapshot"
 
     def wait_for_peer(
         self, name: str | None = None, *, role: str | None = None, timeout: float | None = None
@@ -1520,7 +1551,21 @@ class CotalEndpoint:
         Raises:
             CotalTimeoutError: No such peer appeared in time.
         """
-        return presence.wait_for_peer(self._sessions, name, role, timeout)
+        if name is None and role is None:
+            raise TypeError("wait_for_peer() needs a name, a role or both")
+        what = "waiting for a live peer"
+        if name is not None:
+            what += f" called {name!r}"
+            name = names.fold(names.check_name(name))
+        if role is not None:
+            what += f" as {names.check_role(role)!r}"
+        deadline = self._sessions.deadline(timeout)
+        session = self._sessions.connected(deadline)
+        # A caller has no row. A row with its id is a sibling's, which may be the peer it wants.
+        work = partial(
+            session.engine.resolver.wait_for_peer, name, role, skip_self=session.lifecycle.peer
+        )
+        return read_presence(session.call(what, work, deadline))
 
     def set_status(
         self, status: LiveStatus, activity: str | None = None, timeout: float | None = None
@@ -1535,7 +1580,16 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_status(self._sessions, status, activity, timeout)
+        names.check_choice(status, "status", get_args(LiveStatus))
+        if activity is not None:
+            names.check_text(activity, "activity")
+
+        def change(own: OwnPresence) -> OwnPresence:
+            now = now_ms()
+            own = own.with_status(status, now)
+            return own if activity is None else own.with_activity(activity, now)
+
+        presence.publish(self._sessions, change, timeout)
 
     def set_activity(self, activity: str | None, timeout: float | None = None) -> None:
         """Say what this endpoint is doing.
@@ -1547,7 +1601,9 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_activity(self._sessions, activity, timeout)
+        if activity is not None:
+            names.check_text(activity, "activity")
+        presence.publish(self._sessions, lambda own: own.with_activity(activity, now_ms()), timeout)
 
     def set_condition(
         self,
@@ -1565,7 +1621,8 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_condition(self._sessions, condition, message, timeout)
+        written = None if condition is None else presence.write_condition(condition, message)
+        presence.publish(self._sessions, lambda own: attrs.evolve(own, condition=written), timeout)
 
     def set_attention(self, attention: Attention, timeout: float | None = None) -> None:
         """Show peers how open to interruption this endpoint is. Delivery does not change.
@@ -1577,7 +1634,10 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_attention(self._sessions, attention, timeout)
+        names.check_choice(attention, "attention", get_args(Attention))
+        presence.publish(
+            self._sessions, lambda own: attrs.evolve(own, attention=attention), timeout
+        )
 
     def set_channel_modes(
         self, modes: Mapping[str, ChannelMode], timeout: float | None = None
@@ -1591,7 +1651,15 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_channel_modes(self._sessions, modes, timeout)
+        if not isinstance(modes, Mapping):
+            raise TypeError(f"modes must be a dict, not {type(modes).__name__}")
+        checked = {
+            names.check_pattern(channel): names.check_choice(mode, "mode", get_args(ChannelMode))
+            for channel, mode in modes.items()
+        }
+        presence.publish(
+            self._sessions, lambda own: attrs.evolve(own, channel_modes=checked), timeout
+        )
 
     def set_name(self, name: str, timeout: float | None = None) -> None:
         """Change the display name, in the roster and on later messages. The id and inbox stay.
@@ -1603,7 +1671,8 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_name(self._sessions, name, timeout)
+        names.check_name(name)
+        presence.publish_card(self._sessions, lambda old: card.describe(name, old), timeout)
 
     def set_meta(self, changes: Mapping[str, Any], timeout: float | None = None) -> None:
         """Change some keys of the card's ``meta``, in one write.
@@ -1615,7 +1684,7 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.set_meta(self._sessions, changes, timeout)
+        presence.publish_card(self._sessions, lambda old: card.with_meta(old, changes), timeout)
 
     def note_activity(self, at: float | None = None) -> None:
         """Record that real work was done. The next heartbeat carries it.
@@ -1623,7 +1692,15 @@ class CotalEndpoint:
         Args:
             at: When, in epoch milliseconds. The default is now.
         """
-        presence.note_activity(self._sessions, at)
+        if at is None:
+            at = now_ms()
+        if isinstance(at, bool) or not isinstance(at, int | float):
+            raise TypeError(f"at must be epoch milliseconds, not {type(at).__name__}")
+        # A subclass, such as numpy's float, is no JSON number.
+        stamp = float(at) if isinstance(at, float) else int(at)
+        process.notice_fork()
+        with self._sessions.lock:
+            self._sessions.own_row.state = self._sessions.own_row.state.with_active_at(stamp)
 
     def presence_write_failure(self) -> PresenceWriteFailure | None:
         """Tell whether this endpoint's roster row is being written.
@@ -1631,11 +1708,10 @@ class CotalEndpoint:
         Returns:
             The present run of failed writes, or None if the last one worked.
         """
-        return presence.write_failure(self._sessions)
+        session = self._sessions.running()
+        return session.read(session.engine.writer.failure) if session else None
 
-    def probe_liveness(
-        self, plane: Plane, timeout: float | None = presence.PROBE_TIMEOUT
-    ) -> Liveness:
+    def probe_liveness(self, plane: Plane, timeout: float | None = _PROBE_TIMEOUT) -> Liveness:
         """Ask whether one of Cotal's planes is served. This never connects.
 
         Args:
@@ -1648,7 +1724,14 @@ class CotalEndpoint:
         Raises:
             NotConnectedError: The endpoint is not connected.
         """
-        return presence.probe_liveness(self._sessions, plane, timeout)
+        names.check_choice(plane, "plane", PLANES)
+        timeout = _PROBE_TIMEOUT if timeout is None else check_timeout(timeout)
+        session = presence.already_connected(self._sessions)
+        work = partial(session.engine.responders.probe, plane, timeout)
+        try:
+            return session.call("the probe", work, monotonic() + timeout)
+        except (CotalTimeoutError, EndpointStoppedError):
+            return Liveness(plane, "unknown")
 
     def serve_liveness(
         self,
@@ -1668,7 +1751,17 @@ class CotalEndpoint:
             NotConnectedError: The endpoint is not connected.
             PermissionDeniedError: The credential may not serve the plane.
         """
-        presence.serve_liveness(self._sessions, plane, read_state, timeout)
+        names.check_choice(plane, "plane", PLANES)
+        check_function(read_state, "read_state", takes=0)
+        deadline = self._sessions.deadline(timeout)
+
+        def serve_on(session: Session, deadline: float) -> None:
+            guarded = partial(invoking.run_read_state, session, read_state)
+            work = partial(session.engine.responders.serve, plane, guarded)
+            session.call("serve_liveness()", work, deadline)
+            session.standing_calls[plane] = serve_on
+
+        serve_on(presence.already_connected(self._sessions), deadline)
 
     # Services and the manager. These are experimental.
 
@@ -1906,6 +1999,15 @@ class CotalEndpoint:
         }
         return markup.facts(f"Endpoint {sessions.config.card['name']}", facts)
 
+    def _register(
+        self, function: P | None, kind: HandlerKind, pattern: str, arguments: dict[str, Any]
+    ) -> P | Callable[[P], P]:
+        """Add a handler, or return a decorator that does. ``arguments`` are those of ``on_*``."""
+        options = {key: arguments[key] for key in _HANDLER_OPTIONS if key in arguments}
+        if function is None:
+            return lambda decorated: handlers.add(self._sessions, decorated, kind, pattern, options)
+        return handlers.add(self._sessions, function, kind, pattern, options)
+
     def _send(
         self,
         route: Route,
@@ -1918,6 +2020,20 @@ class CotalEndpoint:
         deadline = self._sessions.deadline(timeout)
         session = self._sessions.connected(deadline)
         return session.send(route, content, mentions, deadline, message_id)
+
+    def _task_status(
+        self, operation: str, receipt: Receipt, timeout: float | None
+    ) -> AnycastStatus:
+        if not isinstance(receipt, Receipt):
+            raise TypeError(f"give the Receipt from anycast(), not {type(receipt).__name__}")
+        if receipt.message.to_service is None:
+            raise ValueError("that receipt is not for a task")
+        if self._sessions.complete_config().source is None:
+            raise UsageError("an open mesh has no delivery daemon, so tasks have no status there")
+        deadline = self._sessions.deadline(timeout)
+        session = self._sessions.connected(deadline)
+        work = partial(session.engine.task_status, operation, receipt.seq, receipt.id)
+        return session.call("the request to the delivery daemon", work, deadline)
 
     def _ask(self, route: Route, content: str, returns: Any, timeout: float | None) -> Delivery:
         deadline = deadline_after(timeout, ASK_TIMEOUT)

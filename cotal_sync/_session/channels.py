@@ -1,4 +1,4 @@
-"""The calls about channels: their arguments are checked here, and the engine does the rest."""
+"""Joins, history and taps, which the endpoint shares with its handlers and its live views."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from cotal_sync._wire.messages import read_message
 from cotal_sync._wire.registry import parse_duration
 from cotal_sync.errors import UsageError
 from cotal_sync.types import JoinResult
-from cotal_sync.values import ChannelList, History
+from cotal_sync.values import History
 
 
 class Tap:
@@ -42,29 +42,9 @@ class Tap:
 def join(sessions: SessionManager, channel: str, timeout: float | None) -> JoinResult:
     channel = names.check_pattern(channel)
     deadline = sessions.deadline(timeout)
-    session = _consuming_peer(sessions, "join")
+    session = consuming_peer(sessions, "join")
     work = partial(session.engine.channels.join, channel, deadline)
     return session.call(f"joining {channel!r}", work, deadline)
-
-
-def leave(sessions: SessionManager, channel: str, timeout: float | None) -> bool:
-    channel = names.check_pattern(channel)
-    deadline = sessions.deadline(timeout)
-    session = _consuming_peer(sessions, "leave")
-    work = partial(session.engine.channels.leave, channel)
-    return session.call(f"leaving {channel!r}", work, deadline)
-
-
-def joined(sessions: SessionManager) -> list[str]:
-    session = sessions.running()
-    return list(session.read(lambda: session.engine.channels.joined)) if session else []
-
-
-def list_all(sessions: SessionManager, timeout: float | None) -> ChannelList:
-    deadline = sessions.deadline(timeout)
-    session = sessions.connected(deadline)
-    rows = session.call("list_channels()", session.engine.registry.list_channels, deadline)
-    return ChannelList(tuple(rows))
 
 
 def history(
@@ -137,7 +117,7 @@ def _tapped_subject(config: Config, subject: str | None, channel: str | None) ->
     return names.check_pattern(subject)
 
 
-def _consuming_peer(sessions: SessionManager, verb: str) -> Session:
+def consuming_peer(sessions: SessionManager, verb: str) -> Session:
     session = sessions.running_peer()
     if session is None or session.lifecycle.stop_requested:
         sessions.check_not_stopped()

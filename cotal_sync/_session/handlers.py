@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
 import attrs
 
@@ -24,16 +24,14 @@ from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.retrying import is_reply_loop
 from cotal_sync._runtime import process
-from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log, channels
-from cotal_sync._session.invoking import REPLY_LOOP, Middleware, name_of, unwrap
+from cotal_sync._session.invoking import REPLY_LOOP, name_of, unwrap
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
-from cotal_sync._wire import names
 from cotal_sync.delivery import NEVER_SETTLED, NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
-from cotal_sync.types import EventName, HandlerKind
+from cotal_sync.types import HandlerKind
 
 F = TypeVar("F")
 
@@ -43,22 +41,10 @@ _MAX_THREADS = 512
 _origins: weakref.WeakKeyDictionary[Handler, shell.CellRun] = weakref.WeakKeyDictionary()
 
 
-def register(
-    sessions: SessionManager,
-    function: F | None,
-    kind: HandlerKind,
-    pattern: str = "",
-    **options: Any,
-) -> F | Callable[[F], F]:
-    """Add a handler and return its function. Without a function, return a decorator that does."""
-    if function is None:
-        return lambda decorated: _add(sessions, decorated, kind, pattern, options)
-    return _add(sessions, function, kind, pattern, options)
-
-
-def _add(
+def add(
     sessions: SessionManager, function: F, kind: HandlerKind, pattern: str, options: dict[str, Any]
 ) -> F:
+    """Register a handler, and return its function."""
     handler = _make_handler(function, kind, pattern, **options)
     process.notice_fork()
     sessions.check_can_handle(handler)
@@ -81,46 +67,6 @@ def _add(
             raise
     log.info("%r has %s as a %s handler", sessions.config.settings.name, handler.name, NOUNS[kind])
     return function
-
-
-def listen(sessions: SessionManager, event: str, callback: Any) -> Any:
-    """Add a listener and return it. Without one, return a decorator that does."""
-    names.check_choice(event, "event", get_args(EventName))
-    if callback is None:
-        return lambda decorated: listen(sessions, event, decorated)
-    check_function(callback, "a listener")
-    process.notice_fork()
-    with sessions.lock:
-        listeners = sessions.registrations.listeners
-        added = (*listeners.get(event, ()), callback)
-        sessions.registrations.listeners = listeners | {event: added}
-    return callback
-
-
-def use(sessions: SessionManager, middleware: Middleware) -> None:
-    check_function(middleware, "a middleware")
-    process.notice_fork()
-    with sessions.lock:
-        if middleware not in sessions.registrations.middleware:
-            sessions.registrations.middleware += (middleware,)
-
-
-def instrument(sessions: SessionManager, tracer_provider: Any, meter_provider: Any) -> None:
-    try:
-        # Here, since OpenTelemetry is optional and slow to import.
-        with delay_forks():
-            from cotal_sync._session.telemetry import Telemetry
-    except ImportError as error:
-        raise UsageError("instrument() needs OpenTelemetry: install cotal-sync[otel]") from error
-    name = sessions.config.settings.name
-    telemetry = Telemetry(name, sessions.count_turns, tracer_provider, meter_provider)
-    process.notice_fork()
-    registrations = sessions.registrations
-    with sessions.lock:
-        # It is the outermost middleware, so that the others run inside its span.
-        others = registrations.middleware[1 if registrations.telemetry else 0 :]
-        registrations.middleware = (telemetry.process, *others)
-        registrations.telemetry = telemetry
 
 
 def remove(sessions: SessionManager, function: Callable[..., object]) -> None:

@@ -1,4 +1,4 @@
-"""Calls to services and to the delivery daemon, from a thread that waits or through a future."""
+"""Calls to services, from a thread that waits or through a future."""
 
 from __future__ import annotations
 
@@ -15,11 +15,9 @@ from cotal_sync._rules.service_calls import CallState
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
-from cotal_sync._wire.daemon import AnycastStatus
-from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.services import values
 from cotal_sync._wire.services.values import MANAGER, Invocation, Target, not_executed
-from cotal_sync.errors import CotalError, CotalTimeoutError, UsageError
+from cotal_sync.errors import CotalError, CotalTimeoutError
 from cotal_sync.values import ServiceDescription
 
 T = TypeVar("T")
@@ -135,18 +133,3 @@ def invoke(
         session = sessions.connected(state.deadline)
     work = partial(session.engine.services.invoke, call, state)
     return PreparedCall(session, state, work, attrgetter("data"), len(call.args or ""))
-
-
-def ask_daemon_about_task(
-    sessions: SessionManager, operation: str, receipt: Receipt, timeout: float | None
-) -> AnycastStatus:
-    if not isinstance(receipt, Receipt):
-        raise TypeError(f"give the Receipt from anycast(), not {type(receipt).__name__}")
-    if receipt.message.to_service is None:
-        raise ValueError("that receipt is not for a task")
-    if sessions.complete_config().source is None:
-        raise UsageError("an open mesh has no delivery daemon, so tasks have no status there")
-    deadline = sessions.deadline(timeout)
-    session = sessions.connected(deadline)
-    work = partial(session.engine.task_status, operation, receipt.seq, receipt.id)
-    return session.call("the request to the delivery daemon", work, deadline)
