@@ -26,7 +26,7 @@ class DaemonClient:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        #: Everybody whom we have seen holding the delivery lease.
+        #: Every peer that has been seen to hold the delivery lease.
         self._holders: set[str] = set()
 
     async def lease(self, conn: Connection) -> Json:

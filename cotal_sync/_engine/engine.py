@@ -565,7 +565,7 @@ class Engine(BaseEngine):
                 "abandoned",
                 f"stopped with {self.pools.load} handler call(s) still running, and "
                 f"{counts['abandoned']} message(s) unhandled that no other process will get"
-                + (exception if self.inbox.durable.is_bequeathed else ""),
+                + (exception if self.inbox.durable.stays_for_next_run else ""),
                 count=counts["abandoned"],
             )
         for dispatcher in self._dispatchers:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from attrs import frozen
 
 from cotal_sync._rules.backoff import retry_delay
-from cotal_sync._rules.store_queue import Exchange, Exchanged
+from cotal_sync._rules.store_queue import QueueRequest, QueueResponse
 from cotal_sync.errors import EndpointStoppedError
 from cotal_sync.types import FailureReason, HandlerKind
 
@@ -85,7 +85,7 @@ class Failure:
 class EngineStore(Protocol):
     """The store's queues and its record of failures. Each call blocks, so the loop offloads it."""
 
-    def exchange(self, request: Exchange) -> Exchanged: ...
+    def exchange(self, request: QueueRequest) -> QueueResponse: ...
 
     def set_aside(self, attempts: Sequence[Any]) -> None:
         """Commit these attempts' messages to the failed list, and tell their askers."""

@@ -39,13 +39,13 @@ from cotal_sync.errors import (
     TlsError,
 )
 
-__all__ = ["Callbacks", "Login", "NatsClient", "Server", "Socket", "silent"]
+__all__ = ["BrokerLogin", "Callbacks", "NatsClient", "Server", "Socket", "silent"]
 
 _NEVER = 10**9
 
 
 @frozen
-class Login:
+class BrokerLogin:
     """What is presented to a broker on connecting."""
 
     name: str
@@ -175,7 +175,7 @@ async def _ignore(error: Exception) -> None:
 class Socket:
     """A nats-py client and its transport, from the dial until both are closed."""
 
-    def __init__(self, server: Server, login: Login) -> None:
+    def __init__(self, server: Server, login: BrokerLogin) -> None:
         self.server = server
         self._login = login
         self.transport = _transport_class(server.url)(server, login.tls)
@@ -280,7 +280,7 @@ def silent(servers: str) -> BrokerUnreachableError:
     )
 
 
-def _failed_login(url: str, cause: str, login: Login) -> ConnectError:
+def _failed_login(url: str, cause: str, login: BrokerLogin) -> ConnectError:
     if "authentication expired" in cause.lower():
         return CredentialExpiredError(f"the broker at {url} says the credential has expired")
     if "authorization violation" in cause.lower():

@@ -42,8 +42,8 @@ __all__ = [
     "Metadata",
     "OnMessage",
     "OnRefusal",
-    "OnReply",
-    "Reply",
+    "OnResponse",
+    "Response",
     "parse_headers",
     "read_metadata",
     "status_of",
@@ -62,14 +62,14 @@ _UNNAMED_REFUSAL = re.compile(r"maximum subscriptions exceeded|invalid subject",
 _NODE_ADDRESS = re.compile(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}", re.ASCII)
 
 
-class Reply(Struct, frozen=True, gc=False):
+class Response(Struct, frozen=True, gc=False):
     """The answer to a request."""
 
     headers: bytes
     body: bytes
 
 
-OnReply = Callable[[Reply | CotalError], None]
+OnResponse = Callable[[Response | CotalError], None]
 OnRefusal = Callable[[PermissionDeniedError], None]
 
 
@@ -105,7 +105,7 @@ class Connection:
         self._numbers = itertools.count(1)
         self._routes: dict[int, OnMessage] = {}
         self._subscriptions: dict[str, tuple[str, OnRefusal | None]] = {}
-        self._requests: dict[str, tuple[str, OnReply]] = {}
+        self._requests: dict[str, tuple[str, OnResponse]] = {}
         self._pongs: deque[asyncio.Future[None]] = deque()
         self._on_close: list[Callable[[], object]] = []
         #: The subscriptions that the broker may yet refuse, each as the number of the pong that
@@ -227,7 +227,7 @@ class Connection:
             self._write(b"PING\r\n")
         return pong
 
-    def send(self, subject: str, body: bytes, headers: bytes, on_reply: OnReply) -> str:
+    def send(self, subject: str, body: bytes, headers: bytes, on_reply: OnResponse) -> str:
         """A request with no timer. ``on_reply`` is called once, unless ``forget`` comes first."""
         reply = f"{self._inbox}.r.{next(self._numbers)}"
         self._requests[reply] = subject, on_reply
@@ -236,7 +236,7 @@ class Connection:
 
     def expect(self, reply: str, subject: str, on_failure: Callable[[CotalError], None]) -> None:
         """Call ``on_failure`` if a request with its own reply inbox is refused, or cut off."""
-        self._requests[reply] = subject, cast(OnReply, on_failure)
+        self._requests[reply] = subject, cast(OnResponse, on_failure)
 
     def forget(self, reply: str) -> None:
         self._requests.pop(reply, None)
@@ -249,12 +249,14 @@ class Connection:
         *,
         reply_beneath: bool = False,
         headers: bytes = b"",
-    ) -> asyncio.Future[Reply]:
+    ) -> asyncio.Future[Response]:
         """Send a request. With ``reply_beneath``, its reply goes to ``<subject>.reply.<UUID>``."""
         self.check_open()
-        answer: asyncio.Future[Reply] = mark_retrieved(asyncio.get_running_loop().create_future())
+        answer: asyncio.Future[Response] = mark_retrieved(
+            asyncio.get_running_loop().create_future()
+        )
 
-        def settle(outcome: Reply | CotalError) -> None:
+        def settle(outcome: Response | CotalError) -> None:
             if answer.done():
                 return
             if isinstance(outcome, CotalError):
@@ -347,7 +349,7 @@ class Connection:
 
     def _on_reply(self, subject: str, reply: str, headers: bytes, body: bytes) -> None:
         if request := self._requests.pop(subject, None):
-            request[1](Reply(headers, body))
+            request[1](Response(headers, body))
 
     def _on_pong(self) -> None:
         self._keepalive.answered()

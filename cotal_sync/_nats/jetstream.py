@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from cotal_sync._nats import subjects
-from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection, Reply
+from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection, Response
 from cotal_sync._nats.frames import parse_headers, status_of
 from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError, NotConnectedError
 
@@ -72,7 +72,7 @@ def is_transient(error: CotalError) -> bool:
     return lost or shutting_down or has_code(error, *_TRANSIENT)
 
 
-def read_answer(subject: str, reply: Reply) -> Json:
+def read_answer(subject: str, reply: Response) -> Json:
     """The body of an API reply or a publish ack, or BrokerError."""
     if reply.headers and status_of(reply.headers) == 503:
         raise nothing_listens(subject)
@@ -161,7 +161,7 @@ async def store(conn: Connection, subject: str, body: bytes, headers: bytes) -> 
 
 async def request_repeatedly(
     conn: Connection, subject: str, payload: bytes, timeout: float, headers: bytes = b""
-) -> Reply:
+) -> Response:
     """Send a request again and again, and return the first answer.
 
     A cluster never answers a request that reaches a dead node, or that arrives in an election.

@@ -156,10 +156,10 @@ def explain_peer(row: Json | None, *, sent_untied: bool) -> Explanation:
     return UNEXPLAINED
 
 
-def explain_replaced(successor: str) -> Explanation:
+def explain_replaced(new_id: str) -> Explanation:
     return Explanation(
         "offline",
-        f"it is offline, and its name now belongs to {successor}; ask by name to reach that",
+        f"it is offline, and its name now belongs to {new_id}; ask by name to reach that peer",
     )
 
 

@@ -78,11 +78,12 @@ class Sibling(NamedTuple):
     deadline: int
 
     def is_gone(self, broker_now: float, age: float, deliveries: int) -> bool:
-        """A sibling that is waiting is also pulling, and soon gets an answer that we hand back.
+        """Whether the sibling can no longer be waiting for this answer.
 
-        So the deadline counts only once the answer has gone round a few times, since a first
-        ask is stamped before the broker's clock is known. And being a peer's word, a far
-        deadline cannot keep a DM going round for ever.
+        A sibling that waits is also pulling, so it soon gets an answer that we hand back. The
+        deadline alone cannot decide: a first ask is stamped before the broker's clock is known,
+        so it counts only after several deliveries. It also comes from a peer's message, so a
+        distant deadline must not keep the DM in circulation for ever.
         """
         if broker_now * 1000 >= self.deadline:
             return age > 1 and deliveries > 5
@@ -104,7 +105,7 @@ def unread_delay(age: float, others: int) -> float:
     return min(30.0, max(0.1, age / 10, others / 20))
 
 
-class Question(Protocol):
+class OpenQuestion(Protocol):
     """What matching needs to know of an open question."""
 
     @property
@@ -116,7 +117,7 @@ class Question(Protocol):
     def accepts(self, sender: str) -> bool: ...
 
 
-Q = TypeVar("Q", bound=Question)
+Q = TypeVar("Q", bound=OpenQuestion)
 
 
 class Questions(Generic[Q]):

@@ -20,7 +20,7 @@ SLOW_ASK = 1.0
 PROBE_LIFETIME = 300.0
 
 
-class Outcome(enum.Enum):
+class Action(enum.Enum):
     """What the inbox does with a DM."""
 
     #: Ask the delivery daemon whether it sent this notice. If it did not, classify again.
@@ -81,37 +81,37 @@ class Facts(Struct, gc=False):
     sibling_shares_store: bool = False
 
 
-def classify(dm: Json, facts: Facts) -> Outcome:  # noqa: C901 (the whole decision, in one place)
+def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decision, in one place)
     if facts.is_notice:
-        return Outcome.CHECK_NOTICE
+        return Action.CHECK_NOTICE
     if facts.is_own and extensions.is_barrier(dm):
-        return Outcome.DROP
+        return Action.DROP
     if facts.is_own and extensions.find_part(dm, extensions.PROBE):
         is_answered = facts.has_reader and not facts.is_behind
-        return Outcome.DROP if is_answered or facts.age > PROBE_LIFETIME else Outcome.HAND_BACK
+        return Action.DROP if is_answered or facts.age > PROBE_LIFETIME else Action.HAND_BACK
     if facts.may_be_reply:
-        return Outcome.RECORD
+        return Action.RECORD
 
     if facts.match is not Match.ORDINARY:  # It answers an ask.
         if extensions.find_part(dm, extensions.PROGRESS):
-            return Outcome.DROP
+            return Action.DROP
         if facts.match is None:
-            return Outcome.ANSWER
+            return Action.ANSWER
         if isinstance(facts.match, Sibling) and facts.is_private:
-            return Outcome.DROP  # The asker has our address, but an inbox and a copy of its own.
+            return Action.DROP  # The asker has our address, but an inbox and a copy of its own.
         if isinstance(facts.match, Sibling) and not facts.sibling_is_gone:
             is_in_the_way = facts.is_crowded and facts.age > SLOW_ASK
             if is_in_the_way and facts.sibling_shares_store and facts.can_store:
-                return Outcome.STORE_FOR_SIBLING
-            return Outcome.PASS_TO_SIBLING
+                return Action.STORE_FOR_SIBLING
+            return Action.PASS_TO_SIBLING
         if facts.listens_for_late and not facts.has_reader:
-            return Outcome.EMIT_LATE
+            return Action.EMIT_LATE
 
     if facts.is_behind and facts.can_store:
-        return Outcome.STORE
+        return Action.STORE
     if facts.has_reader:
-        return Outcome.DELIVER
+        return Action.DELIVER
     # Parking keeps a DM in order, but keeps it from any sibling that could take it.
     if facts.is_private or facts.is_polling:
-        return Outcome.PARK
-    return Outcome.STORE if facts.is_crowded and facts.can_store else Outcome.HAND_BACK
+        return Action.PARK
+    return Action.STORE if facts.is_crowded and facts.can_store else Action.HAND_BACK

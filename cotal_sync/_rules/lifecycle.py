@@ -25,9 +25,9 @@ class State(enum.IntEnum):
     CALLER = enum.auto()
     #: ``start()`` has been called, and has not failed.
     PEER = enum.auto()
-    #: Only running handlers and callbacks may still use it. The loop may not have heard yet.
+    #: Only running handlers and callbacks may still use it. The loop may not know yet.
     STOP_REQUESTED = enum.auto()
-    #: It takes no more tasks or posts. An inbox that nobody will inherit is still read.
+    #: It takes no more tasks or posts. A private inbox is still read, as no other process can.
     DRAINING = enum.auto()
     #: It takes no messages. Handlers finish, sends are flushed, and the connection closes.
     CLOSING = enum.auto()

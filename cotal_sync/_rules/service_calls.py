@@ -32,7 +32,7 @@ class CallState:
         self.refusal: ServiceError | None = None
         self.goal_id: str | None = None
         self.acceptance: Json | None = None
-        #: Whether the manager has given its last word, so that more waiting is no use.
+        #: Whether the manager has reported the final outcome, so that a longer wait cannot help.
         self.goal_ended = False
         #: What the call is waiting for, as the error for a timeout puts it.
         self.waiting_for = f"an answer from {endpoint}; check that it is running"

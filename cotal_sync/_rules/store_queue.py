@@ -36,7 +36,7 @@ class QueuedMessage(Struct, frozen=True, gc=False):
     number: int = 0
 
 
-class Exchange(NamedTuple):
+class QueueRequest(NamedTuple):
     """Everything that a process has for one queue, and wants from it, in one transaction."""
 
     queue: str
@@ -64,8 +64,8 @@ class Exchange(NamedTuple):
     inherit: Sequence[str] = ()
 
 
-class Exchanged(NamedTuple):
-    """The store's answer to an ``Exchange``."""
+class QueueResponse(NamedTuple):
+    """The store's answer to a ``QueueRequest``."""
 
     claimed: Sequence[QueuedMessage] = ()
     #: Whether more new messages are due.

@@ -152,9 +152,9 @@ class Activity:
         try:
             self._tap(self._subject, deadline)
         except PermissionDeniedError as error:
-            credential, owner = self._session.engine.ctx.credential, names.owner_of(self._id)
+            credential, owner = self._session.engine.credential, names.owner_of(self._id)
             remedy = f"mint one with --provision --allow-subscribe 'events.{owner}.>'"
-            if credential and credential.key is None:  # A bearer, whose space refuses to mint.
+            if credential and credential.key is None:  # A bearer: its space mints no creds.
                 remedy = f"ask for {activity.channel_of(self._id)!r} with `cotal actor grant`"
             raise PermissionDeniedError(
                 f"this credential may not read the agent's events; {remedy}",

@@ -202,7 +202,7 @@ def despawn(
     try:
         agent, host = _inspect(sessions, name, state.deadline)
     except ServiceError as error:
-        error.outcome = "not-executed"  # Whatever became of the lookup, no despawn was sent.
+        error.outcome = "not-executed"  # The lookup failed, so no despawn was sent.
         raise
     _despawn(manager_session(sessions, state), agent, host, mode, graceful, state)
 

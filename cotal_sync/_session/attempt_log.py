@@ -35,7 +35,7 @@ def begin(store: Store, attempt: DeliveryAttempt) -> bool:
 
 
 def begin_receive(store: Store, attempt: DeliveryAttempt) -> bool:
-    """The same for a message that ``receive`` is about to give out.
+    """Like ``begin``, for a message that ``receive`` is about to return.
 
     An attempt that never ends may be a loop's ``break`` as well as its exception or a crash. So
     even a question gets as many attempts as any other message.
@@ -81,7 +81,7 @@ def end(store: Store, attempt: DeliveryAttempt, *, handled: bool) -> None:
 
 
 def note_hand_backs(store: Store, attempts: Sequence[DeliveryAttempt]) -> None:
-    """Call this before the broker hears of them, or the next holder may take one for a crash."""
+    """Record planned naks. Call it before sending them, or the next holder may count a crash."""
 
     def record(tx: Transaction) -> None:
         for attempt in attempts:

@@ -26,7 +26,7 @@ from cotal_sync._engine import (
     stopped_error,
 )
 from cotal_sync._rules.retrying import has_asker
-from cotal_sync._rules.store_queue import Exchange, Exchanged
+from cotal_sync._rules.store_queue import QueueRequest, QueueResponse
 from cotal_sync._session import attempt_log, invoking
 from cotal_sync._store import failed, queue
 from cotal_sync._store.failed import FailedRow
@@ -258,7 +258,7 @@ class EngineStore:
     _session: Callable[[], FailureSession | None]
     _store: Store
 
-    def exchange(self, request: Exchange) -> Exchanged:
+    def exchange(self, request: QueueRequest) -> QueueResponse:
         return queue.exchange(self._store, request, monotonic() + STORE_TIMEOUT)
 
     def set_aside(self, attempts: Sequence[DeliveryAttempt]) -> None:

@@ -47,7 +47,7 @@ class IdentityProvider:
         self.known: Login | None = None
 
     def check_options(self) -> None:
-        """Raise at once for whatever can be judged without the mesh or the user's own code."""
+        """Raise for bad options, as far as that needs neither the mesh nor a credential source."""
         config = self._config
         if config.source and not config.calls_out:
             self._identify(config.source())
@@ -141,7 +141,7 @@ class IdentityProvider:
 
 
 def await_source(answered: Latch, lifecycle: Lifecycle, deadline: float) -> None:
-    """There is no engine yet to end this wait at a stop, so it looks for one itself."""
+    """Wait for the credential source. No engine exists yet, so this polls for a stop itself."""
     while not answered.wait(min(deadline, monotonic() + _STOP_CHECK)):
         if lifecycle.stop_requested:
             raise stopped_error()

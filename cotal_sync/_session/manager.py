@@ -76,7 +76,7 @@ class SessionManager:
         self._reset()
 
     def _reset(self) -> None:
-        """Be unused, with the same options, handlers and row."""
+        """Return to the state before the first use, keeping the options, handlers and row."""
         self._session: Session | None = None
         #: The sessions that newer creds have replaced and that have not ended yet, oldest first.
         #: Each has a latch that is set once its inbox is empty and its handlers have returned.
@@ -121,13 +121,13 @@ class SessionManager:
         return self.config
 
     def reconfigure(self, config: Config) -> None:
-        """Be unused again, with other options and the same handlers. Stop any session first."""
+        """Reset the endpoint with other options and the same handlers. Stop any session first."""
         self.config = config
         self._reset()
         self._logins.check_options()
 
     def replace_setup(self, setup: Setup) -> Setup:
-        """Be unused again, with other options and handlers, and give those that it had.
+        """Reset the endpoint with other options and handlers, and return the earlier ones.
 
         Stop any session first. A random address stays, so that peers see the same endpoint.
         """
@@ -229,14 +229,14 @@ class SessionManager:
             session.earlier_failure = self._failure
             self._failure = None
             self._session = session
-            if lifecycle.stop_requested:  # By a signal, which came too early to find the session.
+            if lifecycle.stop_requested:  # A signal came before the session was stored.
                 session.runner.begin_stop(self._stop_timeout())
             elif not as_peer:
                 lifecycle.open()
                 self.share_handlers()
 
     def _forget_session(self, lifecycle: Lifecycle) -> None:
-        """Go back to being unused, unless another thread has seen to that already."""
+        """Drop the session that has this lifecycle, unless another thread has done so."""
         with self.lock:
             if self.lifecycle is lifecycle:
                 if self._session and self._session.base_engine.connections.ever_connected:
@@ -335,7 +335,7 @@ class SessionManager:
         if starting or session.lifecycle.peer:
             session.post(session.engine.set_handlers, handlers, self.config.channels)
         elif not self._warned_of_idle_handlers and any(each.kind != "dm" for each in handlers):
-            # A caller is meant to register its service's DM handler, which sets its address.
+            # A DM handler gives no warning: a caller registers one to get its service's address.
             self._warned_of_idle_handlers = True
             message = "this endpoint has handlers, but runs none in this process until start()"
             session.post(session.emit, "warning", CotalWarning(message, code="not-started"))
@@ -352,7 +352,7 @@ class SessionManager:
         if grace is not None:
             timeout = check_timeout(grace, "grace")
             if not self.config.dm_only:
-                timeout += min(1.0, timeout / 3)  # What a stop keeps back for closing.
+                timeout += min(1.0, timeout / 3)  # A stop reserves this time for closing.
         request_stop = partial(self._request_stop, timeout)
         deadline = self.deadline(None)
         self._await_earlier_stop(deadline)
@@ -391,7 +391,8 @@ class SessionManager:
         except BaseException as error:
             if session.lifecycle.stop_requested:
                 if isinstance(error, CotalError):
-                    self.check_not_stopped()  # How a dial ends is no news to one who stopped it.
+                    # stop() caused this error, so raise EndpointStoppedError instead.
+                    self.check_not_stopped()
             elif before is State.CALLER:
                 self._revert_to_caller(session)
             elif before is State.IDLE:
@@ -411,7 +412,8 @@ class SessionManager:
         """End a session that was opened for a start that has failed."""
         self._failure = str(error) if isinstance(error, Exception) else None
         self._forget_session(session.lifecycle)
-        # Tidying up comes out of the same deadline, and a stalled link uses all it gets.
+        # The clean-up counts against the start's deadline. On a stalled link it would use up any
+        # timeout, so it gets a short one.
         left = 0 if isinstance(error, KeyboardInterrupt) else deadline - monotonic()
         session.runner.begin_stop(min(0.5, max(0.1, left)))
         session.runner.await_stop_until(monotonic() + min(2.0, max(0, left) + _TIDYING_OVERRUN))
@@ -436,7 +438,7 @@ class SessionManager:
         self._report_stop(session)
 
     def _report_stop(self, session: Session) -> None:
-        """Every call that waited hears how the stop went, and no later one does."""
+        """Raise the stop's error in each ``stop()`` that waited for it, but not in later calls."""
         if session.closed.is_set:
             session.runner.stop_reported = True
             if session.runner.stop_error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
-from cotal_sync._rules.store_queue import ENDED_TURNS, Exchange, Exchanged, QueuedMessage
+from cotal_sync._rules.store_queue import ENDED_TURNS, QueuedMessage, QueueRequest, QueueResponse
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._wire import jsontext
@@ -27,7 +27,7 @@ ALL_TURNS_HANDLED = f"""NOT EXISTS (
 _SIZES = "SELECT number, length(envelope)"
 
 
-def exchange(store: Store, request: Exchange, deadline: float | None = None) -> Exchanged:
+def exchange(store: Store, request: QueueRequest, deadline: float | None = None) -> QueueResponse:
     """Make the request's changes, and claim rows for it. A poll that finds nothing only reads.
 
     If this runs again after a commit that was not heard, the rows that the first run claimed are
@@ -35,7 +35,7 @@ def exchange(store: Store, request: Exchange, deadline: float | None = None) -> 
     """
     if not (request.put or request.remove or request.postpone):
         if not store.exists():
-            return Exchanged()
+            return QueueResponse()
         state, claimable = store.read(
             lambda tx: (_state(tx, request), _claimable(tx, request)), deadline
         )
@@ -81,7 +81,7 @@ def forget_turns(tx: Transaction, turn_ids: Iterable[str]) -> None:
     failed.remove(tx, *map(failed.turn_key, turn_ids))
 
 
-def _exchange(tx: Transaction, request: Exchange) -> Exchanged:
+def _exchange(tx: Transaction, request: QueueRequest) -> QueueResponse:
     queue = request.queue
     if request.reading:
         add_reader(tx, queue)
@@ -129,7 +129,7 @@ def _delete_abandoned(tx: Transaction) -> None:
     )
 
 
-def _claimable(tx: Transaction, request: Exchange) -> list[int]:
+def _claimable(tx: Transaction, request: QueueRequest) -> list[int]:
     """The rows that the request has room for: answers, then new messages, then retries."""
     queue = [tx.scope, request.queue]
     rows = []
@@ -171,10 +171,10 @@ def _claim(tx: Transaction, numbers: list[int], seconds: float) -> list[QueuedMe
     ]
 
 
-def _state(tx: Transaction, request: Exchange) -> Exchanged:
+def _state(tx: Transaction, request: QueueRequest) -> QueueResponse:
     queue = [tx.scope, request.queue]
     [(next_retry,)] = tx.execute(f"SELECT min(available_at) {_RETRIES}", queue)
-    return Exchanged(
+    return QueueResponse(
         more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
         next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
         has_reader=_has_reader(tx, request.queue),

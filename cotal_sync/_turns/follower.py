@@ -25,7 +25,7 @@ from cotal_sync._engine import (
     Outcome,
     Outgoing,
     Page,
-    Sorting,
+    ReplyMatch,
     now_ms,
     stopped_error,
 )
@@ -313,7 +313,7 @@ class Follower:
             self._to_resume += given.to_resume
             self._has_event = True
             self._must_write |= given.writes
-            self._replies.queue.settle([Sorting.TRY_LATER] * len(dms))
+            self._replies.queue.settle([ReplyMatch.TRY_LATER] * len(dms))
             return
         self._store_error = None
         del self._receipts[: len(given.receipts)]
@@ -389,7 +389,7 @@ class Follower:
             if given.sweep_after is not None:
                 self._sweep_after = result.sweep_after
         self._replies.queue.settle(result.sortings)
-        if Sorting.RECORDED in result.sortings:
+        if ReplyMatch.RECORDED in result.sortings:
             self.follow()
         if self._is_following:
             self._fetch_replies()

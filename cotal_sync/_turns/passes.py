@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from attrs import Factory, define
 
-from cotal_sync._engine import Dm, Page, Sorting
+from cotal_sync._engine import Dm, Page, ReplyMatch
 from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
@@ -71,7 +71,7 @@ class PassResult:
     """What a pass has committed, and what the follower must do about it."""
 
     revision: int | None
-    sortings: list[Sorting] = Factory(list)
+    sortings: list[ReplyMatch] = Factory(list)
     #: None if the pass has only read.
     changes: TurnChanges | None = None
     #: The verdicts that wait for a catch-up, each with the facts that it rests on.
@@ -169,7 +169,7 @@ def _sort_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
         return  # A sibling has sorted it, and the follower reads on from the new cursor.
     cursor = page.next_cursor
     for dm in page.dms:
-        if replies.sort(changes, view, dm) is Sorting.TRY_LATER:
+        if replies.sort(changes, view, dm) is ReplyMatch.TRY_LATER:
             cursor = dm.seq - 1
             break
     turns.set_cursor(changes.tx, page.source, cursor)

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from typing import TypeGuard
 
-from cotal_sync._engine import Dm, Sorting
+from cotal_sync._engine import Dm, ReplyMatch
 from cotal_sync._rules import asking
 from cotal_sync._store import turns
 from cotal_sync._store.turn_record import TurnRecord
@@ -33,7 +33,7 @@ _TRIES_FOR_ROSTER = 4
 _WAIT_FOR_RECEIPT = 30.0
 
 
-def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> Sorting:
+def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
     """Record a DM in its turn, if it has one. Doing so twice changes nothing."""
     found = marks.find(dm.envelope)
     tied = _tied_turn(changes, dm)
@@ -47,23 +47,23 @@ def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> Sorting:
         for turn in known:
             if _was_asked(turn, dm, view):
                 _record_marked(changes, view, dm, turn, done=found[0].done)
-                return Sorting.RECORDED
+                return ReplyMatch.RECORDED
         if known:
-            return Sorting.NOT_A_REPLY
+            return ReplyMatch.NOT_A_REPLY
     unclaimed = sort_without_turn(view, dm, changes.tx.scope)
-    if unclaimed is Sorting.NOT_A_REPLY:
+    if unclaimed is ReplyMatch.NOT_A_REPLY:
         return _sort_unmarked(changes, view, dm, tied, has_marks=bool(found))
     return unclaimed
 
 
-def sort_without_turn(view: MeshView, dm: Dm, scope: str | None) -> Sorting:
+def sort_without_turn(view: MeshView, dm: Dm, scope: str | None) -> ReplyMatch:
     """What a DM is, if no turn of the store with this scope has a claim on it."""
     named_scope = asking.chat_scope(dm.envelope, view.chat_tag)
     # Without a replyTo it may be a question that a sibling has put to this very identity.
     if named_scope not in (None, scope) and "replyTo" in dm.envelope:
-        return Sorting.FOREIGN
+        return ReplyMatch.FOREIGN
     is_marked = len({mark.code for mark in marks.find(dm.envelope)}) == 1
-    return Sorting.UNKNOWN_MARK if is_marked else Sorting.NOT_A_REPLY
+    return ReplyMatch.UNKNOWN_MARK if is_marked else ReplyMatch.NOT_A_REPLY
 
 
 def _tied_turn(changes: TurnChanges, dm: Dm) -> TurnRecord | None:
@@ -115,7 +115,7 @@ def _record_marked(
 
 def _sort_unmarked(
     changes: TurnChanges, view: MeshView, dm: Dm, tied: TurnRecord | None, *, has_marks: bool
-) -> Sorting:
+) -> ReplyMatch:
     """A DM with no mark, or with several, which only a turn with ``marks=False`` can take."""
     if tied and tied.is_with_peer and _was_asked(tied, dm, view):
         _note_answerer(changes, view, dm, tied, is_agent=True)
@@ -127,36 +127,36 @@ def _sort_unmarked(
             if turn is tied and turn.sent_seq is None:
                 turn.sent_seq = dm.seq - 1
             if turn.sent_seq is None and changes.tx.now - turn.sent_at < _WAIT_FOR_RECEIPT:
-                return Sorting.TRY_LATER
+                return ReplyMatch.TRY_LATER
             if dm.seq > (turn.sent_seq or turn.after_seq or 0):
                 _add_reply(changes, turn, dm, dm.envelope)
                 turns.save(changes.tx, turn)
-                return Sorting.RECORDED
+                return ReplyMatch.RECORDED
         elif dm.seq > turn.unmarked_seq:
             turn.unmarked_seq = dm.seq
             turns.save(changes.tx, turn)
     if tied and tied.mark is None and dm.sender in tied.asked and not has_marks:
         _add_reply(changes, tied, dm, dm.envelope)
         turns.save(changes.tx, tied)
-        return Sorting.RECORDED
-    return Sorting.NOT_A_REPLY
+        return ReplyMatch.RECORDED
+    return ReplyMatch.NOT_A_REPLY
 
 
 # Other peers' DMs.
 
 
-def _sort_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> Sorting:
+def _sort_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> ReplyMatch:
     if _stored_at(changes, turn, dm) is not None:
-        return Sorting.RECORDED
+        return ReplyMatch.RECORDED
     if turn.finished and dm.seq > (turn.result_seq or 0):
-        return Sorting.NOT_A_REPLY
+        return ReplyMatch.NOT_A_REPLY
     is_first_holder = turn.is_task and turn.peer is None and turn.attempts > 0
     if not (is_first_holder or _was_asked(turn, dm, view)):
         if view.inbox is None or not _claims_to_be_namesake(turn, dm):
-            return Sorting.NOT_A_REPLY
+            return ReplyMatch.NOT_A_REPLY
         if view.peers.namesake(str(turn.peer), str(turn.peer_name)) != dm.sender:
             is_early = dm.deliveries < _TRIES_FOR_ROSTER
-            return Sorting.TRY_LATER if is_early else Sorting.NOT_A_REPLY
+            return ReplyMatch.TRY_LATER if is_early else ReplyMatch.NOT_A_REPLY
     envelope = marks.hide(dm.envelope)
     _note_answerer(changes, view, dm, turn, is_agent=False)
     seq = _add_reply(changes, turn, dm, envelope)
@@ -169,7 +169,7 @@ def _sort_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -
         turns.save(changes.tx, turn)
     else:
         conclude(changes, view, turn, seq, envelope)
-    return Sorting.RECORDED
+    return ReplyMatch.RECORDED
 
 
 def _claims_to_be_namesake(turn: TurnRecord, dm: Dm) -> bool:

@@ -176,7 +176,9 @@ def observe(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
         if turn.sender["id"] != view.sender["id"] or turn.inbox not in (None, view.inbox):
             turn.stranded_since = turn.stranded_since or now
         elif now - (turn.stranded_since or math.inf) > _STRANDED_AFTER / 3:
-            turn.stranded_since = None  # Not at once, or two processes would take turns writing.
+            # Clear it only after a while. Otherwise two processes with different addresses would
+            # set it and clear it on every pass.
+            turn.stranded_since = None
     if before != (turn.to_agent, turn.missing_since, turn.stranded_since):
         turns.save(changes.tx, turn)
 

@@ -161,7 +161,7 @@ def _agree(
         raise CredentialError(f"the credential is unusable: its {error}") from None
 
 
-def check_successor(identity: Identity, credential: Credential, space: Space) -> None:
+def check_renewal(identity: Identity, credential: Credential, space: Space) -> None:
     """Raise unless a renewed credential is for the same key, principal, lifecycle and role."""
     key = identity.connection_id if credential.key else None
     same = IdentityOptions(

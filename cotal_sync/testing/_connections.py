@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from cotal_sync._nats.client import Login, Server, Socket
+from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
@@ -29,8 +29,8 @@ class Dialer(NamedTuple):
     """The opener of connections to one broker, with one login."""
 
     url: str
-    login: Login
-    #: The other nodes of its cluster, which are tried in turn if it is down.
+    login: BrokerLogin
+    #: The other nodes of its cluster, which are tried in order if it is down.
     others: tuple[str, ...] = ()
 
     @contextlib.asynccontextmanager

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Connection, Reply
+from cotal_sync._nats.connection import Connection, Response
 from cotal_sync._nats.jetstream import Json
 from cotal_sync._wire.names import Space
 from cotal_sync.errors import CotalError
@@ -93,9 +93,9 @@ async def store(
     conn.check_open()
     # No timeout is needed: a silent broker misses its pings, and the connection then closes and
     # fails this request.
-    answer: asyncio.Future[Reply | CotalError] = asyncio.get_running_loop().create_future()
+    answer: asyncio.Future[Response | CotalError] = asyncio.get_running_loop().create_future()
 
-    def on_reply(outcome: Reply | CotalError) -> None:
+    def on_reply(outcome: Response | CotalError) -> None:
         if not answer.done():
             answer.set_result(outcome)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from cotal_sync._nats.client import Login
+from cotal_sync._nats.client import BrokerLogin
 from cotal_sync._nats.tls import Tls
 from cotal_sync._notebook.shell import CellRun, current_cell
 from cotal_sync._wire import activity, jsontext, names, registry
@@ -463,11 +463,12 @@ class LocalMesh:
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE
         if creds is None:
-            return Dialer(self.url, Login("local-mesh", Tls(tls), **self._secrets))  # type: ignore[arg-type]
+            return Dialer(self.url, BrokerLogin("local-mesh", Tls(tls), **self._secrets))  # type: ignore[arg-type]
         credential = parse_creds(creds)
         assert credential.key
         return Dialer(
-            self.url, Login("local-mesh", Tls(tls), jwt=credential.jwt, sign=credential.key.sign)
+            self.url,
+            BrokerLogin("local-mesh", Tls(tls), jwt=credential.jwt, sign=credential.key.sign),
         )
 
 

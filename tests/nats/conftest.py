@@ -1,6 +1,6 @@
 import pytest
 
-from cotal_sync._nats.client import Login, Server
+from cotal_sync._nats.client import BrokerLogin, Server
 from cotal_sync._nats.tls import Tls
 from cotal_sync.testing._broker import free_port
 from tests.support import PATIENCE
@@ -28,4 +28,4 @@ def listener(request, make_mesh, certificates):
     url = f"{scheme}://127.0.0.1:{port if 'websocket' in config else mesh.port}"
     tls = Tls(secure and certificates.context)
     tls.handshake_first = request.param == "tls-first"  # As at a reconnect, which need not guess.
-    return mesh, Server(url), Login("a", tls, token="s3cret")
+    return mesh, Server(url), BrokerLogin("a", tls, token="s3cret")

@@ -5,18 +5,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Reply
+from cotal_sync._nats.connection import Response
 from cotal_sync.errors import BrokerError
 
 
 @pytest.mark.parametrize(
     ("reply", "err_code", "passing"),
     [
-        (Reply(b"NATS/1.0 503\r\n\r\n", b""), 503, True),
-        (Reply(b"", b'{"error":{"err_code":10008,"description":"busy"}}'), 10008, True),
-        (Reply(b"", b'{"error":{"err_code":10059,"description":"gone"}}'), 10059, False),
-        (Reply(b"NATS/1.0\r\nStatus: 503\r\n\r\n", b""), None, False),
-        (Reply(b"", b"[" * 5000), None, False),
+        (Response(b"NATS/1.0 503\r\n\r\n", b""), 503, True),
+        (Response(b"", b'{"error":{"err_code":10008,"description":"busy"}}'), 10008, True),
+        (Response(b"", b'{"error":{"err_code":10059,"description":"gone"}}'), 10059, False),
+        (Response(b"NATS/1.0\r\nStatus: 503\r\n\r\n", b""), None, False),
+        (Response(b"", b"[" * 5000), None, False),
     ],
     ids=["no responders", "unavailable", "not found", "a header named Status", "deep"],
 )
@@ -29,7 +29,7 @@ def test_a_refusal_keeps_its_code(reply, err_code, passing):
 @given(st.binary(), st.binary() | st.sampled_from([b"{}", b'{"error":{}}', b'{"error":1}']))
 def test_any_reply_gives_an_object_or_our_error(headers, body):
     try:
-        assert type(jetstream.read_answer("s", Reply(headers, body))) is dict
+        assert type(jetstream.read_answer("s", Response(headers, body))) is dict
     except BrokerError as error:
         assert str(error).isprintable()
 

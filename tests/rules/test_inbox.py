@@ -3,7 +3,7 @@
 import pytest
 
 from cotal_sync._rules.asking import Match, Sibling
-from cotal_sync._rules.inbox import Facts, Outcome, classify
+from cotal_sync._rules.inbox import Action, Facts, classify
 from cotal_sync._wire import extensions
 
 SIBLING = Sibling("a" * 12, 0)
@@ -42,8 +42,8 @@ CASES = [
 def test_the_outcome(kind, facts, outcome):
     dm = {"from": {"id": "local.me"}, "to": "local.me", "parts": [{"kind": kind}]}
     usual = {"match": Match.ORDINARY, "has_reader": True, "is_behind": False}
-    assert classify(dm, Facts(**usual | facts)) is Outcome[outcome]
+    assert classify(dm, Facts(**usual | facts)) is Action[outcome]
 
 
 def test_every_outcome_has_a_case():
-    assert {outcome for _, _, outcome in CASES} == set(Outcome.__members__)
+    assert {outcome for _, _, outcome in CASES} == set(Action.__members__)

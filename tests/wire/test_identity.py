@@ -7,7 +7,7 @@ from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import (
     Identity,
     IdentityOptions,
-    check_successor,
+    check_renewal,
     describe_grants,
     identify,
 )
@@ -70,9 +70,9 @@ def test_creds_for_another_space_name_both():
 def test_a_renewal_may_change_channel_rights_but_not_who_holds_them(change):
     identity = identify(IdentityOptions(), STATIC, MAIN)
     same = RIGHTS | {"key": AGENT.key}
-    check_successor(identity, parse_creds(Creds(**same).text), MAIN)
+    check_renewal(identity, parse_creds(Creds(**same).text), MAIN)
     with pytest.raises(CredentialError, match="no renewal"):
-        check_successor(identity, parse_creds(Creds(**same | change).text), MAIN)
+        check_renewal(identity, parse_creds(Creds(**same | change).text), MAIN)
 
 
 def test_only_a_fixed_actor_and_lifecycle_make_an_open_inbox_inheritable():

@@ -31,7 +31,7 @@ from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._rules.retrying import OTHER_ATTEMPTS
-from cotal_sync._rules.store_queue import POSTS, Exchange, QueuedMessage
+from cotal_sync._rules.store_queue import POSTS, QueuedMessage, QueueRequest
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import covers
@@ -548,7 +548,7 @@ class ChannelDispatcher(RetryingDispatcher):
 
         self.queue.put(_row_of(envelope, lease), 0, on_done)
 
-    def _wanted(self) -> Exchange | None:
+    def _wanted(self) -> QueueRequest | None:
         lifecycle = self._ctx.lifecycle
         if lifecycle.draining or not lifecycle.peer or self._predecessor or self.is_replaced:
             return None
@@ -560,7 +560,7 @@ class ChannelDispatcher(RetryingDispatcher):
         room = min(MAX_CLAIMED, self._room_for_copies() + self.queue.uncommitted)
         if len(self._leases.held) > _FAR_BEHIND + _MAX_RETRYING:
             room = 0
-        return Exchange(POSTS, room=max(0, room), room_for_retries=retries)
+        return QueueRequest(POSTS, room=max(0, room), room_for_retries=retries)
 
     def _fetch_copies(self) -> None:
         """Ask the broker and the store for as many durable copies as there is room for."""

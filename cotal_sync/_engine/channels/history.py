@@ -57,7 +57,7 @@ class Row(NamedTuple):
     bad_before: int
 
 
-class Page:
+class HistoryPage:
     """The newest good rows of a history read, of those that were stored at ``since`` or later.
 
     With ``sender_name``, it holds only the posts that were made under that folded name.
@@ -149,7 +149,9 @@ class HistoryReader:
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
 
-    async def query(self, channel: str, limit: int, since: float, sender: Route | None) -> Page:
+    async def query(
+        self, channel: str, limit: int, since: float, sender: Route | None
+    ) -> HistoryPage:
         """A page for ``channel_history``. ``since`` is epoch seconds by our clock, or 0."""
         try:
             return await self._ctx.connections.retrying(
@@ -167,7 +169,7 @@ class HistoryReader:
 
     async def _query(
         self, conn: Connection, channel: str, limit: int, since: float, sender: Route | None
-    ) -> Page:
+    ) -> HistoryPage:
         asked = time.time()
         info = await self.describe(conn)
         broker_now = jetstream.read_time(info["ts"])
@@ -182,15 +184,17 @@ class HistoryReader:
             # Every grant for a channel's filter also covers this narrower one.
             subject = self._ctx.space.delivery_subject("channel", sender.target, channel)
 
-        def new_page() -> Page:
+        def new_page() -> HistoryPage:
             start = since + skew if since else 0
-            return Page(limit, max_bytes=_PAGE_BYTES, since=start, strict=True, sender_name=name)
+            return HistoryPage(
+                limit, max_bytes=_PAGE_BYTES, since=start, strict=True, sender_name=name
+            )
 
         return await self.read_newest(conn, subject, info, new_page)
 
     async def read_newest(
-        self, conn: Connection, subject: str, info: Json, new_page: Callable[[], Page]
-    ) -> Page:
+        self, conn: Connection, subject: str, info: Json, new_page: Callable[[], HistoryPage]
+    ) -> HistoryPage:
         """Read ever longer tails of the stream that ``info`` describes, until one fills a page."""
         first = max(1, info["state"]["first_seq"])
         page = new_page()
@@ -203,9 +207,9 @@ class HistoryReader:
             span *= 4 if page.last_seq else 16
             page = new_page()
 
-    async def read_next(self, conn: Connection, subject: str, info: Json, seq: int) -> Page:
+    async def read_next(self, conn: Connection, subject: str, info: Json, seq: int) -> HistoryPage:
         """The rows that follow ``seq``: as many as are quick to read and cheap to hold."""
-        page = Page()
+        page = HistoryPage()
 
         def is_full() -> bool:
             return len(page.rows) >= _BATCH or page.bytes_read >= _MOST_PULL_BYTES
@@ -218,9 +222,9 @@ class HistoryReader:
         subject: str,
         info: Json,
         start: Json,
-        page: Page,
+        page: HistoryPage,
         is_full: Callable[[], bool] = lambda: False,
-    ) -> Page:
+    ) -> HistoryPage:
         """Read into ``page`` from ``start`` up to the present, or until it ``is_full``.
 
         The present is no earlier than the end of the stream that ``info`` describes.
@@ -321,7 +325,7 @@ class HistoryReader:
         self,
         conn: Connection,
         consumer: Json,
-        page: Page,
+        page: HistoryPage,
         is_full: Callable[[], bool],
         through: int,
     ) -> bool:
@@ -336,7 +340,7 @@ class HistoryReader:
         return done
 
     async def _fill(
-        self, conn: Connection, consumer: Json, page: Page, is_full: Callable[[], bool]
+        self, conn: Connection, consumer: Json, page: HistoryPage, is_full: Callable[[], bool]
     ) -> bool:
         """Pull the rows into ``page``. Returns False if the consumer or any row was lost."""
         pending = consumer["num_pending"]

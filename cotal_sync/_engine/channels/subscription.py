@@ -24,7 +24,7 @@ from typing import NamedTuple
 from cotal_sync._engine.channels import history
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.held_posts import HeldPosts
-from cotal_sync._engine.channels.history import HistoryReader, Page
+from cotal_sync._engine.channels.history import HistoryPage, HistoryReader
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
@@ -292,8 +292,8 @@ class ChannelSubscription:
             await self._posts.make_room()
         return len(rows)
 
-    async def _read_replay(self, conn: Connection, policy: Policy, info: Json) -> Page:
-        new_page = partial(Page, MAX_QUEUED, max_bytes=MAX_QUEUED_BYTES)
+    async def _read_replay(self, conn: Connection, policy: Policy, info: Json) -> HistoryPage:
+        new_page = partial(HistoryPage, MAX_QUEUED, max_bytes=MAX_QUEUED_BYTES)
         if policy.replay_window is None:
             return await self._history.read_newest(conn, self._subject, info, new_page)
         start = history.from_time(jetstream.read_time(info["ts"]) - policy.replay_window)
@@ -374,7 +374,7 @@ class ChannelSubscription:
     def _has_seen(self, envelope: Json) -> bool:
         return dedupe_key(envelope) in self._held or self._posts.knows(envelope)
 
-    def _of_others(self, page: Page) -> list[history.Row]:
+    def _of_others(self, page: HistoryPage) -> list[history.Row]:
         return [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
 
     def _is_before_join(self, row: history.Row) -> bool:

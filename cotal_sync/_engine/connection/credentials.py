@@ -10,12 +10,12 @@ from collections.abc import Callable
 from functools import partial
 
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.client import Login
+from cotal_sync._nats.client import BrokerLogin
 from cotal_sync._nats.scope import Condition, with_timeout
 from cotal_sync._nats.tls import Tls
 from cotal_sync._rules import backoff
 from cotal_sync._wire.credentials import Credential
-from cotal_sync._wire.identity import check_successor
+from cotal_sync._wire.identity import check_renewal
 from cotal_sync.errors import CotalError, CredentialError, CredentialExpiredError
 
 Source = Callable[[], Credential]
@@ -94,11 +94,11 @@ class CredentialRefresher:
             raise expired_error(current, why)
         return current
 
-    def login(self, credential: Credential | None) -> Login:
+    def login(self, credential: Credential | None) -> BrokerLogin:
         connect_options = self._ctx.settings.connect_options
         name = f"cotal:{self._ctx.settings.name}"
         if credential is None:
-            return Login(
+            return BrokerLogin(
                 name,
                 self._tls,
                 connect_options.user,
@@ -111,7 +111,7 @@ class CredentialRefresher:
             token = credential.jwt
         signer = connect_options.sentinel or credential
         sign = signer.key.sign if signer.key else None
-        return Login(name, self._tls, token=token, jwt=signer.jwt, sign=sign)
+        return BrokerLogin(name, self._tls, token=token, jwt=signer.jwt, sign=sign)
 
     def accepted(self, credential: Credential | None) -> None:
         self._was_refused = False
@@ -229,7 +229,7 @@ class CredentialRefresher:
     def _take(self, fetched: Credential) -> None:
         """Renew with a credential that has our identity. Any other needs a new session."""
         try:
-            check_successor(self._ctx.identity, fetched, self._ctx.space)
+            check_renewal(self._ctx.identity, fetched, self._ctx.space)
         except CredentialError:
             if not (fetched.key and (adopt := self._ctx.adopt)):
                 raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cotal_sync._engine.connection.credentials import CredentialRefresher
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.client import Login, Server, Socket
+from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._nats.connection import Connection
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.links import check_broker
@@ -67,7 +67,7 @@ class Dialer:
                 return await self._log_in(self._refresher.unexpired(), budget)
         raise best_error
 
-    async def _open(self, server: Server, login: Login, timeout: float) -> Connection:
+    async def _open(self, server: Server, login: BrokerLogin, timeout: float) -> Connection:
         socket = Socket(server, login)
         await socket.open(timeout)
         try:

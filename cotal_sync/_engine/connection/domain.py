@@ -7,7 +7,7 @@ import asyncio
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, Reply
+from cotal_sync._nats.connection import Connection, Response
 from cotal_sync.errors import BrokerError, CotalError
 
 _PROBE_WAIT = 2.0
@@ -54,11 +54,11 @@ async def _is_here(ctx: Context, conn: Connection) -> bool:
 
 async def _is_stored_somewhere(ctx: Context, conn: Connection) -> bool:
     """Whether any domain has the space. Messages cross a leaf connection, and API calls do not."""
-    answer: asyncio.Future[Reply | CotalError] = asyncio.get_running_loop().create_future()
+    answer: asyncio.Future[Response | CotalError] = asyncio.get_running_loop().create_future()
     inbox = conn.send(f"{ctx.space.root}.dlv.probe", b"", _NEVER_STORED, answer.set_result)
     try:
         await asyncio.wait([answer], timeout=_PROBE_WAIT)
     finally:
         conn.forget(inbox)
     conn.check_open()
-    return answer.done() and isinstance(reply := answer.result(), Reply) and bool(reply.body)
+    return answer.done() and isinstance(reply := answer.result(), Response) and bool(reply.body)

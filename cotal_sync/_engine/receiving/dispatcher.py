@@ -28,7 +28,7 @@ from cotal_sync._engine.receiving.window import AckWindow
 from cotal_sync._nats.connection import Connection
 from cotal_sync._rules.backoff import fair_retry_delay
 from cotal_sync._rules.receiving import RecentIds
-from cotal_sync._rules.store_queue import ENDED_TURNS, Exchange, QueuedMessage
+from cotal_sync._rules.store_queue import ENDED_TURNS, QueuedMessage, QueueRequest
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.jsontext import Json
@@ -60,7 +60,7 @@ class RetryingDispatcher(Dispatcher):
         return self.set_aside.saving or self.queue.busy
 
     @abc.abstractmethod
-    def _wanted(self) -> Exchange | None:
+    def _wanted(self) -> QueueRequest | None:
         """What to claim from the store's queue, or None if nothing here reads it."""
 
     @abc.abstractmethod
@@ -127,11 +127,13 @@ class TurnDispatcher(RetryingDispatcher):
         if self._wanted():
             self.queue.exchange_soon()
 
-    def _wanted(self) -> Exchange | None:
+    def _wanted(self) -> QueueRequest | None:
         if self.pool is None or self._ctx.lifecycle.draining:
             return None
         room = min(MAX_CLAIMED, max(0, self.pool.room() + len(self.queue.retries)))
-        return Exchange(ENDED_TURNS, room=room, room_for_retries=self._room_for_retries(self.pool))
+        return QueueRequest(
+            ENDED_TURNS, room=room, room_for_retries=self._room_for_retries(self.pool)
+        )
 
     def _on_claimed(self, lease: StoredLease) -> None:
         row = lease.row

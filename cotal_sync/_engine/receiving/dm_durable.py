@@ -20,7 +20,7 @@ _LASTING_THRESHOLD = 24 * 3600.0
 #: A consumer that nobody reads. It starts after every DM that an evicted inbox has had.
 _EVICTION_MARK = "cotal_sync_evicted"
 #: The key, in a private inbox's metadata, of the name whose next run inherits its DMs.
-_HEIR = "cotal-sync.heir"
+_NEXT_RUN_NAME = "cotal-sync.heir"
 
 
 class DmDurable:
@@ -40,7 +40,7 @@ class DmDurable:
         self.may_lag = False
         self._last_delivery = 0
         #: Whether this private inbox outlives a crash, for the next run with this name to inherit.
-        self.is_bequeathed = False
+        self.stays_for_next_run = False
         self.stream_created = self._position.stream_created
         self._info_subject = subjects.consumer_info(self.stream, self.name)
 
@@ -49,7 +49,7 @@ class DmDurable:
             info = await self._find_provisioned(conn)
         else:
             info = await self._find_or_create(conn)
-            if self.is_bequeathed and _HEIR not in info["config"].get("metadata", {}):
+            if self.stays_for_next_run and _NEXT_RUN_NAME not in info["config"].get("metadata", {}):
                 config = info["config"] | self._lifetime()
                 subject = subjects.consumer_create(self.stream, self.name, config["filter_subject"])
                 info = await jetstream.api(
@@ -90,10 +90,10 @@ class DmDurable:
         return int(last["seq"]) if last else 0
 
     async def delete_if_private(self, conn: Connection, *, has_unhandled: bool) -> None:
-        """A bequeathed inbox that still has DMs stays for the next run."""
+        """An inbox with ``stays_for_next_run`` is not deleted while it has DMs."""
         if not (self._ctx.identity.private and self.exists):
             return
-        if self.is_bequeathed:
+        if self.stays_for_next_run:
             info = await jetstream.find(conn, self._info_subject)
             if has_unhandled or (info and info["num_pending"]):
                 return
@@ -234,12 +234,12 @@ class DmDurable:
     def _lifetime(self) -> Json:
         """The part of the consumer's config that says what becomes of it when its reader goes."""
         config: Json = {"inactive_threshold": streams.nanos(self._inactive_threshold())}
-        if self.is_bequeathed:
-            config["metadata"] = {_HEIR: actor_for(self._ctx.settings.name)}
+        if self.stays_for_next_run:
+            config["metadata"] = {_NEXT_RUN_NAME: actor_for(self._ctx.settings.name)}
         return config
 
     def _inactive_threshold(self) -> float:
-        is_brief = self._ctx.identity.private and not self.is_bequeathed
+        is_brief = self._ctx.identity.private and not self.stays_for_next_run
         default = _PRIVATE_THRESHOLD if is_brief else _LASTING_THRESHOLD
         return self._ctx.settings.inactive_threshold or default
 
@@ -262,10 +262,10 @@ def redeliver(
             conn.publish(subjects.ack(stream, name, seq, delivery), b"-NAK")
 
 
-def bequeathed_by(info: Json, name: str) -> str | None:
+def previous_owner(info: Json, name: str) -> str | None:
     """The address of the inbox that ``info`` describes, if a run with this name may inherit it."""
     config = info["config"]
-    if config.get("metadata", {}).get(_HEIR) != actor_for(name):
+    if config.get("metadata", {}).get(_NEXT_RUN_NAME) != actor_for(name):
         return None
     return ".".join(config.get("filter_subject", "").split(".")[-3:-1])
 

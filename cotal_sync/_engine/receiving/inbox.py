@@ -17,7 +17,7 @@ from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessag
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
-from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue, Sorting
+from cotal_sync._engine.receiving.reply_queue import Dm, ReplyMatch, ReplyQueue
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
 from cotal_sync._engine.receiving.unread import DmReturner, inherit_inboxes
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
@@ -27,9 +27,9 @@ from cotal_sync._nats.jetstream import is_transient
 from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import Match, Sibling
-from cotal_sync._rules.inbox import SLOW_ASK, Facts, Outcome, classify
+from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, classify
 from cotal_sync._rules.receiving import RecentIds
-from cotal_sync._rules.store_queue import INBOX, Exchange
+from cotal_sync._rules.store_queue import INBOX, QueueRequest
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.envelopes import open_envelope
@@ -265,7 +265,7 @@ class Inbox(DurableDispatcher):
         if ctx.authed or self._inheriting or not ctx.features.register_presence:
             return
         if ctx.identity.actor == ctx.identity.connection_id:  # The address is random.
-            self.durable.is_bequeathed = True
+            self.durable.stays_for_next_run = True
             self._checkup.after(0)
         inheriting = inherit_inboxes(ctx, self._roster, self.queue)
         self._inheriting = ctx.scope.spawn(inheriting)
@@ -329,33 +329,33 @@ class Inbox(DurableDispatcher):
         outcome = classify(inbound.envelope, facts)
         if match is not Match.ORDINARY and outcome in _FOR_APPLICATION:
             self._count_late(inbound)
-        if outcome is Outcome.DELIVER:
+        if outcome is Action.DELIVER:
             if not self._give(inbound):  # The receive() gave up just now.
                 self._offer(inbound)
-        elif outcome is Outcome.ANSWER:
+        elif outcome is Action.ANSWER:
             assert isinstance(match, Ask)
             self._answer(match, inbound)
-        elif outcome is Outcome.CHECK_NOTICE:
+        elif outcome is Action.CHECK_NOTICE:
             self._ctx.scope.spawn(self._check_notice(inbound))
-        elif outcome is Outcome.RECORD:
+        elif outcome is Action.RECORD:
             metadata = lease_of(inbound).metadata
             dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
             self.reply_queue.add(dm, partial(self._on_sorted, inbound, match))
-        elif outcome is Outcome.DROP:
+        elif outcome is Action.DROP:
             self._done(inbound)
-        elif outcome is Outcome.EMIT_LATE:
+        elif outcome is Action.EMIT_LATE:
             self._done(inbound)
             self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
-        elif outcome is Outcome.PASS_TO_SIBLING:
+        elif outcome is Action.PASS_TO_SIBLING:
             deliveries = lease_of(inbound).metadata.deliveries
             self._pass_on(inbound, asking.sibling_delay(facts.age, deliveries))
-        elif outcome is Outcome.STORE_FOR_SIBLING:
+        elif outcome is Action.STORE_FOR_SIBLING:
             assert isinstance(match, Sibling)
             ask_ends_in = match.deadline / 1000 - self.window.broker_time()
             self._store(inbound, match.asker, min(120, ask_ends_in))
-        elif outcome is Outcome.PARK:
+        elif outcome is Action.PARK:
             self._park(inbound)
-        elif outcome is Outcome.HAND_BACK:
+        elif outcome is Action.HAND_BACK:
             self._hand_back_unread(inbound, facts.age)
         else:
             self._store(inbound)
@@ -400,7 +400,7 @@ class Inbox(DurableDispatcher):
         return facts
 
     def _on_sorted(
-        self, inbound: InboundMessage, match: Ask | Match | Sibling, sorting: Sorting
+        self, inbound: InboundMessage, match: Ask | Match | Sibling, sorting: ReplyMatch
     ) -> None:
         """The turns have said whether a DM is one of their replies."""
         lease = lease_of(inbound)
@@ -408,17 +408,19 @@ class Inbox(DurableDispatcher):
         scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
         # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
         may_be_wanted = self._ctx.authed and bool(lease.reply)
-        if sorting is Sorting.FOREIGN and self._is_shared:
+        if sorting is ReplyMatch.FOREIGN and self._is_shared:
             self._note_store(scope)
-        if sorting is Sorting.RECORDED or (sorting is Sorting.FOREIGN and not self._ctx.authed):
+        if sorting is ReplyMatch.RECORDED or (
+            sorting is ReplyMatch.FOREIGN and not self._ctx.authed
+        ):
             self._done(inbound)
         elif self._stopping:
             self._hand_back(inbound)
-        elif sorting is Sorting.TRY_LATER:
+        elif sorting is ReplyMatch.TRY_LATER:
             self._pass_on(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
         elif may_be_wanted and (
-            (sorting is Sorting.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
-            or (sorting is Sorting.FOREIGN and not (age > _FOREIGN_WAIT and self._is_crowded()))
+            (sorting is ReplyMatch.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
+            or (sorting is ReplyMatch.FOREIGN and not (age > _FOREIGN_WAIT and self._is_crowded()))
         ):
             self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
         elif scope and "replyTo" in inbound.envelope:
@@ -563,16 +565,18 @@ class Inbox(DurableDispatcher):
         self._recall_unread()
         self.want_replies()
 
-    def _wanted(self) -> Exchange | None:
+    def _wanted(self) -> QueueRequest | None:
         name = self.queue.name
         if not self._may_have_stored:
             return None
         if self._stopping:
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
-            return None if self._is_shared else Exchange(name, room_for_retries=256, early=True)
+            return None if self._is_shared else QueueRequest(name, room_for_retries=256, early=True)
         asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
         fingerprints = [self._ctx.settings.store_fingerprint, *self._fingerprints_met]
-        request = Exchange(name, asker=asker, fingerprints=fingerprints if self._is_shared else ())
+        request = QueueRequest(
+            name, asker=asker, fingerprints=fingerprints if self._is_shared else ()
+        )
         has_found_store = self.queue.state is not None and self.queue.state.scope is not None
         if self.pool:
             room, retries = self._room(), self._room_for_retries(self.pool)
@@ -705,9 +709,9 @@ class Inbox(DurableDispatcher):
 
 #: The outcomes in which a DM is meant for the application, at once or later.
 _FOR_APPLICATION = (
-    Outcome.DELIVER,
-    Outcome.EMIT_LATE,
-    Outcome.PARK,
-    Outcome.HAND_BACK,
-    Outcome.STORE,
+    Action.DELIVER,
+    Action.EMIT_LATE,
+    Action.PARK,
+    Action.HAND_BACK,
+    Action.STORE,
 )

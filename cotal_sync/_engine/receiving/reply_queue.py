@@ -1,4 +1,4 @@
-"""The DMs that may be replies in a turn, on their way to the store that can tell."""
+"""The DMs that may be replies in a turn. They wait here until the store has been asked."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from cotal_sync._rules import asking
 from cotal_sync._wire.jsontext import Json
 
 
-class Sorting(enum.Enum):
-    """What the store made of a DM."""
+class ReplyMatch(enum.Enum):
+    """Whether a DM has been matched to a turn in the store, and if not, why not."""
 
     #: It has been committed to its turn.
     RECORDED = enum.auto()
@@ -43,7 +43,7 @@ class ReplyQueue:
     def __init__(self, agents: AgentTracker, chat_tag: str) -> None:
         self._agents = agents
         self.chat_tag = chat_tag
-        self.waiting: list[tuple[Dm, Callable[[Sorting], None]]] = []
+        self.waiting: list[tuple[Dm, Callable[[ReplyMatch], None]]] = []
         self.on_added: Callable[[], None] = lambda: None
         #: The agents that have a question of ours, whether or not the roster still shows them.
         self.agents_asked: frozenset[str] = frozenset()
@@ -59,12 +59,12 @@ class ReplyQueue:
             or asking.names_turn(envelope, self.chat_tag)
         )
 
-    def add(self, dm: Dm, on_sorted: Callable[[Sorting], None]) -> None:
+    def add(self, dm: Dm, on_sorted: Callable[[ReplyMatch], None]) -> None:
         self.waiting.append((dm, on_sorted))
         self._senders.add(dm.sender)
         self.on_added()
 
-    def settle(self, outcomes: list[Sorting]) -> None:
+    def settle(self, outcomes: list[ReplyMatch]) -> None:
         """Take the first DMs off the queue, one for each outcome."""
         batch = self.waiting[: len(outcomes)]
         del self.waiting[: len(outcomes)]

@@ -12,7 +12,7 @@ from cotal_sync._engine.context import Context
 from cotal_sync._engine.receiving.consumer import Lease, Leases
 from cotal_sync._nats.connection import Metadata
 from cotal_sync._nats.scope import Timer, poll
-from cotal_sync._rules.store_queue import CLAIM, Exchange, Exchanged, QueuedMessage
+from cotal_sync._rules.store_queue import CLAIM, QueuedMessage, QueueRequest, QueueResponse
 from cotal_sync.errors import CotalError
 
 #: The most rows that one transaction claims of new messages, and again of retries.
@@ -47,7 +47,7 @@ class StoreQueue:
         name: str,
         leases: Leases,
         interval: float,
-        wanted: Callable[[], Exchange | None],
+        wanted: Callable[[], QueueRequest | None],
         on_claimed: Callable[[StoredLease], None],
     ) -> None:
         self._ctx = ctx
@@ -71,7 +71,7 @@ class StoreQueue:
         #: Whether the queue may hold new messages that are due. They are older than the broker's.
         self.waiting = False
         #: The store's last answer, or None before it has been asked.
-        self.state: Exchanged | None = None
+        self.state: QueueResponse | None = None
         self._task: asyncio.Task[None] | None = None
         self._again = False
         self._next_look = math.inf
@@ -166,7 +166,7 @@ class StoreQueue:
         renewed = [lease for lease in self._claims() if lease.expires_at - began < seconds * 2 / 3]
         puts, settled = list(self._puts), list(self._settled)
         handed_back = [(row, delay) for row, delay in settled if delay is not None]
-        request = (self._wanted() or Exchange(self.name))._replace(
+        request = (self._wanted() or QueueRequest(self.name))._replace(
             put=[(row, delay) for row, delay, _ in puts],
             remove=[row.number for row, delay in settled if delay is None],
             postpone=handed_back + [(lease.row, seconds) for lease in renewed],
@@ -203,7 +203,7 @@ class StoreQueue:
         self._failed_at = monotonic()
         self._again = False
         self.waiting = False
-        self.state = self.state or Exchanged()
+        self.state = self.state or QueueResponse()
         puts, self._puts = self._puts, []
         self.uncommitted_bytes = 0
         for _, _, on_done in puts:

@@ -18,7 +18,7 @@ from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, best_effort, poll
 from cotal_sync._rules.backoff import retry_delay
-from cotal_sync._rules.store_queue import Exchange
+from cotal_sync._rules.store_queue import QueueRequest
 from cotal_sync._wire import daemon, streams
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import js_length
@@ -102,16 +102,16 @@ class TaskDispatcher(DurableDispatcher):
             return self.pool.handler.threads - len(self.pool.attempts) + len(self.queue.retries)
         return len(self._receives.waiting)
 
-    def _wanted(self) -> Exchange | None:
+    def _wanted(self) -> QueueRequest | None:
         if self._stopping or self._ctx.identity.role is None or not self._ctx.lifecycle.peer:
             return None
         if self.pool:
             room = self._room_for_retries(self.pool)
             if self.window.backlog:  # New tasks come one for each thread, so retries must too.
                 room = min(room, max(0, self.pool.handler.threads - len(self.queue.retries)))
-            return Exchange(self.queue.name, room_for_retries=room)
+            return QueueRequest(self.queue.name, room_for_retries=room)
         waiting = len(self._receives.waiting)
-        return Exchange(self.queue.name, room_for_retries=waiting) if waiting else None
+        return QueueRequest(self.queue.name, room_for_retries=waiting) if waiting else None
 
     def stop(self) -> None:
         super().stop()

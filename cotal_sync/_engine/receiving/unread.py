@@ -23,7 +23,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules.inbox import PROBE_LIFETIME
 from cotal_sync._rules.roster import is_live
-from cotal_sync._rules.store_queue import INBOX, Exchange, Exchanged
+from cotal_sync._rules.store_queue import INBOX, QueueRequest, QueueResponse
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.envelopes import EnvelopeEncoder, id_header, open_envelope, seal
 from cotal_sync._wire.jsontext import Json
@@ -84,7 +84,7 @@ class DmReturner:
         if self._task is None or keep:
             return
         await asyncio.wait([self._task])
-        state = await self._exchange(Exchange(INBOX))
+        state = await self._exchange(QueueRequest(INBOX))
         while state.more and not state.has_reader:
             state = await self._send_back(MAX_CLAIMED)
 
@@ -94,7 +94,7 @@ class DmReturner:
             wait = _LOOK_EVERY
             with contextlib.suppress(CotalError):  # The store and the consumer report their own.
                 info = await self._consumer.check(self._ctx.connections.connected())
-                state = await self._exchange(Exchange(INBOX))
+                state = await self._exchange(QueueRequest(INBOX))
                 if not state.more:
                     return
                 if info["ack_floor"]["stream_seq"] >= probe_seq:
@@ -109,8 +109,8 @@ class DmReturner:
                     probe_seq = await send_to_self(self._ctx, probe)
                     probed_at = monotonic()
 
-    async def _send_back(self, count: int) -> Exchanged:
-        state = await self._exchange(Exchange(INBOX, room=count))
+    async def _send_back(self, count: int) -> QueueResponse:
+        state = await self._exchange(QueueRequest(INBOX, room=count))
         rows = state.claimed
         parts = [extensions.returned_part(row.envelope, state.scope) for row in rows]
         sends = [send_to_self(self._ctx, part) for part in parts]
@@ -122,9 +122,9 @@ class DmReturner:
             self._ctx.warn_sparingly(
                 "inbox-crowded", f"{message}; give their reader the same store="
             )
-        return await self._exchange(Exchange(INBOX, remove=list(sent), postpone=refused))
+        return await self._exchange(QueueRequest(INBOX, remove=list(sent), postpone=refused))
 
-    async def _exchange(self, request: Exchange) -> Exchanged:
+    async def _exchange(self, request: QueueRequest) -> QueueResponse:
         host = self._ctx.host
         return await host.offload(partial(host.store.exchange, request))
 
@@ -142,7 +142,7 @@ async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) 
         await asyncio.sleep(_LOOK_EVERY)
         with contextlib.suppress(CotalError):
             found = await jetstream.list_consumers(ctx.connections.connected(), stream)
-    owners = {info["name"]: dm_durable.bequeathed_by(info, ctx.settings.name) for info in found}
+    owners = {info["name"]: dm_durable.previous_owner(info, ctx.settings.name) for info in found}
     await asyncio.gather(
         *(
             _LeftInbox(ctx, stream, name).inherit(owner, roster, queue)
@@ -175,7 +175,7 @@ class _LeftInbox:
         consumer = self._consumer
         info = await self.find(conn)
         if info["num_waiting"]:
-            return  # Its owner is reading after all, or another heir is.
+            return  # Its owner is reading after all, or another run of this name is.
         await consumer.bind(conn)
         queue.inherit(consumer.name)
         unacknowledged = range(info["ack_floor"]["stream_seq"], info["delivered"]["stream_seq"] + 1)

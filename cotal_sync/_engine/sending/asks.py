@@ -1,4 +1,10 @@
-"""Questions that are waiting for their answers."""
+"""Quick asks: questions that wait for their answers in memory, and never touch the store.
+
+``Engine.ask`` wraps the caller's outcome in an ``Ask``, and gives the question to the outbox. Just
+before it is written, ``Ask.begin`` checks who will get it. If that may be an agent, the ask fails
+with ``NeedsTurn``, and ``Session.ask`` repeats it as a turn. Otherwise the question is sent, and
+the inbox ends the ask when a DM with the question's ``contextId`` arrives.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +28,7 @@ from cotal_sync.errors import CotalError, NoReplyError
 
 
 class TakenTask(NamedTuple):
-    """A quick ask's question that an agent has answered, since it came after we had looked."""
+    """A task that was asked without the store, but taken by an agent that had only just joined."""
 
     question: Json
     agent: str
@@ -32,8 +38,8 @@ class TakenTask(NamedTuple):
 class NeedsTurn(Exception):
     """The outcome of an ask that involves an agent, and so has to go on as a turn in the store.
 
-    Nothing has been sent, unless an agent has ``taken`` the question.
-    ``vacant`` says that no holder of that role is known, so that an agent is only possible.
+    Nothing has been sent, unless an agent has ``taken`` the question. ``vacant`` says that the
+    role has no known holder, so the peer that takes the task later may be an agent.
     """
 
     def __init__(self, taken: TakenTask | None = None, *, vacant: bool = False) -> None:
@@ -68,7 +74,7 @@ class Ask:
         return self._asks.agents.has_replaced(sender, route.target)
 
     def begin(self) -> bool:
-        """The question is about to be written, and its name has been resolved."""
+        """Whether to write the question. The outbox asks once it has the recipient's id."""
         if self.message.unsure_since is None and (redirect := self._redirect()):
             self.fail(redirect)
             return False
@@ -151,7 +157,7 @@ class Asks:
         now = monotonic()
         # Looking at a role's holders takes a pass over the roster, so each is explained once.
         roles: dict[str, Explanation] = {}
-        # Until a question has its receipt, its deadline is the outbox's to keep.
+        # The outbox enforces the deadline of a question that has no receipt yet.
         for ask in [ask for ask in self.questions.open.values() if ask.receipt]:
             if ask.message.deadline > now:
                 self.deadlines.at(max(ask.message.deadline, now + SWEEP_STEP))

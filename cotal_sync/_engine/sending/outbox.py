@@ -18,7 +18,7 @@ from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Outcome
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Connection, Reply
+from cotal_sync._nats.connection import Connection, Response
 from cotal_sync._nats.scope import Timer
 from cotal_sync._wire.envelopes import Route, id_header, seal
 from cotal_sync._wire.messages import Receipt
@@ -245,7 +245,7 @@ class Outbox:
 
     # Receipts.
 
-    def _on_reply(self, message: Outgoing, reply: Reply | CotalError) -> None:
+    def _on_reply(self, message: Outgoing, reply: Response | CotalError) -> None:
         if isinstance(reply, NotConnectedError):
             self._requeue(self._stop_awaiting(message))
             return
@@ -260,7 +260,7 @@ class Outbox:
         if self._waiting:
             self._write_waiting()
 
-    def _read_ack(self, message: Outgoing, reply: Reply) -> None:
+    def _read_ack(self, message: Outgoing, reply: Response) -> None:
         try:
             ack = jetstream.read_answer(message.subject, reply)
             receipt = Receipt(message.id, ack["seq"], "duplicate" in ack, message.body)

@@ -13,7 +13,7 @@ from cotal_sync._rules.service_calls import CallState
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts, envelopes
-from cotal_sync._wire.services.envelopes import Reply
+from cotal_sync._wire.services.envelopes import ServiceReply
 from cotal_sync._wire.services.values import (
     Incarnation,
     Invocation,
@@ -86,14 +86,14 @@ class ServiceClient:
             service = self._resolved.get(call.endpoint)
             if service is None or not needs <= service.declared.keys():
                 service = await self._describe(call.endpoint, None, deadline)
-            # Only the host has the target, so describe again until the host is who answers.
+            # Only the host runs the target, so repeat the describe until the host answers.
             for _ in range(envelopes.MAX_RESENDS):
                 if call.host in (None, service.responder.instance_id):
                     break
                 service = await self._describe(call.endpoint, None, deadline)
             return service
 
-    async def invoke(self, call: Invocation, state: CallState) -> Reply:
+    async def invoke(self, call: Invocation, state: CallState) -> ServiceReply:
         """Call a command, and return its reply if it succeeded.
 
         The call is bound to the incarnation that answered the describe, but the broker gives it to
@@ -153,14 +153,16 @@ class ServiceClient:
                 raise state.refusal from error
             raise
 
-    def _result(self, reply: Reply, call: Invocation) -> Reply:
+    def _result(self, reply: ServiceReply, call: Invocation) -> ServiceReply:
         if reply.error is None:
             return reply
         if reply.error["code"] == "contract-mismatch":
             self.forget(call.endpoint)
         raise envelopes.error_of(reply, call)
 
-    def _report_split(self, call: Invocation, reply: Reply, bind: Incarnation | None) -> None:
+    def _report_split(
+        self, call: Invocation, reply: ServiceReply, bind: Incarnation | None
+    ) -> None:
         self._splits += 1
         event = {
             "endpoint": call.endpoint,

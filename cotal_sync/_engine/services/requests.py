@@ -11,7 +11,7 @@ from cotal_sync._nats.scope import mark_retrieved
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts, envelopes, manager, subjects
-from cotal_sync._wire.services.envelopes import Reply
+from cotal_sync._wire.services.envelopes import ServiceReply
 from cotal_sync._wire.services.subjects import Caller
 from cotal_sync._wire.services.values import (
     MANAGER,
@@ -132,7 +132,7 @@ class Requester:
 
     async def call(
         self, call: Invocation, declared: Json, bind: Incarnation, state: CallState
-    ) -> Reply:
+    ) -> ServiceReply:
         """Send a command once."""
         conn, caller = await self.ready()
         if refusal := self.refusal(caller, call):
@@ -170,7 +170,7 @@ class _PendingReply:
         self.request_id = request_id
         self.subject = caller.request_subject(call, nonce)
         self.sentinel = caller.sentinel(nonce)
-        self.reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.reply: asyncio.Future[ServiceReply] = asyncio.get_running_loop().create_future()
         mark_retrieved(self.reply)
         self._sid = conn.subscribe(
             caller.reply_filter(nonce), self._on_message, self._on_subscription_refused
@@ -206,7 +206,7 @@ class _PendingReply:
         message = f"no instance of {self._call.endpoint} is listening"
         self._fail(not_executed("unavailable", message))
 
-    def _on_reply(self, reply: Reply | None) -> None:
+    def _on_reply(self, reply: ServiceReply | None) -> None:
         if reply:
             self.reply.set_result(reply)
         else:
@@ -226,7 +226,7 @@ class _PendingDescribe(_PendingReply):
     def _on_no_responder(self) -> None:
         """Ignore the status: a describe is repeated until a service starts."""
 
-    def _on_reply(self, reply: Reply | None) -> None:
+    def _on_reply(self, reply: ServiceReply | None) -> None:
         if reply is None or self._call.instance not in (None, reply.responder.instance_id):
             return
         try:

@@ -37,7 +37,7 @@ _MANAGER_READS = frozenset(
 )
 
 
-class Reply(NamedTuple):
+class ServiceReply(NamedTuple):
     """A service's answer. It has an ``error`` or else ``data``."""
 
     responder: Incarnation
@@ -98,7 +98,7 @@ def _request(caller: Caller, operation: Json, request_id: str, seconds: float) -
     }
 
 
-def read_reply(responder: Incarnation | None, body: bytes, request_id: str) -> Reply | None:
+def read_reply(responder: Incarnation | None, body: bytes, request_id: str) -> ServiceReply | None:
     """The reply in a body, or None if it is malformed or answers another request."""
     try:
         reply = jsontext.load_object(body)
@@ -107,9 +107,9 @@ def read_reply(responder: Incarnation | None, body: bytes, request_id: str) -> R
     if responder is None or reply.get("id") != request_id or not is_version_1(reply):
         return None
     if reply.get("ok") is True and "error" not in reply:
-        return Reply(responder, reply.get("data"), None)
+        return ServiceReply(responder, reply.get("data"), None)
     if reply.get("ok") is False and "data" not in reply and _is_error(reply.get("error")):
-        return Reply(responder, None, reply["error"])
+        return ServiceReply(responder, None, reply["error"])
     return None
 
 
@@ -134,7 +134,7 @@ def _is_error(error: Any) -> bool:
     )
 
 
-def error_of(reply: Reply, call: Invocation) -> ServiceError:
+def error_of(reply: ServiceReply, call: Invocation) -> ServiceError:
     """The exception for a reply that has an error."""
     assert reply.error
     code = reply.error["code"]
@@ -148,7 +148,7 @@ def error_of(reply: Reply, call: Invocation) -> ServiceError:
     )
 
 
-def judge(reply: Reply, bind: Incarnation) -> Verdict:
+def judge(reply: ServiceReply, bind: Incarnation) -> Verdict:
     """Classify the reply to a call that was bound to the incarnation ``bind``."""
     did_not_run = reply.outcome == "not-executed"
     code = reply.error["code"] if reply.error else None
@@ -183,7 +183,9 @@ def is_read(call: Invocation) -> bool:
     return call.endpoint == MANAGER and call.command in _MANAGER_READS
 
 
-def other_incarnation_error(reply: Reply, bind: Incarnation, call: Invocation) -> ServiceError:
+def other_incarnation_error(
+    reply: ServiceReply, bind: Incarnation, call: Invocation
+) -> ServiceError:
     restarted = reply.responder.instance_id == bind.instance_id
     who = "a restarted instance" if restarted else "another instance"
     return ServiceError(
