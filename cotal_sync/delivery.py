@@ -14,6 +14,7 @@ from cotal_sync._arguments import check_seconds
 from cotal_sync._engine import BaseEngine, DeliveryAttempt, DmOnlyEngine, Failure, Settings
 from cotal_sync._notebook import transcript
 from cotal_sync._rules.backoff import retry_delay
+from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._rules.retrying import OTHER_ATTEMPTS
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.progress import ProgressStream
@@ -46,6 +47,7 @@ class DeliverySession(Protocol):
     """What a delivery and its handler need from the ``Session`` that it came through."""
 
     base_engine: BaseEngine
+    lifecycle: Lifecycle
     settings: Settings
     sender: Json
 
@@ -62,6 +64,8 @@ class DeliverySession(Protocol):
     def check_usable(self) -> None: ...
 
     def reads_dms(self) -> bool: ...
+
+    def note_hand_back(self, attempt: DeliveryAttempt) -> None: ...
 
     def send(
         self, route: Route, content: str, mentions: tuple[str, ...], deadline: float
@@ -181,7 +185,7 @@ class Delivery:
     @property
     def stopping(self) -> bool:
         """Whether the endpoint has been told to stop. A long handler should then wind up."""
-        return self._session.base_engine.ctx.lifecycle.stop_requested
+        return self._session.lifecycle.stop_requested
 
     @property
     def ack_wait(self) -> float | None:
@@ -337,7 +341,7 @@ class Delivery:
         # Any holder of the role may get a task next, and must not count this as a failure.
         is_task = self.kind == "anycast" and self.durable
         if (is_task or attempt.recorded) and not attempt.settled and may_wait():
-            self._session.base_engine.ctx.host.store.note_hand_backs([attempt])
+            self._session.note_hand_back(attempt)
         self._tell(self._attempt.dispatcher.nak, delay)
 
     def fail(self, text: str) -> None:

@@ -28,6 +28,10 @@ class BaseEngine(abc.ABC):
 
     def __init__(self, ctx: Context, source: Source | None, binder: Binder) -> None:
         self.ctx = ctx
+        #: Any thread may read these three.
+        self.lifecycle = ctx.lifecycle
+        self.settings = ctx.settings
+        self.counts = ctx.counts
         #: The task that is running for each blocked caller.
         self.calls: dict[Outcome, asyncio.Task[Any]] = {}
         self._refresher = CredentialRefresher(ctx, source)
@@ -162,8 +166,8 @@ class DmOnlyEngine(BaseEngine):
     def stop(self, timeout: float, *, exiting: bool) -> Coroutine[Any, Any, None]:
         # Stop pulling now, before the task runs. Otherwise a handler that calls stop() and then
         # returns would cause one more pull.
-        self.ctx.lifecycle.drain()
-        self.ctx.lifecycle.close()
+        self.lifecycle.drain()
+        self.lifecycle.close()
         self._reader.stop()
         return self._release_inbox(timeout, exiting=exiting)
 

@@ -10,6 +10,7 @@ from cotal_sync._engine.ports import Host
 from cotal_sync._engine.settings import Features, InboxPosition, Settings
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Scope, Timer
+from cotal_sync._nats.subjects import denied
 from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.envelopes import write_sender
@@ -92,8 +93,21 @@ class Context:
         self.sender = write_sender(self.identity.id, name, self.identity.role)
 
     def exclusions(self) -> Callable[[str], bool]:
-        """Tells which publishes the newest connection is known to be refused."""
+        """A test for the subjects on which the newest credential may not publish."""
         return self.credential.pub.excludes if self.credential else lambda _: False
+
+    def check_publish(self, subject: str) -> None:
+        if self.exclusions()(subject):
+            raise denied("publish", subject)
+
+    def check_subscribe(self, subject: str) -> None:
+        """Refuse a subject that the credential does not cover.
+
+        The broker matches a requested ``>`` as if it were a plain word, so it would let a grant of
+        ``team.*`` read ``team.>``. A client has to keep within its ACL, so it checks for itself.
+        """
+        if self.credential and self.credential.sub.excludes(subject):
+            raise denied("subscribe", subject)
 
     def error(self, error: BaseException) -> None:
         self.host.emit("error", error)
@@ -105,13 +119,13 @@ class Context:
         self.warning(CotalWarning(message, code=code, **details))
 
     def warn_once(self, code: str, message: str) -> None:
-        """For a mistake in the program, which would be the same with every message."""
+        """Warn once of a mistake in the program, which every message would repeat."""
         if message not in self._warned_once:
             self._warned_once.add(message)
             self.warn(code, message)
 
     def warn_sparingly(self, code: str, message: str) -> None:
-        """For a fault that can recur with every message. The last total is never left unsaid."""
+        """Warn of a recurring fault at intervals. Its last message is always reported."""
         if code in self._recurring:
             self._recurring[code] = message
             return

@@ -193,7 +193,7 @@ class Engine(BaseEngine):
 
     def set_handlers(self, handlers: tuple[Handler, ...], channels: tuple[str, ...]) -> None:
         """``channels`` are joined at the start, along with those of the handlers."""
-        if self.ctx.lifecycle.draining:
+        if self.lifecycle.draining:
             return
         self._boot_channels = (*channels, *(each.pattern for each in handlers if each.pattern))
         removed = self.pools.update(handlers)
@@ -236,7 +236,7 @@ class Engine(BaseEngine):
 
     def _can_receive(self, outcome: Outcome) -> bool:
         consumer = self.inbox.consumer
-        if self.ctx.lifecycle.draining:
+        if self.lifecycle.draining:
             outcome.fail(stopped_error())
         elif failure := consumer.failure:
             consumer.recover()
@@ -268,7 +268,7 @@ class Engine(BaseEngine):
 
     def recorded_answer(self, seq: int, envelope: Json) -> DeliveryAttempt:
         """A turn's reply, in the form in which an ask gives its answer."""
-        lease = Lease(Metadata(1, seq, 0, 0, 0), "", self.ctx.settings.ack_wait)
+        lease = Lease(Metadata(1, seq, 0, 0, 0), "", self.settings.ack_wait)
         return self.inbox.settled_attempt(InboundMessage("dm", envelope, None, 0, lease))
 
     async def resolve_name(self, name: str) -> str:
@@ -319,7 +319,7 @@ class Engine(BaseEngine):
         add_problems(health, self.channels.problem())
         if self.tasks.blocked:
             add_problems(health, f"cannot take tasks: {self.tasks.blocked}")
-        if self.ctx.lifecycle.peer:
+        if self.lifecycle.peer:
             add_problems(health, self.inbox.consumer.failure, self.tasks.consumer.failure)
         if self.posts.durable_posts.bound:
             add_problems(health, self.posts.durable_posts.consumer.failure)
@@ -416,7 +416,7 @@ class Engine(BaseEngine):
                 bind = again
             await asyncio.sleep(_REBIND_AGAIN_AFTER)
         # A caller's inbox is attached only at the end of its bind, so it may have missed the start.
-        if conn is self.ctx.connections.conn and not self.ctx.lifecycle.draining:
+        if conn is self.ctx.connections.conn and not self.lifecycle.draining:
             self.inbox.consumer.start()
 
     async def _bind_step(
@@ -440,7 +440,7 @@ class Engine(BaseEngine):
         if failure := self.inbox.consumer.failure:
             self.inbox.consumer.on_failure(failure)
         self.outbox.attach(conn)
-        if not self.ctx.lifecycle.draining:
+        if not self.lifecycle.draining:
             for consumer in self.consumers:
                 consumer.start()
             for dispatcher in self._dispatchers:
@@ -485,19 +485,19 @@ class Engine(BaseEngine):
 
     async def stop(self, timeout: float, *, exiting: bool) -> None:
         deadline = monotonic() + timeout
-        self.ctx.lifecycle.drain()
-        accepted = self.ctx.counts["sent"] + self.pending_sends()
+        self.lifecycle.drain()
+        accepted = self.counts["sent"] + self.pending_sends()
         self._stop_intake()
         handled_by = deadline - min(CLOSE_TIMEOUT / 2, timeout / 4)
         if not exiting:
             await best_effort(self.inbox.drain(), handled_by)
-        self.ctx.lifecycle.close()
+        self.lifecycle.close()
         self.inbox.stop()
         deadline += await self._drain(handled_by, exiting=exiting)
         # After a change of creds, the store's DMs are for the session that has replaced this one.
         await self.inbox.return_unread(max(handled_by, monotonic()), keep=self.posts.is_replaced)
         await self.monitor.note_cut_off(deadline)
-        self.ctx.counts["unflushed"] = max(0, accepted - self.ctx.counts["sent"])
+        self.counts["unflushed"] = max(0, accepted - self.counts["sent"])
         await self.connections.halt()
         self.give_up(stopped_error())
         self.outbox.detach()
@@ -540,7 +540,7 @@ class Engine(BaseEngine):
 
     async def _flush_backlog(self, deadline: float, timeout: float) -> float:
         """Wait for as long as the sends accepted so far make progress. Returns the new deadline."""
-        counts = self.ctx.counts
+        counts = self.counts
         sent = counts["sent"]
         goal = sent + self.pending_sends()
         while sent < goal and self.pending_sends() and monotonic() < deadline:
@@ -555,7 +555,7 @@ class Engine(BaseEngine):
             pool.return_queued()
 
     def _give_back(self, *, exiting: bool) -> None:
-        counts = self.ctx.counts
+        counts = self.counts
         self._recall_queued()
         if self.ctx.identity.private:
             counts["abandoned"] += self.inbox.unhandled

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 import attrs
 
 from cotal_sync._engine.engine import Engine
-from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import Handler, stopped_error
 from cotal_sync._engine.receiving.unread import send_to_self
 from cotal_sync._nats.jetstream import is_transient
@@ -152,7 +151,7 @@ async def _check_creds(old: Engine, new: Engine, inbox: _OldInbox) -> None:
         if inbox.has_same_id:
             inbox.last_seq = new.inbox.durable.start - 1
     for channel in old.channels.joined:
-        check_subscribe(new.ctx, new.ctx.space.channel_filter(channel))
+        new.ctx.check_subscribe(new.ctx.space.channel_filter(channel))
     new.posts.wait_behind(old.posts)
 
 

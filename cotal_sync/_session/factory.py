@@ -61,7 +61,9 @@ class SessionFactory:
         login: Login,
         lifecycle: Lifecycle,
         position: InboxPosition,
+        *,
         predecessor: Login | None = None,
+        knows_mesh: bool = False,
     ) -> Session:
         """``predecessor`` is the login of a session that the new one is to replace."""
         config = self.config
@@ -76,6 +78,7 @@ class SessionFactory:
         def make_engine(host: Host) -> BaseEngine:
             features = config.features(credential, identity)
             ctx = Context(settings, features, identity, credential, host, lifecycle)
+            ctx.knows_mesh = knows_mesh
             source = self.source if config.renews else None
             if dm_only := config.dm_only:
                 handler = Handler("dm", dm_only.handler, name="dm_only", slot="dm")

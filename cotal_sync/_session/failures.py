@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
 from time import monotonic
-from typing import Any, Literal, Protocol, TypeVar, cast
+from typing import Any, Literal, cast
 
 import attrs
 
@@ -28,37 +27,22 @@ from cotal_sync._engine import (
 from cotal_sync._rules.retrying import has_asker
 from cotal_sync._rules.store_queue import QueueRequest, QueueResponse
 from cotal_sync._session import attempt_log, invoking
+from cotal_sync._session.session import Session
 from cotal_sync._store import failed, queue
 from cotal_sync._store.failed import FailedRow
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._wire import envelopes, extensions, jsontext, marks
-from cotal_sync._wire.envelopes import Route
-from cotal_sync._wire.messages import Message, Receipt, read_message
+from cotal_sync._wire.messages import Message, read_message
 from cotal_sync._wire.names import covers, quoted
 from cotal_sync.delivery import NOUNS
 from cotal_sync.errors import CotalError, CotalWarning, UsageError
 from cotal_sync.types import FailureReason, HandlerKind
 
-T = TypeVar("T")
-
-
-class FailureSession(invoking.HandlerSession, Protocol):
-    """What the failed list needs from a ``Session``."""
-
-    @property
-    def engine(self) -> Engine: ...
-
-    def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], deadline: float) -> T: ...
-
-    def send_later(
-        self, route: Route, content: str, mentions: tuple[str, ...], deadline: float
-    ) -> Future[Receipt]: ...
-
 
 class FailedMessage:
     """A message in the failed list, where it stays until ``retry()`` works or ``discard()``."""
 
-    def __init__(self, session: FailureSession, row: FailedRow) -> None:
+    def __init__(self, session: Session, row: FailedRow) -> None:
         self._session = session
         self._row = row
 
@@ -163,7 +147,7 @@ class FailedMessage:
     def _detail(self, name: str) -> Any:
         return self._row.details[name]
 
-    def _usable_session(self) -> FailureSession:
+    def _usable_session(self) -> Session:
         self._session.check_process()
         self._session.check_usable()
         return self._session
@@ -216,7 +200,7 @@ class FailedMessage:
     def _run_on_pool(self, retry: RetryFromStore, deadline: float) -> bool:
         """False if the handler has no threads, or if waiting for them might never end."""
         session = self._session
-        if session.base_engine.ctx.host.in_handler():
+        if session.workers.in_handler():
             return False
         try:
             return session.call("retry()", partial(session.engine.retry_on_pool, retry), deadline)
@@ -239,7 +223,7 @@ class FailedMessage:
         return f"<FailedMessage {self.kind} {message_id}: {quoted(self.error)}>"
 
 
-def list_failed(session: FailureSession, limit: int | None) -> list[FailedMessage]:
+def list_failed(session: Session, limit: int | None) -> list[FailedMessage]:
     if limit is not None:
         check_count(limit, "limit")
     if not isinstance(session.base_engine, Engine):
@@ -255,7 +239,7 @@ class EngineStore:
     """What the engine calls, off the loop, to use the store's queues and its failed list."""
 
     #: A weak reference, since the engine must not keep its session alive.
-    _session: Callable[[], FailureSession | None]
+    _session: Callable[[], Session | None]
     _store: Store
 
     def exchange(self, request: QueueRequest) -> QueueResponse:
@@ -290,7 +274,7 @@ def _describe(failure: Failure, attempts: int) -> dict[str, Any]:
     return {"error": failure.error, "traceback": failure.traceback, "attempts": attempts}
 
 
-def _row_of(session: FailureSession, attempt: DeliveryAttempt) -> FailedRow:
+def _row_of(session: Session, attempt: DeliveryAttempt) -> FailedRow:
     assert attempt.failure
     inbound = attempt.inbound
     envelope = inbound.envelope
@@ -318,7 +302,7 @@ def _row_of(session: FailureSession, attempt: DeliveryAttempt) -> FailedRow:
     return FailedRow(key, envelope, details)
 
 
-def _tell_asker(session: FailureSession, attempt: DeliveryAttempt) -> None:
+def _tell_asker(session: Session, attempt: DeliveryAttempt) -> None:
     envelope = attempt.inbound.envelope
     if attempt.answered or not has_asker(envelope):
         return

@@ -223,9 +223,10 @@ class SessionManager:
             if self.running():
                 return
             self._warned_of_idle_handlers = False
-            session = self._factory.make(login, lifecycle, self._inbox_position)
+            session = self._factory.make(
+                login, lifecycle, self._inbox_position, knows_mesh=self._knows_mesh
+            )
             self._logins.settle()
-            session.base_engine.ctx.knows_mesh = self._knows_mesh
             session.earlier_failure = self._failure
             self._failure = None
             self._session = session
@@ -254,11 +255,13 @@ class SessionManager:
         old = self.running()
         if old is None or old.lifecycle is not lifecycle:
             raise stopped_error()
-        new = self._make_successor(old, login)
+        # With the same id a DM can be in both inboxes, and must be handled once.
+        position = InboxPosition(handled=self._inbox_position.handled)
+        new = self._make_successor(old, login, position)
         drained = new.waits_for = Latch()
 
         def switch() -> bool:
-            self._switch_to_successor(old, new, login, drained)
+            self._switch_to_successor(old, new, login, position, drained)
             if lifecycle.stop_requested:  # By a signal, which takes no lock.
                 self._request_stop(STOP_TIMEOUT)
             new.emit("creds-adopted", dict(credential.claims))
@@ -283,17 +286,14 @@ class SessionManager:
                 with self.lock:
                     self._replaced = {k: v for k, v in self._replaced.items() if k is not old}
 
-    def _make_successor(self, old: Session, login: Login) -> Session:
+    def _make_successor(self, old: Session, login: Login, position: InboxPosition) -> Session:
         if old.lifecycle.peer:
             for handler in self.registrations.handlers:
                 self.check_can_handle(handler, login)
-        position = InboxPosition()
-        # With the same id a DM can be in both inboxes, and must be handled once.
-        position.handled = self._inbox_position.handled
         return self._factory.make(login, Lifecycle(), position, predecessor=self._logins.known)
 
     def _switch_to_successor(
-        self, old: Session, new: Session, login: Login, drained: Latch
+        self, old: Session, new: Session, login: Login, position: InboxPosition, drained: Latch
     ) -> None:
         with self.lock:
             if self._session is not old or old.lifecycle.stop_requested:
@@ -305,7 +305,7 @@ class SessionManager:
             succession.link(old, new)
             new.rename(self.config.card["name"])  # It may have changed since the session was made.
             self._logins.known = login
-            self._inbox_position = new.engine.ctx.inbox_position
+            self._inbox_position = position
             self._session = new
             self.lifecycle = new.lifecycle
             new.runner.keep_alive = (self, new) if new.lifecycle.peer else None
@@ -484,7 +484,7 @@ class SessionManager:
     def _health(self) -> Health:
         if (session := self.running()) and (report := self._health_of(session)):
             return report
-        counts = self._session.base_engine.ctx.counts if self._session else None
+        counts = self._session.base_engine.counts if self._session else None
         report = blank_health("stopped" if self.lifecycle.stop_requested else "idle", counts)
         add_problems(report, self._failure)
         return report

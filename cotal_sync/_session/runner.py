@@ -36,7 +36,7 @@ class EngineRunner:
     def __init__(self, engine: BaseEngine, workers: Workers) -> None:
         self.engine = engine
         self.workers = workers
-        self._lifecycle = engine.ctx.lifecycle
+        self._lifecycle = engine.lifecycle
         self.closed = Latch()
         self.stop_error: BaseException | None = None
         #: Whether a caller of ``stop()`` has been told how the stop went.
@@ -82,7 +82,7 @@ class EngineRunner:
         """The finalizer of the session. Accepted sends keep their own deadlines."""
         if self._pid == os.getpid() and not self._lifecycle.stop_requested:
             self.begin_stop(math.inf)
-            name = self.engine.ctx.settings.name
+            name = self.engine.settings.name
             message = f"the endpoint {name!r} was dropped while connected; keep one, or stop() it"
             warnings.warn(message, ResourceWarning, stacklevel=1)
 
@@ -94,7 +94,7 @@ class EngineRunner:
         self.begin_stop(_EXIT_TIMEOUT - _CLOSING, exiting=True)
 
     def await_exit(self) -> None:
-        counts = self.engine.ctx.counts
+        counts = self.engine.counts
         sent = counts["sent"]
         deadline = self._exit_began + _EXIT_TIMEOUT
         while not self.closed.wait(monotonic() + 0.05):
@@ -109,7 +109,7 @@ class EngineRunner:
             _log.warning(
                 "the endpoint %r exited with %d accepted send(s) not confirmed by the broker; "
                 "wait for their futures, or call stop(), before exiting",
-                self.engine.ctx.settings.name,
+                self.engine.settings.name,
                 counts["unflushed"],
             )
 
@@ -127,7 +127,7 @@ class EngineRunner:
                 return
             earlier.remove_done_callback(self._finish)
         elif not exiting:
-            _log.info("%r is stopping", self.engine.ctx.settings.name)
+            _log.info("%r is stopping", self.engine.settings.name)
         self._stop_deadline = deadline
         self._stop_task = asyncio.create_task(self.engine.stop(timeout, exiting=exiting))
         self._stop_task.add_done_callback(self._finish)
@@ -147,6 +147,6 @@ class EngineRunner:
     def _log_stopped(self) -> None:
         # At the exit, a log handler that sends would open the endpoint again.
         if not self._exit_began:
-            ctx = self.engine.ctx
-            figures = (ctx.counts[key] for key in ("sent", "handled", "given_up"))
-            _log.info("%r has stopped: %d sent, %d handled, %d failed", ctx.settings.name, *figures)
+            name = self.engine.settings.name
+            figures = (self.engine.counts[key] for key in ("sent", "handled", "given_up"))
+            _log.info("%r has stopped: %d sent, %d handled, %d failed", name, *figures)

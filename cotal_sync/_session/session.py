@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -29,7 +30,7 @@ from cotal_sync._runtime.events import Listener
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
-from cotal_sync._session import invoking
+from cotal_sync._session import attempt_log
 from cotal_sync._session.runner import EngineRunner
 from cotal_sync._session.turn_futures import TurnFuture
 from cotal_sync._store import queue
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from cotal_sync._session.telemetry import Telemetry
 
 T = TypeVar("T")
+Middleware = Callable[[Delivery], AbstractContextManager[Any]]
 
 #: For the brief jobs of turns that no thread waits for: futures, and tests by ``until``.
 _TURN_THREADS = 16
@@ -70,7 +72,7 @@ class Registrations:
 
     def __init__(self) -> None:
         self.handlers: tuple[Handler, ...] = ()
-        self.middleware: tuple[invoking.Middleware, ...] = ()
+        self.middleware: tuple[Middleware, ...] = ()
         self.telemetry: Telemetry | None = None
         self.listeners: dict[str, tuple[Listener, ...]] = {}
 
@@ -150,14 +152,14 @@ class Session:
         self.settings = ctx.settings
         self.features = ctx.features
         self.sender = ctx.sender
-        #: Why the session before this one failed, which stands until this one connects.
+        #: Why the previous session failed. ``health()`` reports it until this session connects.
         self.earlier_failure: str | None = None
-        #: What its handlers wait for, while the session that it replaces is still running its own.
+        #: After a change of creds, this session's handlers wait here for those of the old session.
         self.waits_for: Latch | None = None
         #: After a change of creds: the session that replaced this one, and the one it replaced.
         self.successor: Session | None = None
         self.predecessor: Session | None = None
-        #: Calls that last, such as taps, each as a function that repeats it on another session.
+        #: For each open tap or liveness responder, a function that opens it on a successor.
         self.standing_calls: dict[object, Callable[[Session, float], None]] = {}
         self._entropy = Entropy()
         #: Whether the store has been told that this identity has an ``on_turn`` handler.
@@ -190,6 +192,9 @@ class Session:
 
     def reads_dms(self) -> bool:
         return self.registrations.has_dm_handler()
+
+    def note_hand_back(self, attempt: DeliveryAttempt) -> None:
+        attempt_log.note_hand_backs(self.store, [attempt])
 
     def check_process(self) -> None:
         process.notice_fork()
@@ -245,6 +250,8 @@ class Session:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("ask", self.ask, route, content, deadline, returns)
         check_may_wait()
+        # Try a quick ask first, which needs no store. The engine knows the roster, and answers
+        # with NeedsTurn if an agent may get the question.
         ask = self._new_ask(route, content, deadline, returns)
         while True:
             waiter: Waiter[DeliveryAttempt] = Waiter()
@@ -271,7 +278,7 @@ class Session:
         return Delivery(attempt, self, ask.returns)
 
     def start_turn(self, needs: NeedsTurn, ask: _Ask) -> Turn | None:
-        """Go on with an ask that an agent may answer. None if it must be a quick ask after all."""
+        """Continue an ask as a turn, since an agent may answer. On None, repeat the quick ask."""
         if needs.vacant and not self.store.is_writable():
             # An agent could not be asked anyway, and a worker needs no store.
             self.read(partial(self.engine.agents.note_unlisted_worker, ask.route.target))
@@ -387,7 +394,7 @@ class Session:
 
     def _derive_id(self, own_id: str, route: Route) -> str:
         # On an open mesh the process that repeats a send may have another address.
-        sender = self.sender["id" if self.base_engine.ctx.authed else "name"]
+        sender = self.sender["id" if self.base_engine.credential else "name"]
         return derive_id(own_id, sender, route)
 
     def _send_unconfirmed(
@@ -398,7 +405,7 @@ class Session:
         mentions: tuple[str, ...],
         deadline: float,
     ) -> OutcomeUnknownError:
-        """A finalizer cannot choose its thread, so its message goes even where it cannot wait."""
+        """Send from a thread that must not wait, as a finalizer may. Returns the error to raise."""
         promise = self._promise(content, deadline)
         message = self._draft(message_id, route, content, mentions, deadline, promise)
         self.post(self.engine.send, message)

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cotal_sync._engine import Context, DeliveryAttempt
+from cotal_sync._engine import Context, DeliveryAttempt, EngineStore
 from cotal_sync._nats.scope import mark_retrieved
 from cotal_sync._runtime.events import EventDispatcher, Listener
 from cotal_sync._runtime.executor import Executor
@@ -14,7 +14,6 @@ from cotal_sync._runtime.futures import PendingFutures
 from cotal_sync._runtime.logs import log
 from cotal_sync._runtime.portal import Portal
 from cotal_sync._runtime.threads import ThreadBackend
-from cotal_sync._session.failures import EngineStore
 from cotal_sync.errors import CotalError, CotalWarning
 
 T = TypeVar("T")

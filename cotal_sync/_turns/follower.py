@@ -57,7 +57,7 @@ _SWEEP_EVERY = 1.0
 _ROSTER_EVERY = 0.25
 #: Seconds for which replies are still fetched after the last turn has ended, since some are late.
 _LATE_REPLIES_FOR = 60.0
-#: The most seconds that a poll of a turn waits for the broker's DMs to be sorted.
+#: The most seconds that a poll of a turn waits for the broker's DMs to be matched.
 _POLL_LIMIT = 2.0
 
 
@@ -100,7 +100,7 @@ class _Sending:
 
 
 class Follower:
-    """One session's follower. Until ``follow`` is called, it only sorts the inbox's DMs."""
+    """One session's follower. Until ``follow`` is called, it only matches the inbox's DMs."""
 
     def __init__(self, ctx: Context, engine: Engine, store: Store) -> None:
         self._ctx = ctx
@@ -135,7 +135,7 @@ class Follower:
         self._sweep_after = 0
         self._swept_at = self._checked_at = self._judged_at = -math.inf
         self._replies.queue.on_added = self._on_event
-        self._replies.sort_page = self._sort_page
+        self._replies.match_page = self._match_page
         self._replies.on_stop = self._on_stop
         self._replies.is_busy = lambda: self._task is not None and not self._store_error
         self._agents.on_change = self._on_agent_change
@@ -388,8 +388,8 @@ class Follower:
             self._replies.queue.agents_asked = result.agents_asked
             if given.sweep_after is not None:
                 self._sweep_after = result.sweep_after
-        self._replies.queue.settle(result.sortings)
-        if ReplyMatch.RECORDED in result.sortings:
+        self._replies.queue.settle(result.matches)
+        if ReplyMatch.RECORDED in result.matches:
             self.follow()
         if self._is_following:
             self._fetch_replies()
@@ -437,7 +437,7 @@ class Follower:
         if self._last.open_sources:
             self._replies.keep_pulling()
 
-    async def _sort_page(self, page: Page) -> None:
+    async def _match_page(self, page: Page) -> None:
         self._pages.append(page)
         await self._next_pass()
 

@@ -71,7 +71,7 @@ class PassResult:
     """What a pass has committed, and what the follower must do about it."""
 
     revision: int | None
-    sortings: list[ReplyMatch] = Factory(list)
+    matches: list[ReplyMatch] = Factory(list)
     #: None if the pass has only read.
     changes: TurnChanges | None = None
     #: The verdicts that wait for a catch-up, each with the facts that it rests on.
@@ -88,8 +88,8 @@ class PassResult:
 def run(store: Store, given: PassInput) -> PassResult | None:
     """Returns None if nothing has happened since the last pass."""
     if not store.exists():
-        sortings = [replies.sort_without_turn(given.view, dm, None) for dm in given.dms]
-        return PassResult(revision=None, sortings=sortings, news=dict.fromkeys(given.to_check))
+        matches = [replies.match_without_turn(given.view, dm, None) for dm in given.dms]
+        return PassResult(revision=None, matches=matches, news=dict.fromkeys(given.to_check))
     if given.writes:
         return store.write(partial(_take_steps, given=given))
     return store.read(partial(_read_changes, given=given))
@@ -121,9 +121,9 @@ def _take_steps(tx: Transaction, given: PassInput) -> PassResult:
     result = PassResult(revision=None, changes=changes)
     for message, outcome in given.receipts:
         _note_receipt(changes, message, outcome)
-    result.sortings = [replies.sort(changes, given.view, dm) for dm in given.dms]
+    result.matches = [replies.match(changes, given.view, dm) for dm in given.dms]
     for page in given.pages:
-        _sort_page(changes, given.view, page)
+        _match_page(changes, given.view, page)
     turns.keep_wanted(tx, given.to_keep, tx.now + WANTED_FOR)
     for turn in turns.get_many(tx, given.to_resume):
         changes.resume(turn)
@@ -164,12 +164,12 @@ def _note_receipt(changes: TurnChanges, message: TurnMessage, outcome: int | str
             changes.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
 
 
-def _sort_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
+def _match_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
     if turns.cursors(changes.tx, [page.source]).get(page.source) != page.cursor:
-        return  # A sibling has sorted it, and the follower reads on from the new cursor.
+        return  # A sibling has matched it, and the follower reads on from the new cursor.
     cursor = page.next_cursor
     for dm in page.dms:
-        if replies.sort(changes, view, dm) is ReplyMatch.TRY_LATER:
+        if replies.match(changes, view, dm) is ReplyMatch.TRY_LATER:
             cursor = dm.seq - 1
             break
     turns.set_cursor(changes.tx, page.source, cursor)

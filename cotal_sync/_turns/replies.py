@@ -33,7 +33,7 @@ _TRIES_FOR_ROSTER = 4
 _WAIT_FOR_RECEIPT = 30.0
 
 
-def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
+def match(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
     """Record a DM in its turn, if it has one. Doing so twice changes nothing."""
     found = marks.find(dm.envelope)
     tied = _tied_turn(changes, dm)
@@ -41,7 +41,7 @@ def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
         tied and tied.to_agent and tied.peer == dm.sender
     )
     if tied and not from_agent and (dm.sender in view.peers.rows or not found):
-        return _sort_tied(changes, view, dm, tied)
+        return _match_tied(changes, view, dm, tied)
     if len({mark.code for mark in found}) == 1:
         known = turns.with_mark(changes.tx, found[0].code)
         for turn in known:
@@ -50,13 +50,13 @@ def sort(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
                 return ReplyMatch.RECORDED
         if known:
             return ReplyMatch.NOT_A_REPLY
-    unclaimed = sort_without_turn(view, dm, changes.tx.scope)
+    unclaimed = match_without_turn(view, dm, changes.tx.scope)
     if unclaimed is ReplyMatch.NOT_A_REPLY:
-        return _sort_unmarked(changes, view, dm, tied, has_marks=bool(found))
+        return _match_unmarked(changes, view, dm, tied, has_marks=bool(found))
     return unclaimed
 
 
-def sort_without_turn(view: MeshView, dm: Dm, scope: str | None) -> ReplyMatch:
+def match_without_turn(view: MeshView, dm: Dm, scope: str | None) -> ReplyMatch:
     """What a DM is, if no turn of the store with this scope has a claim on it."""
     named_scope = asking.chat_scope(dm.envelope, view.chat_tag)
     # Without a replyTo it may be a question that a sibling has put to this very identity.
@@ -113,7 +113,7 @@ def _record_marked(
         turns.save(changes.tx, turn)
 
 
-def _sort_unmarked(
+def _match_unmarked(
     changes: TurnChanges, view: MeshView, dm: Dm, tied: TurnRecord | None, *, has_marks: bool
 ) -> ReplyMatch:
     """A DM with no mark, or with several, which only a turn with ``marks=False`` can take."""
@@ -145,7 +145,7 @@ def _sort_unmarked(
 # Other peers' DMs.
 
 
-def _sort_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> ReplyMatch:
+def _match_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> ReplyMatch:
     if _stored_at(changes, turn, dm) is not None:
         return ReplyMatch.RECORDED
     if turn.finished and dm.seq > (turn.result_seq or 0):

@@ -86,6 +86,11 @@ class Credential:
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
+    @property
+    def is_observing_bearer(self) -> bool:
+        """A bearer lists no rights, so only its view tells which reads it may make."""
+        return self.section("act").get("view") in ("observer", "admin")
+
     def section(self, name: str) -> Json:
         section = self.claims.get(name)
         return section if type(section) is dict else {}

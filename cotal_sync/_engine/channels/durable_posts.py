@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import check_publish
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection, parse_headers
@@ -44,7 +43,7 @@ class DurablePostConsumer:
             return False
         if excluded(self._info_subject):
             return False
-        check_publish(ctx, subjects.next_message(self.consumer.stream, self.consumer.name))
+        ctx.check_publish(subjects.next_message(self.consumer.stream, self.consumer.name))
         try:
             await self.consumer.bind(conn)
         except BrokerError as error:

@@ -23,7 +23,6 @@ from typing import NamedTuple
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import check_publish, is_observing_bearer
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection, Metadata
 from cotal_sync._nats.scope import shielded, with_timeout
@@ -265,7 +264,7 @@ class HistoryReader:
             observer = credential.pub.excludes(subjects.consumer_delete(self._stream, own))
         else:
             reader = f"{conn.info.get('server_id')}_{conn.info.get('client_id')}"
-            observer = is_observing_bearer(credential)
+            observer = credential.is_observing_bearer
         return (
             f"hist_{reader}_{next(self._slots)}" if observer or not identity.lifecycle_uid else own
         )
@@ -273,7 +272,7 @@ class HistoryReader:
     async def _create(self, conn: Connection, config: Json) -> Json | None:
         """The broker's description of the new consumer, or None if the name is in use."""
         subject, request = jetstream.create_request(self._stream, config)
-        check_publish(self._ctx, subject)
+        self._ctx.check_publish(subject)
         for timeout in jetstream.CREATE_TIMEOUTS:
             self._confirmed_at = time.monotonic()
             creating = self._ctx.scope.task(jetstream.api(conn, subject, request))

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import is_observing_bearer
 from cotal_sync._engine.presence.reader import read_bucket
 from cotal_sync._engine.watches import BucketWatches
 from cotal_sync._nats import jetstream, subjects
@@ -107,7 +106,7 @@ class ChannelRegistry:
             await self._watches.catch_up(conn)
             return self._entries
         credential = self._ctx.credential
-        observing = credential is not None and is_observing_bearer(credential)
+        observing = credential is not None and credential.is_observing_bearer
         if not (observing or self._ctx.exclusions()(subjects.direct_get(stream))):
             found, _ = await read_bucket(self._ctx, conn, "channels", self._decode)
             return {key: entry for key, (entry, _) in found.items()}

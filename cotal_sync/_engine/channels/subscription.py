@@ -26,7 +26,6 @@ from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.held_posts import HeldPosts
 from cotal_sync._engine.channels.history import HistoryPage, HistoryReader
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import dedupe_key
 from cotal_sync._nats import jetstream
@@ -168,7 +167,7 @@ class ChannelSubscription:
 
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
-            check_subscribe(self._ctx, self._subject)
+            self._ctx.check_subscribe(self._subject)
             if self._joined_at is None:
                 # These came on a lost connection, before the join had a place in the stream.
                 # The posts after them could not be found, so they would be followed by a gap.

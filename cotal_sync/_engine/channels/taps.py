@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import check_subscribe
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES, WorkQueue
 from cotal_sync._nats.connection import Connection
 from cotal_sync.errors import PermissionDeniedError
@@ -25,7 +24,7 @@ class Taps:
         await self._ctx.connections.retrying(add_on)
 
     async def _subscribe(self, conn: Connection, subject: str, queue: WorkQueue[Frame]) -> str:
-        check_subscribe(self._ctx, subject)
+        self._ctx.check_subscribe(subject)
         largest = 0
 
         def on_frame(delivered_on: str, _reply: str, headers: bytes, body: bytes) -> None:

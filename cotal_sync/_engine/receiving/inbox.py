@@ -318,7 +318,7 @@ class Inbox(DurableDispatcher):
     def _offer(self, inbound: InboundMessage) -> None:
         self._classify(inbound, Match.ORDINARY)
 
-    def _classify(  # noqa: C901 (one branch for each outcome)
+    def _classify(  # noqa: C901 (one branch for each action)
         self,
         inbound: InboundMessage,
         match: Ask | Match | Sibling,
@@ -326,36 +326,36 @@ class Inbox(DurableDispatcher):
         may_be_reply: bool = False,
     ) -> None:
         facts = self._facts(inbound, match, is_notice, may_be_reply)
-        outcome = classify(inbound.envelope, facts)
-        if match is not Match.ORDINARY and outcome in _FOR_APPLICATION:
+        action = classify(inbound.envelope, facts)
+        if match is not Match.ORDINARY and action in _FOR_APPLICATION:
             self._count_late(inbound)
-        if outcome is Action.DELIVER:
+        if action is Action.DELIVER:
             if not self._give(inbound):  # The receive() gave up just now.
                 self._offer(inbound)
-        elif outcome is Action.ANSWER:
+        elif action is Action.ANSWER:
             assert isinstance(match, Ask)
             self._answer(match, inbound)
-        elif outcome is Action.CHECK_NOTICE:
+        elif action is Action.CHECK_NOTICE:
             self._ctx.scope.spawn(self._check_notice(inbound))
-        elif outcome is Action.RECORD:
+        elif action is Action.RECORD:
             metadata = lease_of(inbound).metadata
             dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
-            self.reply_queue.add(dm, partial(self._on_sorted, inbound, match))
-        elif outcome is Action.DROP:
+            self.reply_queue.add(dm, partial(self._on_matched, inbound, match))
+        elif action is Action.DROP:
             self._done(inbound)
-        elif outcome is Action.EMIT_LATE:
+        elif action is Action.EMIT_LATE:
             self._done(inbound)
             self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
-        elif outcome is Action.PASS_TO_SIBLING:
+        elif action is Action.PASS_TO_SIBLING:
             deliveries = lease_of(inbound).metadata.deliveries
             self._pass_on(inbound, asking.sibling_delay(facts.age, deliveries))
-        elif outcome is Action.STORE_FOR_SIBLING:
+        elif action is Action.STORE_FOR_SIBLING:
             assert isinstance(match, Sibling)
             ask_ends_in = match.deadline / 1000 - self.window.broker_time()
             self._store(inbound, match.asker, min(120, ask_ends_in))
-        elif outcome is Action.PARK:
+        elif action is Action.PARK:
             self._park(inbound)
-        elif outcome is Action.HAND_BACK:
+        elif action is Action.HAND_BACK:
             self._hand_back_unread(inbound, facts.age)
         else:
             self._store(inbound)
@@ -399,8 +399,8 @@ class Inbox(DurableDispatcher):
                 self._note_fingerprint(match.asker[:4])
         return facts
 
-    def _on_sorted(
-        self, inbound: InboundMessage, match: Ask | Match | Sibling, sorting: ReplyMatch
+    def _on_matched(
+        self, inbound: InboundMessage, match: Ask | Match | Sibling, reply_match: ReplyMatch
     ) -> None:
         """The turns have said whether a DM is one of their replies."""
         lease = lease_of(inbound)
@@ -408,19 +408,22 @@ class Inbox(DurableDispatcher):
         scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
         # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
         may_be_wanted = self._ctx.authed and bool(lease.reply)
-        if sorting is ReplyMatch.FOREIGN and self._is_shared:
+        if reply_match is ReplyMatch.FOREIGN and self._is_shared:
             self._note_store(scope)
-        if sorting is ReplyMatch.RECORDED or (
-            sorting is ReplyMatch.FOREIGN and not self._ctx.authed
+        if reply_match is ReplyMatch.RECORDED or (
+            reply_match is ReplyMatch.FOREIGN and not self._ctx.authed
         ):
             self._done(inbound)
         elif self._stopping:
             self._hand_back(inbound)
-        elif sorting is ReplyMatch.TRY_LATER:
+        elif reply_match is ReplyMatch.TRY_LATER:
             self._pass_on(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
         elif may_be_wanted and (
-            (sorting is ReplyMatch.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
-            or (sorting is ReplyMatch.FOREIGN and not (age > _FOREIGN_WAIT and self._is_crowded()))
+            (reply_match is ReplyMatch.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
+            or (
+                reply_match is ReplyMatch.FOREIGN
+                and not (age > _FOREIGN_WAIT and self._is_crowded())
+            )
         ):
             self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
         elif scope and "replyTo" in inbound.envelope:

@@ -42,7 +42,7 @@ class _Source:
 
     def __init__(self, name: str, cursor: int) -> None:
         self.name = name
-        #: The store has sorted every DM up to this sequence.
+        #: The store has matched every DM up to this sequence.
         self.cursor = cursor
         #: When the last read that reached the end began.
         self.read_at = -math.inf
@@ -69,8 +69,8 @@ class ReplyReader:
         self._stream = ctx.space.stream("DM")
         self._sources: dict[str, _Source] = {}
         self.queue = inbox.reply_queue
-        #: Has the store sort a page, and returns once ``follow`` has given the new cursors.
-        self.sort_page: Callable[[Page], Awaitable[None]]
+        #: Has the store match a page, and returns once ``follow`` has given the new cursors.
+        self.match_page: Callable[[Page], Awaitable[None]]
         self.on_stop: Callable[[], None] = lambda: None
         #: Whether the follower has something to commit, which a stop then waits for.
         self.is_busy: Callable[[], bool] = lambda: False
@@ -111,7 +111,7 @@ class ReplyReader:
         return int(info["state"]["last_seq"])
 
     async def catch_up(self, limit: float, wait_for_siblings: float) -> bool:
-        """Wait until the DMs that the broker has now are sorted. False if ``limit`` seconds pass.
+        """Wait until the DMs that the broker has now are matched, or False after ``limit`` seconds.
 
         A DM may be in the hands of a sibling process that is slow, or has died. That is waited for
         up to ``wait_for_siblings`` seconds.
@@ -152,12 +152,12 @@ class ReplyReader:
             if goal is not None:
                 if info["num_ack_pending"] < count:
                     count, last_counted, explained = info["num_ack_pending"], delivered, set[int]()
-                unsorted = {dm.seq for dm, _ in self.queue.waiting}
-                ours = self._inbox.unacknowledged() - unsorted
+                unmatched = {dm.seq for dm, _ in self.queue.waiting}
+                ours = self._inbox.unacknowledged() - unmatched
                 explained |= {seq for seq in ours if seq <= last_counted}
                 if info["ack_floor"]["stream_seq"] >= goal or len(explained) >= count:
                     return True
-                if monotonic() >= siblings_deadline and min(unsorted, default=math.inf) > goal:
+                if monotonic() >= siblings_deadline and min(unmatched, default=math.inf) > goal:
                     return True
             if monotonic() >= deadline:
                 return False
@@ -179,7 +179,7 @@ class ReplyReader:
         try:
             # A broker that was restored or wiped numbers its DMs from further back.
             while source.is_followed and source.cursor > await self.last_seq():
-                await self.sort_page(Page(source.name, source.cursor, [], 0))
+                await self.match_page(Page(source.name, source.cursor, [], 0))
             pause = _SHORTEST_PAUSE
             while source.is_followed:
                 # The broker passes a DM on before it stores it, so one read may be too early.
@@ -199,12 +199,12 @@ class ReplyReader:
             began = monotonic()
             page, is_last = await self._read_page(conn, source, subject)
             if page.next_cursor != page.cursor:
-                await self.sort_page(page)
+                await self.match_page(page)
             if is_last and source.cursor >= page.next_cursor:
                 source.read_at = began
                 source.changed.notify_all()
                 break
-            if source.cursor == page.cursor:  # The store cannot sort the first DM yet.
+            if source.cursor == page.cursor:  # The store cannot match the first DM yet.
                 break
         return source.cursor != start
 

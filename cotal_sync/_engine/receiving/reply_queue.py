@@ -38,7 +38,7 @@ class Dm(NamedTuple):
 
 
 class ReplyQueue:
-    """The inbox's DMs that wait to be sorted, in order. The follower of turns empties it."""
+    """The inbox's DMs that wait to be matched, in order. The follower of turns empties it."""
 
     def __init__(self, agents: AgentTracker, chat_tag: str) -> None:
         self._agents = agents
@@ -50,7 +50,7 @@ class ReplyQueue:
         self._senders: set[str] = set()
 
     def may_be_reply(self, envelope: Json) -> bool:
-        """Whether a DM that has no mark, and answers no ask, must be sorted all the same."""
+        """Whether a DM that has no mark, and answers no ask, may be a reply all the same."""
         sender = envelope["from"]["id"]
         return (
             sender in self._senders  # It must not overtake its sender's earlier DMs.
@@ -59,8 +59,8 @@ class ReplyQueue:
             or asking.names_turn(envelope, self.chat_tag)
         )
 
-    def add(self, dm: Dm, on_sorted: Callable[[ReplyMatch], None]) -> None:
-        self.waiting.append((dm, on_sorted))
+    def add(self, dm: Dm, on_matched: Callable[[ReplyMatch], None]) -> None:
+        self.waiting.append((dm, on_matched))
         self._senders.add(dm.sender)
         self.on_added()
 
@@ -69,5 +69,5 @@ class ReplyQueue:
         batch = self.waiting[: len(outcomes)]
         del self.waiting[: len(outcomes)]
         self._senders = {dm.sender for dm, _ in self.waiting}
-        for (_, on_sorted), outcome in zip(batch, outcomes, strict=True):
-            on_sorted(outcome)
+        for (_, on_matched), outcome in zip(batch, outcomes, strict=True):
+            on_matched(outcome)

@@ -7,7 +7,6 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.permissions import check_publish
 from cotal_sync._nats.connection import Connection, status_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts, subjects
@@ -39,7 +38,7 @@ class ArtifactStore:
         if (stored := self._cache.get(digest)) is not None:
             return stored
         subject = subjects.artifact_subject(self._ctx.space, digest)
-        check_publish(self._ctx, subject)
+        self._ctx.check_publish(subject)
         reply = await conn.request(subject)
         if status := status_of(reply.headers):
             raise not_executed(
