@@ -122,7 +122,7 @@ class WorkMonitor:
             return None
         handler = pool.handler
         waiting = pool.queue.depth + self._inbox.window.backlog
-        # Whoever sets max_hold has said how long a call may rightly take.
+        # A handler with an explicit max_hold may take that long without being reported as stuck.
         limit = handler.max_hold if handler.chose_max_hold else self._inbox.consumer.leases.ack_wait
         still_for = monotonic() - self._progress_at
         if not waiting or still_for < limit:

@@ -139,7 +139,7 @@ class ChannelDispatcher(RetryingDispatcher):
             self.unpark()
 
     def inherit_parked(self, predecessor: ChannelDispatcher) -> None:
-        """Take the posts that no ``receive`` has come for, which are older than ours."""
+        """Take over the predecessor's parked posts, which are older than ours."""
         inherited = list(predecessor.parked)
         for inbound in inherited:
             predecessor._unpark(inbound)
@@ -170,13 +170,16 @@ class ChannelDispatcher(RetryingDispatcher):
                 len(pool.attempts) < MAX_QUEUED // 2 and pool.bytes < MAX_QUEUED_BYTES // 2
                 for pool in pools
             )
-        # Posts that nobody is coming for must not hold up those that have handlers.
+        # Parked posts that no receive() is taking must not hold up those that have handlers.
         if self._pools and not (self._receives.polling or self._predecessor):
             return True
         return len(self.parked) < MAX_QUEUED // 2 and self._parked_bytes < MAX_QUEUED_BYTES // 2
 
     async def make_room(self) -> None:
-        """History, unlike live traffic, can wait a little for a handler that is behind."""
+        """Wait briefly for a handler that is behind.
+
+        History can be paused, but live posts cannot.
+        """
         await asyncio.sleep(0)
         await poll(
             lambda: all(len(pool.attempts) < MAX_QUEUED // 2 for pool in self._pools),

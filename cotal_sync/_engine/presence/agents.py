@@ -20,7 +20,7 @@ from cotal_sync._wire.names import fold, owner_of
 from cotal_sync.errors import CotalError
 
 _SNAPSHOT_WAIT = 5.0
-#: Long enough for a watch that has stalled to be noticed, and made again.
+#: Seconds to wait for the roster: long enough for a stalled watch to be noticed and replaced.
 _CATCH_UP_WAIT = 3.0
 _MAX_REMEMBERED = 4096
 _ROLE_CACHE_SECONDS = 1.0
@@ -46,7 +46,7 @@ class AgentTracker:
         self._unlisted_workers: set[str] = set()
         #: The peers that had no row when they answered, and have been looked for.
         self._unlisted_peers: set[str] = set()
-        #: When each peer last sent a DM that was tied to nothing, while we were waiting.
+        #: When each peer last sent a DM with no replyTo or contextId, while we were waiting.
         self._untied: dict[str, float] = {}
         self._statuses_first_seen: dict[str, tuple[object, float]] = {}
         cache.on_change = self._on_row

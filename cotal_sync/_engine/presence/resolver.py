@@ -222,9 +222,9 @@ class NameResolver:
         return self._is_trusted() and age >= self._return_time and self._has_listened()
 
     def _has_listened(self) -> bool:
-        """Whether the bucket has been heard for long enough that no running peer is missing."""
+        """Whether the watch has run for long enough to have seen every running peer."""
         listened = (steady_ms() - self._cache.freshness.unbroken_since) / 1000
-        # If other peers are being heard, the broker is well, so one heartbeat interval is enough.
+        # If other peers' heartbeats arrive, the broker works, so one heartbeat interval is enough.
         return listened >= self._return_time / (2.5 if self._others_are_live() else 1)
 
     def _others_are_live(self) -> bool:

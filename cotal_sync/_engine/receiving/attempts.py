@@ -66,7 +66,10 @@ class InboundMessage(Struct, eq=False, gc=False):
 
 
 class Dispatcher(abc.ABC):
-    """Where attempts come from, and where they are settled. Only the first verdict counts."""
+    """The source of attempts, which also settles them.
+
+    A *verdict* is an ack, a nak or a failure, and only an attempt's first verdict counts.
+    """
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -118,7 +121,7 @@ class Dispatcher(abc.ABC):
 
 
 class DeliveryAttempt(Struct, eq=False):
-    """One handing of a message to one handler, or to one ``receive`` call."""
+    """One delivery of a message to one handler, or to one ``receive`` call."""
 
     inbound: InboundMessage
     dispatcher: Dispatcher
@@ -127,7 +130,7 @@ class DeliveryAttempt(Struct, eq=False):
     failures: int = 0
     since: float = field(default_factory=monotonic)
     settled: bool = False
-    #: Which attempt this is, from 1. A hand-back is not a failure, and does not move it.
+    #: Which attempt this is, from 1. A hand-back is no failure, so it keeps the number.
     number: int = 1
     #: Earlier deliveries that this process cannot account for.
     unexplained: int = 0
@@ -174,7 +177,7 @@ class HandlerPool:
         self._per_order_key: dict[Hashable, int] = {}
 
     def room(self) -> int:
-        """How many more messages to fetch for it."""
+        """How many more messages to fetch for this handler."""
         threads = self.handler.threads
         queued = len(self.attempts)
         room = self.prefetch.window(threads) - queued
@@ -287,14 +290,17 @@ class HandlerRegistry:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._by_slot: dict[Hashable, HandlerPool] = {}
-        #: Also those whose handler was removed while it was still running.
+        #: Every pool, including those whose handler was removed while it was still running.
         self.all: list[HandlerPool] = []
 
     def of_kind(self, kind: HandlerKind) -> list[HandlerPool]:
         return [pool for pool in self._by_slot.values() if pool.handler.kind == kind]
 
     def update(self, handlers: Iterable[Handler]) -> list[HandlerPool]:
-        """Returns the pools that have lost their handler. A replaced one keeps its queue."""
+        """Set the handlers, and return the pools that have lost theirs.
+
+        A handler that replaces another takes over its pool.
+        """
         previous = self._by_slot
         self._by_slot = {}
         self.all = [pool for pool in self.all if pool.attempts or not pool.removed]

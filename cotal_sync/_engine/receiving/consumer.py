@@ -69,7 +69,7 @@ class Leases:
         #: Verdicts that wait for a connection, each with the time until which it may be sent.
         self.unsent: list[tuple[str, bytes, float]] = []
         self._sent_acks: deque[str] = deque(maxlen=_REMEMBERED_ACKS)
-        #: Set when the consumer may have had no leader, so that acks went to nobody.
+        #: Set when the consumer may have had no leader, so that acks may have been lost.
         self.acks_in_doubt = False
         self._conn: Connection | None = None
         self._renewal = Timer(ctx.scope, self._renew_all)
@@ -124,7 +124,10 @@ class Leases:
         self.forget(lease)
 
     def renew(self, leases: list[Lease]) -> None:
-        """Restart the ack wait. That counts only once a flush shows that the broker has heard."""
+        """Restart the ack wait.
+
+        The lease is extended once a flush shows that the broker got this.
+        """
         live = [lease for lease in leases if lease in self.held and lease.reply and not lease.lost]
         if not (live and self._conn):
             return
@@ -181,7 +184,7 @@ class ConsumerOwner(Protocol):
     """What a pull consumer needs from the dispatcher that it feeds."""
 
     async def find(self, conn: Connection) -> Json:
-        """The consumer's info, after creating it where that is ours to do."""
+        """The consumer's info, after creating the consumer if this endpoint owns it."""
 
     def demand(self) -> int:
         """How many more messages could be handled now."""

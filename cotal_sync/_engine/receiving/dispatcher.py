@@ -35,7 +35,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import BadMessageError
 from cotal_sync.types import FailureReason, MessageKind
 
-#: Seconds between looks at a queue that only holds what another process has left behind.
+#: Seconds between polls of a store queue that holds only what another process has left.
 SLOW_POLL = 10.0
 _TURNS_POLL = 0.5
 
@@ -204,7 +204,7 @@ class DurableDispatcher(RetryingDispatcher):
         self._receives = receives
         self.consumer = consumer
         self.pool: HandlerPool | None = None
-        #: The messages that are in this process's hands, by their dedupe keys.
+        #: The messages that this process holds, by their dedupe keys.
         self._open: dict[Hashable, InboundMessage] = {}
         self._handled = RecentIds()
         self._retries = Retries()
@@ -315,7 +315,8 @@ class DurableDispatcher(RetryingDispatcher):
     def _count_earlier(self, attempt: DeliveryAttempt, lease: Lease) -> None:
         failures, unexplained = self._retries.earlier(lease)
         attempt.number = failures + 1
-        # A crash delays a DM by the ack wait. So a younger DM has only been passed on by siblings.
+        # After a crash a DM is redelivered only once the ack wait has passed. So the earlier
+        # deliveries of a younger DM were siblings' hand-backs, and no crashes.
         if unexplained and (failures or self.window.age_of(lease) >= lease.ack_wait):
             attempt.unexplained = unexplained
 
@@ -431,7 +432,7 @@ class DurableDispatcher(RetryingDispatcher):
     def close(self, *, exiting: bool) -> None:
         """Hand back the rest. A DM handler that outlives the endpoint keeps its lease."""
         for inbound in list(self._open.values()):
-            # A task's sender is waiting for any worker, and should not sit out the ack wait.
+            # A task's sender is waiting for any worker, and should not wait for a whole ack wait.
             if exiting or not inbound.attempts or self.kind == "anycast":
                 self._hand_back(inbound)
             else:

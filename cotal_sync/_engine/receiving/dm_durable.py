@@ -30,7 +30,7 @@ class DmDurable:
         self._ctx = ctx
         self.stream = ctx.space.stream("DM")
         self.name = ctx.identity.consumer("dm")
-        # Only a private inbox is ours alone to resume.
+        # Only a private inbox resumes from this endpoint's own position.
         self._position = ctx.inbox_position if ctx.identity.private else InboxPosition()
         self.ack_floor = self._position.ack_floor
         self._created: str | None = None
@@ -207,7 +207,7 @@ class DmDurable:
             )
 
     async def _mark_eviction(self, conn: Connection, start: int) -> None:
-        """Keep an evicted service from being given again the DMs that it has handled."""
+        """Record the eviction, so that an evicted service does not get its handled DMs again."""
         ctx = self._ctx
         mark = await jetstream.find(conn, subjects.consumer_info(self.stream, _EVICTION_MARK))
         if mark:

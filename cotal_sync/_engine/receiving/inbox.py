@@ -52,7 +52,7 @@ _SPARE_FOR_ASKS = 16
 #: Seconds for which pulling goes on after the last ask, for a listener, and after ``want_replies``.
 _LATE_REPLY_WAIT = 60.0
 _REPLY_WAIT = 1.5
-#: Seconds for which ``health()`` reports a meeting with another store.
+#: Seconds for which ``health()`` reports a sibling that uses another store.
 _OTHER_STORE_FOR = 300.0
 _MAX_STORES_MET = 10
 #: Seconds for which siblings with other stores are offered a DM whose mark this store does not
@@ -173,7 +173,7 @@ class Inbox(DurableDispatcher):
             self.durable.redeliver(conn, range(first, last + 1), self.unacknowledged())
 
     def unacknowledged(self) -> set[int]:
-        """The sequences of the broker's DMs that this process holds, or has put off."""
+        """The sequences of the broker's DMs that this process holds, or has nak'd with a delay."""
         leases = [lease for lease in self._leases.held if lease.reply and not lease.lost]
         return {lease.metadata.seq for lease in leases} | self._still_delayed().keys()
 
@@ -260,7 +260,11 @@ class Inbox(DurableDispatcher):
         self.consumer.refresh()
 
     def become_service(self) -> None:
-        """There is a DM handler. On an open mesh, the runs of its name pass their DMs on."""
+        """Note that there is a DM handler.
+
+        On an open mesh, such an endpoint takes over the DMs that earlier runs with its name have
+        left, and leaves its own to the next run.
+        """
         ctx = self._ctx
         if ctx.authed or self._inheriting or not ctx.features.register_presence:
             return
@@ -309,7 +313,8 @@ class Inbox(DurableDispatcher):
         if not is_tied and (self._questions.open or self._awaits_replies()):
             self._agents.note_untied(sender)
         if inbound.frame and marks.may_be_in(inbound.frame[1]) and marks.find(envelope):
-            # A mark outranks a tie. But an ask's own Python peer may only be quoting a mark.
+            # A turn's mark in the text counts for more than replyTo or contextId. But when a Python
+            # peer answers an open ask, a mark in its answer is only a quotation.
             may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)
         else:
             may_be_reply = match is Match.ORDINARY and self.reply_queue.may_be_reply(envelope)
@@ -484,7 +489,7 @@ class Inbox(DurableDispatcher):
                 self._store(oldest)
 
     def _pass_on(self, inbound: InboundMessage, delay: float) -> None:
-        """Hand back a DM that somebody may be waiting for, so it does not count as put off."""
+        """Hand back a DM that somebody may be waiting for, so it is not recorded as delayed."""
         self._hand_back(inbound, delay)
         self._delayed.pop(lease_of(inbound).metadata.seq, None)
 
@@ -678,7 +683,7 @@ class Inbox(DurableDispatcher):
             return
         answered_by = monotonic() + _DRAIN_TIMEOUT
         info = await with_timeout(_DRAIN_TIMEOUT, self.consumer.check(conn), "reading the inbox")
-        # In a cluster the inbox can be behind the stream, so its own count is the second choice.
+        # In a cluster the inbox can be behind the stream, so prefer the stream's count to its own.
         last = None
         with contextlib.suppress(CotalError):
             reading = self.durable.last_dm_seq(conn, info)
@@ -710,7 +715,7 @@ class Inbox(DurableDispatcher):
         await best_effort(deleting, deadline)
 
 
-#: The outcomes in which a DM is meant for the application, at once or later.
+#: The actions by which a DM is meant for the application, at once or later.
 _FOR_APPLICATION = (
     Action.DELIVER,
     Action.EMIT_LATE,

@@ -17,7 +17,7 @@ class ReplyMatch(enum.Enum):
     #: It has been committed to its turn.
     RECORDED = enum.auto()
     NOT_A_REPLY = enum.auto()
-    #: It cannot be told yet, or the store cannot be used. Try again in a moment.
+    #: The match cannot be decided yet, or the store cannot be used. Try again in a moment.
     TRY_LATER = enum.auto()
     #: It names a conversation of this identity's that is kept in another store.
     FOREIGN = enum.auto()

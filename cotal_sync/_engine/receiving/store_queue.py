@@ -91,7 +91,11 @@ class StoreQueue:
 
     @property
     def has_rows(self) -> bool:
-        """``size`` misses the rows of a commit that was not heard, so the store is believed too."""
+        """Whether the queue has rows.
+
+        ``size`` misses those of a commit whose answer was lost, so the store's last answer counts
+        too.
+        """
         has_retries = self.state is not None and self.state.next_retry is not None
         return self.size > 0 or self.waiting or has_retries
 
@@ -100,7 +104,7 @@ class StoreQueue:
         return len(self._puts)
 
     def put(self, row: QueuedMessage, delay: float, on_done: Callable[[bool], None]) -> None:
-        """Add a row that is due after ``delay``. ``on_done`` hears whether it was committed."""
+        """Add a row that is due after ``delay``. ``on_done`` is told whether it was committed."""
         self._puts.append((row, delay, on_done))
         self.uncommitted_bytes += len(row.envelope)
         self.waiting = self.waiting or _is_new(row)
@@ -117,7 +121,7 @@ class StoreQueue:
         self.refresh()
 
     def refresh(self) -> None:
-        """A reader may have turned up."""
+        """Poll the store if need be, since the queue may have a reader now."""
         self._timer.at(self._next_look)
 
     def exchange_soon(self) -> None:

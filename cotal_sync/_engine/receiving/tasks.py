@@ -53,7 +53,7 @@ class TaskDispatcher(DurableDispatcher):
         self._taking: dict[InboundMessage, asyncio.Task[None]] = {}
         #: A task that came just after a ``receive`` gave up.
         self._parked: InboundMessage | None = None
-        #: The latest take, which holds good for as long as its lease and its connection do.
+        #: The latest take. It stays valid for as long as its lease and its connection do.
         self._taken: tuple[Lease, Connection] | None = None
         #: Why tasks cannot be taken at present.
         self.blocked: str | None = None
@@ -249,7 +249,7 @@ class TaskDispatcher(DurableDispatcher):
         return True
 
     def _stand_aside(self, inbound: InboundMessage) -> None:
-        """Our credential is at fault, so another holder may well be able to take the task."""
+        """Leave the task to another holder, since it is our credential that cannot take it."""
         self._resting = True
         self._waking.after(_REST)
         self._unclaimed(inbound)

@@ -92,7 +92,8 @@ class DmReturner:
         probe_seq, probed_at, wait = math.inf, -math.inf, _LOOK_EVERY
         while not await self._changed.wait_for(lambda: self._stopping, wait):
             wait = _LOOK_EVERY
-            with contextlib.suppress(CotalError):  # The store and the consumer report their own.
+            with contextlib.suppress(CotalError):
+                # The store and the consumer report their own errors.
                 info = await self._consumer.check(self._ctx.connections.connected())
                 state = await self._exchange(QueueRequest(INBOX))
                 if not state.more:
