@@ -8,7 +8,6 @@ from typing import Any
 import narwhals
 
 from cotal_sync._wire.classes import is_from
-from cotal_sync._wire.jsontext import type_name
 
 _COLUMN_CLASSES = (
     ("pandas", "Series"),
@@ -43,13 +42,23 @@ def is_table(value: object) -> bool:
     return is_column(cls) or is_frame(cls) or is_other or is_from(cls, "polars", "LazyFrame")
 
 
+def is_missing_type(cls: Any) -> bool:
+    """Whether this is the class of pandas' ``NA`` or ``NaT``."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and cls in (type(pandas.NA), type(pandas.NaT))
+
+
+def rows_of(table: Any) -> list[Any]:
+    """A frame's rows as dicts, or a column's values, without a pandas index."""
+    if is_column(type(table)):
+        return cells_of(table)
+    if not (columns := columns_of(table)):
+        return [{} for _ in range(len(table))]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
 def columns_of(frame: Any) -> dict[str, list[Any]]:
     """A frame's cells by column, without a pandas index."""
-    if not is_frame(type(frame)):
-        raise TypeError(
-            f"a {type_name(frame)} cannot be sent; make a pandas, polars or pyarrow frame of it "
-            "first, as compute() or collect() does"
-        )
     if is_from(type(frame), "pyarrow", "RecordBatch"):
         frame = sys.modules["pyarrow"].table(frame)
     columns = {}
@@ -95,33 +104,35 @@ def _nanoseconds_error(dtype: object) -> ValueError:
     )
 
 
-def _is_row_numbers(index: Any) -> bool:
-    """Whether a pandas index is the default numbering of the rows, or a slice of that numbering.
+def _has_row_numbers(table: Any) -> bool:
+    """Whether the index of a pandas frame or Series only numbers its rows.
 
-    Any other integers may be keys, such as the years in ``groupby(frame.index.year)``.
+    A filter or a sort leaves row numbers as an unnamed index of int64, with gaps and in any order.
+    Keys can be told from those by a name, by another dtype (``index.year`` is int32), or by the
+    name that ``value_counts()`` gives its Series.
     """
-    pandas = sys.modules["pandas"]
-    is_range = isinstance(index, pandas.RangeIndex) or (
-        index.dtype.kind in "iu" and index.equals(pandas.RangeIndex(len(index)))
-    )
-    return index.names == [None] and is_range
+    index = table.index
+    if index.names != [None] or index.dtype.kind not in "iu":
+        return False
+    is_tally = table.ndim == 1 and str(table.name) in ("count", "proportion")
+    return (index.dtype == "int64" and not is_tally) or list(index) == list(range(len(index)))
 
 
-def with_index_as_columns(frame: Any) -> Any:
-    """A pandas frame with its labels in columns, since ``groupby`` puts its keys in the index."""
-    if _is_row_numbers(frame.index):
-        return frame
+def labelled_rows(frame: Any) -> list[Any]:
+    """A pandas frame's rows with their labels, since ``groupby`` puts its keys in the index."""
+    if _has_row_numbers(frame):
+        return rows_of(frame)
     repeated = [name for name in frame.index.names if name in list(frame.columns)]
     for name in repeated:
         if not frame[name].equals(frame.index.get_level_values(name).to_series(frame.index)):
             raise ValueError(f"its index and a different column are both named {name!r}")
-    return frame.drop(columns=repeated).reset_index()
+    return rows_of(frame.drop(columns=repeated).reset_index())
 
 
 def labelled_cells(series: Any) -> list[Any] | dict[Any, Any]:
     """A pandas Series as a dict by label, or as a list if it has only row numbers."""
     cells = cells_of(series)
-    if _is_row_numbers(series.index):
+    if _has_row_numbers(series):
         return cells
     remedy = "send its reset_index() for rows, or its tolist() for the values alone"
     if not series.index.is_unique:

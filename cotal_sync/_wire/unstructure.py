@@ -39,9 +39,19 @@ def write_data(value: object, path: str, depth: int, converter: cattrs.BaseConve
             pass
         else:
             return value
-    written = _Walk(path, converter).convert(value, depth)
+    return copy_data(value, path, depth, converter)
+
+
+def copy_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
+    """Like ``write_data``, but always a copy, for a value that may change before it is sent."""
+    written = to_plain(value, path, depth, converter)
     jsontext.check(written, path, depth)
     return written
+
+
+def to_plain(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
+    """A copy made of dicts, lists and scalars. It may still hold a NaN, or be too large to send."""
+    return value if type(value) in _SCALARS else _Walk(path, converter).convert(value, depth)
 
 
 def json_rows(
@@ -51,16 +61,17 @@ def json_rows(
 
     The whole table is converted, so a bad cell in its last row is refused by this call.
     """
-    rows = tables.cells_of(table) if tables.is_column(type(table)) else _rows(table)
+    rows = tables.rows_of(table)
     # Each row is a message of its own, so the limit on size is for a row and not for the table.
     return [write_data(row, f"{path}[{n}]", DATA_DEPTH, converter) for n, row in enumerate(rows)]
 
 
-def _rows(frame: Any) -> list[Json]:
-    columns = tables.columns_of(frame)
-    if not columns:
-        return [{} for _ in range(len(frame))]
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _sorted_set(items: Set[Any]) -> list[Any]:
+    """A set of text has another order in each process, and a batch knows an item by its JSON."""
+    try:
+        return sorted(items)
+    except TypeError:
+        return sorted(items, key=repr)
 
 
 def _record(value: Any) -> Json:
@@ -109,6 +120,7 @@ def _make_built_in() -> cattrs.BaseConverter:
     # Where two hooks fit a class, the later one is used.
     add(Mapping, dict)
     add((Set, deque, range), list)
+    add((set, frozenset), _sorted_set)
     add((date, time), lambda value: value.isoformat())
     add(timedelta, _duration)
     add((Decimal, UUID), str)
@@ -117,20 +129,15 @@ def _make_built_in() -> cattrs.BaseConverter:
     add(Enum, lambda member: member.value)
     add_foreign("numpy", "generic", _numpy_scalar)
     add_foreign("numpy", "ndarray", lambda array: list(array) if array.ndim else array[()])
-    converter.register_unstructure_hook_func(tables.is_frame, _rows)
+    converter.register_unstructure_hook_func(tables.is_frame, tables.rows_of)
     converter.register_unstructure_hook_func(tables.is_column, tables.cells_of)
-    add_foreign("pandas", "DataFrame", lambda frame: _rows(tables.with_index_as_columns(frame)))
+    add_foreign("pandas", "DataFrame", tables.labelled_rows)
     add_foreign("pandas", "Series", tables.labelled_cells)
     add_foreign("pandas", "Period", str)
     add_foreign("pandas", "Interval", str)
-    converter.register_unstructure_hook_func(_is_missing_type, lambda _: None)
+    converter.register_unstructure_hook_func(tables.is_missing_type, lambda _: None)
     converter.register_unstructure_hook_func(is_pydantic, models.write)
     return converter
-
-
-def _is_missing_type(cls: Any) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and cls in (type(pandas.NA), type(pandas.NaT))
 
 
 _built_in = _make_built_in()

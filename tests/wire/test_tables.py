@@ -107,7 +107,6 @@ def test_any_other_table_is_refused_and_not_walked_by_column():
     lazy = dask.dataframe.from_pandas(pandas.DataFrame({"a": [1]}), npartitions=1)
     for table in (lazy, lazy["a"], polars.LazyFrame({"a": [1]})):
         assert is_table(table)
-        for convert in (sent, json_rows):
-            with pytest.raises(TypeError, match=r"compute\(\) or collect\(\)"):
-                convert(table)
+        with pytest.raises(TypeError, match=r"compute\(\) or collect\(\)"):
+            sent(table)
     assert not any(map(is_table, ([1], {"a": [1]}, numpy.zeros(2))))

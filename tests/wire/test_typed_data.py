@@ -210,9 +210,12 @@ SALES = pandas.DataFrame({"shop": ["a", "a", "b"], "year": [1, 2, 2], "sold": [3
         (SALES[["sold"]].agg(["max"]), [{"index": "max", "sold": 5}]),
         (SALES[2:], [{"shop": "b", "year": 2, "sold": 5}]),
         (
-            SALES[["sold"]].groupby([2024, 2025, 2025]).sum(),
+            SALES[["sold"]].groupby(pandas.to_datetime(["2024", "2025", "2025"]).year).sum(),
             [{"index": 2024, "sold": 3}, {"index": 2025, "sold": 9}],
         ),
+        (SALES[["sold"]].iloc[[2, 0, 1]], [{"sold": 5}, {"sold": 3}, {"sold": 4}]),
+        (SALES["sold"].iloc[[2, 0, 1]], [5, 3, 4]),
+        (pandas.Series([1, 2, 0, 3]).loc[lambda each: each > 0], [1, 2, 3]),
         (pandas.DataFrame(), []),
         (SALES["sold"], [3, 4, 5]),
         (SALES["sold"][1:], [4, 5]),

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import threading
+from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -76,6 +77,52 @@ def test_a_model_is_written_by_its_serialization_alias_and_also_read_by_its_vali
 
     assert sent(Job(dry=True)) == {"dryRun": True}
     assert data_as({"dry": True}, Job).dry_run
+
+
+def test_aliases_that_differ_are_read_inside_unions_and_containers():
+    class Count(BaseModel):
+        count: int = Field(0, serialization_alias="v")
+
+    class Word(BaseModel):
+        word: str = Field("", serialization_alias="v")
+
+    @dataclasses.dataclass
+    class Wrapper:
+        inner: Count
+
+    class Tagged(BaseModel):
+        kind: Literal["tagged"] = "tagged"
+        first: int = Field(0, validation_alias=AliasPath("pair", 0))
+        second: int = Field(0, validation_alias=AliasPath("pair", 1))
+
+    class Other(BaseModel):
+        kind: Literal["other"] = "other"
+
+    class All(BaseModel):
+        either: list[Count | Word | None]
+        by_name: dict[str, tuple[Count, Word]]
+        wrapped: Sequence[Wrapper]
+        tagged: Other | Tagged = Field(discriminator="kind")
+        again: "All | None" = None
+
+    count, word = Count(count=1), Word(word="a")
+    fields = {"by_name": {"v": (count, word)}, "wrapped": [Wrapper(count)]}
+    value = All(either=[word, count, None], tagged=Tagged(pair=[1, 2]), **fields)
+    value.again = value.model_copy()
+    assert data_as(sent(value), All) == value
+
+
+def test_a_field_whose_path_begins_with_its_own_name_is_read_both_ways():
+    class Place(BaseModel):
+        city: str = Field(validation_alias=AliasPath("city", "name"))
+
+    place = data_as({"city": {"name": "Oslo"}}, Place)
+    assert place.city == data_as(sent(place), Place).city == "Oslo"
+
+
+def test_a_set_is_written_in_the_same_order_in_every_process():
+    assert sent(set("qwertyuiop")) == sorted("qwertyuiop")
+    assert sent({1, "a", None}) == ["a", 1, None]
 
 
 class Shipment(BaseModel):
