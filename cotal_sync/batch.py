@@ -32,10 +32,12 @@ from cotal_sync._session import live_views
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
 from cotal_sync._wire.schema import json_schema
-from cotal_sync.errors import CotalTimeoutError, InheritedError
+from cotal_sync.errors import BrokerUnreachableError, CotalTimeoutError, InheritedError, StoreError
 
 # Python runs a signal's handler between two waits for a lock, and on Windows only then.
 _LOCK_WAIT = 0.1
+#: How connecting and storing fail when the wait's deadline cuts them short.
+_CUT_SHORT = (BrokerUnreachableError, StoreError)
 
 
 @frozen
@@ -204,7 +206,7 @@ class Batch:
             self._run.delete()
 
     def _map(self, *, return_exceptions: bool) -> list[Any]:
-        """What ``map_role`` does."""
+        """The work of ``map_role``: every answer in order, or else the first failure."""
         try:
             with contextlib.closing(self._follow(math.inf)) as results:
                 for result in results:
@@ -234,7 +236,7 @@ class Batch:
         try:
             with self._locked(deadline):
                 if not run.finished:
-                    run.resume()
+                    run.resume(deadline)
             with _Bar(self.role, run.items.total, shown=self._shows_bar) as bar:
                 while True:
                     with self._locked(deadline):
@@ -249,13 +251,15 @@ class Batch:
                     for result in fresh:
                         bar.add(result)
                         yield result
-        except BaseException:
+        except BaseException as error:
             # If another thread holds the lock then it is waiting, and the batch goes on.
             if self._pid == os.getpid() and self._lock.acquire(blocking=False):
                 try:
                     run.pause()
                 finally:
                     self._lock.release()
+            if isinstance(error, _CUT_SHORT) and monotonic() >= deadline:
+                raise _still_running() from error
             raise
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from time import monotonic
 
@@ -102,6 +102,10 @@ class TurnAsk:
         return Delivery(session.engine.recorded_answer(seq, envelope), session)
 
 
+def _keys_in(task: StoredTask) -> list[bytes]:
+    return [task.keys[start : start + KEY_SIZE] for start in range(0, len(task.keys), KEY_SIZE)]
+
+
 class AlreadyAsked(Exception):
     """Another run of the batch has asked about one of a task's items."""
 
@@ -121,12 +125,15 @@ class StoredTasks:
         self._name = hashlib.sha256(identity).hexdigest()
         #: By an item's key: the newest task that may have its answer, and the item's offset there.
         self.offered: dict[bytes, tuple[StoredTask, int]] = {}
-        #: The number of the last row that has been read, and the turns of this run's own rows.
+        #: The ids of the turns that this run has taken up, which are not offered to it again.
+        self.taken: set[str] = set()
+        #: The id of this run's newest turn, which Ctrl-C may have kept it from taking up.
+        self._newest: set[str] = set()
+        #: The number of the last row that has been read.
         self._last_number = 0
-        self._own: set[str] = set()
 
-    def load(self) -> None:
-        self._access.client().read(self._read_new_rows)
+    def load(self, deadline: float) -> None:
+        self._access.client_by(deadline).read(self._read_new_rows)
 
     def has_any(self, keys: Iterable[bytes]) -> bool:
         """Whether a stored task is known for any of these items."""
@@ -134,32 +141,27 @@ class StoredTasks:
 
     def offer(self, task: StoredTask) -> None:
         """Make a task the first place to look for the answers to its items."""
-        for offset, start in enumerate(range(0, len(task.keys), KEY_SIZE)):
-            self.offered[task.keys[start : start + KEY_SIZE]] = task, offset
+        for offset, key in enumerate(_keys_in(task)):
+            self.offered[key] = task, offset
 
     def _read_new_rows(self, tx: Transaction) -> None:
         for number, task in batches.added_after(tx, self._name, self._last_number):
-            if task.turn_id not in self._own:
+            if task.turn_id not in self.taken:
                 self.offer(task)
             self._last_number = number
 
-    def start(
-        self, question: Question, keys: Sequence[bytes], attempts: int, *, is_chunk: bool
-    ) -> TurnAsk:
-        """Ask about the items with these keys, or raise AlreadyAsked."""
-        task = StoredTask("", b"".join(keys), attempts, is_chunk)
+    def start(self, question: Question, task: StoredTask, deadline: float) -> TurnAsk:
+        """Ask a task that has no turn yet, or raise AlreadyAsked."""
 
         def on_added(tx: Transaction, turn_id: str) -> None:
             self._read_new_rows(tx)
-            if self.has_any(keys):
+            if self.has_any(_keys_in(task)):
                 raise AlreadyAsked
+            self._newest = {turn_id}
             batches.add(tx, self._name, task._replace(turn_id=turn_id))
 
         question = question._replace(needs_waiter=True, on_added=on_added)
-        turn = Conversation(self._access, self._route)._start(
-            question, self._sessions.deadline(None)
-        )
-        self._own.add(turn.id)
+        turn = Conversation(self._access, self._route)._start(question, deadline)
         return TurnAsk(self._sessions, turn, task._replace(turn_id=turn.id))
 
     def find(self, task: StoredTask) -> TurnAsk | None:
@@ -179,9 +181,10 @@ class StoredTasks:
 
     def pause(self, asks: list[TurnAsk]) -> None:
         """Send no further question for these turns, and no retry, until somebody waits again."""
+        turn_ids = [ask.turn.id for ask in asks] + list(self._newest - self.taken)
 
         def pause(changes: TurnChanges) -> None:
-            for turn in turns.get_many(changes.tx, [ask.turn.id for ask in asks]):
+            for turn in turns.get_many(changes.tx, turn_ids):
                 turn.wanted_until = 0
                 turns.save(changes.tx, turn)
                 changes.pause(turn)
@@ -190,7 +193,7 @@ class StoredTasks:
         with contextlib.suppress(CotalError):
             for ask in asks:
                 ask.set_waiting(is_waiting=False)
-            if asks:
+            if turn_ids:
                 self._access.client().change(pause, monotonic() + _PAUSE_TIMEOUT)
 
     def delete(self) -> None:

@@ -35,7 +35,7 @@ from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import DataPart
-from cotal_sync._wire.unstructure import json_rows, write_data
+from cotal_sync._wire.unstructure import copy_data, json_rows
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import BadMessageError
 
@@ -215,7 +215,8 @@ class ItemHandler:
         """The answers to a span of items."""
         answer = self.func(items[0])
         reject_deferred(answer, "the handler")
-        return [write_data(answer, "the answer", DEPTH, task._session.settings.converter)]
+        # A copy, since the function may change the same object for the chunk's next item.
+        return [copy_data(answer, "the answer", DEPTH, task._session.settings.converter)]
 
     def _join(self, results: list[Any]) -> Any:
         return [answer for (answer,) in results]

@@ -1,4 +1,4 @@
-"""Frames of pandas, polars and pyarrow: as Arrow bytes, as rows, and built from columns.
+"""Frames of pandas, polars and pyarrow: as Arrow bytes, and built from columns.
 
 None of those libraries is a dependency, so each is imported by name where it is needed.
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._wire.jsontext import type_name
-from cotal_sync._wire.tables import cells_of, columns_of, is_frame
+from cotal_sync._wire.tables import is_frame
 from cotal_sync.errors import UsageError
 
 LIBRARIES = ("pandas", "polars", "pyarrow")
@@ -45,14 +45,6 @@ def library_of(table: object) -> str | None:
     """The library that a frame or a column belongs to, or None for any other value."""
     roots = (cls.__module__.partition(".")[0] for cls in type(table).__mro__)
     return next((root for root in roots if root in LIBRARIES), None)
-
-
-def python_rows(table: Any) -> list[Any]:
-    """A frame's rows as dicts, or a column's values, with None for each missing value."""
-    if not is_frame(type(table)):
-        return cells_of(table)
-    columns = columns_of(table)
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def to_arrow(frame: Any, name: str) -> Any:
@@ -121,9 +113,11 @@ def result_to_arrow(result: Any, length: int) -> Any:
         raise TypeError(f"the function must return a frame or a column, not {type_name(result)}")
     if len(result) != length:
         raise ValueError(f"the function returned {len(result)} rows for {length}")
-    # The function's frame was indexed from 0, so a sort or a groupby can be undone.
+    # The function's frame had its row numbers as an unnamed index, so a sort can be undone. A named
+    # index holds keys, which may happen to be the same numbers in another order.
     index = getattr(result, "index", None) if library_of(result) == "pandas" else None
-    if index is not None and not index.is_monotonic_increasing and set(index) == set(range(length)):
+    is_moved = index is not None and index.names == [None] and not index.is_monotonic_increasing
+    if is_moved and set(result.index) == set(range(length)):
         result = result.sort_index()
     table = to_arrow(result, ANSWER)
     if is_frame(type(result)):

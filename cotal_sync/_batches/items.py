@@ -9,6 +9,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import msgspec
@@ -17,10 +18,9 @@ from cattrs import BaseConverter
 from cotal_sync._arguments import check_function
 from cotal_sync._batches import frames
 from cotal_sync._runtime.fork_gate import lazy_property
-from cotal_sync._wire import jsontext
+from cotal_sync._wire import jsontext, tables
 from cotal_sync._wire.jsontext import type_name
-from cotal_sync._wire.tables import cells_of, columns_of, is_column, is_frame, is_table
-from cotal_sync._wire.unstructure import json_rows, write_data
+from cotal_sync._wire.unstructure import copy_data, json_rows, to_plain
 from cotal_sync.errors import UsageError
 
 Prompt = str | Callable[[Any], str]
@@ -28,7 +28,6 @@ Prompt = str | Callable[[Any], str]
 DEPTH = 5
 #: The bytes in an item's key.
 KEY_SIZE = 16
-_pack = msgspec.msgpack.Encoder(enc_hook=lambda cell: write_data(cell, "item", DEPTH, None)).encode
 
 
 class Items:
@@ -40,21 +39,24 @@ class Items:
 
     def __init__(self, source: Any, prompt: Prompt | None, converter: BaseConverter | None) -> None:
         self._converter = converter
-        self._render = _renderer(prompt)
+        self._pack = msgspec.msgpack.Encoder(enc_hook=self._to_plain).encode
+        if isinstance(prompt, str):
+            prompt = _Template(prompt).fill
+        self._prompt = None if prompt is None else check_function(prompt, "prompt")
         #: The library of a frame or a column.
-        self.library = frames.library_of(source) if is_table(source) else None
+        self.library = frames.library_of(source) if tables.is_table(source) else None
         #: The frame or the column, unless a prompt stands for each of its rows.
         self._table: Any = None
         #: The index of a pandas frame or column.
         self.index = getattr(source, "index", None) if self.library == "pandas" else None
-        if is_table(source):
-            if not (is_frame(type(source)) or is_column(type(source))):
+        if tables.is_table(source):
+            if not (tables.is_frame(type(source)) or tables.is_column(type(source))):
                 raise TypeError(
                     f"items cannot be a {type_name(source)}; make it a pandas, polars or pyarrow "
                     "frame in memory, as with compute() or collect()"
                 )
-            if self._render:
-                source = frames.python_rows(source)
+            if self._prompt:
+                source = tables.rows_of(source)
             else:
                 self._table = source.copy() if self.library == "pandas" else source[:]
         elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
@@ -133,21 +135,43 @@ class Items:
         if self.is_table and not self._keys:
             # A row is known by its cells, which is far quicker than by its JSON.
             names, rows = self._cells()
-            salt += _digest(_encode(names))
+            salt += _digest(self._encode(names))
         else:
             rows = self.questions(unkeyed) if unkeyed else ()
         for row in rows:
-            digest = _digest(salt + _encode(row))
+            digest = _digest(salt + self._encode(row))
             repeats = self._repeats[digest]
             self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
             self._repeats[digest] = repeats + 1
         return [self._keys[position] for position in positions]
 
+    def _encode(self, question: Any) -> bytes:
+        """Bytes that differ between any two questions or rows that differ."""
+        if isinstance(question, Exception):
+            return b""
+        try:
+            return self._pack(question)
+        except (TypeError, ValueError, OverflowError):  # A lone surrogate, say, or a huge integer.
+            with contextlib.suppress(TypeError, ValueError):
+                question = self._to_plain(question)
+            return ascii(question).encode()
+
+    def _to_plain(self, cell: Any) -> Any:
+        """What stands in a key for a value that msgpack does not know."""
+        for base in (str, int, float):
+            if isinstance(cell, base):  # Of a subclass, such as numpy's float64.
+                return base(cell)
+        return to_plain(cell, "item", DEPTH, self._converter)
+
     def _cells(self) -> tuple[list[str], Iterable[Any]]:
         """The table's column names, and all of its rows."""
         try:
             table = self._table
-            columns = columns_of(table) if is_frame(type(table)) else {"": cells_of(table)}
+            columns = (
+                tables.columns_of(table)
+                if tables.is_frame(type(table))
+                else {"": tables.cells_of(table)}
+            )
         except ValueError:  # Python's own times cannot hold a column's nanoseconds.
             columns = self.arrow.to_pydict()
         return list(columns), zip(*columns.values(), strict=True)
@@ -158,10 +182,11 @@ class Items:
         return json_rows(self._table, self._converter)
 
     def _question(self, item: Any) -> Any:
-        if self._render:
-            return self._render(item)
+        if self._prompt:
+            return _render(self._prompt, item)
         try:
-            return write_data(item, "data", DEPTH, self._converter)
+            # A copy, since a generator may change one dict and yield it again.
+            return copy_data(item, "data", DEPTH, self._converter)
         except (TypeError, ValueError) as error:
             return error
 
@@ -178,73 +203,64 @@ def _spell(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.to_text(value)
 
 
-def _encode(question: Any) -> bytes:
-    """Bytes that differ between any two questions or rows that differ."""
-    if isinstance(question, Exception):
-        return b""
-    try:
-        return _pack(question)
-    except (TypeError, ValueError, OverflowError):  # A lone surrogate, say, or a huge integer.
-        with contextlib.suppress(TypeError, ValueError):
-            return jsontext.dump(write_data(question, "item", DEPTH, None))
-        return ascii(question).encode()
-
-
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()[:KEY_SIZE]
 
 
-def _renderer(prompt: Prompt | None) -> Callable[[Any], str | Exception] | None:
-    """The function that gives an item's prompt, or the error of an item that has none."""
-    if prompt is None:
-        return None
-    write = _Template(prompt).fill if isinstance(prompt, str) else check_function(prompt, "prompt")
-
-    def render(item: Any) -> str | Exception:
-        text = write(item)
-        if isinstance(text, _MissingValue):
-            return ValueError(f"the item has no value for {text.field!r}, so it was not sent")
-        if text is not None and not isinstance(text, str):
-            raise TypeError(f"prompt must return text, not {type_name(text)}")
-        return text if text and text.strip() else ValueError("the item's prompt is empty")
-
-    return render
+def _render(prompt: Callable[[Any], Any], item: Any) -> str | Exception:
+    """An item's prompt, or the error of an item that has none."""
+    try:
+        text = prompt(item)
+    except _MissingValue as missing:
+        return ValueError(f"the item has no value for {str(missing)!r}, so it was not sent")
+    if text is not None and not isinstance(text, str):
+        raise TypeError(f"prompt must return text, not {type_name(text)}")
+    return text if text and text.strip() else ValueError("the item's prompt is empty")
 
 
-class _MissingValue:
-    """Stands for the prompt of an item that has None or NaN in one of the prompt's fields."""
-
-    def __init__(self, field: str) -> None:
-        self.field = field
+class _MissingValue(Exception):
+    """An item has None, NaN or NA in the field that this names."""
 
 
-class _Template:
-    """A format string over an item's keys or attributes. ``{}`` or ``{item}`` is the whole item."""
+class _Template(string.Formatter):
+    """A format string over an item's keys or public attributes. ``{item}`` is the whole item."""
 
     def __init__(self, text: str) -> None:
         self._text = text
-        fields = [field for _, field, _, _ in string.Formatter().parse(text) if field is not None]
-        self._names = dict.fromkeys(re.split(r"[.\[]", field)[0] for field in fields)
-        if not fields:
+        if all(field is None for _, field, _, _ in self.parse(text)):
             raise ValueError("the prompt has no {field}, so every item would get the same question")
 
-    def fill(self, item: Any) -> str | _MissingValue:
-        values = {name: self._value(item, name) for name in self._names}
-        for name, value in values.items():
-            if value is None or (isinstance(value, float) and value != value):
-                return _MissingValue(name or "item")
-        return self._text.format(item, **values)
+    def fill(self, item: Any) -> str:
+        return self.format(self._text, item)
 
-    def _value(self, item: Any, name: str) -> Any:
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Any) -> Any:
+        """A whole field, such as ``author.name`` or ``tags[0]``."""
+        if "._" not in field_name:
+            value, key = super().get_field(field_name, args, kwargs)
+            if not callable(value):
+                return _require_value(value, field_name), key
+        raise ValueError(f"the prompt names {{{field_name}}}, which is private or is a method")
+
+    def get_value(self, key: int | str, args: Sequence[Any], kwargs: Any) -> Any:
+        """The first name in a field. For ``{}``, that is 0."""
+        item, name = args[0], str(key)
         if isinstance(item, Mapping):
             if name in item:
-                return item[name]
-        elif not callable(value := getattr(item, name, object)):  # A method is no field.
-            return value
+                return _require_value(item[name], name)
+        # itertuples() gives names such as _1 to columns, so those are not private.
+        elif not re.match(r"_\D", name) and not callable(value := getattr(item, name, object)):
+            return _require_value(value, name)
         if name in ("", "0", "item") or item is None:
-            return item
+            return _require_value(item, "item")
         has = f"the fields {list(item)}" if isinstance(item, Mapping) else "no such attribute"
         raise ValueError(
             f"the prompt names {{{name}}}, but an item of type {type_name(item)} has {has}; "
             "{item} stands for a whole item, and {{ for a brace"
         )
+
+
+def _require_value(value: Any, field: str) -> Any:
+    is_nan = isinstance(value, Real) and value != value
+    if value is None or is_nan or tables.is_missing_type(type(value)):
+        raise _MissingValue(field)
+    return value

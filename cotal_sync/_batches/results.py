@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import narwhals
@@ -17,8 +17,10 @@ from cotal_sync._batches import frames
 from cotal_sync._batches.items import DEPTH, Items
 from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.messages import Message, read_message
+from cotal_sync._wire.structure import data_as
 from cotal_sync._wire.unstructure import write_data
 from cotal_sync.delivery import Delivery
+from cotal_sync.errors import DataMismatchError
 
 _DETAILS = ("error", "peer", "attempts", "seconds")
 _UNTYPED = object()
@@ -48,6 +50,16 @@ class Result(Struct):
         if isinstance(self.values, list):
             return self.values
         return list(frames.answers_in(self.values).to_pylist())
+
+    def read_as(self, returns: Any) -> None:
+        """Fill in ``typed``, or raise DataMismatchError."""
+        assert self.reply
+        converter = self.reply._session.settings.converter
+        try:  # An Arrow table holds more than JSON does: dates, but also bytes and infinities.
+            plain = [write_data(each, "data", DEPTH, None) for each in self.plain_values()]
+        except (TypeError, ValueError) as error:
+            raise DataMismatchError(str(error), path="data") from None
+        self.typed = [data_as(each, returns, converter=converter) for each in plain]
 
     def answers(self) -> Iterator[tuple[int, Any]]:
         """Each item's position, with its ``Delivery`` or its error."""
@@ -108,18 +120,13 @@ def make_frame(results: list[Result], items: Items) -> Any:
     results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
     answered = [result for result in results if result.error is None]
     # For each item: the number of its result, and the number of its answer among all the answers.
-    owners: list[int] = []
-    rows: list[int | None] = []
-    positions: list[int] = []
-    count = 0
+    owners = [0] * items.count
+    rows: list[int | None] = [None] * items.count
     for number, result in enumerate(results):
-        length = len(result.positions)
-        owners += [number] * length
-        rows += [None] if result.error else range(count, count := count + length)
-        positions += result.positions
-    if positions != sorted(positions):  # A result has gaps where its task had failures.
-        order = sorted(range(len(positions)), key=positions.__getitem__)
-        owners, rows = [owners[n] for n in order], [rows[n] for n in order]
+        for position in result.positions:
+            owners[position] = number
+    for row, position in enumerate(chain.from_iterable(each.positions for each in answered)):
+        rows[position] = row
     answers = narwhals.from_native(_answer_frame(answered, rows, library), eager_only=True)
     answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
     errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]

@@ -32,6 +32,7 @@ from cotal_sync._batches.pacing import MAX_WINDOW, BatchWindow, TaskTimeouts
 from cotal_sync._batches.results import Result
 from cotal_sync._batches.writing import TaskWriter
 from cotal_sync._runtime.threads import Waiter
+from cotal_sync._session.invoking import CRASHED
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._store.batches import StoredTask
 from cotal_sync._turns.client import Question
@@ -39,8 +40,7 @@ from cotal_sync._turns.queue import MAX_OPEN
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.structure import data_as
-from cotal_sync._wire.unstructure import json_rows
+from cotal_sync._wire.messages import Message
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import (
     BadMessageError,
@@ -134,6 +134,9 @@ class Run:
         self._writer = TaskWriter(sessions, items, options.role, options.timeout)
         #: Since when the role has had neither a live holder nor an answer, as far as is known.
         self._vacant_since = -math.inf
+        #: When the present wait on the batch ends.
+        self._deadline = math.inf
+        self._is_paused = False
         self._window = BatchWindow(0)
         self._timeouts = TaskTimeouts(options.timeout, 0)
 
@@ -142,18 +145,32 @@ class Run:
         is_busy = self._tasks or self._queue or self._suspects
         return not is_busy and self.items.count == self.items.total
 
-    def resume(self) -> None:
-        """Somebody has begun to wait."""
+    def resume(self, deadline: float) -> None:
+        """Begin a wait: collect what has arrived, and let the queued questions go."""
+        self._deadline = deadline
         self.collect_arrived()
         if self._options.id is not None:
-            self._stored.load()
+            self._stored.load(self._call_deadline())
         for ask in self._turn_asks():
             ask.set_waiting(is_waiting=True)
+        self._is_paused = False
 
     def step(self, deadline: float) -> None:
         """Send one task, collect one answer, or wait for one until the deadline."""
+        if self._is_paused:  # Another wait on this batch has given up.
+            self.resume(deadline)
+        self._deadline = deadline
+        try:
+            self._step(deadline)
+        except BaseException:
+            self._rebuild_queue()  # At once, since another waiting thread may take the next step.
+            raise
+
+    def _step(self, deadline: float) -> None:
         if monotonic() > self._writer.stale_at:
             self._read_holders()
+            if monotonic() >= deadline:
+                return
         has_work = self._queue or self.items.count != self.items.total
         has_room = len(self._tasks) < self._window_size()
         if has_room and self._suspects and not self._has_suspect_in_flight():
@@ -180,15 +197,16 @@ class Run:
                 self._collect_next()
 
     def pause(self) -> None:
-        """Hold back the tasks that have not been sent, since nobody is waiting any longer.
-
-        Ctrl-C can end a step between any two lines. So the queue is also made anew, from the items
-        that are neither in a result nor in a task.
-        """
+        """Hold back the tasks that have not been sent, since nobody is waiting any longer."""
+        self._is_paused = True
         for number, task in list(self._tasks.items()):
             if isinstance(task.ask, QuickAsk) and task.ask.call_back():
                 self._drop(number)
         self._stored.pause(self._turn_asks())
+        self._rebuild_queue()
+
+    def _rebuild_queue(self) -> None:
+        """Queue each item that is in no result and no task. Ctrl-C can end a step at any line."""
         placed = {position for result in self.results for position in result.positions}
         for number, task in list(self._tasks.items()):
             if placed.isdisjoint(task.positions):
@@ -227,6 +245,10 @@ class Run:
         self._stored.delete()
         self.pause()
 
+    def _call_deadline(self) -> float:
+        """A call to the broker or the store has the endpoint's timeout, but ends with the wait."""
+        return min(self._deadline, self._sessions.deadline(None))
+
     def _has_suspect_in_flight(self) -> bool:
         return any(task.positions[0] in self._crashes for task in self._tasks.values())
 
@@ -241,7 +263,7 @@ class Run:
 
     def _read_holders(self) -> None:
         was_vacant = not self._writer.holders.live
-        self._writer.read_holders()
+        self._writer.read_holders(self._deadline)
         holders = self._writer.holders
         if holders.live:
             self._vacant_since = math.inf
@@ -309,19 +331,22 @@ class Run:
             if for_agent:  # The turn's own retries go to another agent, if there is one.
                 retries = max(0, options.retries + 1 - attempts)
                 question = question._replace(schema=options.schema, retries=retries)
-            return self._stored.start(question, self._keys(positions), attempts, is_chunk=is_chunk)
+            task = StoredTask("", b"".join(self._keys(positions)), attempts, is_chunk)
+            return self._stored.start(question, task, self._call_deadline())
         # The ask's own limit includes the queue, so it only frees what the batch has given up.
         limit = self._timeouts.longest_wait()
         deadline = monotonic() + limit if limit <= MAX_SECONDS else math.inf
-        return QuickAsk(
-            self._sessions.connected(deadline).ask_later(self._route, content, deadline)
-        )
+        session = self._sessions.connected(min(deadline, self._deadline))
+        return QuickAsk(session.ask_later(self._route, content, deadline))
 
     def _add_task(self, task: _Task) -> None:
         number = next(self._numbers)
         task.ask.watch(partial(self._note_end, number))
         self._timeouts.add(number)
         self._tasks[number] = task
+        # Last, so that a turn which Ctrl-C kept out of the tasks is found in the store instead.
+        if isinstance(task.ask, TurnAsk):
+            self._stored.taken.add(task.ask.turn.id)
 
     def _note_end(self, number: int) -> None:
         self._ended.append((number, monotonic()))
@@ -410,6 +435,11 @@ class Run:
         if isinstance(outcome, Exception):
             if isinstance(outcome, RemoteError):
                 result.peer = outcome.reply.sender.name
+                # A worker with max_attempts also gives up on the items that ran beside the bad one.
+                is_crash = task.is_chunk and str(outcome) == CRASHED.public_text
+                if is_crash and task.positions[0] not in self._crashes:
+                    self._note_crash(task, result, outcome.reply)
+                    return
             self._note_failure(task, replace(result, error=outcome))
             return
         result.reply = outcome
@@ -421,6 +451,7 @@ class Run:
             self._accept(task, result)
 
     def _settle_chunk(self, task: _Task, result: Result, reply: Delivery) -> None:
+        # A task of an earlier run may have held more items than this run takes from it.
         sent = len(task.ask.stored.keys) // KEY_SIZE if isinstance(task.ask, TurnAsk) else 0
         try:
             answers, values = chunks.read_answers(reply, sent or len(task.positions))
@@ -430,7 +461,7 @@ class Run:
             self._queue.append(_Work(task.positions, task.attempts - 1))
             return
         if not answers.count:
-            self._note_crash(task, result, reply)
+            self._note_crash(task, result, reply.message)
             return
         if self._writer.chunk_size:
             size = len(jsontext.dump(values)) if answers.arrow is None else values.nbytes * 4 // 3
@@ -440,7 +471,8 @@ class Run:
             self._accept(task, replace(result, values=values))
             return
         errors = {error.offset: error for error in answers.errors}
-        rows = {n: row for row, n in enumerate(n for n in range(answers.count) if n not in errors)}
+        succeeded = [offset for offset in range(answers.count) if offset not in errors]
+        rows = {offset: row for row, offset in enumerate(succeeded)}
         offsets = dict(zip(task.positions, task.offsets or itertools.count(), strict=False))
         if answered := [position for position, offset in offsets.items() if offset in rows]:
             values = frames.take(values, [rows[offsets[position]] for position in answered])
@@ -454,7 +486,7 @@ class Run:
                 remote = extensions.peer_error(error.text, error.type, reply.message)
                 self._note_failure(task, replace(result, positions=[position], error=remote))
 
-    def _note_crash(self, task: _Task, result: Result, reply: Delivery) -> None:
+    def _note_crash(self, task: _Task, result: Result, reply: Message) -> None:
         """A task has come back from a worker that died."""
         work = _Work(task.positions, task.attempts - 1, alone=True)
         if len(task.positions) > 1:
@@ -465,22 +497,19 @@ class Run:
             self._suspects.append(work)
         else:
             text = f"a worker's process died or hung {_MAX_CRASHES} times while it had this item"
-            self._fail(replace(result, error=RemoteError(text, reply=reply.message)))
+            self._fail(replace(result, error=RemoteError(text, reply=reply)))
 
     def _accept(self, task: _Task, result: Result) -> None:
         """Record some answers. One that does not fit ``returns`` is its item's failure."""
-        if (returns := self._options.returns) is not None:
-            converter = self._sessions.config.settings.converter
-            is_arrow = not isinstance(result.values, list | None)
-            plain = json_rows(frames.answers_in(result.values)) if is_arrow else None
-            plain = plain or result.plain_values()
+        if self._options.returns is not None:
             try:
-                result.typed = [data_as(each, returns, converter=converter) for each in plain]
+                result.read_as(self._options.returns)
             except DataMismatchError as error:
-                if len(plain) == 1:
+                if len(result.positions) == 1:
                     self._note_failure(task, replace(result, error=error))
                 else:
-                    for position, value in zip(result.positions, plain, strict=True):
+                    values = result.plain_values()
+                    for position, value in zip(result.positions, values, strict=True):
                         self._accept(task, replace(result, positions=[position], values=[value]))
                 return
         self.results.append(result)

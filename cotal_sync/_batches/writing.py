@@ -62,14 +62,18 @@ class TaskWriter:
         self.chunk_size: ChunkSize | None = None
         self._chunks_refused = False
 
-    def read_holders(self) -> None:
-        holders = _read_holders(self._sessions, self._role)
+    def read_holders(self, wait_deadline: float) -> None:
+        """Read the roster, for no longer than the wait on the batch may last."""
+        deadline = min(wait_deadline, self._sessions.deadline(None))
+        holders = _read_holders(self._sessions, self._role, max(0, deadline - monotonic()))
+        if monotonic() >= wait_deadline:  # A read that was cut short does not show the role vacant.
+            return
         # No one form of chunk suits both on_item and on_frame workers.
         if self._chunks_refused or 0 < holders.take_frames < holders.live:
             holders = holders._replace(threads=0)
         before = self.holders
         if (holders.threads, holders.take_frames) != (before.threads, before.take_frames):
-            self.chunk_size = self._new_chunk_size(holders) if holders.threads else None
+            self.chunk_size = self._new_chunk_size(holders, deadline) if holders.threads else None
         self.holders = holders
         self.stale_at = monotonic() + _ROSTER_INTERVAL
 
@@ -82,8 +86,7 @@ class TaskWriter:
         """How many of these items go in the next task, and its content or the first one's error."""
         return self._write_chunk(positions) if self.chunk_size else self._write_task(positions)
 
-    def _new_chunk_size(self, holders: Holders) -> ChunkSize:
-        deadline = self._sessions.deadline(None)
+    def _new_chunk_size(self, holders: Holders, deadline: float) -> ChunkSize:
         session = self._sessions.connected(deadline)
         max_payload = session.call("max_payload", session.engine.max_payload, deadline)
         limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
@@ -145,10 +148,10 @@ class TaskWriter:
         return count, content
 
 
-def _read_holders(sessions: SessionManager, role: str) -> Holders:
+def _read_holders(sessions: SessionManager, role: str, timeout: float) -> Holders:
     """The role's live holders, of which none are known while the roster cannot be read."""
     try:
-        roster = presence.roster(sessions, None)
+        roster = presence.roster(sessions, timeout)
     except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
         return Holders()
     metas = [

@@ -31,7 +31,7 @@ Middleware = Callable[[Delivery], AbstractContextManager[Any]]
 #: Each is told the space and the exception when a handler raises. The pytest plugin adds one.
 failure_observers: list[Callable[[str, BaseException], None]] = []
 
-_CRASHED = Failure(
+CRASHED = Failure(
     "the last attempt never ended: its process died, or lost its connection or lease",
     "the handler's process died or hung",
     final="crashed",
@@ -101,7 +101,7 @@ def run_handler(
         session.post(attempt.dispatcher.finished, attempt, REPLY_LOOP, 0.0)
         return
     if attempt.unexplained and not attempt_log.begin(session.store, attempt):
-        session.post(attempt.dispatcher.finished, attempt, _CRASHED, 0.0)
+        session.post(attempt.dispatcher.finished, attempt, CRASHED, 0.0)
         return
     delivery = Delivery(attempt, session)
     failure = None

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 
+import numpy
 import pandas
 import polars
 import pytest
@@ -60,6 +61,26 @@ def test_a_missing_value_is_never_an_empty_question(ask):
     assert "no value for 'text'" in str(error)
 
 
+def test_a_missing_value_of_any_kind_or_depth_is_not_spelt_out(ask):
+    gaps = [None, pandas.NA, pandas.NaT, numpy.float32("nan")]
+    items = [{"by": None}] + [{"by": {"name": name}} for name in [*gaps, "Ann"]]
+    assert [type(each) for each in ask(items, prompt="{by[name]}")] == [ValueError] * 5 + [str]
+
+
+def test_a_prompt_can_name_a_numbered_column_or_a_key_with_an_underscore(ask):
+    frame = pandas.DataFrame([["a", "b", "c"]], columns=[0, 1, "_id"])
+    assert ask(frame, prompt="{0} {1} {_id}") == ["a b c"]
+    assert ask(frame.itertuples(), prompt="{_2}") == ["b"]
+
+
+@pytest.mark.parametrize(
+    "prompt", ["{item.__init__.__globals__}", "{__dict__}", "{score:{item._x}}", "{label.upper}"]
+)
+def test_a_prompt_reaches_no_private_attribute_and_no_method(mesh, prompt):
+    with pytest.raises(ValueError, match="the prompt names"):
+        mesh.endpoint("notebook").batch("labeller", [Label("good")], prompt=prompt)
+
+
 def test_a_prompt_that_does_not_fit_is_refused_at_the_call(mesh):
     caller = mesh.endpoint("notebook")
     with pytest.raises(ValueError, match=r"names \{text\}.*\['txt'\]"):
@@ -100,6 +121,18 @@ def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, 
     assert agent.texts == ["a", "later"]
     assert [each.text for each in batch.results(PATIENCE)] == list("abcde")
     assert sorted(agent.texts) == [*"abcde", "later"]
+
+
+def test_a_wait_that_gives_up_does_not_hold_back_another_wait(mesh):
+    proceed = threading.Semaphore(1)
+    mesh.agent("claude", lambda turn: proceed.acquire(timeout=PATIENCE) and "ok", role="labeller")
+    batch = mesh.endpoint("notebook").batch("labeller", list("abcd"))
+    answers = batch.as_completed(timeout=PATIENCE)
+    next(answers)
+    with pytest.raises(CotalTimeoutError):
+        batch.results(timeout=0.2)
+    proceed.release(3)
+    assert [answer.text for _, answer in answers] == ["ok"] * 3
 
 
 def test_a_timed_out_rows_answer_can_still_be_had_without_asking_again(mesh, cleanup):

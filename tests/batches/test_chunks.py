@@ -69,6 +69,14 @@ def test_an_answer_reads_the_same_from_a_chunk_and_from_a_plain_task(mesh):
     ] == items
 
 
+def test_an_object_that_is_reused_gives_no_item_anothers_question_or_answer(mesh):
+    question, answer = {}, {}
+    serve(mesh, lambda item: answer.update(item) or answer)
+    items = (question.update(n=n) or question for n in range(200))
+    answers = mesh.endpoint("notebook").map_role("scorer", items)
+    assert data(answers) == [{"n": n} for n in range(200)]
+
+
 def test_an_item_that_raises_or_cannot_travel_costs_only_itself(mesh):
     calls = Counter()
 
@@ -179,28 +187,57 @@ worker.serve_forever()
 """
 
 
+RETRYING_WORKER = """
+import os, signal, sys, time, cotal_sync
+link, store = sys.argv[1:]
+worker = cotal_sync.CotalEndpoint(link, name="worker", role="scorer", store=store, ack_wait=0.5)
+
+@worker.on_item(threads=2, max_attempts=2)
+def double(n):
+    time.sleep(1 if n else 0.5)  # Item 1 is still running each time that item 0 kills.
+    return 2 * n if n else os.kill(os.getpid(), signal.SIGKILL)
+
+worker.serve_forever()
+"""
+
+
+@pytest.fixture
+def run_with_restarts(mesh, tmp_path, cleanup):
+    """Gives a batch's answers from a worker's script, which is run again whenever it dies."""
+
+    def run(script, items, *arguments):
+        command = [sys.executable, "-c", script, mesh.link, tmp_path / "worker.db", *arguments]
+        workers = [subprocess.Popen(command)]
+        cleanup.callback(lambda: [(each.kill(), each.wait()) for each in workers])
+        caller = mesh.endpoint("notebook")
+        caller.wait_for_peer(role="scorer", timeout=PATIENCE)
+        batch = caller.batch("scorer", items)
+        for _ in range(int(PATIENCE * 10)):
+            with contextlib.suppress(CotalTimeoutError):
+                batch.results(timeout=0.2)
+                break
+            if workers[-1].poll() is not None:
+                workers.append(subprocess.Popen(command))
+        assert len(workers) >= 2
+        return data(batch.results(timeout=1))
+
+    return run
+
+
 @pytest.mark.parametrize("poison", [False, True], ids=["killed once", "poison"])
-def test_a_worker_that_dies_in_a_chunk_loses_no_other_item(mesh, tmp_path, cleanup, poison):
-    fuse = "" if poison else tmp_path / "fuse"
-    command = [sys.executable, "-c", WORKER, mesh.link, tmp_path / "worker.db", fuse]
-    workers = [subprocess.Popen(command)]
-    cleanup.callback(lambda: [(each.kill(), each.wait()) for each in workers])
-    caller = mesh.endpoint("notebook")
-    caller.wait_for_peer(role="scorer", timeout=PATIENCE)
-    batch = caller.batch("scorer", range(800))
-    for _ in range(int(PATIENCE * 10)):
-        with contextlib.suppress(CotalTimeoutError):
-            batch.results(timeout=0.2)
-            break
-        if workers[-1].poll() is not None:
-            workers.append(subprocess.Popen(command))
-    answers = data(batch.results(timeout=1))
+def test_a_worker_that_dies_in_a_chunk_loses_no_other_item(run_with_restarts, tmp_path, poison):
+    answers = run_with_restarts(WORKER, range(800), "" if poison else tmp_path / "fuse")
     expected = list(range(0, 1600, 2))
     if poison:
         assert "died or hung 3 times" in str(answers.pop(700))
         del expected[700]
     assert answers == expected
-    assert len(workers) >= 2
+
+
+def test_an_item_does_not_fail_with_the_poison_beside_it_under_max_attempts(run_with_restarts):
+    poison, bystander = run_with_restarts(RETRYING_WORKER, range(2))
+    assert "died or hung" in str(poison)
+    assert bystander == 2
 
 
 @dataclasses.dataclass

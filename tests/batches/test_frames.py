@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from cotal_sync import CotalTimeoutError, RemoteError
+from cotal_sync import CotalTimeoutError, DataMismatchError, RemoteError
 from tests.support import PATIENCE
 
 DETAILS = ["error", "peer", "attempts", "seconds"]
@@ -173,6 +173,22 @@ def test_a_function_that_sorts_or_drops_rows_gives_no_row_anothers_answer(run):
     back = run(lambda rows: rows.dropna().sort_values("n"), frame).to_frame()
     assert back["n"].equals(frame["n"])
     assert "returned 0 rows for 1" in back["error"][40]
+
+
+def test_a_result_is_not_sorted_by_keys_that_look_like_row_numbers(run):
+    def score(rows):
+        return rows.assign(rank=range(len(rows))[::-1]).set_index("rank")["n"]
+
+    frame = pandas.DataFrame({"n": range(100)})
+    assert list(run(score, frame).to_frame()["answer"]) == list(range(100))
+
+
+def test_an_answer_that_json_cannot_carry_fails_returns_alone(mesh):
+    mesh.connect("worker", role="scorer").on_frame(lambda rows: rows["x"])
+    frame = pandas.DataFrame({"x": [1.0] * 20 + [numpy.inf, 2.0]})
+    answers = mesh.endpoint("notebook").batch("scorer", frame, returns=float).results(PATIENCE)
+    assert isinstance(answers.pop(20), DataMismatchError)
+    assert [each.value for each in answers] == [1.0] * 20 + [2.0]
 
 
 def test_a_frame_worker_takes_rows_from_any_caller_in_its_own_library(mesh, run):

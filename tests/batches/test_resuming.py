@@ -1,7 +1,9 @@
 """A batch with an ``id`` asks only what has no answer and is not in flight."""
 
+import socket
 import sqlite3
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import pandas
 import polars
 import pytest
 
-from cotal_sync import CotalTimeoutError, EndpointStoppedError, RemoteError
+from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
 from tests.support import PATIENCE, eventually, on_both_meshes
 
 
@@ -51,6 +53,12 @@ def test_another_id_or_another_type_of_answer_is_another_question(mesh, calls):
     assert calls == {1: 4, 2: 4}
 
 
+def test_numpys_scalars_are_the_same_items_as_pythons(mesh, calls):
+    caller = mesh.endpoint("notebook")
+    assert run(caller, numpy.array([0.5, 1.5])) == run(caller, [0.5, 1.5]) == [1, 3]
+    assert calls.total() == 2
+
+
 def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
     rows = []
     worker = mesh.connect("worker", role="scorer")
@@ -74,9 +82,10 @@ def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
         [numpy.inf, -numpy.inf],
         [2**62, 2**62 + 1],
         [numpy.arange(2000), numpy.where(numpy.arange(2000) == 1000, 0, numpy.arange(2000))],
+        [numpy.r_[numpy.nan, 0.1], numpy.r_[numpy.nan, 0.1 + 1e-12]],
         [b"a", b"b"],
     ],
-    ids=["pandas times", "polars times", "infinities", "integers", "arrays", "bytes"],
+    ids=["pandas times", "polars times", "infinities", "integers", "arrays", "NaN", "bytes"],
 )
 def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
     calls = []
@@ -158,3 +167,15 @@ def test_a_wait_that_runs_out_leaves_the_batch_whole(mesh):
     seen = []
     mesh.connect("worker", role="scorer").on_item(lambda n: seen.append(n) or n)
     assert [each.data for each in batch.results(PATIENCE)] == sorted(seen) == list(range(5))
+
+
+@pytest.mark.parametrize("id", [None, "job"])
+def test_a_wait_ends_on_time_while_the_broker_is_silent(id, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        link = f"cotal://127.0.0.1:{silent.getsockname()[1]}/main"
+        caller = CotalEndpoint(link, name="notebook", store=tmp_path / "db", timeout=3 * PATIENCE)
+        began = time.monotonic()
+        with pytest.raises(CotalTimeoutError):
+            caller.batch("scorer", range(5), id=id).results(timeout=0.2)
+        assert time.monotonic() - began < PATIENCE
+        caller.stop()
