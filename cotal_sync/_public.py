@@ -27,7 +27,7 @@ from cotal_sync._wire.registry import ChannelConfig, ChannelInfo
 from cotal_sync._wire.services.values import AgentInfo, ServiceCommand, Target
 from cotal_sync._wire.structure import make_converter
 from cotal_sync.batch import Batch, BatchProgress
-from cotal_sync.conversation import Conversation, Reply, Turn
+from cotal_sync.conversation import Conversation, Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint, connect
 from cotal_sync.errors import (
@@ -106,6 +106,7 @@ from cotal_sync.values import (
     AgentList,
     ChannelList,
     History,
+    Reply,
     Roster,
     ServiceDescription,
     presence_ages,

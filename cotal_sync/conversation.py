@@ -1,128 +1,37 @@
-"""Conversations with a peer or a role, their turns, and the replies in those."""
+"""Conversations with a peer or a role, and their turns."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timezone
 from functools import partial
-from time import monotonic
-from typing import Any, NamedTuple, NoReturn, TypeVar, get_args, overload
-
-from attrs import field, frozen
-from cattrs import BaseConverter
+from typing import Any, NoReturn, get_args, overload
 
 from cotal_sync._arguments import check_count, check_flag, check_function, deadline_after
 from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._notebook import transcript
 from cotal_sync._notebook.live import LiveView
-from cotal_sync._notebook.transcript import LiveTranscript, ShowLive, TurnText
+from cotal_sync._notebook.transcript import LiveTranscript, TurnText
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._store.turns import ConversationKey
-from cotal_sync._turns import messages, outcomes
-from cotal_sync._turns.client import Question, TurnClient, key_for
-from cotal_sync._turns.follower import Watch
-from cotal_sync._turns.passes import TurnNews
-from cotal_sync._wire import extensions, jsontext, names, progress
+from cotal_sync._turns import outcomes
+from cotal_sync._turns.client import Question, key_for
+from cotal_sync._turns.reader import TurnAccess, TurnReader, Until
+from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.envelopes import Parts, Route, check_message_id, route_to, write_content
-from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.messages import Message, Receipt, Sender, read_message
-from cotal_sync._wire.schema import json_schema
-from cotal_sync.errors import CotalError, CotalTimeoutError, NoReplyError, StoreError, UsageError
+from cotal_sync._wire.messages import Message, Sender, read_message
+from cotal_sync.errors import CotalError
 from cotal_sync.types import TurnState
-
-T = TypeVar("T")
+from cotal_sync.values import Reply
 
 _MAX_ID = 512
-#: Seconds for the last things that a wait does once its time has run out.
-_LAST_LOOK = 0.25
-#: Seconds for which a list of replies waits for one that a sibling process is still storing.
-_WAIT_FOR_SIBLINGS = 1.0
 
 
-@frozen
-class Reply:
-    """One message of a turn's answer. ``seq`` is what ``stream(after=...)`` takes.
-
-    That is its place in the broker's stream of DMs, except for progress that shares a DM.
-    ``is_final`` says whether it is the turn's result. ``is_restart`` says that the peer has begun
-    the work again, after a failure, so that the progress before this reply no longer counts.
-    """
-
-    seq: int
-    message: Message = field(repr=lambda message: names.quoted(transcript.content_of(message)))
-    is_final: bool = field(default=False, eq=False)
-    _converter: BaseConverter | None = field(default=None, repr=False, eq=False)
-    _returns: Any = field(default=None, repr=False, eq=False)
-    is_restart: bool = field(default=False, eq=False, kw_only=True)
-
-    @property
-    def text(self) -> str:
-        """The text parts, one to a line."""
-        return self.message.text
-
-    @property
-    def data(self) -> Any:
-        """The value of the first data part, or None. With ``returns=``, the answer's JSON."""
-        return self.message.data
-
-    @property
-    def value(self) -> Any:
-        """``data`` as the type that ``returns=`` gave. In another process, use ``data_as``."""
-        if self._returns is None:
-            raise UsageError("value needs the type that returns= gives; use data_as() here")
-        return self.data_as(self._returns)
-
-    @property
-    def sender(self) -> Sender:
-        """Who sent it."""
-        return self.message.sender
-
-    def data_as(self, cls: type[T], *, converter: BaseConverter | None = None) -> T:
-        """Read ``data`` as a type, strictly.
-
-        Args:
-            cls: A dataclass, an attrs class, a pydantic model, or a type such as ``list[Order]``.
-            converter: A cattrs converter to use in place of the endpoint's.
-
-        Returns:
-            The value.
-
-        Raises:
-            DataMismatchError: The data does not fit. The error names the path.
-        """
-        return self.message.data_as(cls, converter=converter or self._converter)
-
-    def _repr_html_(self) -> str:
-        return transcript.message_html(self.message)
-
-
-Until = Callable[[Reply], object]
-
-
-class TurnAccess(NamedTuple):
-    """How a conversation reaches its endpoint, in whichever process it finds itself."""
-
-    #: Gives the client of the endpoint's present session, connecting by a deadline if need be.
-    client_by: Callable[[float], TurnClient]
-    #: Turns a call's ``timeout`` into a deadline.
-    deadline: Callable[[float | None], float]
-    converter: BaseConverter | None
-    show_live: ShowLive
-
-    def client(self) -> TurnClient:
-        return self.client_by(self.deadline(None))
-
-    def schema_of(self, returns: Any) -> Json | None:
-        return None if returns is None else json_schema(returns, self.converter)
-
-
-class Turn:
+class Turn(TurnReader):
     """One question in a conversation, and its replies.
 
     It lives in the store, so any process with the same identity and store can follow it.
@@ -131,15 +40,8 @@ class Turn:
     """
 
     def __init__(self, conversation: Conversation, record: TurnRecord, returns: Any = None) -> None:
+        super().__init__(conversation._access, record, returns, conversation._until)
         self._conversation = conversation
-        self._access = conversation._access
-        self._record = record
-        self._returns = returns
-        self._until = conversation._until if record.custom_end else None
-        #: The replies that ``until`` has been shown, up to this sequence.
-        self._tested_seq = 0
-        self._testing = threading.RLock()
-        self._made_at = monotonic()
 
     @property
     def id(self) -> str:
@@ -329,180 +231,6 @@ class Turn:
             "ended_at": self.ended_at if record.finished else None,
             "seconds": self._seconds(),
         }
-
-    def _reply(self, seq: int, envelope: Json, *, is_restart: bool = False) -> Reply:
-        is_final = seq == self._record.result_seq
-        # If ``until`` ended the turn within a DM of progress, the result is its last report.
-        message = read_message(progress.split_reports(envelope)[-1] if is_final else envelope)
-        converter = self._access.converter
-        return Reply(seq, message, is_final, converter, self._returns, is_restart=is_restart)
-
-    def _replies_in(self, rows: list[tuple[int, Json]], after: int) -> list[Reply]:
-        """The replies in the DMs that follow ``after``. A DM of progress may hold several."""
-        reports = [each for row in rows for each in progress.number_reports(*row)]
-        return [
-            self._reply(
-                seq, each, is_restart=bool(after or index) and progress.is_first_report(each)
-            )
-            for index, (seq, each) in enumerate(reports)
-        ]
-
-    def _question_body(self, deadline: float | None = None) -> bytes:
-        client = self._access.client()
-        content = client.question_of(self.id, deadline)
-        return messages.question_body(self._record, client.settings.space.name, content)
-
-    # Fetching.
-
-    def _poll(self, deadline: float | None = None) -> TurnRecord:
-        if not self._record.finished:
-            deadline = self._access.deadline(None) if deadline is None else deadline
-            client = self._access.client_by(deadline)
-            client.refresh(self._record, deadline)
-            self._test_replies()
-            self._record = client.load(self.id, deadline).record
-        return self._record
-
-    def _fetch_replies(self, after: int, deadline: float) -> list[Reply]:
-        client = self._access.client_by(deadline)
-        client.refresh(self._record, deadline, wait_for_siblings=_WAIT_FOR_SIBLINGS)
-        self._test_replies()
-        self._record, rows = client.load_replies(self.id, after, deadline)
-        return self._replies_in(rows, after)
-
-    def _test_replies(self) -> None:
-        """Show ``until`` each new reply once, and end the turn at the first that passes."""
-        if self._until is None:
-            return
-        client = self._access.client()
-        with self._testing:
-            record, rows = client.load_replies(self.id, self._tested_seq)
-            for seq, envelope in rows:
-                if record.finished and seq >= (record.result_seq or 0):
-                    return
-                is_error = extensions.find_part(envelope, extensions.ERROR)
-                shown = [] if is_error else self._replies_in([(seq, envelope)], self._tested_seq)
-                for count, reply in enumerate(shown, 1):
-                    if self._until(reply):
-                        client.accept(self.id, seq, progress.keep_reports(envelope, count))
-                        return
-                self._tested_seq = seq
-
-    def _keep_testing(self, client: TurnClient) -> None:
-        """Run ``until`` as replies come, so that the turn ends although nobody waits for it."""
-
-        def test() -> None:
-            with contextlib.suppress(Exception):  # Whoever waits runs it again, and gets the error.
-                self._test_replies()
-
-        def on_news(news: TurnNews | CotalError) -> None:
-            if isinstance(news, TurnNews) and news.record.last_seq > self._tested_seq:
-                client.run_job(test, self.id)
-
-        client.watch(Watch(self.id, on_news, is_waiting=False))
-
-    # Waiting.
-
-    def _result(self, deadline: float) -> tuple[int, Json]:
-        with self._carried_by_errors():
-            news = self._wait(deadline)
-            while self._until and news and not news.record.finished:
-                self._test_replies()
-                news = self._wait(deadline, past=news.record.revision)
-            if news and self._until:
-                self._test_replies()
-                news = self._access.client().load(self.id)
-            return self._outcome(news)
-
-    def _wait(self, deadline: float, past: int | None = None) -> TurnNews | None:
-        """The turn once it has ended, or has changed if ``until`` or ``past`` asks for that."""
-        last_look = max(deadline, monotonic() + _LAST_LOOK)
-        client = self._access.client_by(last_look)
-        if self._record.finished:
-            return client.load(self.id, last_look)
-        if last_look > deadline and past is None:
-            with contextlib.suppress(CotalTimeoutError):
-                if self._poll(last_look).finished:
-                    return client.load(self.id)
-        return client.wait(self.id, deadline, past=-1 if self._until and past is None else past)
-
-    def _outcome(self, news: TurnNews | None) -> tuple[int, Json]:
-        """The result of a wait. ``news`` is None if its time has run out."""
-        client = self._access.client()
-        news = news or client.load(self.id, monotonic() + _LAST_LOOK)
-        record = self._record = news.record
-        if not record.finished:
-            raise self._no_reply(client)
-        if error := outcomes.error_of(news, self):
-            raise error
-        assert record.result_seq and news.result
-        return record.result_seq, news.result
-
-    def _stream(self, deadline: float, after: int) -> Iterator[Reply]:
-        first_dm, had = progress.read_seq(after)
-        shown = first_dm - 1 if had else first_dm  # The last DM that has been given in full.
-        with self._carried_by_errors():
-            news = self._wait(deadline, past=-1)
-            while True:
-                record = news.record if news else self._record
-                if record.last_seq > shown or not news:
-                    for reply in self._replies_up_to(record if news else None, shown, deadline):
-                        shown, place = progress.read_seq(reply.seq)
-                        if shown != first_dm or not 0 < place <= had:
-                            yield reply
-                if news is None or record.finished:
-                    self._outcome(None if self._until else news)
-                    return
-                news = self._wait(deadline, past=record.revision)
-
-    def _replies_up_to(self, seen: TurnRecord | None, after: int, deadline: float) -> list[Reply]:
-        """The replies that a stream can give next, with none missing before them.
-
-        Siblings store replies in any order. A fetch waits for those before the newest that was
-        ``seen``, so a reply that is newer still must wait for the next fetch.
-        """
-        last_look = min(max(deadline, monotonic() + _LAST_LOOK), self._access.deadline(None))
-        try:
-            fetched = self._fetch_replies(after, last_look)
-        except CotalTimeoutError:  # During an outage, what the store has is all that there is.
-            self._record, rows = self._access.client().load_replies(self.id, after)
-            fetched = self._replies_in(rows, after)
-        last = min(seen.last_seq if seen else math.inf, self._record.result_seq or math.inf)
-        return [reply for reply in fetched if progress.read_seq(reply.seq)[0] <= last]
-
-    def _answer(self, deadline: float) -> tuple[int, Json]:
-        """An ask's wait. If that ends before the question has gone, the question does not go."""
-        try:
-            return self._result(deadline)
-        except BaseException:
-            self._stop_wanting()
-            raise
-
-    def _stop_wanting(self) -> None:
-        if not self._record.finished:
-            with contextlib.suppress(CotalError):
-                self._access.client().pause(self.id, monotonic() + _LAST_LOOK)
-
-    @contextlib.contextmanager
-    def _carried_by_errors(self) -> Iterator[None]:
-        """The question is stored, so whoever gets an error must be able to wait for it again."""
-        try:
-            yield
-        except CotalError as error:
-            error.turn = self
-            raise
-
-    def _no_reply(self, client: TurnClient) -> CotalError:
-        if client.store.failure:
-            return StoreError(client.store.failure)
-        record = self._record
-        why = client.explain(record, self._made_at)
-        receipt = None
-        if record.question_id and record.question_seq is not None:
-            body = self._question_body(monotonic() + _LAST_LOOK)
-            receipt = Receipt(record.question_id, record.question_seq, False, body)
-        text = f"no answer from {outcomes.asked_of(record)} in time; {why.text}"
-        return NoReplyError(text, reason=why.reason, receipt=receipt, turn=self)
 
 
 class Turns(Sequence[Turn]):

@@ -85,7 +85,7 @@ from cotal_sync._wire.presence import (
 )
 from cotal_sync._wire.services.values import AgentInfo, Target
 from cotal_sync.batch import Batch
-from cotal_sync.conversation import Conversation, Reply, Turn, find_conversations, find_turn
+from cotal_sync.conversation import Conversation, Turn, find_conversations, find_turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import (
     BrokerUnreachableError,
@@ -111,7 +111,7 @@ from cotal_sync.types import (
     ResponderState,
     TurnState,
 )
-from cotal_sync.values import AgentList, ChannelList, History, Roster, ServiceDescription
+from cotal_sync.values import AgentList, ChannelList, History, Reply, Roster, ServiceDescription
 
 F = TypeVar("F", bound=Callable[[Delivery], object])
 TurnF = TypeVar("TurnF", bound=Callable[[Turn], object])

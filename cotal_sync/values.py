@@ -1,4 +1,4 @@
-"""The results of reads. Each shows as a table in a notebook and gives flat records."""
+"""The results of reads and of turns. Each has a view for notebooks."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
+from cattrs import BaseConverter
 
 from cotal_sync._engine import Listing, now_ms
-from cotal_sync._notebook import markup
+from cotal_sync._notebook import markup, transcript
 from cotal_sync._notebook.markup import to_time
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._runtime.fork_gate import lazy_property
+from cotal_sync._wire import names
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.messages import Message
+from cotal_sync._wire.messages import Message, Sender
 from cotal_sync._wire.presence import Presence, PresenceAges, ages_at, read_presence
 from cotal_sync._wire.registry import ChannelInfo
 from cotal_sync._wire.services.values import AgentInfo, ServiceCommand
+from cotal_sync.errors import UsageError
 
 T = TypeVar("T")
 
@@ -310,3 +313,60 @@ def _argument_names(schema: Any) -> str:
 def make_roster(listing: Listing) -> Roster:
     rows, view = listing
     return Roster(_Peers(rows), view)
+
+
+@frozen
+class Reply:
+    """One message of a turn's answer. ``seq`` is what ``stream(after=...)`` takes.
+
+    That is its place in the broker's stream of DMs, except for progress that shares a DM.
+    ``is_final`` says whether it is the turn's result. ``is_restart`` says that the peer has begun
+    the work again, after a failure, so that the progress before this reply no longer counts.
+    """
+
+    seq: int
+    message: Message = field(repr=lambda message: names.quoted(transcript.content_of(message)))
+    is_final: bool = field(default=False, eq=False)
+    _converter: BaseConverter | None = field(default=None, repr=False, eq=False)
+    _returns: Any = field(default=None, repr=False, eq=False)
+    is_restart: bool = field(default=False, eq=False, kw_only=True)
+
+    @property
+    def text(self) -> str:
+        """The text parts, one to a line."""
+        return self.message.text
+
+    @property
+    def data(self) -> Any:
+        """The value of the first data part, or None. With ``returns=``, the answer's JSON."""
+        return self.message.data
+
+    @property
+    def value(self) -> Any:
+        """``data`` as the type that ``returns=`` gave. In another process, use ``data_as``."""
+        if self._returns is None:
+            raise UsageError("value needs the type that returns= gives; use data_as() here")
+        return self.data_as(self._returns)
+
+    @property
+    def sender(self) -> Sender:
+        """Who sent it."""
+        return self.message.sender
+
+    def data_as(self, cls: type[T], *, converter: BaseConverter | None = None) -> T:
+        """Read ``data`` as a type, strictly.
+
+        Args:
+            cls: A dataclass, an attrs class, a pydantic model, or a type such as ``list[Order]``.
+            converter: A cattrs converter to use in place of the endpoint's.
+
+        Returns:
+            The value.
+
+        Raises:
+            DataMismatchError: The data does not fit. The error names the path.
+        """
+        return self.message.data_as(cls, converter=converter or self._converter)
+
+    def _repr_html_(self) -> str:
+        return transcript.message_html(self.message)

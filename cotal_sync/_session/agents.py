@@ -20,10 +20,10 @@ from cotal_sync._wire import names
 from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.services import manager, values
 from cotal_sync._wire.services.values import MANAGER, AgentInfo, Target
-from cotal_sync.conversation import Conversation, Reply
+from cotal_sync.conversation import Conversation
 from cotal_sync.errors import CotalError, CotalWarning, ServiceError
 from cotal_sync.types import DespawnMode
-from cotal_sync.values import AgentList
+from cotal_sync.values import AgentList, Reply
 
 T = TypeVar("T")
 

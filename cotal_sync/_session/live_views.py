@@ -16,9 +16,9 @@ from cotal_sync._notebook.transcript import LiveTranscript, Steps, transcript
 from cotal_sync._session import channels, presence
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.manager import SessionManager
+from cotal_sync._turns.reader import TurnAccess
 from cotal_sync._wire import names
 from cotal_sync._wire.messages import Message
-from cotal_sync.conversation import TurnAccess
 from cotal_sync.errors import CotalError, PermissionDeniedError, UsageError
 
 _READ_TIMEOUT = 2.0

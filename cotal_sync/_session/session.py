@@ -38,12 +38,13 @@ from cotal_sync._store.store import Store
 from cotal_sync._turns import messages
 from cotal_sync._turns.client import Question, TurnClient
 from cotal_sync._turns.follower import Follower
+from cotal_sync._turns.reader import TurnAccess
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, check_safe_content, derive_id
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import Entropy
 from cotal_sync._wire.schema import json_schema
-from cotal_sync.conversation import Conversation, Turn, TurnAccess, find_turn
+from cotal_sync.conversation import Conversation, Turn, find_turn
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import (
     CotalTimeoutError,

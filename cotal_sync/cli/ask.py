@@ -11,8 +11,9 @@ from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._turns.client import Question
 from cotal_sync._wire.envelopes import write_content
 from cotal_sync.cli import messages, output, target
-from cotal_sync.conversation import Reply, Turn
+from cotal_sync.conversation import Turn
 from cotal_sync.errors import CotalError
+from cotal_sync.values import Reply
 
 _FORMS = ("[LINK] PEER TEXT", "[LINK] --role ROLE TEXT")
 
