@@ -31,7 +31,7 @@ class Holders(enum.Enum):
     WORKERS = enum.auto()
     AGENTS = enum.auto()
     BOTH = enum.auto()
-    #: Nothing is known of any, so whoever comes may be an agent.
+    #: No holder is known, so the first one to join may be an agent.
     UNKNOWN = enum.auto()
 
 
@@ -179,7 +179,7 @@ def explain_role(role: str, rows: Iterable[Json]) -> Explanation:
 
 
 def explain_unsent(why: Explanation) -> Explanation:
-    """For a question that is still in the store. ``why`` is what would be said had it been sent."""
+    """For a question that is still in the store. ``why`` would explain it once it was sent."""
     if why.reason == "blocked":
         return why
     return Explanation("queued", "the question is still queued, until its peer is free for it")

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 
 def redial_delay(outage: float, chance: float) -> float:
-    """A share of the outage so far, so that a brief one ends promptly and a long one is cheap."""
+    """Seconds before the next dial.
+
+    It is a share of the outage so far, so that a brief outage ends promptly and a long outage costs
+    few dials.
+    """
     return min(5.0, max(0.1, outage / 5 * (1 + chance) / 2))
 
 
@@ -39,6 +43,10 @@ def renewal_time(
 
 
 def renewal_retry_delay(remaining: float, chance: float) -> float:
-    """Several more tries must fit into the credential's remaining life. Past it, they thin out."""
+    """Seconds before a failed renewal is tried again.
+
+    Several more tries must fit into the credential's remaining life, and after its expiry they
+    become rarer.
+    """
     longest = 60.0 if remaining > 0 else 5.0
     return min(longest, max(0.25, abs(remaining) / 4)) * (1 + chance) / 2

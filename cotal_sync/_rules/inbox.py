@@ -111,7 +111,7 @@ def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decisio
         return Action.STORE
     if facts.has_reader:
         return Action.DELIVER
-    # Parking keeps a DM in order, but keeps it from any sibling that could take it.
+    # Parking preserves the order of DMs, but withholds this DM from a sibling that could take it.
     if facts.is_private or facts.is_polling:
         return Action.PARK
     return Action.STORE if facts.is_crowded and facts.can_store else Action.HAND_BACK

@@ -20,7 +20,7 @@ class OwnPresence:
     condition: Json | None = None
     attention: str | None = None
     channel_modes: Json | None = None
-    #: Whether the application has ever set the status, after which it alone decides.
+    #: Whether the application has ever set the status, after which it is never automatic.
     status_chosen: bool = False
 
     def with_status(self, status: str, now: int) -> OwnPresence:
@@ -32,7 +32,7 @@ class OwnPresence:
         )
 
     def as_shown(self, working_since: int | None) -> OwnPresence:
-        """With the status ``working`` while handlers are busy, unless the application has one."""
+        """The row as peers see it: ``working`` while handlers are busy, unless a status was set."""
         if working_since is None or self.status_chosen:
             return self
         return evolve(self, status="working", status_since=working_since)

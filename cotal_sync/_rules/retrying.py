@@ -8,7 +8,7 @@ from cotal_sync._rules.asking import is_question
 from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json
 
-#: A question's asker is waiting, and would rather hear of the failure than wait for minutes.
+#: A question's asker is waiting, so a question gets few attempts and its failure is reported soon.
 QUESTION_ATTEMPTS = 3
 OTHER_ATTEMPTS = 20
 #: The longest chain of replies to replies that handlers are given. An ask is over at its answer,

@@ -136,7 +136,7 @@ def _present(weak: weakref.ref[Session], event: str, payload: Any) -> Any:
 def _handle(weak: weakref.ref[Session], attempt: DeliveryAttempt) -> None:
     session = weak()
     if session is None:
-        return  # Its start failed, and it is stopping, which hands the message back.
+        return  # The session's start failed. Its stop will hand the message back.
     if drained := session.waits_for:
         drained.wait(math.inf)
     engine = session.base_engine

@@ -260,7 +260,8 @@ class EngineStore:
         try:
             now = self._store.write(save, monotonic() + STORE_TIMEOUT)
         finally:
-            # Even if the store is failing: the handler will not run again, so nobody need wait.
+            # Tell the askers even if the store is failing. The handler will not run again, so they
+            # would wait in vain.
             for attempt in attempts:
                 _tell_asker(session, attempt)
         for row in rows:

@@ -120,7 +120,7 @@ def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
 
 
 def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator[Delivery]:
-    """The checks run at the call, and not at the first step of the loop."""
+    """This is no generator, so that bad arguments raise at the call and not in the loop."""
     idle_timeout = _wait_limit(idle_timeout, "idle_timeout")
     sessions.check_not_stopped()
     return _Deliveries(partial(_deliveries, sessions, idle_timeout))
@@ -260,7 +260,8 @@ def _is_rerun(new: Handler, old: Handler, cell: shell.CellRun | None) -> bool:
         return False
     if cell.key == origin.key:
         return True
-    # Not every front end says which cell this is. A def that has run again shows an edited one.
+    # Not every front end identifies the cell. A function with the same name and new code means that
+    # the cell was edited and run again.
     code = getattr(unwrap(new.function), "__code__", None)
     old_code = getattr(unwrap(old.function), "__code__", None)
     return code is not old_code and not new.name.endswith("<lambda>")

@@ -130,7 +130,7 @@ class IdentityProvider:
             connecting_here.reset(token)
 
     def _fetch_in_background(self, lifecycle: Lifecycle, deadline: float) -> Credential:
-        """A fetch outlives the call that began it, so a slow source serves a later call."""
+        """Fetch on another thread, so that a slow source's result can still serve a later call."""
         fetch = self._fetch
         if fetch is None or monotonic() - fetch.began > SOURCE_TIMEOUT:
             fetch = BackgroundCall(self.call_source)

@@ -68,7 +68,7 @@ _TURN_THREADS = 16
 class Registrations:
     """An endpoint's handlers and listeners, which outlast its sessions.
 
-    Each member is replaced whole and never changed, so that a fork cannot catch it half done.
+    Each member is replaced whole and never changed, so that a forked child never sees half a change.
     """
 
     def __init__(self) -> None:
@@ -146,7 +146,7 @@ class Session:
         self.runner = make_runner(weakref.ref(self))
         self.workers = self.runner.workers
         self.emit = self.workers.emit
-        #: The engine, for what every kind of endpoint can do.
+        #: The engine, which may be a DM-only reader's. ``engine`` gives only an ordinary one.
         self.base_engine = self.runner.engine
         ctx = self.base_engine.ctx
         self.lifecycle = ctx.lifecycle
@@ -176,7 +176,7 @@ class Session:
 
     @property
     def engine(self) -> Engine:
-        """The engine, for what a DM-only reader cannot do."""
+        """The engine of an ordinary endpoint. For a DM-only reader this raises."""
         engine = self.base_engine
         if not isinstance(engine, Engine):
             raise UsageError("a DM-only reader cannot send, and does nothing but read DMs")

@@ -15,7 +15,7 @@ from cotal_sync._nats.scope import with_timeout
 from cotal_sync._session.session import Registrations, Session
 from cotal_sync.errors import CotalError, StoreError
 
-# The other events describe the connection and the roster, for which the successor now speaks.
+# The other events describe the connection and the roster, so only the successor emits them.
 _EVENTS_OF_A_PREDECESSOR = ("warning", "error", "late-reply", "notice", "failed")
 #: Seconds for a call that has just chosen the old session to reach it.
 _LAST_CALLS = 0.25

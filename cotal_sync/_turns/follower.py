@@ -67,10 +67,10 @@ def turn_gone() -> UsageError:
 
 @define(eq=False)
 class Watch:
-    """Somebody's interest in one turn. ``on_news`` runs on the loop, and must not block.
+    """A subscription to the changes of one turn. ``on_news`` runs on the loop, and must not block.
 
-    It is told of every change past ``revision``. An error, or news of a turn that has ended, is
-    the last thing that it is told.
+    It is called for every change past ``revision``. Its last call has an error, or the news that
+    the turn has ended.
     """
 
     turn_id: str

@@ -17,7 +17,7 @@ from cotal_sync._turns import replies
 from cotal_sync._turns.states import MeshView, TurnChanges
 from cotal_sync._wire.jsontext import Json
 
-#: Seconds within which an idle agent turns to a message that is waiting for it.
+#: Seconds within which an idle agent starts on a message that is waiting for it.
 _SETTLED_AFTER = 1.0
 #: Seconds of silence after which an agent is reminded. It is probably waiting for a colleague.
 REMIND_AFTER = 60.0
