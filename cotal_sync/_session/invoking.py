@@ -6,10 +6,9 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
 from numbers import Number
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from cotal_sync._engine import DeliveryAttempt, Failure, Frame, Handler
 from cotal_sync._rules.retrying import has_asker, is_reply_loop
@@ -17,7 +16,7 @@ from cotal_sync._runtime.events import Fault
 from cotal_sync._runtime.executor import reject_deferred
 from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log
-from cotal_sync._store.store import Store
+from cotal_sync._session.session import Session
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.messages import Message, read_message
@@ -26,7 +25,6 @@ from cotal_sync.delivery import Delivery, DeliverySession, describe, failure_of,
 from cotal_sync.errors import BadMessageError
 
 TapHandler = Callable[[str, Message | None], object]
-Middleware = Callable[[Delivery], AbstractContextManager[Any]]
 
 #: Each is told the space and the exception when a handler raises. The pytest plugin adds one.
 failure_observers: list[Callable[[str, BaseException], None]] = []
@@ -57,24 +55,6 @@ def _unpickle_message(envelope: jsontext.Json) -> Message:
     return read_message(envelope)
 
 
-class HandlerRegistrations(Protocol):
-    """The part of an endpoint's ``Registrations`` that concerns handler calls."""
-
-    handlers: tuple[Handler, ...]
-    middleware: tuple[Middleware, ...]
-
-
-class HandlerSession(DeliverySession, Protocol):
-    """What a handler call needs from a ``Session``."""
-
-    store: Store
-
-    @property
-    def registrations(self) -> HandlerRegistrations: ...
-
-    def find_turn(self, turn_id: str) -> object | None: ...
-
-
 def unwrap(function: Any) -> Any:
     """The function inside a ``functools.partial``."""
     return getattr(function, "func", function)
@@ -86,9 +66,7 @@ def name_of(function: object) -> str:
     return f"{getattr(named, '__module__', '')}.{name}"
 
 
-def run_handler(
-    session: HandlerSession, attempt: DeliveryAttempt, *, interruptible: bool = False
-) -> None:
+def run_handler(session: Session, attempt: DeliveryAttempt, *, interruptible: bool = False) -> None:
     """Call the attempt's handler, and tell the engine how that went.
 
     On the application's own thread it is ``interruptible``: Ctrl-C is then no failure.
@@ -130,7 +108,7 @@ def run_handler(
 
 
 def _call_wrapped(
-    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, delivery: Delivery
+    session: Session, handler: Handler, attempt: DeliveryAttempt, delivery: Delivery
 ) -> None:
     with contextlib.ExitStack() as wrappers:
         for middleware in session.registrations.middleware:
@@ -140,7 +118,7 @@ def _call_wrapped(
         _check_result(session, handler, attempt, handler.function(delivery))
 
 
-def _call_with_turn(session: HandlerSession, handler: Handler, turn_id: str) -> None:
+def _call_with_turn(session: Session, handler: Handler, turn_id: str) -> None:
     """Middleware is for messages, so only ``around`` wraps this call."""
     turn = session.find_turn(turn_id)
     if turn is not None:  # Otherwise its conversation has been deleted since it was claimed.
@@ -149,9 +127,9 @@ def _call_with_turn(session: HandlerSession, handler: Handler, turn_id: str) -> 
 
 
 def _check_result(
-    session: HandlerSession, handler: Handler, attempt: DeliveryAttempt, result: object
+    session: Session, handler: Handler, attempt: DeliveryAttempt, result: object
 ) -> None:
-    """Nothing is done with what a handler returns, so say when its author expected otherwise."""
+    """A handler's return value is ignored, so warn if it looks like an answer."""
     if result is None:
         return
     reject_deferred(result, f"the handler {handler.name}")
@@ -198,7 +176,7 @@ def report_failure(
     return failure
 
 
-def run_tap(session: DeliverySession, handler: TapHandler, frame: Frame) -> None:
+def run_tap(session: Session, handler: TapHandler, frame: Frame) -> None:
     try:
         message = _read_frame(*frame)
     except BadMessageError:
@@ -210,7 +188,7 @@ def run_tap(session: DeliverySession, handler: TapHandler, frame: Frame) -> None
         session.emit("error", error)
 
 
-def run_read_state(session: DeliverySession, read_state: Callable[[], object]) -> object:
+def run_read_state(session: Session, read_state: Callable[[], object]) -> object:
     try:
         state = read_state()
         reject_deferred(state, "read_state")

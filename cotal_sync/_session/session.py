@@ -68,7 +68,7 @@ _TURN_THREADS = 16
 class Registrations:
     """An endpoint's handlers and listeners, which outlast its sessions.
 
-    Each member is replaced whole and never changed, so that a forked child never sees half a change.
+    Each member is replaced whole and never changed, so a forked child cannot see half a change.
     """
 
     def __init__(self) -> None:
