@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import cotal_sync
@@ -122,22 +123,26 @@ def _copy(database, store, turn, count):
         ),
         "cotal_replies": (("turn_id", turn.id), {}),
     }
+
+    def copy(tx, table, key, value, changed):
+        if store == "PostgreSQL":
+            tx.execute("SET LOCAL statement_timeout = 0")
+            query = "SELECT column_name FROM information_schema.columns WHERE table_name = ?"
+        else:
+            query = "SELECT name FROM pragma_table_info(?)"
+        columns = {name: name for (name,) in tx.execute(query, [table]) if name != "number"}
+        columns |= changed | {key: f"{key} || suffix"}
+        tx.execute(
+            f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
+            f"FROM {table}, ({_NUMBERS}) AS numbers WHERE {key} = ?",
+            [count, value],
+        )
+        if store == "PostgreSQL":
+            tx.execute(f"ANALYZE {table}")  # As autovacuum would have, while it filled.
+
     for table, ((key, value), changed) in tables.items():
-        with database.transaction() as tx:
-            if store == "PostgreSQL":
-                tx.execute("SET LOCAL statement_timeout = 0")
-                query = "SELECT column_name FROM information_schema.columns WHERE table_name = ?"
-            else:
-                query = "SELECT name FROM pragma_table_info(?)"
-            columns = {name: name for (name,) in tx.execute(query, [table]) if name != "number"}
-            columns |= changed | {key: f"{key} || suffix"}
-            tx.execute(
-                f"INSERT INTO {table} ({', '.join(columns)}) SELECT {', '.join(columns.values())} "
-                f"FROM {table}, ({_NUMBERS}) AS numbers WHERE {key} = ?",
-                [count, value],
-            )
-            if store == "PostgreSQL":
-                tx.execute(f"ANALYZE {table}")  # As autovacuum would have, while it filled.
+        work = partial(copy, table=table, key=key, value=value, changed=changed)
+        database.write(work, time.monotonic() + 600)
 
 
 # As more threads wait.
