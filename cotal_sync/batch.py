@@ -159,9 +159,11 @@ class Batch:
 
         Raises:
             UsageError: The items are no frame, and none of pandas, polars and pyarrow is installed.
+            TypeError: The frame is pyarrow's, and no Arrow type holds all of a column's answers.
             CotalError: Any of the errors of ``as_completed()``.
         """
-        return make_frame(list(self._follow(deadline_after(timeout, math.inf))), self._run.items)
+        results = list(self._follow(deadline_after(timeout, math.inf)))
+        return make_frame(results, self._run.items, self._options.schema)
 
     def retry_failed(self) -> int:
         """Forget the items' errors, so that the next wait on the batch asks those items again.

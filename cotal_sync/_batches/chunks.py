@@ -135,6 +135,10 @@ def fit(count: int, make: Callable[[int], Json], limit: int) -> Fitted:
         count = max(1, int(count * limit / size * 0.9))
 
 
+class UnsendableAnswer(ValueError):
+    """A function's answer cannot be sent. The text is this package's, so the asker may read it."""
+
+
 class ItemHandler:
     """The task handler behind ``on_item``. It answers chunks and plain tasks with ``func``."""
 
@@ -216,7 +220,10 @@ class ItemHandler:
         answer = self.func(items[0])
         reject_deferred(answer, "the handler")
         # A copy, since the function may change the same object for the chunk's next item.
-        return [copy_data(answer, "the answer", DEPTH, task._session.settings.converter)]
+        try:
+            return [copy_data(answer, "the answer", DEPTH, task._session.settings.converter)]
+        except (TypeError, ValueError) as error:
+            raise UnsendableAnswer(str(error)) from error
 
     def _join(self, results: list[Any]) -> Any:
         return [answer for (answer,) in results]
@@ -249,7 +256,11 @@ class FrameHandler(ItemHandler):
             frame = frames.from_values(items, frames.ITEM, self._library or library)
         else:
             frame = frames.from_arrow(items, self._library or library)
-        return frames.result_to_arrow(self.func(frame), len(items))
+        result = self.func(frame)
+        try:
+            return frames.result_to_arrow(result, len(items))
+        except (TypeError, ValueError) as error:
+            raise UnsendableAnswer(str(error)) from error
 
     def _join(self, results: list[Any]) -> Any:
         return frames.join_tables(results) if results else []
@@ -266,4 +277,6 @@ def _item_error(task: Delivery, offset: int, error: BaseException) -> ItemError:
     failure = invoking.report_failure(task._session, task._attempt, error)
     if _is_retried(task, error):
         return ItemError(offset)
+    if isinstance(error, UnsendableAnswer):
+        return ItemError(offset, str(error), type(error.__cause__).__name__)
     return ItemError(offset, failure.public_text, failure.exception_type)

@@ -5,15 +5,18 @@ None of those libraries is a dependency, so each is imported by name where it is
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime
+from types import NoneType
 from typing import Any
 
 from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._wire.jsontext import type_name
-from cotal_sync._wire.tables import is_frame
+from cotal_sync._wire.tables import cells_of, is_frame, is_missing_type
 from cotal_sync.errors import UsageError
 
 LIBRARIES = ("pandas", "polars", "pyarrow")
@@ -47,22 +50,52 @@ def library_of(table: object) -> str | None:
     return next((root for root in roots if root in LIBRARIES), None)
 
 
-def to_arrow(frame: Any, name: str) -> Any:
-    """A frame as an Arrow table, without its index. A single column is given this name."""
+def _is_kept(given: Any, kept: Any) -> bool:
+    """Whether a library's column has kept a value as it was given.
+
+    A library infers one type for a column, and bends each value to fit: a datetime beside a date
+    loses its time, and a dict gains its neighbours' keys. As in JSON, 1 may become 1.0, a tuple a
+    list, and any missing value None.
+    """
+    if type(given) is type(kept) and type(given) in (int, str, bool):
+        return bool(given == kept)
+    if isinstance(given, dict):
+        has_same_keys = isinstance(kept, dict) and given.keys() == kept.keys()
+        return has_same_keys and all(_is_kept(given[key], kept[key]) for key in given)
+    is_array = bool(getattr(given, "shape", None))
+    if is_array and given.dtype.kind in "biuf":
+        return isinstance(kept, list)  # The numbers of an array have one type already.
+    if isinstance(given, list | tuple) or is_array:
+        has_same_length = isinstance(kept, list | tuple) and len(given) == len(kept)
+        return has_same_length and all(map(_is_kept, given, kept))
+    if given is None or is_missing_type(type(given)) or given != given:
+        return kept is None or kept != kept
+    if isinstance(given, datetime) and isinstance(kept, datetime):
+        return given == kept and given.utcoffset() == kept.utcoffset()
+    return bool(given == kept) and not (type(given) is bool and type(kept) is not bool)
+
+
+def _check_kept(name: str, given: Iterable[Any], column: Any) -> None:
+    """Refuse an Arrow column that has changed one of the Python values that it was made from."""
+    is_plain = str(column.type) in ("string", "large_string", "bool", "int64")
+    if not (is_plain or all(map(_is_kept, given, column.to_pylist()))):
+        raise TypeError(
+            f"column {name!r} has values that would change as {column.type}; give them one type"
+        )
+
+
+def _pandas_to_arrow(frame: Any) -> Any:
     arrow = load("pyarrow")
-    try:
-        if library_of(frame) == "pandas" and not is_frame(type(frame)):
-            frame = load("pandas").Series(frame).to_frame(name)
-        elif library_of(frame) == "polars" and not is_frame(type(frame)):
-            frame = frame.to_frame(name)
-        elif not is_frame(type(frame)):
-            return arrow.table({name: list(frame) if getattr(frame, "ndim", 1) > 1 else frame})
-        if library_of(frame) != "pandas":
-            return frame.to_arrow() if library_of(frame) == "polars" else arrow.table(frame)
-        # preserve_index=False would also forget that the column labels are not text.
-        table = arrow.Table.from_pandas(frame.reset_index(drop=True), nthreads=1)
-    except (arrow.ArrowException, OverflowError, TypeError) as error:
-        raise TypeError(f"the frame cannot travel as Arrow: {error}") from error
+    # preserve_index=False would also forget that the column labels are not text.
+    table = arrow.Table.from_pandas(frame.reset_index(drop=True), nthreads=1)
+    for number, (field, dtype) in enumerate(zip(table.schema, frame.dtypes, strict=True)):
+        if dtype.name == "object":
+            _check_kept(field.name, frame.iloc[:, number], table.column(number))
+        elif dtype.name == "category" and isinstance(field.type.value_type, arrow.ExtensionType):
+            raise TypeError(
+                f"column {field.name!r} has categories of {dtype.categories.dtype}; "
+                "give cut() labels, or use astype(str)"
+            )
     # Every chunk repeats the descriptions of the columns, so leave out those that Arrow's own types
     # make needless. The dtype is written anew, since pyarrow calls Arrow's decimals "object".
     metadata = table.schema.pandas_metadata
@@ -72,6 +105,29 @@ def to_arrow(frame: Any, name: str) -> Any:
         if not _PLAIN_NUMBERS.fullmatch(each["numpy_type"]) or each["pandas_type"] == "categorical"
     ]
     return table.replace_schema_metadata({"pandas": json.dumps(metadata)})
+
+
+def to_arrow(frame: Any, name: str) -> Any:
+    """A frame as an Arrow table, without its index. A single column is given this name."""
+    arrow, library = load("pyarrow"), library_of(frame)
+    try:
+        if is_frame(type(frame)):
+            if not frame.shape[1]:  # Arrow would not keep the number of its rows.
+                raise TypeError("it has no columns")
+        elif library == "pandas":
+            frame = load("pandas").Series(frame).to_frame(name)
+        elif library == "polars":
+            frame = frame.to_frame(name)
+        else:
+            table = arrow.table({name: list(frame) if getattr(frame, "ndim", 1) > 1 else frame})
+            if library is None and getattr(frame, "dtype", "object") == "object":
+                _check_kept(name, frame, table.column(0))
+            return table
+        if library == "pandas":
+            return _pandas_to_arrow(frame)
+        return frame.to_arrow() if library == "polars" else arrow.table(frame)
+    except (arrow.ArrowException, OverflowError, TypeError) as error:
+        raise TypeError(f"the frame cannot travel as Arrow: {error}") from error
 
 
 def from_arrow(table: Any, library: str) -> Any:
@@ -113,16 +169,26 @@ def result_to_arrow(result: Any, length: int) -> Any:
         raise TypeError(f"the function must return a frame or a column, not {type_name(result)}")
     if len(result) != length:
         raise ValueError(f"the function returned {len(result)} rows for {length}")
-    # The function's frame had its row numbers as an unnamed index, so a sort can be undone. A named
-    # index holds keys, which may happen to be the same numbers in another order.
-    index = getattr(result, "index", None) if library_of(result) == "pandas" else None
-    is_moved = index is not None and index.names == [None] and not index.is_monotonic_increasing
-    if is_moved and set(result.index) == set(range(length)):
-        result = result.sort_index()
+    if library_of(result) == "pandas" and _may_be_reordered(getattr(result, "index", None)):
+        raise ValueError("the function must keep the order of the rows")
     table = to_arrow(result, ANSWER)
     if is_frame(type(result)):
         return table
     return table.replace_schema_metadata((table.schema.metadata or {}) | {_IS_COLUMN: b""})
+
+
+def _may_be_reordered(index: Any) -> bool:
+    """Whether a level of a pandas index holds the row numbers in another order.
+
+    Either the function has sorted its rows, or these are keys that only look like row numbers.
+    Nothing tells which, so the result is refused. The worker then tries each half of the rows, and
+    in the end single rows, which have no order to lose.
+    """
+    levels = () if index is None else map(index.get_level_values, range(index.nlevels))
+    return any(
+        not level.is_monotonic_increasing and set(level) == set(range(len(level)))
+        for level in levels
+    )
 
 
 def answers_in(table: Any) -> Any:
@@ -130,9 +196,20 @@ def answers_in(table: Any) -> Any:
     return table.column(0) if _IS_COLUMN in (table.schema.metadata or {}) else table
 
 
-def join_tables(tables: Iterable[Any]) -> Any:
-    """One Arrow table from several. A column may be null in some, or hold narrower numbers."""
-    return load("pyarrow").concat_tables(tables, promote_options="permissive")
+def join_tables(tables: Sequence[Any]) -> Any:
+    """One Arrow table from several. A column may be null in some, or hold narrower numbers.
+
+    Raises ArrowException or TypeError if a column's values have no type in common.
+    """
+    joined = load("pyarrow").concat_tables(tables, promote_options="permissive")
+    start = 0
+    for table in tables:
+        for field in () if table.schema == joined.schema else table.schema:
+            if field.type != joined[field.name].type:
+                widened = joined[field.name].slice(start, len(table))
+                _check_kept(field.name, table[field.name].to_pylist(), widened)
+        start += len(table)
+    return joined
 
 
 def take(table: Any, positions: Sequence[int]) -> Any:
@@ -162,19 +239,31 @@ def read_arrow(text: str) -> Any:
 
 
 def from_columns(columns: dict[str, list[Any]], library: str) -> Any:
-    """A frame of a library, from lists of Python values. Integers stay exact beside None."""
+    """A frame of a library, from lists of Python values, none of which is changed."""
+    make = load(library).table if library == "pyarrow" else load(library).DataFrame
+    return make({name: _column(name, values, library) for name, values in columns.items()})
+
+
+def _column(name: str, values: list[Any], library: str) -> Any:
+    """A column of the type that the library infers, or of objects if that would change a value."""
     module = load(library)
-    if library == "polars":
-        return module.DataFrame(columns, strict=False, infer_schema_length=None)
+    types = set(map(type, values))
+    with contextlib.suppress(Exception):  # Each library has its own errors for mixed values.
+        if library == "pyarrow":
+            column = module.array(values)
+        elif library == "polars":
+            column = module.Series(values, strict=False)
+        else:
+            is_nullable = types in ({int, NoneType}, {bool, NoneType})
+            column = module.Series(module.array(values) if is_nullable else values)
+        if types - {NoneType} in ({str}, {float}, {bool}) or _is_kept(values, cells_of(column)):
+            return column
     if library == "pyarrow":
-        return module.table(columns)
-    nullable = {int, type(None)}, {bool, type(None)}
-    return module.DataFrame(
-        {
-            name: module.array(values) if set(map(type, values)) in nullable else values
-            for name, values in columns.items()
-        }
-    )
+        raise TypeError(
+            f"no Arrow type holds all the values of column {name!r}; "
+            "read them with results(), or use pandas or polars"
+        )
+    return module.Series(values, dtype=module.Object if library == "polars" else object)
 
 
 def from_values(values: list[Any], column: str, library: str) -> Any:

@@ -56,7 +56,7 @@ class Items:
                     "frame in memory, as with compute() or collect()"
                 )
             if self._prompt:
-                source = tables.rows_of(source)
+                source = list(map(_with_whole_numbers, tables.rows_of(source)))
             else:
                 self._table = source.copy() if self.library == "pandas" else source[:]
         elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
@@ -174,7 +174,8 @@ class Items:
             )
         except ValueError:  # Python's own times cannot hold a column's nanoseconds.
             columns = self.arrow.to_pydict()
-        return list(columns), zip(*columns.values(), strict=True)
+        cells = ([int(c) if _is_whole(c) else c for c in column] for column in columns.values())
+        return list(columns), zip(*cells, strict=True)
 
     @lazy_property
     def _rows(self) -> list[Any]:
@@ -189,6 +190,32 @@ class Items:
             return copy_data(item, "data", DEPTH, self._converter)
         except (TypeError, ValueError) as error:
             return error
+
+
+def _is_whole(cell: Any) -> bool:
+    """Whether a table's cell is a float that counts as an integer.
+
+    pandas makes floats of a whole column of integers when one row with a gap is added. The other
+    rows must still be the same questions, or each would be paid for again.
+    """
+    return isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
+
+
+class _WholeNumber(int):
+    """A float's value as an integer, which still takes a float's formats, such as ``.3``."""
+
+    def __format__(self, spec: str) -> str:
+        try:
+            return format(int(self), spec)
+        except ValueError:
+            return format(float(self), spec)
+
+
+def _with_whole_numbers(row: Any) -> Any:
+    """A table's row or cell as a prompt gets it."""
+    if isinstance(row, dict):
+        return {name: _with_whole_numbers(cell) for name, cell in row.items()}
+    return _WholeNumber(row) if _is_whole(row) else row
 
 
 def as_text(question: Any) -> str:

@@ -11,14 +11,17 @@ from itertools import chain, repeat
 from typing import Any
 
 import narwhals
+from cattrs import BaseConverter
 from msgspec import Struct
 
 from cotal_sync._batches import frames
 from cotal_sync._batches.items import DEPTH, Items
+from cotal_sync._turns.messages import json_in
 from cotal_sync._wire.extensions import find_part
+from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, read_message
 from cotal_sync._wire.structure import data_as
-from cotal_sync._wire.unstructure import write_data
+from cotal_sync._wire.unstructure import to_plain, write_data
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import DataMismatchError
 
@@ -55,11 +58,17 @@ class Result(Struct):
         """Fill in ``typed``, or raise DataMismatchError."""
         assert self.reply
         converter = self.reply._session.settings.converter
-        try:  # An Arrow table holds more than JSON does: dates, but also bytes and infinities.
-            plain = [write_data(each, "data", DEPTH, None) for each in self.plain_values()]
-        except (TypeError, ValueError) as error:
-            raise DataMismatchError(str(error), path="data") from None
-        self.typed = [data_as(each, returns, converter=converter) for each in plain]
+        typed = []
+        for answer in self.plain_values():
+            try:
+                value = _read_answer(answer, returns, converter)
+            except DataMismatchError:
+                if not isinstance(answer, str) or find_part(self.reply._envelope, "data"):
+                    raise
+                # Text that does not fit as it stands is read as JSON, as ask() reads it.
+                value = _read_answer(json_in(answer), returns, converter)
+            typed.append(value)
+        self.typed = typed
 
     def answers(self) -> Iterator[tuple[int, Any]]:
         """Each item's position, with its ``Delivery`` or its error."""
@@ -74,6 +83,14 @@ class Result(Struct):
             typed = self.typed or repeat(_UNTYPED)
             answers = list(map(partial(kind, self.reply), values, typed))
         return zip(self.positions, answers, strict=True)
+
+
+def _read_answer(answer: Any, returns: Any, converter: BaseConverter | None) -> Any:
+    try:  # An Arrow table holds more than JSON does: dates, but also bytes and infinities.
+        plain = write_data(answer, "data", DEPTH, None)
+    except (TypeError, ValueError) as error:
+        raise DataMismatchError(str(error), path="data") from None
+    return data_as(plain, returns, converter=converter)
 
 
 class _TypedAnswer(Delivery):
@@ -114,7 +131,7 @@ class _ChunkAnswer(_TypedAnswer):
         return read_message(self._envelope | {"parts": [{"kind": kind, kind: self._plain}]})
 
 
-def make_frame(results: list[Result], items: Items) -> Any:
+def make_frame(results: list[Result], items: Items, schema: Json | None) -> Any:
     """A frame with a row for each item. Every item must be in one of the results."""
     library = items.library or frames.default_library()
     results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
@@ -127,7 +144,11 @@ def make_frame(results: list[Result], items: Items) -> Any:
             owners[position] = number
     for row, position in enumerate(chain.from_iterable(each.positions for each in answered)):
         rows[position] = row
-    answers = narwhals.from_native(_answer_frame(answered, rows, library), eager_only=True)
+    if not answered and (fields := _field_names(schema or {})):
+        native = frames.from_columns({name: [None] * items.count for name in fields}, library)
+    else:
+        native = _answer_frame(answered, rows, library)
+    answers = narwhals.from_native(native, eager_only=True)
     answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
     errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]
     columns = {name: [getattr(result, name) for result in results] for name in _DETAILS}
@@ -139,12 +160,19 @@ def make_frame(results: list[Result], items: Items) -> Any:
     return frame if items.index is None else frame.set_axis(items.index)
 
 
+def _field_names(schema: Json) -> list[str]:
+    """The fields of the class that a schema describes, if it describes one."""
+    if "$ref" in schema:
+        schema = schema["$defs"][schema["$ref"].rpartition("/")[2]]
+    return list(schema.get("properties", ()))
+
+
 def _answer_frame(results: list[Result], rows: list[int | None], library: str) -> Any:
     """The answers' own columns. ``rows`` picks an answer for each row, or None for no answer."""
     if results and all(not isinstance(each.values, list | None) for each in results):
         # Chunks whose columns have different types are joined as Python values instead.
-        with contextlib.suppress(frames.load("pyarrow").ArrowException):
-            table = frames.join_tables(result.values for result in results)
+        with contextlib.suppress(frames.load("pyarrow").ArrowException, TypeError):
+            table = frames.join_tables([result.values for result in results])
             in_order = rows == list(range(len(rows)))
             return frames.from_arrow(table if in_order else table.take(rows), library)
     values = [value for result in results for value in _cells(result)]
@@ -165,7 +193,7 @@ def _cells(result: Result) -> list[Any]:
     cell: Any
     cells = []
     for value in result.typed:
-        cell = value if isinstance(value, kept) else write_data(value, "value", DEPTH, converter)
+        cell = value if isinstance(value, kept) else to_plain(value, "value", DEPTH, converter)
         for name in cell if isinstance(cell, dict) else ():
             if isinstance(field := getattr(value, name, None), kept):
                 cell[name] = field

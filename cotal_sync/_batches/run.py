@@ -455,7 +455,10 @@ class Run:
         sent = len(task.ask.stored.keys) // KEY_SIZE if isinstance(task.ask, TurnAsk) else 0
         try:
             answers, values = chunks.read_answers(reply, sent or len(task.positions))
-        except BadMessageError:
+        except BadMessageError as unreadable:
+            if not task.is_chunk:  # There is no plainer form in which to send the item again.
+                self._note_failure(task, replace(result, error=unreadable))
+                return
             if task.offsets is None:
                 self._writer.stop_chunking()
             self._queue.append(_Work(task.positions, task.attempts - 1))

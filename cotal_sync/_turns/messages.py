@@ -82,7 +82,7 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
     parts = envelope.get("parts")
     value = read_data(parts)
     if value is None:
-        value = _json_in(read_text(parts))
+        value = json_in(read_text(parts))
         parts = [{"kind": "data", "data": value}, *(parts or ())]
     checked = envelope | {"parts": parts}
     try:
@@ -108,7 +108,8 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
 )
 
 
-def _json_in(text: str) -> Any:
+def json_in(text: str) -> Any:
+    """The JSON that a text is, or has in a code fence. Raises DataMismatchError."""
     fenced = _CODE_FENCE.search(text)
     for candidate in (text, fenced[1]) if fenced else (text,):
         try:

@@ -114,15 +114,20 @@ def _read_scalar(value: Any, cls: Any) -> Any:
         _require(value, cls, bool)
     elif issubclass(cls, int):
         # 3.0 is accepted: JSON has one kind of number, and pandas makes floats of a column of
-        # integers that has a gap.
+        # integers that has a gap. But a large float may have been rounded when it was read.
         _require(value, cls, int, float)
-        if value != int(value):
+        if value != int(value) or _may_be_rounded(value):
             raise _mismatch(value, cls)
     elif issubclass(cls, float):
         _require(value, cls, int, float)
     else:
         _require(value, cls, str)
     return cls(value)
+
+
+def _may_be_rounded(value: Any) -> bool:
+    """Whether this is a float so large that several integers are read as it."""
+    return isinstance(value, float) and abs(value) >= 2**53
 
 
 def _read_member(value: Any, cls: Any) -> Any:
@@ -224,7 +229,8 @@ def _contents(data: Any) -> Counter[Any]:
         elif isinstance(item, str):
             contents[_MIDNIGHT.sub("", item)] += 1
         elif item is None or isinstance(item, int | float):
-            contents[item, isinstance(item, bool)] += 1  # Python takes True for 1.
+            # Python takes True for 1, and a rounded float for an integer.
+            contents[item, isinstance(item, bool), _may_be_rounded(item)] += 1
     return contents
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 import numpy
 import pandas
 import polars
+import pydantic
 import pytest
 
 from cotal_sync import CotalTimeoutError, DataMismatchError, NoReplyError
@@ -147,6 +148,46 @@ def test_a_timed_out_rows_answer_can_still_be_had_without_asking_again(mesh, cle
     assert batch.retry_failed() == 1
     assert batch.results(PATIENCE)[0].text == "label"
     assert agent.texts == ["row"]
+
+
+def test_a_python_workers_text_is_read_as_json_where_it_does_not_fit_as_text(mesh):
+    mesh.peer("model", lambda task: task.text, role="labeller")
+    caller = mesh.endpoint("notebook")
+    texts = ['{"label": "good"}', '```json\n{"label": "bad"}\n```', "I cannot say"]
+    good, bad, neither = caller.batch("labeller", texts, returns=Label).results(PATIENCE)
+    assert (good.value, bad.value) == (Label("good"), Label("bad"))
+    assert isinstance(neither, DataMismatchError)
+    assert caller.map_role("labeller", ["42"], returns=str)[0].value == "42"
+
+
+def test_a_number_that_cannot_be_read_exactly_fails_only_its_row(mesh):
+    mesh.agent("claude", lambda turn: turn.text, role="labeller")
+    caller = mesh.endpoint("notebook")
+    model = pydantic.create_model("Count", n=(int, ...))
+    for returns, texts in [
+        (int, ["3.0", "1234567890123456789.0"]),
+        (model, ['{"n": 3.0}', '{"n": 1234567890123456789.0}']),
+        (float, ["3", "1e999"]),
+    ]:
+        frame = caller.batch("labeller", texts, returns=returns).to_frame(PATIENCE)
+        assert frame.iloc[0, 0] == 3 and list(frame["error"].notna()) == [False, True]
+
+
+def test_a_frame_has_the_columns_of_returns_even_if_every_row_fails(mesh):
+    mesh.peer("model", "I cannot say", role="labeller")
+    frame = mesh.endpoint("notebook").batch("labeller", ["a"], returns=Label).to_frame(PATIENCE)
+    assert list(frame)[:3] == ["label", "score", "error"]
+
+
+@pytest.mark.parametrize("prompt", ["{n} {x:.3}", lambda row: json.dumps(row), None])
+def test_a_row_with_a_gap_does_not_make_the_other_rows_new_questions(mesh, prompt):
+    agent = mesh.agent("claude", lambda turn: "ok", role="labeller")
+    caller = mesh.endpoint("notebook")
+    frame = pandas.DataFrame({"n": [1, 2], "x": [1.0, 0.5]})
+    longer = pandas.concat([frame, pandas.DataFrame({"n": [numpy.nan, 3], "x": [7.5, 8.5]})])
+    caller.batch("labeller", frame, id="labels", prompt=prompt).results(PATIENCE)
+    caller.batch("labeller", longer, id="labels", prompt=prompt).results(PATIENCE)
+    assert all("7.5" in text or "8.5" in text for text in agent.texts[2:]) and agent.texts[2:]
 
 
 ROWS = 300

@@ -320,3 +320,16 @@ def test_an_iterator_that_failed_does_not_pass_for_a_finished_one(mesh):
         batch.results()
     with pytest.raises(UsageError, match="iterator failed"):
         batch.results()
+
+
+def test_an_answer_that_cannot_be_sent_is_named_in_its_error(mesh):
+    serve(mesh, lambda n: {"score": float("nan")})
+    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(PATIENCE)
+    assert "score" in str(error) and "nan" in str(error).lower()
+
+
+def test_a_plain_task_whose_reply_miscounts_is_not_sent_for_ever(mesh):
+    reply = {"kind": "cotal-sync.answers", "count": 1}
+    mesh.connect("worker", role="scorer").on_task(lambda task: task.reply(parts=[reply]))
+    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(PATIENCE)
+    assert "miscounts" in str(error)

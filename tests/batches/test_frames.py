@@ -1,6 +1,6 @@
 """``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
 
-from datetime import datetime
+from datetime import datetime, timezone
 from decimal import Decimal
 
 import numpy
@@ -243,3 +243,70 @@ def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
     with pytest.raises(ValueError, match=r"items\[200\]\['ratio'\]"):
         caller.batch("plain", pandas.DataFrame({"ratio": [1.0] * 200 + [numpy.inf]})).results()
     assert calls == list(plain.received) == []
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda rows: rows["n"].set_axis(range(len(rows))[::-1]),
+        lambda rows: rows.rename_axis("row")["n"][::-1],
+        lambda rows: rows.groupby(rows["n"] % 2)["n"].apply(lambda group: group),
+    ],
+    ids=["unnamed keys", "named row numbers", "groups"],
+)
+def test_an_index_of_row_numbers_in_another_order_is_never_guessed_at(run, score):
+    frame = pandas.DataFrame({"n": range(30)})
+    assert list(run(score, frame).to_frame(PATIENCE)["answer"]) == list(range(30))
+
+
+def test_a_column_that_arrow_would_change_is_refused(mesh):
+    calls = []
+    mesh.connect("worker", role="scorer").on_frame(calls.append)
+    caller = mesh.endpoint("notebook")
+    noon = datetime(2030, 1, 1, 12)
+    mixtures = [
+        [noon.date(), noon],
+        [noon.replace(tzinfo=timezone.utc), noon],
+        [noon.replace(tzinfo=timezone.utc).timetz()],
+        [{"a": 1}, {"b": 2}],
+        [b"a", "b"],
+        [0.5, True],
+    ]
+    for column in [*(pandas.Series(each, dtype=object) for each in mixtures), pandas.cut([1], 2)]:
+        with pytest.raises(TypeError, match=r"cannot travel as Arrow.*odd"):
+            caller.batch("scorer", pandas.DataFrame({"odd": column})).results(PATIENCE)
+    with pytest.raises(TypeError, match="no columns"):
+        caller.batch("scorer", pandas.DataFrame(index=[1, 2])).results(PATIENCE)
+    assert calls == []
+
+
+def test_answers_do_not_gain_each_others_keys(run):
+    batch = run(
+        lambda rows: [{f"k{n % 2}": n} for n in rows["n"]], pandas.DataFrame({"n": range(12)})
+    )
+    assert [each.data for each in batch.results(PATIENCE)] == [{f"k{n % 2}": n} for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("score", "why"),
+    [(lambda rows: rows[[]], "no columns"), (lambda rows: pandas.cut(rows["n"], 2), "labels")],
+)
+def test_a_result_that_cannot_travel_fails_its_rows_and_says_why(mesh, score, why):
+    mesh.connect("worker", role="scorer").on_frame(score)
+    batch = mesh.endpoint("notebook").batch("scorer", pandas.DataFrame({"n": [1, 2]}))
+    assert [why in str(each) for each in batch.results(PATIENCE)] == [True, True]
+
+
+@each_library
+def test_answers_of_mixed_types_are_kept_or_refused(mesh, library):
+    mixtures = [[1, "a", True], [2**60 + 1, 0.5], [2**200, None], [[1], ["a", 2]], [True, 2]]
+    mesh.connect("worker", role="scorer").on_item(lambda row: mixtures[row["m"]][row["n"]])
+    caller = mesh.endpoint("notebook")
+    for number, answers in enumerate(mixtures):
+        rows = MAKERS[library]({"m": [number] * len(answers), "n": list(range(len(answers)))})
+        batch = caller.batch("scorer", rows)
+        if library == "pyarrow":
+            with pytest.raises(TypeError, match=r"'answer'.*results\(\)"):
+                batch.to_frame(PATIENCE)
+        else:
+            assert repr(batch.to_frame(PATIENCE)["answer"].to_list()) == repr(answers)
