@@ -9,6 +9,7 @@ import contextlib
 import importlib.util
 import json
 import re
+import struct
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from types import NoneType
@@ -26,6 +27,8 @@ ANSWER = "answer"
 ITEM = "item"
 #: In an Arrow table's metadata, this says that the table stands for a single column.
 _IS_COLUMN = b"cotal-sync.column"
+#: The most values in a column of a peer's table. A megabyte of booleans is half as many.
+_LONGEST_COLUMN = 2**24
 _PLAIN_NUMBERS = re.compile(r"(u?int|float)\d+|bool")
 
 
@@ -233,9 +236,50 @@ def write_arrow(table: Any) -> str:
 def read_arrow(text: str) -> Any:
     """The table that ``write_arrow`` wrote. The bytes are a peer's, so they are validated."""
     data = load("pybase64").b64decode(text, validate=True)
+    try:
+        _check_decoded_size(data)
+    except (struct.error, EOFError) as error:
+        raise ValueError(f"the Arrow stream is malformed: {error}") from None
     table = load("pyarrow").ipc.open_stream(data).read_all()
     table.validate(full=True)
     return table
+
+
+def _check_decoded_size(stream: bytes) -> None:
+    """Refuse an Arrow stream whose few bytes would decode to a huge table.
+
+    That takes compression, or columns such as nulls, whose values need no bytes. pyarrow shows
+    neither before it has decoded them, so this reads the headers, as Arrow's Message.fbs has them.
+    """
+    ipc = load("pyarrow").ipc
+    values = 0
+    for message in ipc.MessageReader.open_stream(stream):
+        if message.type not in ("record batch", "dictionary"):
+            continue
+        header = message.metadata.to_pybytes()
+        batch = _follow_field(header, struct.unpack_from("<I", header)[0], 2)  # Message.header
+        if message.type == "dictionary":
+            batch = _follow_field(header, batch, 1)  # DictionaryBatch.data
+        # Before V5, compression was declared elsewhere than in RecordBatch.compression.
+        if message.metadata_version != ipc.MetadataVersion.V5 or _follow_field(header, batch, 3):
+            raise ValueError("the Arrow stream must be of version 5, and not compressed")
+        nodes = _follow_field(header, batch, 1)  # RecordBatch.nodes: lengths and counts of nulls.
+        (count,) = struct.unpack_from("<I", header, nodes)
+        if not (nodes and count):
+            raise ValueError("the Arrow stream has no columns")
+        values += max(struct.unpack_from(f"<{2 * count}Q", header, nodes + 4))
+        if values > _LONGEST_COLUMN:
+            raise ValueError(f"an Arrow column has more than {_LONGEST_COLUMN} values")
+
+
+def _follow_field(buffer: bytes, table: int, number: int) -> int:
+    """The position that a field of a FlatBuffers table points to, or 0 if the field is absent."""
+    vtable = table - struct.unpack_from("<i", buffer, table)[0]
+    slot = 4 + 2 * number
+    if slot >= struct.unpack_from("<H", buffer, vtable)[0]:
+        return 0
+    (offset,) = struct.unpack_from("<H", buffer, vtable + slot)
+    return int(offset and table + offset + struct.unpack_from("<I", buffer, table + offset)[0])
 
 
 def from_columns(columns: dict[str, list[Any]], library: str) -> Any:

@@ -36,6 +36,7 @@ from cotal_sync.testing._stand_in_service import CommandHandler, StandInService,
 
 _PORT_TRIES = 3
 _STOP_TIMEOUT = 2.0
+_HOLDER_OPTIONS = ("role", "owner", "actor", "lifecycle_uid")
 _AGENT_META = {"connector": "stand-in", "model": "script"}
 
 #: The running meshes that notebook cells have started.
@@ -80,6 +81,10 @@ class LocalMesh:
         self._authority = Authority(self._space.token) if auth else None
         self._endpoints: list[CotalEndpoint] = []
         self._agents: list[StandInAgent] = []
+        #: By name: the notebook execution that last started peers of that name, and those peers.
+        self._cell_peers: dict[str, tuple[int, list[CotalEndpoint]]] = {}
+        #: Their credentials, by name, place among those of the name, and holder.
+        self._cell_creds: dict[tuple[Any, ...], Minted] = {}
         self._clients: dict[str, BackgroundClient] = {}
         self._goals = Goals()
         self._issuer: Issuer | None = None
@@ -143,14 +148,16 @@ class LocalMesh:
         if isinstance(bearer := given.get("bearer"), Bearer):
             given.setdefault("sentinel_creds", bearer.sentinel_creds)
         if self.auth and not given.keys() & {"creds", "bearer"}:
-            who = {key: given.get(key) for key in ("role", "owner", "actor", "lifecycle_uid")}
-            given["creds"] = self.mint("agent", ttl=None, read=[">"], post=[">"], **who)
+            given["creds"] = self._mint_for(given)
         endpoint = CotalEndpoint(self.link, **given)
         self._endpoints.append(endpoint)
         return endpoint
 
     def connect(self, name: str, **options: Any) -> CotalEndpoint:
         """Make an endpoint as ``endpoint()`` does, and start it.
+
+        In a notebook it replaces the peers of this name that an earlier execution of a cell
+        started, as do ``peer()`` and ``agent()``.
 
         Args:
             name: Its display name.
@@ -159,7 +166,7 @@ class LocalMesh:
         Returns:
             The endpoint, which is a peer.
         """
-        return self.endpoint(name, **options).start()
+        return self._peer_endpoint(name, options).start()
 
     def peer(
         self,
@@ -187,7 +194,7 @@ class LocalMesh:
             The peer.
         """
         return ScriptedPeer(
-            self.endpoint(name, **options), answer, channels, progress=progress, delay=delay
+            self._peer_endpoint(name, options), answer, channels, progress=progress, delay=delay
         )
 
     def agent(
@@ -223,7 +230,7 @@ class LocalMesh:
         if not self.auth:
             options.setdefault("actor", os.urandom(16).hex())
         agent = StandInAgent(
-            self.endpoint(name, **options),
+            self._peer_endpoint(name, options),
             script,
             old_connector=old_connector,
             ignores_note=ignores_note,
@@ -414,6 +421,31 @@ class LocalMesh:
 
     def __repr__(self) -> str:
         return f"<LocalMesh {self.space!r} at {self.url}>"
+
+    def _mint_for(self, options: Mapping[str, Any]) -> Minted:
+        who = {key: options.get(key) for key in _HOLDER_OPTIONS}
+        return self.mint("agent", ttl=None, read=[">"], post=[">"], **who)
+
+    def _peer_endpoint(self, name: str, options: dict[str, Any]) -> CotalEndpoint:
+        """An endpoint to start. In a notebook, it replaces those of an earlier execution."""
+        if (cell := current_cell()) is None:
+            return self.endpoint(name, **options)
+        number, peers = self._cell_peers.get(name, (cell.number, []))
+        earlier, peers = ([], peers) if number == cell.number else (peers, [])
+        if self.auth and not options.keys() & {"creds", "bearer"}:
+            # The store knows an asker by its credential, so a new one would ask everything again.
+            key = name, len(peers), *map(options.get, _HOLDER_OPTIONS)
+            if key not in self._cell_creds:
+                self._cell_creds[key] = self._mint_for(options)
+            options = options | {"creds": self._cell_creds[key]}
+        endpoint = self.endpoint(name, **options)  # First, so that a bad option stops nothing.
+        for agent in self._agents:
+            if agent.endpoint in earlier:
+                agent.stop()
+        for peer in earlier:
+            peer.stop(_STOP_TIMEOUT)
+        self._cell_peers[name] = cell.number, [*peers, endpoint]
+        return endpoint
 
     def _serve(self, service: StandInService) -> None:
         self._clients[service.instance_id] = service.client

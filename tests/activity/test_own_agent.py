@@ -22,13 +22,17 @@ asker = local.endpoint("asker")
 chats = [asker.conversation("helper") for _ in range(12)]
 turns = [chat.send(f"{n}{letter}") for letter in "ab" for n, chat in enumerate(chats)]
 print(*(turn.result(30).text for turn in turns[12:]))
+worker = local.connect("worker", role="helper")
+worker.on_task(answer)
+print(asker.map_role("helper", [{"order": 17}])[0].text)
 """
 
 
 def test_the_agent_streams_asks_a_peer_and_keeps_a_history_for_each_conversation(tmp_path):
     program = program_of((DOCS / "own-agent.md").read_text()) + textwrap.indent(FURTHER, "    ")
-    *tokens, answer, histories = run(tmp_path, program).splitlines()
+    *tokens, answer, histories, row = run(tmp_path, program).splitlines()
     assert "Order 17 was refunded on Monday." in answer
     streamed = "".join(token.removeprefix("token: ") for token in tokens)
     assert streamed == answer.removeprefix("answer: ")
     assert histories.split() == [f"<{n}a><{n}b>" for n in range(12)]
+    assert row == '<{"order": 17}>'

@@ -1,5 +1,6 @@
 """``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
 
+import base64
 from datetime import datetime, timezone
 from decimal import Decimal
 
@@ -310,3 +311,30 @@ def test_answers_of_mixed_types_are_kept_or_refused(mesh, library):
                 batch.to_frame(PATIENCE)
         else:
             assert repr(batch.to_frame(PATIENCE)["answer"].to_list()) == repr(answers)
+
+
+@pytest.mark.parametrize(
+    ("column", "compression", "why"),
+    [
+        (pyarrow.array([0] * 1000), "zstd", "compressed"),
+        (pyarrow.array(["a"]).dictionary_encode(), "lz4", "compressed"),
+        (pyarrow.nulls(2**24 + 1), None, "more than"),
+        (
+            pyarrow.ListArray.from_arrays([0, 2**24 + 1], pyarrow.nulls(2**24 + 1)),
+            None,
+            "more than",
+        ),
+    ],
+)
+def test_a_worker_refuses_a_small_chunk_that_could_be_a_huge_table(mesh, column, compression, why):
+    calls = []
+    mesh.connect("worker", role="scorer").on_frame(calls.append, expose_errors=True)
+    table, sink = pyarrow.table({"n": column}), pyarrow.BufferOutputStream()
+    options = pyarrow.ipc.IpcWriteOptions(compression=compression)
+    with pyarrow.ipc.new_stream(sink, table.schema, options=options) as writer:
+        writer.write_table(table)
+    arrow = base64.b64encode(sink.getvalue()).decode()
+    chunk = {"kind": "cotal-sync.chunk", "budget": 1, "limit": 1000, "arrow": arrow}
+    with pytest.raises(RemoteError, match=why):
+        mesh.endpoint("notebook").ask_role("scorer", parts=[chunk], timeout=PATIENCE)
+    assert calls == []

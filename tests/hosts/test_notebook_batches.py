@@ -115,3 +115,27 @@ assert kept[:20] == list(range(20)) and set(kept[20:]) == {None} and len(kept) <
 assert mesh.map_role("scorer", [-1])[0].data == -1
 """)
     assert len(seen) <= 50
+
+
+@pytest.mark.parametrize("auth", [False, True])
+def test_a_local_meshs_peers_are_replaced_when_their_cell_runs_again(tmp_path, auth):
+    cell = """
+local.agent("claude", lambda turn: asked.append(turn.text) or "{0}", role="labeller")
+workers = [local.connect("worker", role="scorer") for _ in range(count)]
+for worker in workers:
+    worker.on_item(lambda n: {0})
+mesh = local.connect("notebook")
+assert {{each.data for each in mesh.map_role("scorer", range(50))}} == {{{0}}}
+assert [each.text for each in mesh.map_role("labeller", list("abc"))] == ["{0}"] * 3
+live = [row.card.name for row in mesh.roster() if row.status != "offline"]
+assert live.count("worker") == count
+mesh.batch("labeller", ["row"], id="labels").results()
+assert asked.count("row") == 1
+"""
+    with contextlib.closing(Kernel(tmp_path)) as kernel:
+        kernel.run(f"from cotal_sync.testing import LocalMesh; local = LocalMesh(auth={auth})")
+        # With auth, a second credential for one name would draw a warning.
+        kernel.run(f"asked = []; count = {1 if auth else 2}")
+        kernel.run(cell.format(1))
+        kernel.run(cell.format(2))
+        kernel.run("local.stop()")
