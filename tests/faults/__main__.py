@@ -36,7 +36,7 @@ def main():
     history, streams = run(
         folder, setup, messages=args.messages, faults=args.faults, seed=args.seed, limit=args.limit
     )
-    report = summarise(history, streams)
+    report = summarise(history, streams, auth=setup.auth)
     print(f"{report}\ntook            {time.monotonic() - started:.0f} s")
     if not (args.keep or report.violations):
         shutil.rmtree(folder)

@@ -53,7 +53,10 @@ _OUTCOMES = {
 class Checker:
     """The properties of one run."""
 
-    def __init__(self, history, streams):
+    def __init__(self, history, streams, *, auth=False):
+        self._auth = auth
+        #: The turns whose stream went on without an earlier reply that a sibling was holding.
+        self.streams_with_gaps = set()
         self._history = history
         self._streams = streams
         self._calls = history[Settled]
@@ -152,7 +155,9 @@ class Checker:
                 right = turn.seqs == seqs and any(reply.last for reply in expected)
             else:
                 right = turn.state == "failed" and turn.seqs == seqs[: len(turn.seqs)]
-            if not right:
+            if not right and self._auth and _skips_only_progress(turn, expected):
+                self.streams_with_gaps.add(turn.number)
+            elif not right:
                 yield f"its replies are at {seqs}: {turn}"
 
     # Posts.
@@ -348,6 +353,13 @@ class Checker:
             end - start - _overlap(outages, start, end) < 0.75 * plan.PRESENCE_TTL
             for start, end in itertools.pairwise(moments)
         )
+
+
+def _skips_only_progress(turn, expected):
+    """Whether a stream gave only its own replies, in order, and ended with the right answer."""
+    given = [reply for reply in expected if reply.seq in turn.seqs]
+    is_in_order = turn.seqs == tuple(reply.seq for reply in given)
+    return turn.state == "done" and is_in_order and bool(given) and given[-1].last
 
 
 def _replies_due(replies):

@@ -59,4 +59,9 @@ class ResourceMeter:
         gc.collect()
         process = self._process
         megabytes = process.memory_info().rss >> 20
-        return process.num_threads(), process.num_fds(), sys.getallocatedblocks(), megabytes
+        # Another thread may have a file open for a moment, as to read the creds. A leak stays.
+        counts = []
+        for _ in range(5):
+            counts.append(process.num_fds())
+            time.sleep(_TICK)
+        return process.num_threads(), min(counts), sys.getallocatedblocks(), megabytes

@@ -40,6 +40,7 @@ class Report(NamedTuple):
     recoveries: list[float]
     #: Seconds from each kill of the DM stream's leader until DMs were confirmed again.
     failovers: list[float]
+    streams_with_gaps: int
     violations: dict[str, list[str]]
 
     def __str__(self):
@@ -48,6 +49,7 @@ class Report(NamedTuple):
             "large messages": f"{self.large_messages:,}",
             "answers": f"{self.answers:,}",
             "turns": _tally(self.turns),
+            "gaps in streams": f"{self.streams_with_gaps:,}",
             "failed calls": _tally(self.errors),
             "faults": _tally(self.faults),
             "lifecycle calls": _tally(self.lifecycle_calls),
@@ -67,8 +69,9 @@ class Report(NamedTuple):
         return f"{sum(len(self.violations.get(name, ())) for name in properties):,}"
 
 
-def summarise(history, streams):
-    checker = Checker(history, streams)
+def summarise(history, streams, *, auth):
+    checker = Checker(history, streams, auth=auth)
+    violations = checker.violations()
     calls = history[Settled]
     handled = history[Handled]
     return Report(
@@ -83,7 +86,8 @@ def summarise(history, streams):
         tasks_stored_again=checker.surplus_tasks,
         recoveries=_recoveries(history),
         failovers=_failovers(history),
-        violations=checker.violations(),
+        streams_with_gaps=len(checker.streams_with_gaps),
+        violations=violations,
     )
 
 

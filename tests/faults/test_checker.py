@@ -251,7 +251,9 @@ def test_the_report_counts_duplicates_and_times_brief_outages_and_failovers():
         Injected("kill_leader", "DM", 0.5, 0.75),
         Injected("kill_leader", "CHAT", 0.25, 0.5),
     ]
-    report = summarise(History([*SOUND, *faults, Handled(0, 4.25), Handled(0, 13.0)]), STREAMS)
+    report = summarise(
+        History([*SOUND, *faults, Handled(0, 4.25), Handled(0, 13.0)]), STREAMS, auth=False
+    )
     assert (report.messages.total(), report.duplicates) == (7, 2)
     assert (report.recoveries, report.failovers) == ([0.25], [1.5])
 
@@ -268,3 +270,13 @@ def test_a_journal_is_read_back_without_its_torn_last_line(tmp_path):
     assert history[TurnEnded] == [TURN]
     assert history[Unexpected] == [Unexpected("sender0", "two | lines\twith a tab")]
     assert history[Handled] == []
+
+
+@pytest.mark.parametrize(
+    ("seqs", "is_allowed"),
+    [((12, 13), True), ((11, 12), False), ((12, 11, 13), False), ((12, 13, 14), False)],
+)
+def test_under_credentials_a_stream_may_skip_progress_and_nothing_else(seqs, is_allowed):
+    checker = Checker(History([TURN._replace(seqs=seqs)]), STREAMS, auth=True)
+    assert (not list(checker.turns_get_their_own_replies())) == is_allowed
+    assert len(checker.streams_with_gaps) == is_allowed

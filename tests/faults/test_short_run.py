@@ -18,7 +18,7 @@ SETUPS = {"open broker": plan.Setup(), "cluster": plan.Setup(auth=True, cluster=
 def test_nothing_is_lost_under_faults_and_a_planted_loss_is_caught(tmp_path, setup):
     kinds = plan.kinds(setup)
     history, streams = run(tmp_path, setup, messages=MESSAGES, faults=len(kinds), seed=1, limit=400)
-    report = summarise(history, streams)
+    report = summarise(history, streams, auth=setup.auth)
     assert not report.violations, f"{report}\nThe history is in {tmp_path}"
 
     assert report.faults.keys() == kinds.keys()
