@@ -70,7 +70,7 @@ class TurnFuture:
                 return
             self._turn = self._start()
             if self._turn:
-                watch = Watch(self._turn.id, self._on_news)
+                watch = Watch(self._turn.id, self._on_news, deadline=self._deadline)
                 self._unwatch = self._turn._access.client().watch(watch)
         except BaseException as error:
             self._promise.fail(error)
@@ -91,7 +91,7 @@ class TurnFuture:
         with contextlib.suppress(CotalError):
             if client.cancel(self._turn.id, only_if_unsent=True):
                 return True
-        self._unwatch = client.watch(Watch(self._turn.id, self._on_news))
+        self._unwatch = client.watch(Watch(self._turn.id, self._on_news, deadline=self._deadline))
         return False
 
     def _on_news(self, news: TurnNews | CotalError) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -300,17 +301,21 @@ def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
     return revisions
 
 
-def keep_wanted(tx: Transaction, turn_ids: Iterable[str], until: float) -> None:
+def keep_wanted(tx: Transaction, seconds_by_id: Mapping[str, float]) -> None:
     """Extend the wait for those of these questions that are sent only while somebody waits.
 
     A wait that its caller has ended since is 0, and stays so.
     """
-    for ids in _in_batches(turn_ids):
-        tx.execute(
-            f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
-            "AND wanted_until > 0",
-            [until, *ids],
-        )
+    ids_by_end: defaultdict[float, list[str]] = defaultdict(list)
+    for turn_id, seconds in seconds_by_id.items():
+        ids_by_end[tx.now + round(seconds, 1)].append(turn_id)
+    for until, turn_ids in ids_by_end.items():
+        for ids in _in_batches(turn_ids):
+            tx.execute(
+                f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
+                "AND wanted_until > 0 AND wanted_until < ?",
+                [until, *ids, until],
+            )
 
 
 def with_peers(tx: Transaction) -> list[TurnRecord]:

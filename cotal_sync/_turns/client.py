@@ -292,7 +292,9 @@ class TurnClient:
             elif news.record.finished or past is not None:
                 waiter.succeed(news)
 
-        unwatch = self.watch(Watch(turn_id, on_news, -1 if past is None else past))
+        unwatch = self.watch(
+            Watch(turn_id, on_news, -1 if past is None else past, deadline=deadline)
+        )
         try:
             return waiter.result() if waiter.wait(deadline) else None
         finally:

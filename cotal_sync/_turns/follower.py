@@ -78,6 +78,8 @@ class Watch:
     revision: int = -1
     #: Whether this is a wait for the answer, which keeps an ask's question in the queue.
     is_waiting: bool = True
+    #: When that wait ends. Its question is not sent later, even if this process is killed.
+    deadline: float = math.inf
 
 
 class _Sending:
@@ -326,12 +328,18 @@ class Follower:
         to_resume, self._to_resume = self._to_resume, []
         cleared, self._cleared = self._cleared, {}
         has_event, self._has_event = self._has_event, False
-        to_keep = []
+        to_keep = {}
         if now - self._checked_at > WANTED_FOR / 3:
             # This also finds the turns that another process has deleted, which leaves no revision.
             self._checked_at = now
             to_check = {key: each[0].revision for key, each in self._watches.items()} | to_check
-            to_keep = [key for key in self._watches if self._is_waited_for(key)]
+            to_keep = {
+                key: min(
+                    WANTED_FOR, max(each.deadline for each in watches if each.is_waiting) - now
+                )
+                for key, watches in self._watches.items()
+                if self._is_waited_for(key)
+            }
         may_send = self._may_send()
         is_judging_due = self._has_unfinished_turns() and now - self._judged_at >= _BUSY_PAUSE
         to_commit = dms, pages, self._receipts, cleared, to_resume, self._to_pause, to_keep

@@ -19,7 +19,7 @@ from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages, replies, verdicts
 from cotal_sync._turns.messages import TurnMessage
 from cotal_sync._turns.queue import Planner
-from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges
+from cotal_sync._turns.states import MeshView, TurnChanges
 from cotal_sync._wire.jsontext import Json
 
 #: Python peers may have thousands of turns, so a sweep looks at only this many of those.
@@ -58,12 +58,12 @@ class PassInput:
     #: The revision up to which it has had the changes, and which turns' changes it wants.
     revision: int | None
     is_watched: Callable[[str], bool]
-    #: Turns to report unless they still have the revision given, to resume, to pause, and to keep
-    #: wanted.
+    #: Turns to report unless they still have the revision given, to resume, and to pause.
     to_check: Mapping[str, int]
     to_resume: Sequence[str]
     to_pause: Sequence[str]
-    to_keep: Sequence[str]
+    #: For each turn that is waited for: the seconds for which it stays wanted.
+    to_keep: Mapping[str, float]
 
 
 @define(kw_only=True)
@@ -124,7 +124,7 @@ def _take_steps(tx: Transaction, given: PassInput) -> PassResult:
     result.matches = [replies.match(changes, given.view, dm) for dm in given.dms]
     for page in given.pages:
         _match_page(changes, given.view, page)
-    turns.keep_wanted(tx, given.to_keep, tx.now + WANTED_FOR)
+    turns.keep_wanted(tx, given.to_keep)
     for turn in turns.get_many(tx, given.to_resume):
         changes.resume(turn)
     for turn_id in given.to_pause:
