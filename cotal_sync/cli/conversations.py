@@ -1,11 +1,11 @@
-"""List an identity's conversations in the store, or print the transcript of one."""
+"""The ``conversations`` command."""
 
 from __future__ import annotations
 
 import argparse
 from datetime import datetime, timezone
 from functools import partial
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from cotal_sync._arguments import check_count
 from cotal_sync._store import turns
@@ -17,11 +17,10 @@ from cotal_sync._turns.messages import question_body
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.messages import Message, read_message
 from cotal_sync._wire.progress import split_reports
-from cotal_sync.cli import messages, output, target
+from cotal_sync.cli import output, target
 from cotal_sync.errors import CotalError, UsageError
-from cotal_sync.types import TurnState
 
-_LIMIT = 50
+LIMIT = 50
 _HEADS = ("ID", "WITH", "STATE", "TURNS", "UPDATED", "QUESTION")
 
 
@@ -45,34 +44,15 @@ class _Conversation(NamedTuple):
     transcript: list[_Turn]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] [LINK] [ID]"
-    parser.add_argument(
-        "words",
-        nargs="*",
-        metavar="LINK, ID",
-        help=f"LINK is {target.LINK_HELP}. ID is a conversation's id, or that of one of its turns",
-    )
-    parser.add_argument(
-        "--state",
-        choices=get_args(TurnState),
-        help="list only those with an unfinished turn in this state, or whose last turn ended so",
-    )
-    parser.add_argument("--limit", type=int, help=f"the most to list (default: {_LIMIT})")
-    target.add_options(parser)
-
-
-def run(args: argparse.Namespace) -> int:
+def conversations(args: argparse.Namespace) -> None:
+    """List an identity's conversations in the store, or print the transcript of one."""
     link, words = target.split_link(args.words, 1)
     if len(words) > 1 or (words and (args.state or args.limit is not None)):
         raise ValueError("give one ID for a transcript, or else --state and --limit for a list")
-    wanted = names.check_text(words[0], "ID") if words else None
-    limit = _LIMIT if args.limit is None else check_count(args.limit, "--limit")
-    with target.Target(link, args, only_looks=True).caller(**target.READ_ONLY) as endpoint:
-        # An open mesh is known to the store by its streams, so connect first.
-        target.connect(endpoint)
-        sessions = endpoint._sessions
-        store = sessions.connected(sessions.deadline(None)).store
+    wanted = words[0] if words else None
+    limit = LIMIT if args.limit is None else check_count(args.limit, "--limit")
+    with target.Target(link, args, only_looks=True).reader() as endpoint:
+        store = target.connect(endpoint).store
         load = partial(_load, space=endpoint.space, wanted=wanted, state=args.state, limit=limit)
         found = store.read(load) if store.exists() else []
     if not found:
@@ -90,10 +70,6 @@ def run(args: argparse.Namespace) -> int:
     else:
         for conversation in found:
             _show_transcript(conversation)
-    return 0
-
-
-# Reading the store.
 
 
 def _load(
@@ -101,7 +77,7 @@ def _load(
 ) -> list[_Conversation]:
     """Conversations with different peers or roles can have one id, so ``wanted`` may be several."""
     rows = turns.conversations(tx, state, limit, wanted)
-    # A database may refuse any other text, which is no turn's id anyway.
+    # A turn's id is printable ASCII. A database may refuse to compare other text.
     may_be_turn_id = wanted and not rows and wanted.isascii() and wanted.isprintable()
     if may_be_turn_id and (turn := turns.get(tx, str(wanted))):
         rows = [(turns.key_of(tx, turn.context_id), turn.context_id)]
@@ -127,9 +103,6 @@ def _load_turn(tx: Transaction, space: str, record: TurnRecord) -> _Turn:
     return _Turn(record, read_message(question), replies, error)
 
 
-# Printing.
-
-
 def _table_row(conversation: _Conversation) -> tuple[object, ...]:
     current = conversation.current
     return (
@@ -137,8 +110,8 @@ def _table_row(conversation: _Conversation) -> tuple[object, ...]:
         conversation.key.target,
         current.record.state,
         conversation.length,
-        messages.clock_time(_to_time(conversation.updated_at)),
-        messages.summary(current.question),
+        output.clock_time(_to_time(conversation.updated_at)),
+        output.summary(current.question),
     )
 
 
@@ -150,23 +123,18 @@ def _show_transcript(conversation: _Conversation) -> None:
         facts = {
             "peer": peer and (peer["name"] or peer["id"]),
             "attempts": record.attempts,
-            "created": messages.clock_time(_to_time(record.created_at)),
-            "ended": record.ended_at and messages.clock_time(_to_time(record.ended_at)),
+            "created": output.clock_time(_to_time(record.created_at)),
+            "ended": record.ended_at and output.clock_time(_to_time(record.ended_at)),
         }
         output.show(f"\nTurn {number}, {record.id}: {record.state}")
         listed = (f"{fact} {value}" for fact, value in facts.items() if value is not None)
         output.show("  " + output.one_line(", ".join(listed)))
-        _show_message("question", question)
-        for reply, is_final in replies:
-            _show_message("result" if is_final else "reply", reply)
+        labelled = [("result" if is_final else "reply", reply) for reply, is_final in replies]
+        for label, message in [("question", question), *labelled]:
+            said = output.indented(output.content(message))
+            output.show(f"  {label} from {output.sender(message)}: {said}")
         if error:
             output.show(f"  error: {output.explain(error)}")
-
-
-def _show_message(label: str, message: Message) -> None:
-    """Later lines are indented further, so that a peer's text cannot pass for another message."""
-    sender = output.one_line(message.sender.name or message.sender.id)
-    output.show(f"  {label} from {sender}: {output.indented(messages.content(message))}")
 
 
 def _as_json(conversation: _Conversation) -> dict[str, object]:
@@ -193,8 +161,8 @@ def _turn_as_json(turn: _Turn) -> dict[str, object]:
         "created_at": _to_time(record.created_at),
         "ended_at": _to_time(record.ended_at),
         "error": error and {"code": error.code, "message": str(error)},
-        "question": messages.as_json(question),
-        "replies": [messages.as_json(reply) | {"is_final": final} for reply, final in replies],
+        "question": output.message_json(question),
+        "replies": [output.message_json(reply) | {"is_final": final} for reply, final in replies],
     }
 
 

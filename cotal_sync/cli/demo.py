@@ -1,4 +1,4 @@
-"""Start a local mesh, and watch a few threaded peers use it."""
+"""The ``demo`` command."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import time
 from collections import Counter
 
-from cotal_sync.cli import output, roster
+from cotal_sync.cli import output, peers
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.testing import AgentTurn, LocalMesh
@@ -19,11 +19,8 @@ _TIMEOUT = 30.0
 _CONVERSATION_ID = "ticket-17"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
-
-
-def run(args: argparse.Namespace) -> int:
+def demo(args: argparse.Namespace) -> None:
+    """Start a local mesh, and watch a few threaded peers use it."""
     with LocalMesh("demo") as mesh:
         alice = mesh.connect("alice", channels=["general"], timeout=_TIMEOUT)
         output.show(f"nats-server {alice.health()['server_version']} is up at {mesh.link}")
@@ -39,7 +36,6 @@ def run(args: argparse.Namespace) -> int:
         _show_tasks(alice)
         _show_conversation(alice)
     output.show("\nThe mesh has stopped. `cotal-sync up` starts one for your own peers.")
-    return 0
 
 
 def _count_words(question: Delivery) -> None:
@@ -73,7 +69,7 @@ def _show_roster(alice: CotalEndpoint) -> None:
     for name in ("bob", "stand-in", *_WORKERS):
         alice.wait_for_peer(name)
     output.show("\nThe roster, as alice sees it")
-    roster.show(alice.roster(), indent="  ")
+    peers.show_roster(alice.roster(), indent="  ")
 
 
 def _show_post(alice: CotalEndpoint, bob: CotalEndpoint) -> None:

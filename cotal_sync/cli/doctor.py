@@ -1,4 +1,4 @@
-"""Check a mesh and a credential, and say how to mend what is wrong."""
+"""The ``doctor`` command."""
 
 from __future__ import annotations
 
@@ -63,12 +63,8 @@ _REMEDIES: dict[type[errors.CotalError], str] = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    target.add_link(parser)
-    target.add_options(parser)
-
-
-def run(args: argparse.Namespace) -> int:
+def doctor(args: argparse.Namespace) -> int:
+    """Check a mesh and a credential, and say how to mend what is wrong."""
     findings = {}
     for name, finding in _examine(args):
         findings[name] = finding
@@ -89,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
 def _examine(args: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
     try:
         mesh = target.Target(args.link, args, only_looks=True)
-        with mesh.caller(**target.READ_ONLY) as endpoint:
+        with mesh.reader() as endpoint:
             yield from _run_checks(Probe(endpoint, mesh))
     except CredentialError as error:
         yield "credential", _failure(error)

@@ -1,4 +1,4 @@
-"""List, retry or discard the messages that an identity's handlers have failed on."""
+"""The ``failed`` command."""
 
 from __future__ import annotations
 
@@ -12,44 +12,27 @@ from collections.abc import Iterator
 
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._wire.names import quoted
-from cotal_sync.cli import messages, output, target
+from cotal_sync.cli import output, target
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import UsageError
 
 _ACTIONS = ("list", "retry", "discard")
-_FORMS = ("[LINK] [list]", "[LINK] discard (ID... | --all)", "retry --app APP (ID... | --all)")
+FORMS = ("[LINK] [list]", "[LINK] discard (ID... | --all)", "retry --app APP (ID... | --all)")
 _HEADS = ("ID", "FAILED AT", "FROM", "TO", "ATTEMPTS", "TEXT", "ERROR")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in _FORMS)
-    parser.add_argument(
-        "words",
-        nargs="*",
-        metavar="LINK, ACTION, ID",
-        help=f"LINK is {target.LINK_HELP}. An ID is a message's, as the list shows it",
-    )
-    parser.add_argument(
-        "--app",
-        metavar="MODULE:NAME",
-        help="import this endpoint, and use its mesh, identity, store and handlers",
-    )
-    parser.add_argument("--all", action="store_true", help="retry or discard every message")
-    target.add_options(parser)
-
-
-def run(args: argparse.Namespace) -> int:
+def failed(args: argparse.Namespace) -> int:
+    """List, retry or discard the messages that an identity's handlers have failed on."""
     link, words = target.split_link(args.words, 0)
     action, *ids = words or ["list"]
     _check_request(action, ids, args)
     with _endpoint(link, args) as endpoint:
-        # An open mesh is known to the store by its streams, from whichever address.
         target.connect(endpoint)
-        failed = endpoint.failed()
+        listed = endpoint.failed()
         if action == "list":
-            _show(failed, endpoint, as_json=args.json)
+            _show(listed, endpoint, as_json=args.json)
             return 0
-        chosen = failed if args.all else _select(failed, ids)
+        chosen = listed if args.all else _select(listed, ids)
         results = [_act(action, each, quietly=args.json) for each in chosen]
     if args.json:
         output.show_json({"results": results})
@@ -58,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_request(action: str, ids: list[str], args: argparse.Namespace) -> None:
     if action not in _ACTIONS or (action == "list" and (ids or args.all)):
-        raise ValueError(f"give {' or '.join(_FORMS)}")
+        raise ValueError(f"give {' or '.join(FORMS)}")
     if action != "list" and bool(ids) == args.all:
         raise ValueError(f"{action} takes either some ids or --all")
     if action == "retry" and args.app is None:
@@ -70,7 +53,7 @@ def _check_request(action: str, ids: list[str], args: argparse.Namespace) -> Non
 @contextlib.contextmanager
 def _endpoint(link: str | None, args: argparse.Namespace) -> Iterator[CotalEndpoint]:
     if args.app is None:
-        with target.Target(link, args, only_looks=False).caller(**target.READ_ONLY) as endpoint:
+        with target.Target(link, args, only_looks=False).reader() as endpoint:
             yield endpoint
         return
     if link or any(getattr(args, key) is not None for key in target.ENDPOINT_OPTIONS):
@@ -146,17 +129,17 @@ def _show(failed: list[FailedMessage], endpoint: CotalEndpoint, *, as_json: bool
 
 def _as_json(failed: FailedMessage) -> dict[str, object]:
     keys = ("kind", "handler", "error", "traceback", "attempts", "reason", "failed_at")
-    return messages.as_json(failed.message) | {key: getattr(failed, key) for key in keys}
+    return output.message_json(failed.message) | {key: getattr(failed, key) for key in keys}
 
 
 def _describe(failed: FailedMessage) -> tuple[object, ...]:
     message = failed.message
     return (
         message.id,
-        messages.clock_time(failed.failed_at),
-        message.context_id if failed.kind == "turn" else message.sender.name or message.sender.id,
-        {"dm": "inbox", "turn": "on_turn"}.get(failed.kind) or messages.destination(message),
+        output.clock_time(failed.failed_at),
+        message.context_id if failed.kind == "turn" else output.sender(message),
+        {"dm": "inbox", "turn": "on_turn"}.get(failed.kind) or output.destination(message),
         failed.attempts,
-        messages.summary(message),
+        output.summary(message),
         failed.error,
     )

@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
 
-from cotal_sync._notebook.markup import CONTROLS
+import attrs
+
+from cotal_sync._notebook.markup import CONTROLS, spell_out, to_time
 from cotal_sync._wire.credentials import redact
 from cotal_sync._wire.jsontext import respell_infinities
+from cotal_sync._wire.messages import Message
 from cotal_sync.errors import RemoteError
 
 # The login in a link. A link that was mistaken for a path has only one slash after its scheme,
@@ -19,6 +23,7 @@ from cotal_sync.errors import RemoteError
 _LINK_LOGIN = re.compile(r"(://?)(?!/?\[token@)\S*@|[^\s'\"/]+@(?=[\w.-]+[:/])")
 # Wide enough for a whole id, since a shortened id cannot be pasted into another command.
 _WIDEST_CELL = 100
+_SUMMARY_WIDTH = 40
 # The library's errors name its Python arguments, and these are the command's words for them.
 # A phrase comes before any shorter phrase that it contains.
 _OPTION_FOR = {
@@ -65,6 +70,7 @@ def _as_option(found: re.Match[str]) -> str:
 
 
 def indented(text: str) -> str:
+    """The text with its later lines indented, so that none can pass for another message."""
     return clean(text).replace("\n", "\n    ")
 
 
@@ -91,5 +97,53 @@ def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: s
 
 
 def _cell(value: object) -> str:
-    text = one_line(value or "-")
+    text = one_line("-" if value in (None, "") else value)
     return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
+
+
+def message_json(message: Message) -> dict[str, object]:
+    return {
+        "id": message.id,
+        "ts": to_time(message.ts),
+        "from": attrs.asdict(message.sender),
+        "channel": message.channel,
+        "to": message.to,
+        "role": message.to_service,
+        "reply_to": message.reply_to,
+        "context_id": message.context_id,
+        "text": message.text,
+        "data": message.data,
+    }
+
+
+def content(message: Message) -> str:
+    """Every part, less the markers that this library adds for its own use."""
+    shown = tuple(part for part in message.parts if not part.kind.startswith("cotal-sync."))
+    return spell_out(attrs.evolve(message, parts=shown))
+
+
+def sender(message: Message) -> str:
+    return one_line(message.sender.name or message.sender.id)
+
+
+def destination(message: Message) -> str:
+    if message.channel:
+        return f"#{message.channel}"
+    return f"role {message.to_service}" if message.to_service else str(message.to)
+
+
+def show_message(message: Message) -> None:
+    when = clock_time(to_time(message.ts))
+    head = one_line(f"{when} {sender(message)} -> {destination(message)}:")
+    show(f"{head} {indented(content(message))}")
+
+
+def summary(message: Message) -> str:
+    return textwrap.shorten(content(message)[:1000], _SUMMARY_WIDTH, placeholder="...")
+
+
+def clock_time(when: datetime | None) -> str:
+    try:
+        return f"{when.astimezone():%Y-%m-%d %H:%M:%S}" if when else "-"
+    except (OverflowError, OSError, ValueError):  # A peer's stamp can be at the calendar's end.
+        return "-"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import TypeVar
 
 from cotal_sync._nats import subjects
 from cotal_sync._turns import report
@@ -11,6 +13,8 @@ from cotal_sync.cli.target import Target, connect
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import CotalTimeoutError
 from cotal_sync.values import Roster
+
+T = TypeVar("T")
 
 #: The profiles of bearer that may read the roster and the channels.
 ONLOOKERS = ("agent", "observer", "admin")
@@ -80,10 +84,18 @@ class Probe:
 
     def turns(self) -> report.TurnReport:
         """How the turns of this identity stand in its store."""
-        # An open mesh is known to the store by its streams, so connect first.
-        connect(self.endpoint)
-        deadline = self._sessions.deadline(None)
-        return report.make(self._sessions.connected(deadline), deadline)
+        return report.make(connect(self.endpoint), self._sessions.deadline(None))
+
+    def pages(
+        self, subject: str, request: Json, items_of: Callable[[Json], Collection[T] | None]
+    ) -> list[T]:
+        """All the items of a list that JetStream gives a page at a time."""
+        items: list[T] = []
+        while page := self.info(subject, request | {"offset": len(items)}):
+            items += (more := items_of(page) or ())
+            if not more or len(items) >= page["total"]:
+                break
+        return items
 
     def info(self, subject: str, request: Json | None = None) -> Json | None:
         """JetStream's description of a stream or a consumer, or None if there is none."""

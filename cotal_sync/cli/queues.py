@@ -1,4 +1,4 @@
-"""Show what is waiting in each role's queue and each inbox, and who holds it."""
+"""The ``queues`` command, whose figures ``doctor`` judges too."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ NOTES: dict[Problem, str] = {
     "unheld": "nobody holds it",
     "not-taken": "nobody is taking from it",
 }
-#: Every caller that has come and gone leaves such an address, so a busy mesh has thousands.
+#: Every caller that has come and gone leaves an address with no inbox, so a mesh has thousands.
 _MOST_WITHOUT_INBOX = 20
 
 
@@ -186,15 +186,8 @@ def _list_consumers(probe: Probe, stream: str) -> dict[str, Json] | None:
     """Every consumer of a stream by its name, or None if they may not be listed."""
     if not _may_list_consumers(probe, stream):
         return None
-    subject = subjects.consumer_list(stream)
-    consumers: dict[str, Json] = {}
-    offset = 0
-    while (page := probe.info(subject, {"offset": offset})) and page["consumers"]:
-        consumers |= {info["name"]: info for info in page["consumers"]}
-        offset += len(page["consumers"])
-        if offset >= page["total"]:
-            break
-    return consumers
+    consumers = probe.pages(subjects.consumer_list(stream), {}, lambda page: page["consumers"])
+    return {info["name"]: info for info in consumers}
 
 
 def _stored_tasks(probe: Probe) -> Counter[str] | None:
@@ -211,25 +204,15 @@ def _count_stored(probe: Probe, stream: Literal["DM", "TASK"], token: str) -> di
     """A stream's message counts, by what follows ``token`` in the subject: target, then sender."""
     subject = subjects.stream_info(probe.space.stream(stream))
     prefix = f"{probe.space.root}.{token}."
-    counts: dict[str, int] = {}
-    offset = 0
-    while page := probe.info(subject, {"subjects_filter": prefix + ">", "offset": offset}):
-        by_subject = page["state"].get("subjects") or {}
-        counts |= {name.removeprefix(prefix): count for name, count in by_subject.items()}
-        offset += len(by_subject)
-        if not by_subject or offset >= page["total"]:
-            break
-    return counts
+    request = {"subjects_filter": prefix + ">"}
+    counts = probe.pages(subject, request, lambda page: page["state"].get("subjects", {}).items())
+    return {name.removeprefix(prefix): count for name, count in counts}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    target.add_link(parser)
-    target.add_options(parser)
-
-
-def run(args: argparse.Namespace) -> int:
+def queues(args: argparse.Namespace) -> None:
+    """Show what is waiting in each role's queue and each inbox, and who holds it."""
     mesh = target.Target(args.link, args, only_looks=True)
-    with mesh.caller(**target.READ_ONLY) as endpoint:
+    with mesh.reader() as endpoint:
         probe = Probe(endpoint, mesh)
         queues = read_queues(probe, probe.roster())
         unseen = describe_unseen(probe)
@@ -239,7 +222,7 @@ def run(args: argparse.Namespace) -> int:
         output.show_json(
             {"space": endpoint.space, "queues": rows, "turns": turns, "unseen": unseen}
         )
-        return 0
+        return
     left_out = set([queue for queue in queues if queue.problem == "no-inbox"][_MOST_WITHOUT_INBOX:])
     if queues:
         heads = ("KIND", "NAME", "WAITING", "IN FLIGHT", "REDELIVERED", "HELD BY", "NOTE")
@@ -253,7 +236,6 @@ def run(args: argparse.Namespace) -> int:
         output.show(f"{summary}; `cotal-sync conversations` lists them")
     if unseen:
         output.show(unseen)
-    return 0
 
 
 def _count_turns(probe: Probe) -> TurnCounts | None:

@@ -11,62 +11,41 @@ from typing import Any
 
 from cotal_sync._arguments import check_timeout
 from cotal_sync._config.environment import options_from
-from cotal_sync._config.options import DEFAULT_TIMEOUT
+from cotal_sync._session.session import Session
 from cotal_sync.cli import output
 from cotal_sync.endpoint import CotalEndpoint
-
-LINK_HELP = (
-    "a join link, cotal://host/space; without one, the COTAL_* variables are read, and then the "
-    "records of `cotal up`"
-)
-
-#: An endpoint with these options binds no inbox, starts no watch and creates no stream.
-READ_ONLY = {"read_once": True, "watch_presence": False, "watch_channels": False}
 
 #: The endpoint's options that a command takes under the same name.
 ENDPOINT_OPTIONS = ("space", "name", "creds", "store")
 
-_NAME = "cotal-sync"
+NAME = "cotal-sync"
 _STOP_TIMEOUT = 2.0
 _LINK = re.compile(r"\s*cotals?://")
 
 
-def add_link(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("link", nargs="?", metavar="LINK", help=LINK_HELP)
-
-
-def add_options(parser: argparse.ArgumentParser, timeout: float = DEFAULT_TIMEOUT) -> None:
-    parser.add_argument("--space", help="the space, where there are several to choose from")
-    parser.add_argument("--name", help=f"the name to use, and to find creds by (default: {_NAME})")
-    parser.add_argument("--creds", metavar="FILE", help="a creds file, for an authenticated mesh")
-    parser.add_argument(
-        "--store", metavar="PATH", help="where conversations and failed messages are kept"
-    )
-    parser.add_argument(
-        "--as-agent", action="store_true", help="in an agent's shell, act as that agent"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON, one value to a line")
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=timeout,
-        metavar="SECONDS",
-        help=f"how long to wait (default: {timeout:g})",
-    )
+def split_words(args: argparse.Namespace, least: int, most: int) -> tuple[str | None, list[str]]:
+    """The link, if the command's words start with one, and ``least`` to ``most`` other words."""
+    link, words = split_link(args.words, most)
+    if not least <= len(words) <= most:
+        advice = "; put quotes around the text" if "TEXT" in args.forms[0] else ""
+        raise ValueError(f"give {' or '.join(args.forms)}{advice}")
+    return link, words
 
 
 def split_link(words: list[str], most: int) -> tuple[str | None, list[str]]:
-    """The link, if the words start with one, and the rest, of which a command takes ``most``."""
-    # A message may well start with a URL, so only a join link is sure to be the link.
+    # A message may well start with a URL. So any URL but a join link counts as the link only if
+    # there is a word too many.
     if words and (_LINK.match(words[0]) or (len(words) > most and "://" in words[0])):
         return words[0], words[1:]
     return None, words
 
 
-def connect(endpoint: CotalEndpoint) -> None:
+def connect(endpoint: CotalEndpoint) -> Session:
+    """Connect now. Reading the store needs that, since it knows an open mesh by its streams."""
     deadline = endpoint._sessions.deadline(None)
     session = endpoint._sessions.connected(deadline)
     session.call("connecting", session.engine.connect, deadline)
+    return session
 
 
 class Target:
@@ -85,17 +64,10 @@ class Target:
         given["timeout"] = check_timeout(args.timeout, "--timeout", least=0.001)
         if link is None:
             as_agent = args.as_agent or (only_looks and args.creds is None)
-            link, given = options_from(os.environ, given, as_agent=as_agent, default_name=_NAME)
+            link, given = options_from(os.environ, given, as_agent=as_agent, default_name=NAME)
             given.pop("channel_modes", None)
         self._link = link
-        self._options: dict[str, Any] = {"name": _NAME} | given
-
-    def has_credential(self) -> bool:
-        """Whether it logs in with creds or a bearer, given or found."""
-        if self._options.keys() & {"creds", "bearer"}:
-            return True
-        with self.caller() as endpoint:
-            return endpoint._sessions.complete_config().source is not None
+        self._options: dict[str, Any] = {"name": NAME} | given
 
     @contextlib.contextmanager
     def caller(self, **options: Any) -> Iterator[CotalEndpoint]:
@@ -108,10 +80,16 @@ class Target:
         finally:
             endpoint.stop(_STOP_TIMEOUT)
 
+    def reader(self) -> contextlib.AbstractContextManager[CotalEndpoint]:
+        """A caller that binds no inbox, starts no watch and creates no stream."""
+        return self.caller(read_once=True, watch_presence=False, watch_channels=False)
+
     def onlooker(self) -> contextlib.AbstractContextManager[CotalEndpoint]:
         """A caller with no inbox, which can read the roster and creates no mistyped space."""
-        # Observers are allowed only the watch, and not a single read.
-        read_once = not self.has_credential()
+        # An observer's credential allows a watch of the roster, but not a single read.
+        if read_once := self._options.keys().isdisjoint(("creds", "bearer")):
+            with self.caller() as endpoint:  # The search for a mesh may find creds too.
+                read_once = endpoint._sessions.complete_config().source is None
         return self.caller(
             read_once=read_once, consume=False, register_presence=False, watch_channels=False
         )

@@ -1,4 +1,4 @@
-"""Run a local mesh until Ctrl-C, and print its link."""
+"""The ``up`` command."""
 
 from __future__ import annotations
 
@@ -16,31 +16,9 @@ from cotal_sync.errors import BrokerUnreachableError
 from cotal_sync.testing import LocalMesh
 from cotal_sync.testing._broker import find_server, server_version
 
-_AGENT_NAME = "stand-in"
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--space", default="main", help="the space's name (default: main)")
-    parser.add_argument("--port", type=int, help="a port on 127.0.0.1 (default: a free one)")
-    parser.add_argument(
-        "--auth", action="store_true", help="need credentials; mint an agent's and an observer's"
-    )
-    parser.add_argument(
-        "--role", action="append", default=[], help="with --auth, also mint one with this role"
-    )
-    parser.add_argument(
-        "--agent",
-        action="append",
-        nargs="?",
-        const=_AGENT_NAME,
-        default=[],
-        metavar="NAME[:ROLE]",
-        help=f"add a scripted stand-in for an LLM agent (default name: {_AGENT_NAME})",
-    )
-    parser.add_argument("--json", action="store_true", help="print one line of JSON")
-
-
-def run(args: argparse.Namespace) -> int:
+def up(args: argparse.Namespace) -> None:
+    """Run a local mesh until Ctrl-C, and print its link."""
     if args.role and not args.auth:
         raise ValueError("--role needs --auth; on an open mesh, any endpoint may take any role")
     if args.port is not None:
@@ -66,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
         while mesh.pid:
             time.sleep(0.2)
         raise BrokerUnreachableError(f"the broker has ended; its log ends: {mesh.log()[-300:]}")
-    return 0
 
 
 def _read_agents(given: list[str]) -> dict[str, str | None]:

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from cotal_sync.cli import _COMMANDS, output
+from cotal_sync.cli import output
 
 COMMANDS = (
     ["roster"],
@@ -20,6 +20,7 @@ COMMANDS = (
     ["ask", "bob", "hello"],
     ["send", "bob", "hello"],
 )
+OTHER_COMMANDS = ["up", "agents", "watch", "failed"]
 
 
 @pytest.fixture
@@ -63,6 +64,8 @@ def test_with_no_mesh_named_it_says_so_and_dials_nothing(
         (["ask", "cotal://127.0.0.1:1/main", "bob", "hi", "--data", "{"], 2, "--data is not JSON"),
         (["ask", "cotal://127.0.0.1:1/main", "bob", "hi", "--data", "NaN"], 2, "data"),
         (["history", "cotal://127.0.0.1:1/main", "a", "--limit", "0"], 2, "--limit must be"),
+        (["history"], 2, "give [LINK] CHANNEL"),
+        (["tail", "a", "b"], 2, "give [LINK] [CHANNEL]"),
         (["up", "--port", "70000"], 2, "--port must be"),
         (["up", "--role", "reviewer"], 2, "--role needs --auth"),
         (["up", "--space", " "], 2, "space"),
@@ -124,7 +127,7 @@ def test_a_real_process_shows_no_traceback_for_a_dead_broker_or_a_closed_pipe(me
     assert err.startswith("cotal-sync: ") and err.count("\n") == 1 and str(mesh.port) in err
 
 
-@pytest.mark.parametrize("command", sorted(_COMMANDS.keys() - {"demo"}))
+@pytest.mark.parametrize("command", [each[0] for each in COMMANDS] + OTHER_COMMANDS)
 def test_every_command_but_the_demo_has_json(cli, command):
     assert "--json" in cli(command, "--help").out
 
