@@ -171,12 +171,16 @@ class SqliteDatabase:
         return self._connection
 
     def _explain(self, error: Exception) -> str:
-        """SQLite's message, and the permission behind it, which SQLite does not name."""
-        if self._path and ("unable to open" in str(error) or "readonly" in str(error)):
+        """SQLite's message, and any missing permission behind it, which SQLite does not name.
+
+        The message varies with the step that was refused: a journal that cannot be made gives
+        "readonly database", and a journal that cannot be removed gives "disk I/O error".
+        """
+        if self._path and not _is_busy(error):
             # A connection that found the file read-only would stay so after a repair.
             self.close()
-            for path in self._path, os.path.dirname(self._path):
-                if not os.access(path, os.R_OK | os.W_OK):
+            for path in self._path, os.path.dirname(self._path), f"{self._path}-journal":
+                if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
                     return f"{error}, since this user may not both read and write {path!r}"
         return str(error)
 

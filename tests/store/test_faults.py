@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import sqlite3
 import subprocess
 import sys
@@ -71,13 +70,15 @@ def test_a_frozen_postgres_is_given_up_on_and_costs_no_reply(mesh, cleanup):
     assert turn.result(PATIENCE).text == "?"
 
 
-# It connects first, since a user without privileges may not be able to read the code.
+# A user without privileges may not be able to read the code, so the asker loads that first. It
+# reads no turn until then, because that starts a follower, which would store the reply.
 READ_ONLY_ASKER = """
 import json, os, sys, cotal_sync
 web = cotal_sync.CotalEndpoint(sys.argv[1], **json.loads(sys.argv[2]))
-(turn,) = web.conversation("bob", id="1").turns
+web.health(connect=True)
 if os.getuid() == 0:
     os.setuid(65534)
+turn = web.conversation("bob", id="1").turns[-1]  # One read, before the follower's write fails.
 for call in (lambda: web.conversation("bob").send("?"), lambda: turn.result(2)):
     try:
         call()
@@ -89,7 +90,8 @@ web.stop()
 
 
 @on_both_meshes
-def test_a_read_only_folder_says_so_and_costs_no_reply(mesh, cleanup):
+@pytest.mark.parametrize("has_journal", [False, True])
+def test_a_read_only_folder_says_so_and_costs_no_reply(mesh, cleanup, has_journal):
     # Unlike pytest's folders, one here can be reached by another user.
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
     options = {"name": "web", "store": str(folder / "store.db")}
@@ -100,11 +102,16 @@ def test_a_read_only_folder_says_so_and_costs_no_reply(mesh, cleanup):
     web.stop()
     bob.receive(PATIENCE).reply("kept")
 
-    (folder / "store.db").chmod(0o666), folder.chmod(0o555)
+    if has_journal:  # As when the folder is made read-only during a transaction.
+        (folder / "store.db-journal").touch()
+    for file in folder.iterdir():
+        file.chmod(0o666)
+    folder.chmod(0o555)
     command = [sys.executable, "-c", READ_ONLY_ASKER, mesh.link, json.dumps(options)]
     errors = subprocess.check_output(command, text=True, timeout=PATIENCE).splitlines()
     folder.chmod(0o700)
-    assert [bool(re.search("readonly.*store=", error)) for error in errors] == [True, True]
+    cause = f"this user may not both read and write {str(folder)!r}"
+    assert [cause in error and "store=" in error for error in errors] == [True, True], errors
     (turn,) = mesh.endpoint(**options).conversation("bob", id="1").turns
     assert turn.result(PATIENCE).text == "kept"
 
