@@ -69,7 +69,9 @@ def own_docstring(value):
 def signature(name, function):
     """The signature as it is written in the source, one parameter to a line if it is long."""
     found = inspect.signature(function)
-    kept = [each for key, each in found.parameters.items() if key not in ("self", "cls")]
+    kept = list(found.parameters.values())
+    if kept and kept[0].name in ("self", "cls"):
+        del kept[0]
     parameters = []
     for each in kept:
         if each.kind is each.KEYWORD_ONLY and not any(p.startswith("*") for p in parameters):
