@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.services.values import not_executed
+from cotal_sync._wire.services.values import MANAGER, not_executed
 from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
@@ -24,11 +24,13 @@ class CallState:
     def __init__(self, endpoint: str, command: str, deadline: float) -> None:
         self.endpoint = endpoint
         self.command = command
+        #: The call as a timeout names it. Users do not know the manager's commands by name.
+        self.what = "the call" if endpoint == MANAGER else command
         self.deadline = deadline
         self.begin: Callable[[], bool] = lambda: True
         #: Whether the command has been written, with no proof since that it did not run.
         self.may_have_run = False
-        #: The refusal that is being repaired. It says more than a later timeout would.
+        #: The refusal after which the call is being sent again. It says more than a timeout would.
         self.refusal: ServiceError | None = None
         self.goal_id: str | None = None
         self.acceptance: Json | None = None

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from time import monotonic
 
-from msgspec import ValidationError
 from typing_extensions import Self
 
 from cotal_sync._arguments import check_flag, check_timeout
@@ -35,20 +34,21 @@ _READ_TIMEOUT = 5.0
 
 
 class _TapQueue:
-    """The queue of one tap. It has no thread: the loop hands each frame to ``accept``."""
+    """The queue of one tap. It has no thread: the loop adds each frame, and calls ``wake``."""
 
     threads = 1
 
-    def __init__(self, frames: deque[Frame], accept: Callable[[Frame], None]) -> None:
+    def __init__(self, frames: deque[Frame], wake: Callable[[], None]) -> None:
         self._frames = frames
-        self._accept = accept
+        self._wake = wake
 
     @property
     def depth(self) -> int:
         return len(self._frames)
 
     def submit(self, frame: Frame, key: Hashable = None) -> None:
-        self._accept(frame)
+        self._frames.append(frame)
+        self._wake()
 
     def recall(self) -> list[Frame]:
         return []
@@ -146,7 +146,7 @@ class Activity:
                 )
 
     def _subscribe(self, deadline: float) -> None:
-        """Tap the two exact subjects. Joining the channel would ask for a copy of each frame."""
+        """Tap the two subjects. Joining the channel would have each frame copied to our inbox."""
         self._session = self._sessions.connected(deadline)
         self._reconnects = self._count_reconnects()
         try:
@@ -166,13 +166,9 @@ class Activity:
 
     def _tap(self, subject: str, deadline: float) -> None:
         session = self._session
-        queue = _TapQueue(self._arrived, self._accept)
+        queue = _TapQueue(self._arrived, lambda: self._woken.set())
         self._taps.callback(session.post, session.engine.taps.remove, queue)
         session.call("activity()", partial(session.engine.taps.add, subject, queue), deadline)
-
-    def _accept(self, frame: Frame) -> None:
-        self._arrived.append(frame)
-        self._woken.set()
 
     def _count_reconnects(self) -> int:
         return self._sessions.health()["retries"]["reconnects"]
@@ -210,7 +206,7 @@ class Activity:
             if subject == self._payload_subject:
                 self._reader.read_payloads(frame)
                 return
-        except (BadMessageError, ValidationError) as error:
+        except (BadMessageError, ValueError) as error:
             if getattr(error, "reason", None) not in ("sender-mismatch", "redirected"):
                 self._events.append(ActivityEvent("unreadable", text=f"a bad frame: {error}"))
             return
@@ -247,7 +243,7 @@ class Activity:
             for post in channels.history(
                 self._sessions, channel, activity.KEPT_FRAMES, None, _left(deadline), self._id
             ):
-                with contextlib.suppress(ValidationError):  # The next frame reports a gap.
+                with contextlib.suppress(ValueError):  # The next frame reports a gap.
                     self._events.extend(self._reader.read(activity.read_frame(post)))
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Coroutine, Mapping
-from functools import partial
-from typing import Any, TypeVar, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, get_args
 
 from typing_extensions import Self
 
@@ -14,8 +13,7 @@ from cotal_sync._notebook import markup
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._session.live_views import turn_access
 from cotal_sync._session.manager import SessionManager
-from cotal_sync._session.services import manager_session, wait
-from cotal_sync._session.session import Session
+from cotal_sync._session.services import ServiceCall
 from cotal_sync._wire import names
 from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.services import manager, values
@@ -25,7 +23,8 @@ from cotal_sync.errors import CotalError, CotalWarning, ServiceError
 from cotal_sync.types import DespawnMode
 from cotal_sync.values import AgentList, Reply
 
-T = TypeVar("T")
+#: An agent, and the manager instance that runs it if that is known.
+_Hosted = tuple[AgentInfo, str | None]
 
 #: The manager's usual 30 s for an agent to join, and 10 s for its report to arrive.
 SPAWN_TIMEOUT = 40.0
@@ -35,11 +34,7 @@ class SpawnedAgent:
     """An agent that ``spawn()`` started. Leaving a ``with`` block despawns it."""
 
     def __init__(
-        self,
-        sessions: SessionManager,
-        goal_id: str,
-        info: AgentInfo,
-        host: str | None,
+        self, sessions: SessionManager, goal_id: str, info: AgentInfo, host: str | None
     ) -> None:
         self._sessions = sessions
         self._goal_id = goal_id
@@ -97,12 +92,11 @@ class SpawnedAgent:
             ServiceError: The manager refused, or did not answer.
         """
         check_flag(graceful, "graceful")
-        state = CallState(MANAGER, "despawn", self._sessions.deadline(timeout))
+        deadline = self._sessions.deadline(timeout)
         if self._despawned:
             return
-        session = manager_session(self._sessions, state)
         try:
-            _despawn(session, self._info, self._host, "owner", graceful, state)
+            _despawn(self._sessions, self._info, self._host, "owner", graceful, deadline)
         except ServiceError as error:
             if not manager.proves_gone(error, self._host):
                 raise
@@ -135,30 +129,25 @@ def spawn(
     args = manager.spawn_args(persona, given, options)
     state = CallState(MANAGER, "spawn", deadline_after(timeout, SPAWN_TIMEOUT))
     state.goal_id = values.mint_id()
-    session = manager_session(sessions, state)
-    # By default the manager's own window sets the end, so only the loop can know it.
+    # With no timeout the manager says how long to wait, so only the loop can know the deadline.
     extend = timeout is None
-    work = partial(session.engine.manager.spawn, args, state, extend=extend)
-    hosted = _await_spawn(session, state, work, math.inf if extend else state.deadline)
-    return SpawnedAgent(sessions, state.goal_id, *hosted)
+    call = ServiceCall(sessions, state, lambda e: e.manager.spawn(args, state, extend=extend))
+    return SpawnedAgent(sessions, state.goal_id, *_await_spawn(call, math.inf if extend else None))
 
 
 def resume_spawn(sessions: SessionManager, goal_id: str, timeout: float | None) -> SpawnedAgent:
     state = CallState(MANAGER, "spawn", deadline_after(timeout, SPAWN_TIMEOUT))
     state.goal_id = values.check_goal_id(goal_id)
     state.may_have_run = True
-    session = manager_session(sessions, state)
-    hosted = _await_spawn(
-        session, state, partial(session.engine.manager.resume, state), state.deadline
-    )
-    return SpawnedAgent(sessions, goal_id, *hosted)
+    call = ServiceCall(sessions, state, lambda engine: engine.manager.resume(state))
+    return SpawnedAgent(sessions, goal_id, *_await_spawn(call, None))
 
 
-def _await_spawn(
-    session: Session, state: CallState, work: Callable[[], Coroutine[Any, Any, T]], deadline: float
-) -> T:
+def _await_spawn(call: ServiceCall[_Hosted], deadline: float | None) -> _Hosted:
+    """Wait for a spawn. If Ctrl-C ends the wait, tell the user how to resume it."""
+    state = call.state
     try:
-        return wait(session, state, work, deadline)
+        return call.wait(deadline)
     except CotalError:
         raise
     except BaseException as interruption:
@@ -168,16 +157,14 @@ def _await_spawn(
             # Nobody catches Ctrl-C in a notebook, so the id must also be shown.
             message = f"the wait for a spawn was interrupted; {state.resume_advice()}"
             warning = CotalWarning(message, code="spawn-interrupted", goal_id=goal_id)
-            session.post(session.emit, "warning", warning)
+            call.session.post(call.session.emit, "warning", warning)
         raise
 
 
 def list_agents(sessions: SessionManager, instance: str | None, timeout: float | None) -> AgentList:
     values.check_instance(instance)
     state = CallState(MANAGER, "ps", sessions.deadline(timeout))
-    session = manager_session(sessions, state)
-    work = partial(session.engine.manager.list_agents, instance, state)
-    agents = wait(session, state, work, state.deadline)
+    agents = ServiceCall(sessions, state, lambda e: e.manager.list_agents(instance, state)).wait()
     return AgentList(tuple(sorted(agents, key=lambda agent: agent.name.casefold())))
 
 
@@ -186,10 +173,9 @@ def inspect_agent(sessions: SessionManager, name: str, timeout: float | None) ->
     return agent
 
 
-def _inspect(sessions: SessionManager, name: str, deadline: float) -> tuple[AgentInfo, str | None]:
+def _inspect(sessions: SessionManager, name: str, deadline: float) -> _Hosted:
     state = CallState(MANAGER, "inspect", deadline)
-    session = manager_session(sessions, state)
-    return wait(session, state, partial(session.engine.manager.inspect, name, state), deadline)
+    return ServiceCall(sessions, state, lambda engine: engine.manager.inspect(name, state)).wait()
 
 
 def despawn(
@@ -198,23 +184,23 @@ def despawn(
     names.check_name(name)
     check_flag(graceful, "graceful")
     names.check_choice(mode, "mode", get_args(DespawnMode))
-    state = CallState(MANAGER, "despawn", sessions.deadline(timeout))
+    deadline = sessions.deadline(timeout)
     try:
-        agent, host = _inspect(sessions, name, state.deadline)
+        agent, host = _inspect(sessions, name, deadline)
     except ServiceError as error:
         error.outcome = "not-executed"  # The lookup failed, so no despawn was sent.
         raise
-    _despawn(manager_session(sessions, state), agent, host, mode, graceful, state)
+    _despawn(sessions, agent, host, mode, graceful, deadline)
 
 
 def _despawn(
-    session: Session,
+    sessions: SessionManager,
     agent: AgentInfo,
     host: str | None,
     mode: DespawnMode,
     graceful: bool,
-    state: CallState,
+    deadline: float,
 ) -> None:
     target = Target(mode, agent.id, agent.lifecycle_uid)
-    work = partial(session.engine.manager.despawn, target, host, graceful, state)
-    wait(session, state, work, state.deadline)
+    state = CallState(MANAGER, "despawn", deadline)
+    ServiceCall(sessions, state, lambda e: e.manager.despawn(target, host, graceful, state)).wait()

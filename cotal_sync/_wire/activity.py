@@ -23,6 +23,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message
 from cotal_sync._wire.names import Space, quoted
 from cotal_sync._wire.parts import ExtensionPart
+from cotal_sync._wire.shapes import NonEmptyText, read_as
 from cotal_sync.types import ActivityType, RunOutcome
 
 T = TypeVar("T")
@@ -103,8 +104,8 @@ class Frame(msgspec.Struct, rename="camel"):
     """A frame, whose events are checked one by one as they are read."""
 
     protocol: Literal["ag-ui/0.0.57"]
-    epoch: Annotated[str, msgspec.Meta(min_length=1)]
-    run_id: Annotated[str, msgspec.Meta(min_length=1)]
+    epoch: NonEmptyText
+    run_id: NonEmptyText
     seq: Annotated[int, msgspec.Meta(ge=1)]
     events: Annotated[list[Json], msgspec.Meta(min_length=1)]
 
@@ -123,11 +124,11 @@ def payload_subject(space: Space, agent_id: str) -> str:
 
 
 def read_frame(post: Message) -> Frame:
-    """The frame in a post. Raises ValidationError, with the reason, if it has no valid frame."""
+    """The frame in a post. Raises ValueError, with the reason, if it has no valid frame."""
     for part in post.parts:
         if isinstance(part, ExtensionPart) and part.kind == FRAME:
-            return msgspec.convert(part.fields, Frame)
-    raise msgspec.ValidationError(f"the post has no {FRAME} part")
+            return read_as(part.fields, Frame)
+    raise ValueError(f"the post has no {FRAME} part")
 
 
 @define
@@ -166,7 +167,7 @@ class FrameReader:
         self._last_payload_seq: dict[str, int] = {}
         #: The open run of each epoch.
         self._runs: dict[str, _Run] = {}
-        #: The recent calls, by the ids of the run and the call. Payloads may outlast a run.
+        #: The recent calls, by the ids of the run and the call. A payload may follow its run's end.
         self._calls: dict[tuple[str, str], ToolCall] = {}
 
     def skips_frames(self, frame: Frame) -> bool:
@@ -187,8 +188,8 @@ class FrameReader:
             if raw.get("type") == "RUN_FINISHED":
                 del ends[0]
             try:
-                event = msgspec.convert(raw, _WireEvent)
-            except msgspec.ValidationError as error:
+                event = read_as(raw, _WireEvent)
+            except ValueError as error:
                 yield ActivityEvent("unreadable", run_id, text=f"a malformed event: {error}")
                 continue
             if not (_KNOWN_TYPE.fullmatch(event.type) or event.name == "cotal.toolResult"):
@@ -207,7 +208,7 @@ class FrameReader:
         if frame.seq <= self._last_payload_seq.get(frame.epoch, 0):
             return
         _remember(self._last_payload_seq, frame.epoch, frame.seq)
-        for event in msgspec.convert(frame.events, list[_WireEvent]):
+        for event in read_as(frame.events, list[_WireEvent]):
             call = self._call(frame.run_id, event.tool_call_id)
             call.is_error |= (event.cotal or {}).get("isError") is True
             if (event.delta or event.content).startswith(_CUT_MARKER):

@@ -116,10 +116,12 @@ def test_what_cannot_be_read_is_reported_and_ends_nothing(claude, events, wire):
     claude.send(finish(), protocol="ag-ui/9", seq=2)
     claude.send(seq=2)
     claude.send(finish(), seq="2")
-    claude.send(event("NEW"), delta(7), {"type": ["RUN_FINISHED"]}, delta("fine"), finish())
+    claude.send(finish(), protocol="\ud800", seq=2)
+    odd_key = delta("lost") | {"\ud800": 1}
+    claude.send(event("NEW"), delta(7), {"type": ["RUN_FINISHED"]}, odd_key, delta("ok"), finish())
     assert [each.type for each in take(events)] == [
         "run_start",
-        *["unreadable"] * 8,
+        *["unreadable"] * 10,
         "text",
         "run_end",
     ]

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.connection import Connection, status_of
+from cotal_sync._nats.connection import status_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts, subjects
 from cotal_sync._wire.services.values import ServiceCommand, not_executed
@@ -28,39 +28,28 @@ class ArtifactStore:
         self._cached_bytes = 0
 
     async def get(self, digest: str) -> bytes:
-        if (stored := self._cache.get(digest)) is not None:
-            return stored
         async with self._slots:
-            return await self._ctx.connections.retrying(lambda conn: self._fetch(conn, digest))
-
-    async def _fetch(self, conn: Connection, digest: str) -> bytes:
-        # Another call may have fetched it while this one waited for a slot.
-        if (stored := self._cache.get(digest)) is not None:
-            return stored
-        subject = subjects.artifact_subject(self._ctx.space, digest)
-        self._ctx.check_publish(subject)
-        reply = await conn.request(subject)
+            if digest in self._cache:
+                return self._cache[digest]
+            subject = subjects.artifact_subject(self._ctx.space, digest)
+            self._ctx.check_publish(subject)
+            reply = await self._ctx.connections.retrying(lambda conn: conn.request(subject))
         if status := status_of(reply.headers):
             raise not_executed(
                 "failed-precondition",
                 f"the service's contract names {digest}, which the broker does not have "
                 f"(status {status}); register the service again",
             )
-        stored = reply.body
-        contracts.check_artifact(digest, stored)
-        self._remember(digest, stored)
-        return stored
-
-    def _remember(self, digest: str, stored: bytes) -> None:
-        if digest not in self._cache:
-            self._cache[digest] = stored
-            self._cached_bytes += len(stored)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= len(self._cache.pop(next(iter(self._cache))))
+        contracts.check_artifact(digest, reply.body)
+        if self._cached_bytes > _CACHE_BYTES:
+            self._cache, self._cached_bytes = {}, 0
+        self._cache[digest] = reply.body
+        self._cached_bytes += len(reply.body)
+        return reply.body
 
 
 class ContractReader:
-    """One read of a contract, within the size limits. It shares no parsed value with others."""
+    """One read of a contract, within the size limits. The caller may change what it returns."""
 
     def __init__(self, ctx: Context, store: ArtifactStore) -> None:
         self._ctx = ctx
@@ -75,16 +64,16 @@ class ContractReader:
         declared = (entry for cluster in clusters for entry in contracts.read_commands(cluster))
         return {entry["name"]: entry for entry in declared if entry["name"] in descriptor.commands}
 
-    async def commands(self, declared: Iterable[Json]) -> list[ServiceCommand]:
+    async def commands(self, declared: Iterable[Json]) -> dict[str, ServiceCommand]:
         entries = list(declared)
         digests = list({entry[key] for entry in entries for key in ("inputDigest", "outputDigest")})
         schemas = dict(zip(digests, await self._all(map(self._schema, digests)), strict=True))
-        return [
-            contracts.make_command(
+        return {
+            entry["name"]: contracts.make_command(
                 entry, schemas[entry["inputDigest"]], schemas[entry["outputDigest"]]
             )
             for entry in entries
-        ]
+        }
 
     async def _all(self, reads: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         """Like ``gather``, but the first failure also ends the other reads."""
@@ -106,18 +95,19 @@ class ContractReader:
                 self._documents[digest] = contracts.parse_artifact(digest, stored), len(stored)
         return self._documents[digest]
 
-    async def _manifest(self, digest: str) -> tuple[str, frozenset[str]]:
+    async def _manifest(self, digest: str) -> contracts.Manifest:
         manifest, _ = await self._document(digest)
         return contracts.read_manifest(digest, manifest)
 
     async def _cluster(self, digest: str) -> Any:
-        root, _ = await self._manifest(digest)
-        cluster, _ = await self._document(root)
+        manifest = await self._manifest(digest)
+        cluster, _ = await self._document(manifest.root)
         return cluster
 
     async def _schema(self, digest: str) -> Any:
         """A schema's root document, once every document that it refers to has been verified."""
-        root, members = await self._manifest(digest)
+        manifest = await self._manifest(digest)
+        root, members = manifest.root, manifest.members
         seen = {root}
         level = [root]
         size = 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import weakref
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.services.artifacts import ArtifactStore, ContractReader
@@ -22,10 +22,8 @@ from cotal_sync._wire.services.values import (
 )
 from cotal_sync.errors import CotalError
 
-_MAX_CACHED = 256
 
-
-class Resolved(NamedTuple):
+class _Described(NamedTuple):
     """The incarnation that answered a describe, and the commands that it offers."""
 
     responder: Incarnation
@@ -35,15 +33,6 @@ class Resolved(NamedTuple):
     verified: dict[str, ServiceCommand]
 
 
-class Description(NamedTuple):
-    """A service's whole contract, in values that the caller may keep and change."""
-
-    responder: Incarnation
-    commands: list[ServiceCommand]
-    referenced: Json
-    fields: Json
-
-
 class ServiceClient:
     """The caller of services, with a cache of what each has said that it offers."""
 
@@ -51,42 +40,38 @@ class ServiceClient:
         self._ctx = ctx
         self.requester = Requester(ctx)
         self._store = ArtifactStore(ctx)
-        self._resolved: dict[str, Resolved] = {}
-        self._describing: weakref.WeakValueDictionary[str, asyncio.Lock]
-        self._describing = weakref.WeakValueDictionary()
+        self._described: dict[str, _Described] = {}
+        self._describing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._splits = 0
 
-    async def describe(self, endpoint: str, instance: str | None, deadline: float) -> Description:
-        """Read a service's whole contract. This skips the cache, to show that the service is up."""
+    async def describe(
+        self, endpoint: str, instance: str | None, deadline: float
+    ) -> tuple[str, int, dict[str, ServiceCommand], Json, Json]:
+        """The fields of a ``ServiceDescription``. This always asks, to show that it is up."""
         service = await self._describe(endpoint, instance, deadline)
         reader = ContractReader(self._ctx, self._store)
         commands = await reader.commands(service.declared.values())
         fields = jsontext.clone(service.descriptor.fields)
-        return Description(service.responder, commands, reader.referenced, fields)
+        return *service.responder, commands, reader.referenced, fields
 
-    async def _describe(self, endpoint: str, instance: str | None, deadline: float) -> Resolved:
+    async def _describe(self, endpoint: str, instance: str | None, deadline: float) -> _Described:
         responder, descriptor = await self.requester.describe(endpoint, instance, deadline)
         declared = await ContractReader(self._ctx, self._store).declared_commands(descriptor)
-        service = Resolved(responder, descriptor, declared, {})
+        service = _Described(responder, descriptor, declared, {})
         if instance is None:
-            self._resolved[endpoint] = service
-            if len(self._resolved) > _MAX_CACHED:
-                self.forget(next(iter(self._resolved)))
+            self._described[endpoint] = service
         return service
 
-    def forget(self, endpoint: str) -> None:
-        self._resolved.pop(endpoint, None)
-
-    async def resolve(self, call: Invocation, needs: set[str], deadline: float) -> Resolved:
+    async def resolve(self, call: Invocation, needs: set[str], deadline: float) -> _Described:
         """Describe a service, unless a cached description has the commands that it ``needs``."""
         if call.instance:
             return await self._describe(call.endpoint, call.instance, deadline)
         # Calls that start together share one describe.
         async with self._describing.setdefault(call.endpoint, asyncio.Lock()):
-            service = self._resolved.get(call.endpoint)
+            service = self._described.get(call.endpoint)
             if service is None or not needs <= service.declared.keys():
                 service = await self._describe(call.endpoint, None, deadline)
-            # Only the host runs the target, so repeat the describe until the host answers.
+            # Only the instance that runs the target can act on it, so describe until it answers.
             for _ in range(envelopes.MAX_RESENDS):
                 if call.host in (None, service.responder.instance_id):
                     break
@@ -109,18 +94,20 @@ class ServiceClient:
             bind = service.responder
             reply = await self.requester.call(fitted, service.declared[call.command], bind, state)
             verdict = envelopes.judge(reply, bind)
-            if verdict == "answered":
-                return self._result(reply, call)
-            self.forget(call.endpoint)
+            if verdict == "answered" and reply.error is None:
+                return reply
+            if verdict != "answered" or reply.code == "contract-mismatch":
+                self._described.pop(call.endpoint, None)
             if verdict == "other-incarnation":
                 if repeated or not envelopes.is_read(call):
                     raise envelopes.other_incarnation_error(reply, bind, call)
                 repeated = True
                 continue
             refusal = envelopes.error_of(reply, call)
+            is_from_host = reply.responder.instance_id in (call.instance, call.host)
+            if verdict == "answered" or (verdict == "target-unmapped" and is_from_host):
+                raise refusal
             if verdict == "target-unmapped":
-                if reply.responder.instance_id in (call.instance, call.host):
-                    raise refusal
                 unmapped = refusal
             if resends == envelopes.MAX_RESENDS:
                 # Prefer the refusal of an instance that looked for the target: it says more.
@@ -130,7 +117,7 @@ class ServiceClient:
             state.may_have_run = False
             self._report_split(call, reply, bind if verdict == "bind-refused" else None)
 
-    async def _prepare(self, call: Invocation, state: CallState) -> tuple[Resolved, Invocation]:
+    async def _prepare(self, call: Invocation, state: CallState) -> tuple[_Described, Invocation]:
         """Describe the service if need be, and check the call against its verified contract."""
         try:
             # A spawn's events can be lost, so it also needs goal-result to learn how it ended.
@@ -145,20 +132,12 @@ class ServiceClient:
                 raise not_executed("failed-precondition", message)
             if call.command not in service.verified:
                 reader = ContractReader(self._ctx, self._store)
-                (command,) = await reader.commands([service.declared[call.command]])
-                service.verified[call.command] = command
+                service.verified.update(await reader.commands([service.declared[call.command]]))
             return service, contracts.fit(call, service.verified[call.command])
         except CotalError as error:
             if state.refusal:
                 raise state.refusal from error
             raise
-
-    def _result(self, reply: ServiceReply, call: Invocation) -> ServiceReply:
-        if reply.error is None:
-            return reply
-        if reply.error["code"] == "contract-mismatch":
-            self.forget(call.endpoint)
-        raise envelopes.error_of(reply, call)
 
     def _report_split(
         self, call: Invocation, reply: ServiceReply, bind: Incarnation | None

@@ -68,7 +68,7 @@ class GoalFollower:
 
     def _on_event(self, subject: str, _reply: str, headers: bytes, body: bytes) -> None:
         reporter = self._caller.reporter(subject)
-        if self._end.done() or reporter is None or (headers and is_stored(headers)):
+        if self._end.done() or reporter is None or is_stored(headers):
             return
         if end := manager.read_progress(body, self._goal_id, reporter.instance_id):
             self._end.set_result(end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import closing
 from time import monotonic
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ from cotal_sync.errors import CotalTimeoutError, NotConnectedError, ServiceError
 
 T = TypeVar("T")
 
-#: An agent, and the manager instance that runs it if that is known.
+#: An agent, and its *host* if that is known: the manager instance that runs it.
 Hosted = tuple[AgentInfo, str | None]
 
 # The manager reports at the end of its readiness window, and the report takes time to arrive.
@@ -52,34 +53,36 @@ class ManagerClient:
         self._tracker = tracker
 
     async def spawn(self, args: Json, state: CallState, *, extend: bool) -> Hosted:
-        """Start an agent. With ``extend``, wait for as long as the manager gives it to join."""
-        follower = GoalFollower(self._ctx, self._client, state)
-        try:
-            submission = self._submit(args, state, follower, extend=extend)
-            await (_until(state.deadline, submission) if extend else submission)
+        """Start an agent.
+
+        With ``extend`` the caller has set no timeout, so each step gets its own: the usual timeout
+        to find the manager, and then as long as the manager gives the agent to join.
+        """
+
+        async def until(deadline: float, step: Awaitable[T]) -> T:
+            if not extend:
+                return await step
+            return await with_timeout(deadline - monotonic(), step, "the spawn")
+
+        call = Invocation(MANAGER, "spawn", request_id=state.goal_id)
+        await until(state.deadline, self._client.requester.check_granted(call))
+        found_by = min(monotonic() + self._ctx.settings.timeout, state.deadline)
+        await until(found_by, self._client.resolve(call, {"spawn"}, state.deadline))
+        with closing(GoalFollower(self._ctx, self._client, state)) as follower:
+            await until(state.deadline, self._submit(call, args, state, follower))
             if extend and state.acceptance:
                 window = manager.readiness_seconds(state.acceptance) + _REPORT_MARGIN
                 state.deadline = max(state.deadline, monotonic() + window)
-            following = self._follow(state, follower)
-            return await (_until(state.deadline, following) if extend else following)
-        finally:
-            follower.close()
+            return await until(state.deadline, self._follow(state, follower))
 
     async def _submit(
-        self, args: Json, state: CallState, follower: GoalFollower, *, extend: bool
+        self, call: Invocation, args: Json, state: CallState, follower: GoalFollower
     ) -> None:
         assert state.goal_id
-        call = Invocation(MANAGER, "spawn", request_id=state.goal_id)
-        await self._client.requester.check_granted(call)
-        # A spawn's long default timeout is for the agent to start. Finding the manager gets the
-        # endpoint's usual timeout.
-        found_by = monotonic() + self._ctx.settings.timeout
-        finding = self._client.resolve(call, {"spawn"}, state.deadline)
-        await (_until(min(found_by, state.deadline), finding) if extend else finding)
         await follower.subscribe()
         _, caller = await self._client.requester.ready()
         if self._ctx.authed and caller.generation is None:
-            # Only a credential that a manager issued can grant channels, even the events channel.
+            # Only an issued credential can hand channels on, and events need a channel.
             args = {"events": False} | args
         try:
             reply = await self._client.invoke(call._replace(args=jsontext.to_text(args)), state)
@@ -96,11 +99,8 @@ class ManagerClient:
         except ServiceError as error:
             error.outcome = "unknown"  # The refusal says nothing of the spawn.
             raise
-        follower = GoalFollower(self._ctx, self._client, state)
-        try:
+        with closing(GoalFollower(self._ctx, self._client, state)) as follower:
             return await self._follow(state, follower)
-        finally:
-            follower.close()
 
     async def _follow(self, state: CallState, follower: GoalFollower) -> Hosted:
         state.waiting_for = "the manager to report that the agent has joined"
@@ -163,7 +163,7 @@ class ManagerClient:
         except ServiceError as error:
             if error.code not in ("not-found", "failed-precondition"):
                 raise
-            host = manager.named_sibling(error) or self._host_in_roster(name)
+            host = manager.host_in_refusal(error) or self._host_in_roster(name)
             if host is None or error.instance_id in (None, host):
                 raise
             reply = await self._client.invoke(await self._addressed_to(call, host), state)
@@ -196,7 +196,3 @@ def _host_of(row: Json) -> str | None:
     """The manager instance that runs a peer, according to the peer's card."""
     meta = row["card"].get("meta")
     return manager.read_instance(meta.get(manager.INSTANCE_META)) if type(meta) is dict else None
-
-
-async def _until(deadline: float, work: Awaitable[T]) -> T:
-    return await with_timeout(deadline - monotonic(), work, "the spawn")

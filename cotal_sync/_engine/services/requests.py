@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._nats.connection import Connection, parse_headers, status_of
-from cotal_sync._nats.scope import mark_retrieved
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts, envelopes, manager, subjects
@@ -24,10 +24,12 @@ from cotal_sync.errors import CotalError, CotalTimeoutError, PermissionDeniedErr
 
 _DESCRIBE_INTERVAL = 0.25
 _ACCEPTED_TIMEOUT = 3.0
+_STORED_HEADERS = ("nats-stream", "nats-sequence", "nats-time-stamp")
 
 
 def is_stored(headers: bytes) -> bool:
-    return any(name.lower() in envelopes.STORED_HEADERS for name in parse_headers(headers))
+    """Whether a message is a stored one, which somebody has had the broker send to our subject."""
+    return any(name.lower() in _STORED_HEADERS for name in parse_headers(headers))
 
 
 def lacks_grant(call: Invocation, operation: str, subject: str) -> ServiceError:
@@ -53,7 +55,7 @@ def lacks_grant(call: Invocation, operation: str, subject: str) -> ServiceError:
 
 
 class Requester:
-    """Sends single requests to services, as the caller that the connection's credential names."""
+    """The sender of single requests to services, under the identity that the credential has."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -79,7 +81,7 @@ class Requester:
         return self._issued
 
     def refusal(self, caller: Caller, call: Invocation) -> ServiceError | None:
-        """The error for a call that the credential is known not to allow. A bearer gives None."""
+        """The error for a call that the credential is known not to allow, or else None."""
         if credential := self._ctx.credential:
             if credential.pub.excludes(subject := caller.request_subject(call, "*")):
                 return lacks_grant(call, "publish", subject)
@@ -102,33 +104,37 @@ class Requester:
     ) -> tuple[Incarnation, contracts.Descriptor]:
         """Ask until a service answers. NATS keeps no request for a service that starts later."""
         call = Invocation(endpoint, "describe", instance=instance)
-
-        async def on(conn: Connection) -> tuple[Incarnation, contracts.Descriptor]:
-            _, caller = await self._identify(conn)
-            return await self._describe(conn, caller, call, deadline)
-
-        return await self._ctx.connections.retrying(on)
+        return await self._ctx.connections.retrying(partial(self._describe, call, deadline))
 
     async def _describe(
-        self, conn: Connection, caller: Caller, call: Invocation, deadline: float
+        self, call: Invocation, deadline: float, conn: Connection
     ) -> tuple[Incarnation, contracts.Descriptor]:
+        _, caller = await self._identify(conn)
         if refusal := self.refusal(caller, call):
             raise refusal
-        pending = _PendingDescribe(conn, caller, call, mint_id())
-        seconds = deadline - monotonic()
-        body = envelopes.write_describe(caller, call.endpoint, pending.request_id, seconds)
+        request_id = mint_id()
+        body = envelopes.write_describe(caller, call.endpoint, request_id, deadline - monotonic())
+        replies = _Replies(conn, caller, call, request_id)
+        # With no reply subject, the broker does not report that nothing is listening yet.
+        publish = partial(conn.publish, replies.request_subject, body)
+        repeats = conn.scope.every(_DESCRIBE_INTERVAL, publish)
         try:
-            while not pending.reply.done():
-                conn.publish(pending.subject, body)
-                await asyncio.wait([pending.reply], timeout=_DESCRIBE_INTERVAL)
+            publish()
+            while True:
+                reply = await replies.next()
+                if reply is None or call.instance not in (None, reply.responder.instance_id):
+                    continue
+                if reply.error:
+                    # Not a ServiceTimeoutError, which would be taken for an outage and retried.
+                    refused = envelopes.error_of(reply, call)
+                    raise not_executed(refused.code, str(refused))
+                if descriptor := contracts.read_descriptor(reply.data, call.endpoint):
+                    return reply.responder, descriptor
+        except PermissionDeniedError as error:
+            raise lacks_grant(call, error.operation, error.subject) from None
         finally:
-            pending.close()
-        reply = pending.reply.result()
-        if reply.error:
-            refused = envelopes.error_of(reply, call)
-            # Raise a plain ServiceError: a timeout would be taken for an outage, and be retried.
-            raise not_executed(refused.code, str(refused))
-        return reply.responder, reply.data
+            repeats.cancel()
+            replies.close()
 
     async def call(
         self, call: Invocation, declared: Json, bind: Incarnation, state: CallState
@@ -145,94 +151,67 @@ class Requester:
                 "bad-request",
                 f"the request is {len(body)} bytes, and the broker's limit is {conn.max_payload}",
             )
-        # The caller's thread may be giving up right now. It clears ``begin`` and then reads this
-        # flag, so in the opposite order either it sees the flag or ``begin`` returns False here.
+        # The caller's thread may be giving up right now: it replaces ``begin``, and then reads this
+        # flag. We take the two steps in the opposite order, so either that thread sees the flag or
+        # ``begin`` returns False here.
         state.may_have_run = True
         if seconds <= 0 or not state.begin():
             state.may_have_run = False
             raise CotalTimeoutError(f"{call.command} timed out")
-        pending = _PendingReply(conn, caller, call, request_id)
+        replies = _Replies(conn, caller, call, request_id)
         try:
-            conn.publish(pending.subject, body, pending.sentinel)
-            return await pending.reply
+            conn.publish(replies.request_subject, body, replies.no_responder_subject)
+            reply = await replies.next()
+        except PermissionDeniedError as error:
+            if error.operation == "publish":
+                raise lacks_grant(call, "publish", error.subject) from None
+            # The request followed the subscription without waiting, so it may have got through.
+            raise ServiceError(str(error), code="permission-denied", outcome="unknown") from None
         finally:
-            pending.close()
+            replies.close()
+        if reply is None:
+            raise ServiceError(
+                f"the reply to {call.endpoint}'s {call.command} is malformed, or is not for this "
+                "call; the command may have run",
+                code="internal",
+                outcome="unknown",
+            )
+        return reply
 
 
-class _PendingReply:
-    """The subscription on which one request's reply is awaited."""
+class _Replies:
+    """The subscription on which the replies to one request arrive."""
 
     def __init__(self, conn: Connection, caller: Caller, call: Invocation, request_id: str) -> None:
         nonce = mint_id()
+        self.request_subject = caller.request_subject(call, nonce)
+        self.no_responder_subject = caller.no_responder_subject(nonce)
         self._conn = conn
         self._caller = caller
-        self._call = call
-        self.request_id = request_id
-        self.subject = caller.request_subject(call, nonce)
-        self.sentinel = caller.sentinel(nonce)
-        self.reply: asyncio.Future[ServiceReply] = asyncio.get_running_loop().create_future()
-        mark_retrieved(self.reply)
-        self._sid = conn.subscribe(
-            caller.reply_filter(nonce), self._on_message, self._on_subscription_refused
-        )
-        conn.expect(self.sentinel, self.subject, self._on_failure)
+        self._endpoint = call.endpoint
+        self._request_id = request_id
+        self._arrived: asyncio.Queue[ServiceReply | CotalError | None] = asyncio.Queue()
+        on_error = self._arrived.put_nowait
+        self._sid = conn.subscribe(caller.reply_filter(nonce), self._on_message, on_error)
+        conn.expect(self.no_responder_subject, self.request_subject, on_error)
+
+    async def next(self) -> ServiceReply | None:
+        """The next reply, or None if it is malformed. Raises if no reply can come."""
+        arrival = await self._arrived.get()
+        if isinstance(arrival, CotalError):
+            raise arrival
+        return arrival
 
     def close(self) -> None:
         self._conn.unsubscribe(self._sid)
-        self._conn.forget(self.sentinel)
-
-    def _fail(self, error: CotalError) -> None:
-        if not self.reply.done():
-            self.reply.set_exception(error)
-
-    def _on_failure(self, error: CotalError) -> None:
-        refused = isinstance(error, PermissionDeniedError)
-        self._fail(lacks_grant(self._call, "publish", self.subject) if refused else error)
-
-    def _on_subscription_refused(self, refusal: PermissionDeniedError) -> None:
-        # The request follows the subscription without waiting, so it may have got through.
-        self._fail(ServiceError(str(refusal), code="permission-denied", outcome="unknown"))
+        self._conn.forget(self.no_responder_subject)
 
     def _on_message(self, subject: str, _reply: str, headers: bytes, body: bytes) -> None:
-        if self.reply.done() or (headers and is_stored(headers)):
+        if is_stored(headers):
             return
-        if subject != self.sentinel:
-            responder = self._caller.responder(subject, self._call.endpoint)
-            self._on_reply(envelopes.read_reply(responder, body, self.request_id))
+        if subject != self.no_responder_subject:
+            responder = self._caller.responder(subject, self._endpoint)
+            self._arrived.put_nowait(envelopes.read_reply(responder, body, self._request_id))
         elif status_of(headers) == 503:
-            self._on_no_responder()
-
-    def _on_no_responder(self) -> None:
-        message = f"no instance of {self._call.endpoint} is listening"
-        self._fail(not_executed("unavailable", message))
-
-    def _on_reply(self, reply: ServiceReply | None) -> None:
-        if reply:
-            self.reply.set_result(reply)
-        else:
-            message = (
-                f"the reply to {self._call.endpoint}'s {self._call.command} is malformed, or is "
-                "not for this call; the command may have run"
-            )
-            self._fail(ServiceError(message, code="internal", outcome="unknown"))
-
-
-class _PendingDescribe(_PendingReply):
-    """A pending describe, which ignores bad replies. Its reply's ``data`` is a ``Descriptor``."""
-
-    def _on_subscription_refused(self, refusal: PermissionDeniedError) -> None:
-        self._fail(lacks_grant(self._call, "subscribe", refusal.subject))
-
-    def _on_no_responder(self) -> None:
-        """Ignore the status: a describe is repeated until a service starts."""
-
-    def _on_reply(self, reply: ServiceReply | None) -> None:
-        if reply is None or self._call.instance not in (None, reply.responder.instance_id):
-            return
-        try:
-            descriptor = contracts.read_descriptor(reply.data, self._call.endpoint)
-        except ServiceError as error:
-            self._fail(error)
-            return
-        if descriptor or reply.error:
-            self.reply.set_result(reply._replace(data=descriptor))
+            absent = f"no instance of {self._endpoint} is listening"
+            self._arrived.put_nowait(not_executed("unavailable", absent))

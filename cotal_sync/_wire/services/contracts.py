@@ -1,17 +1,27 @@
-"""Reads what a service says that it offers, and the content-addressed documents that it names."""
+"""Reads a service's *contract*: the commands that it offers, with their schemas.
+
+A contract is a tree of JSON documents, which the broker stores under their SHA-256 digests::
+
+    the answer to ``describe``
+      -> for each *cluster* (a group of commands), a manifest -> the list of its commands
+           -> for each command's input and output, a manifest -> a JSON Schema
+
+A *manifest* names a root document, and the other documents that the root may refer to.
+"""
 
 from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct, field
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
-from cotal_sync._wire.services.envelopes import is_version_1
-from cotal_sync._wire.services.values import Invocation, ServiceCommand, not_executed
+from cotal_sync._wire.services.values import Invocation, ServiceCommand, Version1, not_executed
+from cotal_sync._wire.shapes import fits, read_as
 from cotal_sync.errors import BadMessageError, ServiceError
 
 MAX_DOCUMENT = 256 * 1024
@@ -23,8 +33,27 @@ MAX_CONTRACT = 16 * 1024 * 1024
 
 REFERENCE_PREFIX = "cotal:"
 
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-_COMMAND = re.compile(r"[a-z0-9-]{1,32}")
+_Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
+
+
+class _Cluster(Struct):
+    digest: _Digest
+    commands: list[str]
+
+
+class Manifest(Struct):
+    v: Version1
+    root: _Digest
+    members: frozenset[_Digest]
+
+
+class _Command(Struct, rename="camel"):
+    name: Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
+    targeted: bool
+    input_digest: _Digest
+    output_digest: _Digest
+    kind: str = field(name="class")
+    modes: tuple[str, ...] = ()
 
 
 class Descriptor(NamedTuple):
@@ -43,14 +72,6 @@ def invalid(problem: str) -> ServiceError:
     return not_executed("contract-invalid", f"the service's contract is unusable: {problem}")
 
 
-def _is_digest(value: object) -> bool:
-    return type(value) is str and _DIGEST.fullmatch(value) is not None
-
-
-def _is_texts(value: object) -> bool:
-    return type(value) is list and all(type(each) is str for each in value)
-
-
 def read_descriptor(data: Any, endpoint: str) -> Descriptor | None:
     """The descriptor in an answer, or None if it is malformed or describes another service."""
     fields = data.get("descriptor") if type(data) is dict else None
@@ -59,24 +80,18 @@ def read_descriptor(data: Any, endpoint: str) -> Descriptor | None:
     protocol = fields.get("protocol")
     if type(protocol) is not dict:
         return None
-    if not is_version_1(protocol):
+    if not fits(protocol.get("v"), Version1):
         raise not_executed(
             "unsupported-version",
             f"{endpoint} speaks protocol {quoted(protocol.get('v'))}, and only 1 is known here",
         )
-    clusters = fields.get("clusters")
-    if type(clusters) is not list or not all(map(_is_cluster, clusters)):
+    clusters: Any = fields.get("clusters")
+    if not fits(clusters, list[_Cluster]):
         return None
     if len(clusters) > MAX_CLUSTERS:
         raise invalid(f"it has over {MAX_CLUSTERS} clusters")
     offered = frozenset(name for cluster in clusters for name in cluster["commands"])
     return Descriptor(tuple(cluster["digest"] for cluster in clusters), offered, fields)
-
-
-def _is_cluster(entry: Any) -> bool:
-    return (
-        type(entry) is dict and _is_digest(entry.get("digest")) and _is_texts(entry.get("commands"))
-    )
 
 
 def check_artifact(digest: str, stored: bytes) -> None:
@@ -93,20 +108,18 @@ def parse_artifact(digest: str, stored: bytes) -> Any:
         raise invalid(f"in {digest}, {error}") from None
 
 
-def read_manifest(digest: str, manifest: Any) -> tuple[str, frozenset[str]]:
-    """The digests of a root document, and of the documents that it may refer to."""
-    if type(manifest) is dict and is_version_1(manifest) and _is_digest(manifest.get("root")):
-        members = manifest.get("members")
-        if type(members) is list and all(map(_is_digest, members)):
-            return manifest["root"], frozenset(members)
-    raise invalid(f"{digest} is not a manifest")
+def read_manifest(digest: str, manifest: Any) -> Manifest:
+    try:
+        return read_as(manifest, Manifest)
+    except ValueError as error:
+        raise invalid(f"{digest} is not a manifest: {error}") from None
 
 
 def references(document: Any) -> Iterator[str]:
     """The digests of the other documents that a schema refers to."""
     if type(document) is str:
         digest = document.removeprefix(REFERENCE_PREFIX).partition("#")[0]
-        if document.startswith(REFERENCE_PREFIX) and _is_digest(digest):
+        if document.startswith(REFERENCE_PREFIX) and fits(digest, _Digest):
             yield digest
     elif type(document) in (dict, list):
         for value in document.values() if type(document) is dict else document:
@@ -114,23 +127,10 @@ def references(document: Any) -> Iterator[str]:
 
 
 def read_commands(cluster: Any) -> list[Json]:
-    commands = cluster.get("commands") if type(cluster) is dict else None
-    if type(commands) is not list or not all(map(_is_command, commands)):
+    commands: Any = cluster.get("commands") if type(cluster) is dict else None
+    if not fits(commands, list[_Command]):
         raise invalid("a cluster's list of commands is malformed")
-    return commands
-
-
-def _is_command(entry: Any) -> bool:
-    return (
-        type(entry) is dict
-        and type(entry.get("name")) is str
-        and _COMMAND.fullmatch(entry["name"]) is not None
-        and type(entry.get("class")) is str
-        and type(entry.get("targeted")) is bool
-        and _is_texts(entry.get("modes", []))
-        and _is_digest(entry.get("inputDigest"))
-        and _is_digest(entry.get("outputDigest"))
-    )
+    return list(commands)
 
 
 def make_command(declared: Json, input_schema: Any, output_schema: Any) -> ServiceCommand:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
@@ -14,16 +15,14 @@ from cotal_sync._wire.services.values import (
     TARGET_UNMAPPED,
     Incarnation,
     Invocation,
+    Version1,
     printable,
 )
+from cotal_sync._wire.shapes import fits
 from cotal_sync.errors import BadMessageError, ServiceError, ServiceTimeoutError
 from cotal_sync.types import CallOutcome
 
-#: The broker adds these headers to a stored message that it replays. That is never a live reply.
-STORED_HEADERS = frozenset(("nats-stream", "nats-sequence", "nats-time-stamp"))
-
 _MAX_DEADLINE_MS = 2**31 - 1
-_CODE = re.compile(r"[A-Za-z0-9._-]{1,64}")
 #: How many times a call is sent again after a refusal which proves that it did not run.
 MAX_RESENDS = 16
 
@@ -37,12 +36,27 @@ _MANAGER_READS = frozenset(
 )
 
 
+class Detail(Struct):
+    kind: str
+
+
+class _Error(Struct):
+    code: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9._-]{1,64}\Z")]
+    message: str
+    outcome: CallOutcome = "unknown"
+    details: tuple[Detail, ...] = ()
+
+
 class ServiceReply(NamedTuple):
     """A service's answer. It has an ``error`` or else ``data``."""
 
     responder: Incarnation
     data: Any
     error: Json | None
+
+    @property
+    def code(self) -> str:
+        return str(self.error["code"]) if self.error else ""
 
     @property
     def outcome(self) -> CallOutcome:
@@ -104,40 +118,19 @@ def read_reply(responder: Incarnation | None, body: bytes, request_id: str) -> S
         reply = jsontext.load_object(body)
     except BadMessageError:
         return None
-    if responder is None or reply.get("id") != request_id or not is_version_1(reply):
+    if responder is None or reply.get("id") != request_id or not fits(reply.get("v"), Version1):
         return None
     if reply.get("ok") is True and "error" not in reply:
         return ServiceReply(responder, reply.get("data"), None)
-    if reply.get("ok") is False and "data" not in reply and _is_error(reply.get("error")):
+    if reply.get("ok") is False and "data" not in reply and fits(reply.get("error"), _Error):
         return ServiceReply(responder, None, reply["error"])
     return None
-
-
-def is_version_1(record: Json) -> bool:
-    return jsontext.is_number(record.get("v")) and record["v"] == 1
-
-
-def is_detail(detail: Any) -> bool:
-    return type(detail) is dict and type(detail.get("kind")) is str
-
-
-def _is_error(error: Any) -> bool:
-    if type(error) is not dict or type(error.get("message")) is not str:
-        return False
-    details = error.get("details", [])
-    return (
-        type(error.get("code")) is str
-        and _CODE.fullmatch(error["code"]) is not None
-        and error.get("outcome", "unknown") in get_args(CallOutcome)
-        and type(details) is list
-        and all(map(is_detail, details))
-    )
 
 
 def error_of(reply: ServiceReply, call: Invocation) -> ServiceError:
     """The exception for a reply that has an error."""
     assert reply.error
-    code = reply.error["code"]
+    code = reply.code
     kind = ServiceTimeoutError if code == ServiceTimeoutError.code else ServiceError
     return kind(
         f"{call.endpoint} answered {call.command} with {code}: {printable(reply.error['message'])}",
@@ -151,10 +144,9 @@ def error_of(reply: ServiceReply, call: Invocation) -> ServiceError:
 def judge(reply: ServiceReply, bind: Incarnation) -> Verdict:
     """Classify the reply to a call that was bound to the incarnation ``bind``."""
     did_not_run = reply.outcome == "not-executed"
-    code = reply.error["code"] if reply.error else None
     if did_not_run and (refusal := reply.detail(BIND_REFUSED)):
         coherent = (
-            code in ("failed-precondition", "expired")
+            reply.code in ("failed-precondition", "expired")
             and reply.responder != bind
             and _names_incarnation(refusal.get("boundTo"), bind)
             and _names_incarnation(refusal.get("servedBy"), reply.responder)
@@ -169,7 +161,7 @@ def judge(reply: ServiceReply, bind: Incarnation) -> Verdict:
         return "bind-refused"
     if reply.responder != bind:
         return "other-incarnation"
-    if did_not_run and code == "expired" and reply.detail(TARGET_UNMAPPED):
+    if did_not_run and reply.code == "expired" and reply.detail(TARGET_UNMAPPED):
         return "target-unmapped"
     return "answered"
 

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
-from cotal_sync._wire.services.envelopes import is_detail, is_version_1
+from cotal_sync._wire.services.envelopes import Detail
 from cotal_sync._wire.services.values import (
     TARGET_UNMAPPED,
     AgentInfo,
     Target,
+    Version1,
     check_instance,
     printable,
 )
+from cotal_sync._wire.shapes import fits
 from cotal_sync.errors import BadMessageError, ServiceError
 
 #: The key in an agent's ``card.meta`` that names the manager instance that runs it.
@@ -42,7 +44,7 @@ class GoalEnd(NamedTuple):
 
 
 def capability_for(command: str, target: Target | None) -> str | None:
-    """The capability that brings the right to call a command. Every agent may call the rest."""
+    """The capability that a command needs, or None if every agent may call it."""
     if command == "describe" or (target and target.mode == "self"):
         return None
     if command.startswith("run-"):
@@ -115,7 +117,7 @@ def read_instance(value: object) -> str | None:
         return None
 
 
-def named_sibling(error: ServiceError) -> str | None:
+def host_in_refusal(error: ServiceError) -> str | None:
     """The other manager that, according to a refusal, runs the agent."""
     found = (detail for detail in error.details if detail["kind"] == _SIBLING_DETAIL)
     return read_instance(next(found, {}).get("ownerInstanceId"))
@@ -148,7 +150,7 @@ def read_progress(body: bytes, goal_id: str, instance_id: str) -> GoalEnd | None
     except BadMessageError:
         return None
     ends_goal = event.get("goalId") == goal_id and event.get("phase") == "terminal"
-    return _read_end(event, instance_id) if ends_goal and is_version_1(event) else None
+    return _read_end(event, instance_id) if ends_goal else None
 
 
 def read_goal_result(data: Any, goal_id: str, acceptance: Json | None) -> GoalEnd | None:
@@ -160,19 +162,17 @@ def read_goal_result(data: Any, goal_id: str, acceptance: Json | None) -> GoalEn
     result = data["result"]
     if type(result) is not dict or result.get("goalId") != goal_id:
         raise _bad("record of the spawn", "is about another goal")
-    if not is_version_1(result):
-        raise _bad("record of the spawn", "has an unknown version")
     if acceptance and result.get("fingerprint") != acceptance["fingerprint"]:
         raise _bad("record of the spawn", "has another fingerprint")
     committer = result.get("committer")
     instance_id = committer.get("instanceId") if type(committer) is dict else None
     if end := _read_end(result, read_instance(instance_id)):
         return end
-    raise _bad("record of the spawn")
+    raise _bad("record of the spawn", "has an unknown version or state")
 
 
 def _read_end(record: Json, instance_id: str | None) -> GoalEnd | None:
-    if record.get("state") not in _END_STATES:
+    if record.get("state") not in _END_STATES or not fits(record.get("v"), Version1):
         return None
     data = record.get("data")
     return GoalEnd(record["state"], data if type(data) is dict else {}, instance_id)
@@ -194,12 +194,12 @@ def _failure(end: GoalEnd) -> ServiceError:
     message = f"the spawn ended as {end.state}: {printable(why)}"
     if end.state == "uncertain":
         message += "; the agent may still join, so look for it before you spawn another"
-    details = end.data.get("details")
+    details = end.data["details"] if type(end.data.get("details")) is list else ()
     return ServiceError(
         message,
         code=end.state,
         outcome="unknown" if end.state == "uncertain" else "executed",
-        details=tuple(filter(is_detail, details)) if type(details) is list else (),
+        details=tuple(each for each in details if fits(each, Detail)),
         instance_id=end.instance_id,
     )
 

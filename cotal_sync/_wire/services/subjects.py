@@ -41,7 +41,7 @@ class Caller(NamedTuple):
         return f"{self.space.root}.{'ep.v1' if self.generation else 'ep'}"
 
     @property
-    def triple(self) -> str:
+    def _address(self) -> str:
         return f"{self.owner}.{self.actor}.{self.lifecycle_uid}"
 
     def command_prefix(self, call: Invocation) -> str:
@@ -56,13 +56,13 @@ class Caller(NamedTuple):
     def reply_filter(self, nonce: str) -> str:
         return f"{self.rail}.reply.*.*.*.{self._suffix(nonce)}"
 
-    def sentinel(self, nonce: str) -> str:
-        """Where the broker says that nothing is listening. No service answers there."""
+    def no_responder_subject(self, nonce: str) -> str:
+        """A request's NATS reply subject. Only the broker uses it, to say that nothing listens."""
         return f"{self.rail}.reply._nr._nr._nr.{self._suffix(nonce)}"
 
     def progress_filter(self, goal_id: str) -> str:
-        """The manager's events about one goal. They never carry a generation."""
-        return f"{self.space.root}.epe.{MANAGER}.*.*.goal.{self.triple}.{goal_id}.progress"
+        """The manager's events about one goal. Their subjects never have a generation."""
+        return f"{self.space.root}.epe.{MANAGER}.*.*.goal.{self._address}.{goal_id}.progress"
 
     def responder(self, subject: str, endpoint: str) -> Incarnation | None:
         """Who sent a reply, if it is from that service. The broker enforces the subject."""
@@ -73,7 +73,7 @@ class Caller(NamedTuple):
         return _incarnation_after(f"{self.space.root}.epe.{MANAGER}.", subject)
 
     def _suffix(self, nonce: str) -> str:
-        return ".".join(filter(None, (self.triple, self.generation, nonce)))
+        return ".".join(filter(None, (self._address, self.generation, nonce)))
 
 
 def _token(endpoint: str) -> str:

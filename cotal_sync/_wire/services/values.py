@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 import os
 import re
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from attrs import field, frozen
 from cattrs import BaseConverter
+from msgspec import Meta
 
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.names import quoted
@@ -19,9 +20,12 @@ from cotal_sync.types import TargetMode
 MANAGER = "manager"
 #: The most characters in an endpoint's name, an owner or an actor.
 MAX_TOKEN = 64
-#: The kinds of detail that mark a refusal as one that came before the command ran.
+#: The kinds of an error's detail which show that the service refused before it ran the command.
 BIND_REFUSED = "ai.cotal.ep.bind-refused"
 TARGET_UNMAPPED = "ai.cotal.ep.target-unmapped"
+
+#: The version of a record, which must be 1. To JavaScript, 1.0 is the same number.
+Version1 = Annotated[float, Meta(ge=1, le=1)]
 
 _LABEL = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
 _MAX_TEXT = 2000
@@ -59,7 +63,7 @@ def mint_id() -> str:
 
 
 def write_args(args: object, converter: BaseConverter | None) -> str | None:
-    """The JSON text of a call's arguments, which later changes to them cannot reach."""
+    """The JSON text of a call's arguments, so that the caller may change them afterwards."""
     if args is None:
         return None
     written = write_data(args, "args", 1, converter)
@@ -156,7 +160,7 @@ class Invocation(NamedTuple):
     target: Target | None = None
     #: The one instance that may answer.
     instance: str | None = None
-    #: The instance that runs the target, if known. Its refusal is final.
+    #: The instance that runs the target, if known. If it refuses, no other instance is tried.
     host: str | None = None
     #: The request's id. A spawn chooses it in advance, because it is also the goal's id.
     request_id: str | None = None
