@@ -31,8 +31,8 @@ class BucketWatches:
         self._has_entries = False
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic clock.
         self.begun = 0.0, 0.0
-        #: The newest revision that any watch has delivered of each key, oldest first.
-        self._revisions: dict[str, int] = {}
+        #: The newest entry that any watch has delivered of each key: its revision and its time.
+        self._newest: dict[str, tuple[int, float]] = {}
         self._failure: CotalError | None = None
         self._live: set[BucketWatch] = set()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -73,9 +73,8 @@ class BucketWatches:
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000
-        newest = max(self._revisions.values(), default=0)
-        if info["created"] != self.created or info["state"]["last_seq"] < newest:
-            self._revisions.clear()
+        if info["created"] != self.created:
+            self._newest.clear()
         watch = await self._start(conn)
         if self.current:
             self._retire(conn, self.current)
@@ -103,14 +102,18 @@ class BucketWatches:
     def _deliver(self, entry: Entry) -> None:
         # The old watch is delivering again, so a failure to replace it no longer matters.
         self._failure = None
-        self._revisions[entry.key] = max(entry.revision, self._revisions.pop(entry.key, 0))
-        if len(self._revisions) > _MAX_KEYS:
-            self._revisions = dict(list(self._revisions.items())[_MAX_KEYS // 4 :])
+        if not self.is_superseded(entry):
+            self._newest.pop(entry.key, None)
+            self._newest[entry.key] = entry.revision, entry.stored
+            if len(self._newest) > _MAX_KEYS:
+                self._newest = dict(list(self._newest.items())[_MAX_KEYS // 4 :])
         self._on_entry(entry)
 
     def is_superseded(self, entry: Entry) -> bool:
         """Whether a newer entry of its key came first. A new watch may be on a lagging replica."""
-        return entry.revision < self._revisions[entry.key]
+        revision, stored = self._newest.get(entry.key, (0, 0.0))
+        # Revisions start again in a bucket that has been wiped, but times do not.
+        return entry.revision < revision and entry.stored <= stored
 
     def _check_in_use(self, conn: Connection) -> None:
         if conn is self._retired or conn is not self._conn:

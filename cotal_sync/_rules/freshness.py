@@ -8,6 +8,10 @@ For example, the TTL is 6 s, and a peer's last heartbeat arrives at 10 s. If oth
 keep arriving until 17 s, that peer is offline. If nothing at all arrives until 30 s, the view is
 stale from 16 s, and the peer has until 36 s to be heard again.
 
+A peer can also be missing altogether, since its row expires while the bucket cannot be written. So
+``listened`` counts the time for which the bucket has been seen to work, with no break. A running
+peer writes at least once in a TTL of such time.
+
 Times are monotonic ms, also in the views, until the roster cache converts them.
 """
 
@@ -42,41 +46,38 @@ UNPOPULATED = PresenceView("unpopulated")
 # A lag that persists may really be the broker's clock, which can drift or be set. So the estimated
 # offset between the clocks may grow by this fraction of the time that passes.
 _DRIFT = 0.01
+# An empty bucket is checked at most twice a second, so a shorter silence is never a break.
+_SHORTEST_BREAK = 750
 
 
 class Freshness:
     """The record of when presence was last heard, from which the view is judged."""
 
-    def __init__(self, ttl: float) -> None:
+    def __init__(self, ttl: float, heartbeat: float) -> None:
         self._ttl = ttl
-        self.populated = False
-        #: Whether the bucket was found empty, in which case silence does not make the view stale.
-        self.holding = False
-        self._connected_at = 0.0
-        self._last_heard = 0.0
-        self._lag = 0.0
-        #: The least difference seen between our clock on receipt and the broker's on storing.
-        self._offset = math.inf
+        #: A longer silence than this is a *break*: the broker or our link may have stalled.
+        self._usual_silence = max(ttl / 2, heartbeat * 1.25, _SHORTEST_BREAK)
         self._lost_at: float | None = None
+        #: Nobody goes offline before this time, since peers may still be returning from a break.
         self._grace_until = 0.0
-        self._rebind_began = -math.inf
-        self._last_contact = -math.inf
-        #: Since when entries have been arriving with no gap longer than a TTL.
-        self.unbroken_since = math.inf
+        self.connected(0.0)
 
     def connected(self, now: float) -> None:
         if self._lost_at is not None:
             # Peers may have lost the same broker, and need time to come back.
             self._grace_until = now + self._ttl
+        self._lost_at = None
         self.populated = False
-        self.holding = False
+        #: Whether the bucket was found empty, in which case silence does not make the view stale.
+        self.is_empty = False
         self._connected_at = now
         self._rebind_began = now
-        self._last_contact = -math.inf
-        self.unbroken_since = now
-        self._lost_at = None
         self._last_heard = 0.0
+        self._last_contact = -math.inf
+        #: For how long the bucket had been seen to work with no break, at the last contact.
+        self.listened = 0.0
         self._lag = 0.0
+        #: The least difference seen between our clock on receipt and the broker's on storing.
         self._offset = math.inf
 
     def disconnected(self, now: float) -> None:
@@ -87,30 +88,33 @@ class Freshness:
         """Note what the broker's clock read, so that even the first entry's lag can be told."""
         self._offset = min(self._offset, now - broker_time)
 
+    def note_contact(self, now: float) -> None:
+        """Record a sign that the bucket works: an entry, or an answer from the bucket's leader."""
+        silence = now - self._last_contact
+        self.listened = self.listened + silence if silence <= self._usual_silence else 0.0
+        self._last_contact = now
+
     def heard(self, now: float, stored: float | None = None) -> float:
         """Record an entry's arrival, and return ``now`` less the link's lag.
 
         ``stored`` is when the broker stored the entry, by its own clock. A read passes None.
         """
         silence = now - (self._last_heard or self._connected_at)
-        if silence > self._ttl / 2:
-            # The broker itself may have stalled, so give every peer time to be heard again.
-            grace = self._ttl if silence > self._ttl else self._ttl / 4
-            self._grace_until = max(self._grace_until, now + grace)
-        if now - self._last_contact > self._ttl:
-            self.unbroken_since = now
-        self._last_contact = now
+        if silence > min(self._usual_silence, self._ttl):
+            # Heartbeats may have been lost in the break, so give every peer time to send the next.
+            self._grace_until = max(self._grace_until, now + min(silence, self._ttl))
+        self.note_contact(now)
         self._last_heard = now
         self._lag = 0.0
-        self.holding = False
+        self.is_empty = False
         if stored:
             self._offset = min(now - stored, self._offset + abs(silence) * _DRIFT)
             self._lag = now - stored - self._offset
         return now - self._lag
 
-    def hold_empty(self) -> None:
+    def found_empty(self) -> None:
         self.populated = True
-        self.holding = True
+        self.is_empty = True
         self._last_heard = 0.0
 
     def view(self, now: float) -> PresenceView:
@@ -118,19 +122,19 @@ class Freshness:
             return UNPOPULATED
         if self._lost_at is not None:
             return PresenceView("stale", self._lost_at)
-        if self.holding or now < self._last_heard + self._ttl:
+        if self.is_empty or now < self._last_heard + self._ttl:
             return CURRENT
         return PresenceView(
             "stale", self._last_heard + self._ttl if self._last_heard else self._connected_at
         )
 
-    def doubtful_view(self, now: float) -> PresenceView:
+    def view_after_failed_read(self, now: float) -> PresenceView:
         return PresenceView("stale", self._last_heard or now) if self.populated else UNPOPULATED
 
     def silence(self, now: float) -> float:
         """How long a watch has been silent, if that is over a TTL; else 0."""
         silent = now - (self._last_heard or self._rebind_began)
-        return silent if silent > self._ttl and not self.holding else 0.0
+        return silent if silent > self._ttl and not self.is_empty else 0.0
 
     def claim_rebind(self, now: float) -> bool:
         """Whether a rebind may begin now, which is at most once in a TTL."""
@@ -139,13 +143,10 @@ class Freshness:
         self._rebind_began = now
         return True
 
-    def postpone_rebind(self, now: float) -> None:
-        self._rebind_began = now
-
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
         # Our link may stall during a grace period, so only a later entry's arrival ends the period.
         reached = min(now, self._last_heard - self._lag)
-        if self.holding or reached < self._grace_until or not self.view(now).fresh:
+        if self.is_empty or reached < self._grace_until or not self.view(now).fresh:
             return None
         return reached

@@ -176,6 +176,21 @@ def test_a_miss_is_final_once_peers_have_had_their_time(mesh, watching):
     assert time.monotonic() - began >= 1
 
 
+@in_both_modes
+def test_time_in_which_the_bucket_gave_no_answer_makes_no_miss_final(mesh, proxy, wire, watching):
+    make_bucket(wire)
+    me = mesh.endpoint("me", servers=proxy.url, watch_presence=watching, presence_ttl=1)
+    listen(me, "warning")
+    me.roster()
+    proxy.stall()
+    sending = me.futures.unicast("ghost", "hello", timeout=PATIENCE)
+    time.sleep(1.1)
+    resumed = time.monotonic()
+    proxy.resume()
+    assert isinstance(sending.exception(), UnknownPeerError)
+    assert time.monotonic() - resumed >= 0.9
+
+
 def test_a_deadline_that_comes_before_then_calls_nobody_unknown(mesh):
     me = mesh.connect("me", presence_ttl=60)
     me.roster()
@@ -231,7 +246,7 @@ def test_a_stale_view_never_calls_a_peer_unknown(mesh, wire):
         to(me, "ghost", timeout=0.3)
     put_row(wire, "local.ann")
     with pytest.raises(UnknownPeerError):
-        to(me, "ghost", timeout=2)
+        to(me, "ghost")
 
 
 def test_an_unpopulated_view_never_calls_a_peer_unknown(mesh, proxy, wire):
@@ -329,15 +344,14 @@ def hold_the_check_for_a_wipe(proxy, wire):
     return HeldReplies(proxy, wire, f"$JS.API.STREAM.INFO.{STREAM}", skip=1)
 
 
-@pytest.mark.mesh(presence_ttl=1.2)
+@pytest.mark.usefixtures("quick_misses")
 def test_nobody_is_called_unknown_before_the_bucket_has_been_checked_for_a_wipe(mesh, proxy, wire):
     me = mesh.connect("me", servers=proxy.url)
-    mesh.connect("other")
-    time.sleep(0.6)  # It has now listened for long enough.
-    held = hold_the_check_for_a_wipe(proxy, wire)
+    with pytest.raises(UnknownPeerError):
+        to(me, "nobody")
+    hold_the_check_for_a_wipe(proxy, wire)
     with pytest.raises(SendTimeoutError):
-        me.unicast("nobody", "hi", timeout=0.2)
-    assert held.replies.wait()
+        to(me, "nobody", timeout=0.3)
 
 
 @pytest.mark.usefixtures("quick_misses")

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from cotal_sync.testing._broker import HOST, free_port
 from tests.support import Seen, echo, eventually, listen
 from tests.support.cluster import ELECTION, Cluster
+from tests.support.proxy import Proxy
 from tests.support.tls import Certificates
 
 pytestmark = pytest.mark.timeout(400)
@@ -202,6 +203,24 @@ def test_rows_that_expire_in_an_election_take_no_running_peer_offline():
         peer.set_activity("back")
         eventually(lambda: any(change.presence.activity == "back" for change in changes), ELECTION)
         assert "offline" not in [change.type for change in changes]
+
+
+def test_a_watch_that_begins_in_an_election_calls_no_running_peer_unknown(cleanup):
+    cluster = cleanup.enter_context(Cluster(presence_ttl=3))
+    leader = cluster.leader("KV_cotal_presence")
+    other = next(node for node in cluster.nodes if node is not leader)
+    proxy = cleanup.enter_context(contextlib.closing(Proxy(other.port)))
+    worker = cluster.connect("worker", servers=proxy.url, timeout=ELECTION)
+    sender = cluster.endpoint("sender", servers=other.url, timeout=ELECTION)
+    sender.unicast(worker.id, "by id, which needs no watch")
+    # The worker's row expires in the election, and the sender sees the bucket before it is back.
+    proxy.to_broker = lambda frame: not frame.subject.startswith("$KV.")
+    leader.kill()
+    sending = sender.futures.unicast("worker", "by name")
+    eventually(lambda: sender.presence_view().fresh, ELECTION)
+    wait([sending], timeout=0.6)
+    proxy.to_broker = lambda frame: True
+    assert sending.result().message.to == worker.id
 
 
 def test_members_start_just_after_a_node_has_died(cluster):

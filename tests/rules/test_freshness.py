@@ -12,7 +12,7 @@ TTL, BEAT, T0 = 6000, 2000, 1_000_000
 
 
 def connected(now=T0):
-    freshness = Freshness(TTL)
+    freshness = Freshness(TTL, BEAT)
     freshness.connected(now)
     return freshness
 
@@ -62,7 +62,7 @@ def test_peers_are_judged_as_of_the_last_delivery(following):
 
 def test_an_empty_bucket_stays_current_until_something_is_heard():
     freshness = connected()
-    freshness.hold_empty()
+    freshness.found_empty()
     late = T0 + 100 * TTL
     assert freshness.view(late).fresh
     assert (freshness.silence(late), freshness.heard_until(late)) == (0, None)
@@ -76,7 +76,7 @@ def test_peers_get_a_whole_ttl_to_come_back_after_an_outage(following):
     following.connected(back)
     following.populated = True
     following.heard(back)
-    following.heard(back + TTL // 2 + 1)
+    following.heard(back + TTL // 2)
     following.heard(back + TTL - 1)
     assert following.heard_until(back + TTL - 1) is None
     following.heard(back + TTL)
@@ -100,6 +100,35 @@ def test_that_ttl_starts_at_the_first_delivery_when_the_bucket_returns_late():
         assert freshness.heard_until(now) is None
     freshness.heard(late + TTL)
     assert freshness.heard_until(late + TTL) == late + TTL
+
+
+def test_after_a_short_break_peers_get_more_than_a_heartbeat_to_be_heard(following):
+    back = T0 + TTL // 2 + 1
+    for now in (back, back + BEAT):
+        following.heard(now)
+        assert following.heard_until(now) is None
+    following.heard(back + 2 * BEAT)
+    assert following.heard_until(back + 2 * BEAT) == back + 2 * BEAT
+
+
+def test_a_heartbeat_slower_than_half_a_ttl_is_no_break():
+    freshness, beat = Freshness(TTL, 4000), 4000
+    freshness.connected(T0)
+    freshness.populated = True
+    for now in range(T0, T0 + 3 * beat, beat):
+        freshness.heard(now)
+        assert (freshness.heard_until(now), freshness.listened) == (now, now - T0)
+
+
+def test_only_time_between_close_contacts_counts_as_listening():
+    freshness, late = connected(), T0 + 2 * TTL
+    freshness.found_empty()
+    freshness.note_contact(late)
+    assert freshness.listened == 0
+    freshness.heard(late + BEAT)
+    assert freshness.listened == BEAT
+    freshness.note_contact(late + BEAT + TTL // 2 + 1)
+    assert freshness.listened == 0
 
 
 def test_silence_is_reported_once_it_is_over_a_ttl(following):

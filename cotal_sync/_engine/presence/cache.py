@@ -41,7 +41,7 @@ class RosterCache:
         self._ctx = ctx
         ttl = ctx.settings.presence_ttl * 1000
         self.roster = RosterState(ttl)
-        self.freshness = Freshness(ttl)
+        self.freshness = Freshness(ttl, ctx.settings.heartbeat_interval * 1000)
         self.watching = ctx.features.watch_presence and not ctx.settings.read_once
         #: Fires when a row or the view changes, but not for a plain heartbeat.
         self.changed = Condition()
@@ -63,7 +63,7 @@ class RosterCache:
 
     def last_known(self) -> Listing:
         """The roster after a read has failed, which is not to be taken for a current one."""
-        view = _in_epoch_time(self.freshness.doubtful_view(steady_ms()))
+        view = _in_epoch_time(self.freshness.view_after_failed_read(steady_ms()))
         return list(self.roster.rows.values()), view
 
     @property

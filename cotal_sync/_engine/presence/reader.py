@@ -113,6 +113,6 @@ class PresenceReader:
         freshness.populated = True
         freshness.heard(now)
         if not rows:
-            freshness.hold_empty()
+            freshness.found_empty()
         if self._ctx.features.watch_presence:
             self._cache.announce_view(now)

@@ -1,8 +1,12 @@
 """Looks display names up in the roster, and decides when a miss is final.
 
-A running peer can be missing from the roster: rows expire while a broker is paused, and a restart
-loses them all. So a name is called unknown only when the roster is current, the bucket has not just
-been wiped, and this endpoint has listened for long enough to hear every running peer.
+A *miss* is a name that is not in the roster. A running peer can be missing: rows expire while a
+broker is paused or a cluster elects a leader, and a restart loses them all. So a name is called
+unknown only once the bucket has been seen to work for long enough to hear every running peer.
+
+For example, the TTL is 6 s, and a cluster has no leader for the bucket from 0 s to 8 s. A sender
+that begins to watch at 1 s gets its first answer at 8 s, and finds no rows. Its send waits until
+the peer's next heartbeat, and would raise ``UnknownPeerError`` only at 14 s.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.presence.cache import RosterCache, steady_ms
+from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.reader import PresenceReader
 from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._nats import jetstream, subjects
@@ -54,10 +58,6 @@ class NameResolver:
         self._own_id = ctx.identity.id
         self._ttl = ctx.settings.presence_ttl
         self._return_time = min(self._ttl, _RETURN_TIME)
-        #: Whether the latest look found a bucket that had just been wiped.
-        self._is_wiped = False
-        #: When a miss was last checked against the bucket, and the bucket for a wipe.
-        self._judged_at = -math.inf
 
     def _is_following(self) -> bool:
         return self._cache.following and bool(self._ctx.connections.conn)
@@ -104,11 +104,6 @@ class NameResolver:
     def overdue(self, name: str, mentions: Iterable[str]) -> CotalError:
         """The error for a send whose deadline came while it was waiting in ``look_up``."""
         missing = self._missing(name, mentions)
-        populated = self._cache.freshness.populated
-        # A roster looks fresh for a while after its watch is lost, so require a recent check.
-        is_current = monotonic() - self._judged_at < 2 * _LOOK_AGAIN
-        if missing and populated and is_current and self._is_trusted() and self._has_listened():
-            return self._unknown_peer(missing)
         rows = self._roster.candidates(name, self._own_id) if name else []
         if missing:
             why = (
@@ -123,9 +118,6 @@ class NameResolver:
         else:
             why = "it was still waiting for a look-up in the roster"
         return SendTimeoutError(f"the send timed out: {why}")
-
-    def _is_trusted(self) -> bool:
-        return self._cache.view().fresh and not self._is_wiped
 
     async def look_up(self, name: str, mentions: tuple[str, ...]) -> str:
         """Check the mentions, and give the id for the name, if there is one.
@@ -143,14 +135,15 @@ class NameResolver:
             self._watch.need()
             conn = await self._ctx.connections.connection()
             try:
-                # Check this before the refresh, which must include all that the wait was for.
+                # Check this before the refresh, so that the roster then has every row that was
+                # written while we listened.
                 had_listened = self._has_listened()
                 read_error = await self._refresh(conn, all_live)
                 if missing := self._missing(name, mentions):
                     if read_error:
                         raise copy.copy(read_error)
-                    is_final = await self._is_miss_final(conn)
-                    if is_final and had_listened and missing == self._missing(name, mentions):
+                    is_final = had_listened and await self._is_miss_final(conn)
+                    if is_final and missing == self._missing(name, mentions):
                         raise self._unknown_peer(missing)
                 elif not name:
                     return ""
@@ -209,28 +202,22 @@ class NameResolver:
         subject = subjects.consumer_info(self._ctx.space.stream("DM"), durable)
         return await jetstream.find(conn, subject) is not None
 
+    def _has_listened(self) -> bool:
+        return self._cache.freshness.listened >= self._return_time * 1000
+
     async def _is_miss_final(self, conn: Connection) -> bool:
         """Whether every running peer has had the time to put its row in the bucket."""
-        space = self._ctx.space
-        bucket = await jetstream.find(conn, subjects.stream_info(space.bucket_stream("presence")))
-        age = math.inf
-        if bucket:
+        stream = self._ctx.space.bucket_stream("presence")
+        if bucket := await jetstream.find(conn, subjects.stream_info(stream)):
             age = jetstream.read_time(bucket["ts"]) - jetstream.read_time(bucket["created"])
-        young = age < _TTLS_AFTER_WIPE * self._ttl
-        self._is_wiped = bool(bucket and young and await self._is_replacement(conn, bucket))
-        self._judged_at = monotonic()
-        return self._is_trusted() and age >= self._return_time and self._has_listened()
+            if age < self._return_time or jetstream.leader_age(bucket) < self._ttl:
+                return False
+            if age < _TTLS_AFTER_WIPE * self._ttl and await self._was_wiped(conn, bucket):
+                return False
+        return self._cache.view().fresh and self._has_listened()
 
-    def _has_listened(self) -> bool:
-        """Whether the watch has run for long enough to have seen every running peer."""
-        listened = (steady_ms() - self._cache.freshness.unbroken_since) / 1000
-        # If other peers' heartbeats arrive, the broker works, so one heartbeat interval is enough.
-        return listened >= self._return_time / (2.5 if self._others_are_live() else 1)
-
-    def _others_are_live(self) -> bool:
-        return any(is_live(row) and key != self._own_id for key, row in self._roster.rows.items())
-
-    async def _is_replacement(self, conn: Connection, bucket: Json) -> bool:
+    async def _was_wiped(self, conn: Connection, bucket: Json) -> bool:
+        """Whether a bucket has replaced an earlier one, and was not made along with its space."""
         if self._cache.first_bucket not in (None, bucket["created"]):
             return True
         chat = await jetstream.find(conn, subjects.stream_info(self._ctx.space.stream("CHAT")))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import math
-from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
@@ -43,8 +43,6 @@ class PresenceWatch:
         self._starting: asyncio.Task[None] | None = None
         self._sweeps: Timer | None = None
         self._repair: asyncio.Task[None] | None = None
-        #: Whether the empty bucket had a leader at the last check, so that peers could write.
-        self._was_reachable = False
 
     @property
     def failure(self) -> CotalError | None:
@@ -103,10 +101,10 @@ class PresenceWatch:
     async def catch_up(self, conn: Connection) -> None:
         """Return once the roster holds everything that the bucket held at the call."""
         watch = await self._watches.catch_up(conn)
-        if self._watches.is_empty(watch) and not (
-            self._freshness.populated or self._writer.registered
-        ):
-            self._hold_empty()
+        freshness = self._freshness
+        freshness.note_contact(steady_ms())
+        if self._watches.is_empty(watch) and not (freshness.populated or self._writer.registered):
+            freshness.found_empty()
         self._check_snapshot(watch)
 
     def _has_listener(self) -> bool:
@@ -125,7 +123,7 @@ class PresenceWatch:
         self._sweeps = conn.scope.every(interval, lambda: self._sweep(conn))
         watch = await self._watches.replace(conn)
         if self._watches.is_empty(watch) and not registering:
-            self._hold_empty()
+            self._freshness.found_empty()
         self._check_snapshot(watch)
 
     def _disconnected(self) -> None:
@@ -175,12 +173,12 @@ class PresenceWatch:
         self._cache.announce_view(now)
         if (heard_until := freshness.heard_until(now)) is not None:
             self._cache.announce(self._cache.roster.age_out(heard_until))
-        silence = freshness.silence(now)
-        repairing = self._repair is not None and not self._repair.done()
-        may_repair = conn is self._ctx.connections.conn and not repairing
-        if (silence or freshness.holding) and may_repair and freshness.claim_rebind(now):
-            repair = self._rebind(conn, silence) if silence else self._check_hold(conn)
-            self._repair = conn.scope.spawn(repair)
+        if conn is not self._ctx.connections.conn or (self._repair and not self._repair.done()):
+            return
+        if freshness.is_empty:
+            self._repair = conn.scope.spawn(self._check_empty_bucket(conn))
+        elif (silence := freshness.silence(now)) and freshness.claim_rebind(now):
+            self._repair = conn.scope.spawn(self._rebind(conn, silence))
 
     async def _rebind(self, conn: Connection, silence: float) -> None:
         # If there is no watch, the bucket was missing when we connected. It is then empty only
@@ -188,8 +186,8 @@ class PresenceWatch:
         was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
         if self._watches.is_empty(watch) and not self._writer.rewrite():
-            self._hold_empty()
-            # A cluster's rows also expire in an election, so there the next look decides.
+            self._freshness.found_empty()
+            # A cluster's rows also expire in an election, so there _check_empty_bucket decides.
             if was_watching and not jetstream.is_clustered(conn):
                 self._take_all_offline()
         self._check_snapshot(watch)
@@ -199,30 +197,14 @@ class PresenceWatch:
             silence=silence / 1000,
         )
 
-    def _hold_empty(self) -> None:
-        """The bucket is empty. Look again once every running peer has had a TTL to write."""
-        self._freshness.hold_empty()
-        self._freshness.postpone_rebind(steady_ms())
-        self._was_reachable = True
-
-    async def _check_hold(self, conn: Connection) -> None:
-        # An empty bucket and a lost consumer are both silent, so ask the stream which this is.
-        began = monotonic()
-        bucket = self._watches.created
-        try:
-            await self._watches.catch_up(conn)
-        except CotalError:
-            self._was_reachable = False
-            return
-        if not self._freshness.holding:
-            return
-        # A late answer, an election or a new bucket means that peers may have failed to write.
-        is_prompt = monotonic() - began < self._ctx.settings.presence_ttl / 2
-        is_reachable = is_prompt and bucket == self._watches.created
-        if self._was_reachable and is_reachable:
-            self._take_all_offline()
-        else:
-            self._hold_empty()
+    async def _check_empty_bucket(self, conn: Connection) -> None:
+        """Take every peer offline once the bucket has worked for a TTL, and has stayed empty."""
+        # A lost consumer is as silent as an empty bucket, so ask the stream which this is.
+        with contextlib.suppress(CotalError):
+            await self.catch_up(conn)
+            ttl = self._ctx.settings.presence_ttl * 1000
+            if self._freshness.is_empty and self._freshness.listened >= ttl:
+                self._take_all_offline()
 
     def _take_all_offline(self) -> None:
         self._cache.announce(self._cache.roster.age_out(math.inf))
