@@ -93,8 +93,10 @@ def cells_of(column: Any) -> list[Any]:
         pandas = sys.modules["pandas"]
         if isinstance(column, pandas.MultiIndex):
             return list(column)
-        missing = pandas.isna(column).tolist()
-        cells = [None if gap else cell for cell, gap in zip(column, missing, strict=True)]
+        cells = list(column.tolist())
+        numpy = sys.modules["numpy"]
+        for position in numpy.flatnonzero(numpy.asarray(pandas.isna(column))):
+            cells[position] = None
     return cells
 
 
@@ -105,17 +107,14 @@ def _nanoseconds_error(dtype: object) -> ValueError:
 
 
 def _has_row_numbers(table: Any) -> bool:
-    """Whether the index of a pandas frame or Series only numbers its rows.
+    """Whether the index of a pandas frame or Series is just 0, 1, 2..., which the order implies.
 
-    A filter or a sort leaves row numbers as an unnamed index of int64, with gaps and in any order.
-    Keys can be told from those by a name, by another dtype (``index.year`` is int32), or by the
-    name that ``value_counts()`` gives its Series.
+    Any other integers are labels. A filter leaves row numbers with gaps, but nothing tells those
+    from the keys of a ``groupby``, which must not be lost.
     """
     index = table.index
-    if index.names != [None] or index.dtype.kind not in "iu":
-        return False
-    is_tally = table.ndim == 1 and str(table.name) in ("count", "proportion")
-    return (index.dtype == "int64" and not is_tally) or list(index) == list(range(len(index)))
+    is_unnamed_integers = index.names == [None] and index.dtype.kind in "iu"
+    return is_unnamed_integers and list(index) == list(range(len(index)))
 
 
 def labelled_rows(frame: Any) -> list[Any]:
