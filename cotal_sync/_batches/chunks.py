@@ -27,7 +27,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 import msgspec
 
 from cotal_sync._arguments import check_function
-from cotal_sync._batches import frames
+from cotal_sync._batches import frames, ipc
 from cotal_sync._batches.items import DEPTH
 from cotal_sync._runtime.executor import reject_deferred
 from cotal_sync._session import invoking
@@ -84,12 +84,12 @@ def make_part(kind: str, fields: Json, values: Any) -> Json:
     """A part with some fields, and a list of JSON or an Arrow table."""
     if isinstance(values, list):
         return {"kind": kind, **fields, "values": values}
-    return {"kind": kind, **fields, "arrow": frames.write_arrow(values)}
+    return {"kind": kind, **fields, "arrow": ipc.write_table(values)}
 
 
 def values_in(part: Chunk | Answers) -> Any:
     """A part's list of JSON, or its Arrow table."""
-    return part.values if part.arrow is None else frames.read_arrow(part.arrow)
+    return part.values if part.arrow is None else ipc.read_table(part.arrow)
 
 
 def read_answers(reply: Delivery, most: int) -> tuple[Answers, Any]:
@@ -258,7 +258,7 @@ class FrameHandler(ItemHandler):
             frame = frames.from_arrow(items, self._library or library)
         result = self.func(frame)
         try:
-            return frames.result_to_arrow(result, len(items))
+            return frames.result_to_arrow(result, items)
         except (TypeError, ValueError) as error:
             raise UnsendableAnswer(str(error)) from error
 

@@ -1,4 +1,4 @@
-"""Frames of pandas, polars and pyarrow: as Arrow bytes, and built from columns.
+"""Frames of pandas, polars and pyarrow: to and from Arrow tables and Python values.
 
 None of those libraries is a dependency, so each is imported by name where it is needed.
 """
@@ -9,9 +9,9 @@ import contextlib
 import importlib.util
 import json
 import re
-import struct
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import cache
 from types import NoneType
 from typing import Any
 
@@ -27,11 +27,10 @@ ANSWER = "answer"
 ITEM = "item"
 #: In an Arrow table's metadata, this says that the table stands for a single column.
 _IS_COLUMN = b"cotal-sync.column"
-#: The most values in a column of a peer's table. A megabyte of booleans is half as many.
-_LONGEST_COLUMN = 2**24
 _PLAIN_NUMBERS = re.compile(r"(u?int|float)\d+|bool")
 
 
+@cache
 def load(module: str) -> Any:
     """Import one of the optional libraries."""
     try:
@@ -118,6 +117,8 @@ def to_arrow(frame: Any, name: str) -> Any:
             if not frame.shape[1]:  # Arrow would not keep the number of its rows.
                 raise TypeError("it has no columns")
         elif library == "pandas":
+            if _PLAIN_NUMBERS.fullmatch(str(frame.dtype)):  # Arrow's own type says it all.
+                return arrow.table({name: arrow.array(frame.to_numpy(), from_pandas=True)})
             frame = load("pandas").Series(frame).to_frame(name)
         elif library == "polars":
             frame = frame.to_frame(name)
@@ -166,32 +167,67 @@ def from_arrow(table: Any, library: str) -> Any:
     return frame
 
 
-def result_to_arrow(result: Any, length: int) -> Any:
-    """What an ``on_frame`` function returned for ``length`` rows, as an Arrow table."""
+def result_to_arrow(result: Any, rows: Any) -> Any:
+    """What an ``on_frame`` function returned for some rows, as an Arrow table.
+
+    ``rows`` is the Arrow table or the list of JSON from which the function's frame was made.
+    """
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__len__"):
         raise TypeError(f"the function must return a frame or a column, not {type_name(result)}")
-    if len(result) != length:
-        raise ValueError(f"the function returned {len(result)} rows for {length}")
-    if library_of(result) == "pandas" and _may_be_reordered(getattr(result, "index", None)):
-        raise ValueError("the function must keep the order of the rows")
+    if len(result) != len(rows):
+        raise ValueError(f"the function returned {len(result)} rows for {len(rows)}")
     table = to_arrow(result, ANSWER)
+    if len(rows) > 1 and _may_be_reordered(result, table, rows):
+        # The worker then tries each half of the rows, down to single rows, which have no order.
+        raise ValueError("the function must keep the order of the rows")
     if is_frame(type(result)):
         return table
     return table.replace_schema_metadata((table.schema.metadata or {}) | {_IS_COLUMN: b""})
 
 
-def _may_be_reordered(index: Any) -> bool:
-    """Whether a level of a pandas index holds the row numbers in another order.
+def _may_be_reordered(result: Any, table: Any, rows: Any) -> bool:
+    """Whether a result has the row numbers, or one of the input's columns, in another order.
 
-    Either the function has sorted its rows, or these are keys that only look like row numbers.
-    Nothing tells which, so the result is refused. The worker then tries each half of the rows, and
-    in the end single rows, which have no order to lose.
+    Either the function has sorted its rows, or its values only look like that. Nothing tells which.
     """
-    levels = () if index is None else map(index.get_level_values, range(index.nlevels))
+    levels = _index_levels(result)
+    for level in levels:
+        if not level.is_monotonic_increasing and set(level) == set(range(len(level))):
+            return True
+    names = table.column_names if is_frame(type(result)) else [getattr(result, "name", None)]
+    returned = [*zip(names, table.columns, strict=True), *((each.name, each) for each in levels)]
+    if isinstance(rows, list):
+        given = _columns_in(rows, ITEM)
+    else:
+        given = {name: rows[name] for name in {str(n) for n, _ in returned} & {*rows.column_names}}
     return any(
-        not level.is_monotonic_increasing and set(level) == set(range(len(level)))
-        for level in levels
+        _is_shuffled(given[str(name)], column) for name, column in returned if str(name) in given
     )
+
+
+def _index_levels(result: Any) -> list[Any]:
+    index = getattr(result, "index", None) if library_of(result) == "pandas" else None
+    return [] if index is None else [index.get_level_values(n) for n in range(index.nlevels)]
+
+
+def _is_shuffled(*columns: Any) -> bool:
+    """Whether two columns have the same values in different orders."""
+    arrow = load("pyarrow")
+    try:
+        given, returned = arrow.table(list(columns), names=["given", "returned"]).columns
+        returned = returned.cast(given.type)
+    except (arrow.ArrowException, OverflowError):  # Then their values cannot be the same.
+        return False
+    if given.equals(returned):
+        return False
+    both = arrow.concat_arrays(given.chunks + returned.chunks)
+    # Each distinct value gets a number, since Arrow sorts no nested values and finds no NaN equal.
+    try:
+        numbers = both.dictionary_encode().indices
+    except arrow.ArrowNotImplementedError:
+        numbers = arrow.array(map(repr, both.to_pylist())).dictionary_encode().indices
+    before, after = numbers[: len(given)], numbers[len(given) :]
+    return not before.equals(after) and bool(before.sort().equals(after.sort()))
 
 
 def answers_in(table: Any) -> Any:
@@ -224,64 +260,6 @@ def take(table: Any, positions: Sequence[int]) -> Any:
     return table.take(positions)
 
 
-def write_arrow(table: Any) -> str:
-    """An Arrow table as text: its IPC stream, in base64."""
-    arrow = load("pyarrow")
-    sink = arrow.BufferOutputStream()
-    with arrow.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return str(load("pybase64").b64encode_as_string(sink.getvalue()))
-
-
-def read_arrow(text: str) -> Any:
-    """The table that ``write_arrow`` wrote. The bytes are a peer's, so they are validated."""
-    data = load("pybase64").b64decode(text, validate=True)
-    try:
-        _check_decoded_size(data)
-    except (struct.error, EOFError) as error:
-        raise ValueError(f"the Arrow stream is malformed: {error}") from None
-    table = load("pyarrow").ipc.open_stream(data).read_all()
-    table.validate(full=True)
-    return table
-
-
-def _check_decoded_size(stream: bytes) -> None:
-    """Refuse an Arrow stream whose few bytes would decode to a huge table.
-
-    That takes compression, or columns such as nulls, whose values need no bytes. pyarrow shows
-    neither before it has decoded them, so this reads the headers, as Arrow's Message.fbs has them.
-    """
-    ipc = load("pyarrow").ipc
-    values = 0
-    for message in ipc.MessageReader.open_stream(stream):
-        if message.type not in ("record batch", "dictionary"):
-            continue
-        header = message.metadata.to_pybytes()
-        batch = _follow_field(header, struct.unpack_from("<I", header)[0], 2)  # Message.header
-        if message.type == "dictionary":
-            batch = _follow_field(header, batch, 1)  # DictionaryBatch.data
-        # Before V5, compression was declared elsewhere than in RecordBatch.compression.
-        if message.metadata_version != ipc.MetadataVersion.V5 or _follow_field(header, batch, 3):
-            raise ValueError("the Arrow stream must be of version 5, and not compressed")
-        nodes = _follow_field(header, batch, 1)  # RecordBatch.nodes: lengths and counts of nulls.
-        (count,) = struct.unpack_from("<I", header, nodes)
-        if not (nodes and count):
-            raise ValueError("the Arrow stream has no columns")
-        values += max(struct.unpack_from(f"<{2 * count}Q", header, nodes + 4))
-        if values > _LONGEST_COLUMN:
-            raise ValueError(f"an Arrow column has more than {_LONGEST_COLUMN} values")
-
-
-def _follow_field(buffer: bytes, table: int, number: int) -> int:
-    """The position that a field of a FlatBuffers table points to, or 0 if the field is absent."""
-    vtable = table - struct.unpack_from("<i", buffer, table)[0]
-    slot = 4 + 2 * number
-    if slot >= struct.unpack_from("<H", buffer, vtable)[0]:
-        return 0
-    (offset,) = struct.unpack_from("<H", buffer, vtable + slot)
-    return int(offset and table + offset + struct.unpack_from("<I", buffer, table + offset)[0])
-
-
 def from_columns(columns: dict[str, list[Any]], library: str) -> Any:
     """A frame of a library, from lists of Python values, none of which is changed."""
     make = load(library).table if library == "pyarrow" else load(library).DataFrame
@@ -311,13 +289,15 @@ def _column(name: str, values: list[Any], library: str) -> Any:
 
 
 def from_values(values: list[Any], column: str, library: str) -> Any:
-    """A frame with a column for each key of some dicts, or else with one column of the values.
+    """A frame with a row for each value. None gives a row of missing values."""
+    return from_columns(_columns_in(values, column), library)
 
-    None gives a row of missing values.
-    """
+
+def _columns_in(values: list[Any], column: str) -> dict[str, list[Any]]:
+    """A column for each key of some dicts, or else one column of the values."""
     present = [value for value in values if value is not None]
     if not (any(present) and all(isinstance(value, dict) for value in present)):
-        return from_columns({column: values}, library)
+        return {column: values}
     names = dict.fromkeys(name for value in present for name in value)
     rows = [value or {} for value in values]
-    return from_columns({name: [row.get(name) for row in rows] for name in names}, library)
+    return {name: [row.get(name) for row in rows] for name in names}

@@ -16,10 +16,10 @@ from msgspec import Struct
 
 from cotal_sync._batches import frames
 from cotal_sync._batches.items import DEPTH, Items
-from cotal_sync._turns.messages import json_in
 from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, read_message
+from cotal_sync._wire.schema import json_in
 from cotal_sync._wire.structure import data_as
 from cotal_sync._wire.unstructure import to_plain, write_data
 from cotal_sync.delivery import Delivery
@@ -54,7 +54,7 @@ class Result(Struct):
             return self.values
         return list(frames.answers_in(self.values).to_pylist())
 
-    def read_as(self, returns: Any) -> None:
+    def read_as(self, returns: Any, schema: Json) -> None:
         """Fill in ``typed``, or raise DataMismatchError."""
         assert self.reply
         converter = self.reply._session.settings.converter
@@ -66,7 +66,7 @@ class Result(Struct):
                 if not isinstance(answer, str) or find_part(self.reply._envelope, "data"):
                     raise
                 # Text that does not fit as it stands is read as JSON, as ask() reads it.
-                value = _read_answer(json_in(answer), returns, converter)
+                value = _read_answer(json_in(answer, schema), returns, converter)
             typed.append(value)
         self.typed = typed
 

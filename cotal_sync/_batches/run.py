@@ -504,9 +504,9 @@ class Run:
 
     def _accept(self, task: _Task, result: Result) -> None:
         """Record some answers. One that does not fit ``returns`` is its item's failure."""
-        if self._options.returns is not None:
+        if self._options.schema is not None:
             try:
-                result.read_as(self._options.returns)
+                result.read_as(self._options.returns, self._options.schema)
             except DataMismatchError as error:
                 if len(result.positions) == 1:
                     self._note_failure(task, replace(result, error=error))

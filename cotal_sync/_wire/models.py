@@ -23,6 +23,18 @@ def adapter(cls: Any) -> Any:
     return sys.modules["pydantic"].TypeAdapter(cls)
 
 
+def json_schema(cls: Any, ref_template: str) -> Json:
+    """pydantic's schema, in which a decimal is marked as one."""
+    own = adapter(cls)  # This imports pydantic's module for schemas.
+    base: Any = sys.modules["pydantic.json_schema"].GenerateJsonSchema
+
+    class Generator(base):  # type: ignore[misc]
+        def decimal_schema(self, schema: Any) -> Any:
+            return super().decimal_schema(schema) | {"format": "decimal"}
+
+    return dict(own.json_schema(ref_template=ref_template, schema_generator=Generator))
+
+
 def write(model: Any, cls: Any = None, *, check: bool = True) -> Any:
     """A model's JSON, by alias. With ``check``, it is refused if pydantic blanked out a value."""
     cls = cls or type(model)

@@ -1,4 +1,4 @@
-"""The JSON schema of the data that ``data_as`` reads as a type.
+"""The JSON schema of the data that ``data_as`` reads as a type, and the JSON in a peer's text.
 
 pydantic describes its own classes. No library describes the others as ``data_as`` reads them:
 msgspec, the nearest, refuses a union of dataclasses.
@@ -6,10 +6,14 @@ msgspec, the nearest, refuses a union of dataclasses.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
@@ -20,13 +24,17 @@ from uuid import UUID
 import attrs
 from cattrs import BaseConverter
 from cattrs.errors import StructureHandlerNotFoundError
+from jsonschema import Draft202012Validator, ValidationError, validators
 from typing_extensions import NotRequired, ReadOnly, Required, get_type_hints, is_typeddict
 
-from cotal_sync._wire import classes, models, structure
+from cotal_sync._wire import classes, jsontext, models, structure
 from cotal_sync._wire.classes import is_from, is_subclass
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.unstructure import write_data
+from cotal_sync.errors import BadMessageError, DataMismatchError
 
+_CODE_FENCE = re.compile(r"```[A-Za-z]{0,16}(.*)```", re.DOTALL)
+_NUMBER = r"-?\d+(\.\d+)?([eE][+-]?\d+)?"
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)?"
 # A validator need not check a ``format``, so each format also gets a pattern.
@@ -45,7 +53,7 @@ _SCALARS: dict[type, Json] = {
     float: {"type": "number"},
     str: {"type": "string"},
     os.PathLike: {"type": "string"},
-    Decimal: {"type": ["string", "number"], "pattern": r"^-?\d+(\.\d+)?([eE][+-]?\d+)?$"},
+    Decimal: {"type": ["string", "number"], "format": "decimal", "pattern": f"^{_NUMBER}$"},
     datetime: {"type": "string", "format": "date-time"},
     date: {"type": "string", "format": "date"},
     time: {"type": "string", "format": "time"},
@@ -66,11 +74,75 @@ def json_schema(cls: Any, converter: BaseConverter | None = None) -> Json:
     Raises:
         TypeError: ``data_as`` cannot read the type.
     """
+    if isinstance(cls, str):
+        raise TypeError(f"returns must be a type, such as int or a dataclass, not the text {cls!r}")
     writer = _SchemaWriter(converter)
     schema = writer.describe(cls)
     if writer.definitions:
         schema = schema | {"$defs": writer.definitions}
     return cast(Json, _with_patterns(schema))
+
+
+def json_in(text: str, schema: Json) -> Any:
+    """The value that an answer's text holds, for its schema. Raises DataMismatchError.
+
+    That is the JSON which the text is, or has in a code fence. Failing that it is the text itself,
+    if the schema takes such a string, since a model seldom quotes a one-word answer.
+    """
+    validator = Validator(schema)
+    fits_as_text = bool(schema and text.strip()) and validator.is_valid(text.strip())
+    fenced = _CODE_FENCE.search(text)
+    for candidate in (text, fenced[1]) if fenced else (text,):
+        with contextlib.suppress(BadMessageError, ArithmeticError, RecursionError):
+            value = jsontext.load(jsontext.to_bytes(candidate))
+            if b'"format":"decimal"' in jsontext.dump(schema):
+                value = _parse_with_decimals(candidate, validator)
+            if not fits_as_text or validator.is_valid(value):
+                return value
+    if fits_as_text:
+        return text.strip()
+    raise DataMismatchError("the answer is not JSON", path="data")
+
+
+class _Number(float):
+    """A parsed JSON number, with its text and the value that it is to be read as."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.value: float | str = float(text)
+
+
+def _keep_digits(validator: Any, format: str, instance: Any, schema: Json) -> None:
+    """jsonschema's check of ``format``, which refuses nothing and only notes the long decimals."""
+    is_decimal = format == "decimal" and isinstance(instance, _Number)
+    if is_decimal and Decimal(instance.text) != Decimal(repr(instance)):
+        instance.value = instance.text
+
+
+def _check_pattern(*arguments: Any) -> Iterator[ValidationError]:
+    """Skip a pattern that ``re`` cannot compile, since pydantic has a dialect of its own."""
+    with contextlib.suppress(re.error):
+        yield from Draft202012Validator.VALIDATORS["pattern"](*arguments)
+
+
+Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {"format": _keep_digits, "pattern": _check_pattern}
+)
+
+
+def _parse_with_decimals(text: str, validator: Any) -> Any:
+    """JSON in which each decimal that a float would round is a string, as a ``Decimal`` is sent.
+
+    It is parsed twice: for the validator to find those decimals, and to put their text in place.
+    """
+    numbers: deque[_Number] = deque()
+
+    def note_number(text: str) -> _Number:
+        numbers.append(_Number(text))
+        return numbers[-1]
+
+    list(validator.iter_errors(json.loads(text, parse_float=note_number)))
+    return json.loads(text, parse_float=lambda _: numbers.popleft().value)
 
 
 def _with_patterns(node: Any) -> Any:
@@ -178,7 +250,7 @@ class _SchemaWriter:
     def _pydantic(self, cls: Any) -> Json:
         # Two models may each have a definition of one name, so each model's get a prefix.
         prefix = f"{len(self.definitions)}." if self.definitions else ""
-        schema: Json = models.adapter(cls).json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+        schema = models.json_schema(cls, f"#/$defs/{prefix}{{model}}")
         self.definitions |= {prefix + name: each for name, each in schema.pop("$defs", {}).items()}
         return schema
 

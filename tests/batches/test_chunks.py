@@ -9,7 +9,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from decimal import Decimal
 
+import pydantic
 import pytest
 
 from cotal_sync import (
@@ -333,3 +335,24 @@ def test_a_plain_task_whose_reply_miscounts_is_not_sent_for_ever(mesh):
     mesh.connect("worker", role="scorer").on_task(lambda task: task.reply(parts=[reply]))
     (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(PATIENCE)
     assert "miscounts" in str(error)
+
+
+@dataclasses.dataclass
+class Price:
+    amount: Decimal
+    ratio: float
+
+
+class PriceModel(pydantic.BaseModel):
+    amount: Decimal | None
+    ratio: float
+
+
+@pytest.mark.parametrize("returns", [Price, PriceModel])
+def test_a_decimal_in_an_answers_text_keeps_every_digit(mesh, returns):
+    mesh.connect("worker", role="pricer").on_item(lambda n: f'{{"ratio": {n}, "amount": {n}}}')
+    numbers = ["0.1000000000000000000001", "12345678901234567890.12", "19.9"]
+    answers = mesh.endpoint("notebook").map_role("pricer", numbers, returns=returns)
+    assert [each.value for each in answers] == [
+        returns(amount=Decimal(number), ratio=float(number)) for number in numbers
+    ]

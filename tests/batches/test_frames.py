@@ -1,6 +1,8 @@
 """``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
 
 import base64
+import io
+import struct
 from datetime import datetime, timezone
 from decimal import Decimal
 
@@ -260,6 +262,28 @@ def test_an_index_of_row_numbers_in_another_order_is_never_guessed_at(run, score
     assert list(run(score, frame).to_frame(PATIENCE)["answer"]) == list(range(30))
 
 
+@pytest.mark.parametrize(
+    ("make", "score"),
+    [
+        (pandas.DataFrame, lambda rows: rows.sort_values("key", ignore_index=True)),
+        (pandas.DataFrame, lambda rows: rows.sort_values("key", ignore_index=True)["n"]),
+        (pandas.DataFrame, lambda rows: rows.groupby("key")["n"].sum().rename("total")),
+        (polars.DataFrame, lambda rows: rows.sort("key").select(total="n", gaps="gaps")),
+        (polars.DataFrame, lambda rows: rows.sort("key").select(total="n", tags="tags")),
+        (pyarrow.table, lambda rows: rows.sort_by("key")),
+        (lambda c: pyarrow.table(c).to_pylist(), lambda rows: rows[::-1].reset_index(drop=True)),
+    ],
+    ids=["frame", "column", "groups", "NaN", "nested", "pyarrow", "items"],
+)
+def test_a_sort_that_leaves_no_index_is_noticed_by_the_inputs_columns(run, make, score):
+    numbers = list(range(12))
+    columns = {"n": numbers, "key": [f"k{99 - n}" for n in numbers], "tags": [[n] for n in numbers]}
+    if make is polars.DataFrame:
+        columns["gaps"] = [numpy.nan if n == 5 else n / 2 for n in numbers]
+    back = run(score, make(columns)).to_frame(PATIENCE)
+    assert pyarrow.table(back).column(0).to_pylist() == numbers
+
+
 def test_a_column_that_arrow_would_change_is_refused(mesh):
     calls = []
     mesh.connect("worker", role="scorer").on_frame(calls.append)
@@ -313,28 +337,46 @@ def test_answers_of_mixed_types_are_kept_or_refused(mesh, library):
             assert repr(batch.to_frame(PATIENCE)["answer"].to_list()) == repr(answers)
 
 
-@pytest.mark.parametrize(
-    ("column", "compression", "why"),
-    [
-        (pyarrow.array([0] * 1000), "zstd", "compressed"),
-        (pyarrow.array(["a"]).dictionary_encode(), "lz4", "compressed"),
-        (pyarrow.nulls(2**24 + 1), None, "more than"),
-        (
-            pyarrow.ListArray.from_arrays([0, 2**24 + 1], pyarrow.nulls(2**24 + 1)),
-            None,
-            "more than",
-        ),
-    ],
-)
-def test_a_worker_refuses_a_small_chunk_that_could_be_a_huge_table(mesh, column, compression, why):
-    calls = []
-    mesh.connect("worker", role="scorer").on_frame(calls.append, expose_errors=True)
-    table, sink = pyarrow.table({"n": column}), pyarrow.BufferOutputStream()
+def _stream(*columns, compression=None):
+    table, sink = pyarrow.table(columns, list(map(str, range(len(columns))))), io.BytesIO()
     options = pyarrow.ipc.IpcWriteOptions(compression=compression)
     with pyarrow.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
-    arrow = base64.b64encode(sink.getvalue()).decode()
-    chunk = {"kind": "cotal-sync.chunk", "budget": 1, "limit": 1000, "arrow": arrow}
-    with pytest.raises(RemoteError, match=why):
-        mesh.endpoint("notebook").ask_role("scorer", parts=[chunk], timeout=PATIENCE)
+    return sink.getvalue()
+
+
+def _overlapping_buffers():
+    """A stream whose second column claims the bytes of the first, as well as its own."""
+    stream = _stream(*[pyarrow.array(range(1000))] * 2)
+    head, _, tail = stream.rpartition(struct.pack("<2Q", 8000, 8000))  # An offset and a length.
+    return head + struct.pack("<2Q", 0, 16000) + tail
+
+
+def test_a_worker_refuses_a_small_chunk_that_could_be_a_huge_table(mesh):
+    calls = []
+    mesh.connect("worker", role="scorer").on_frame(calls.append, expose_errors=True)
+    caller = mesh.endpoint("notebook")
+    long, zeros = pyarrow.array(["x" * 100_000]), pyarrow.array([0] * 10_000, "int8")
+    categories = pyarrow.DictionaryArray.from_arrays(zeros, long)
+    streams = [
+        (_stream(zeros, compression="zstd"), "compressed"),
+        (_stream(categories, compression="lz4"), "compressed"),
+        (_stream(*[pyarrow.nulls(2**23)] * 3), "more than .* values"),
+        (_stream(pyarrow.ListArray.from_arrays([0, 2**24], pyarrow.nulls(2**24))), "values"),
+        (_overlapping_buffers(), "overlap"),
+        (_stream(categories), "more than .* bytes"),
+        (_stream(pyarrow.StructArray.from_arrays([categories], ["inner"])), "bytes"),
+        (_stream(pyarrow.RunEndEncodedArray.from_arrays([10_000], long)), "bytes"),
+    ]
+    if hasattr(pyarrow, "ListViewArray"):
+        views = pyarrow.array(long.to_pylist(), pyarrow.string_view()).buffers()
+        views[1] = pyarrow.py_buffer(views[1].to_pybytes()[:16] * 10_000)
+        shared_text = pyarrow.Array.from_buffers(pyarrow.string_view(), 10_000, views)
+        shared_list = pyarrow.ListViewArray.from_arrays([0] * 10_000, [1] * 10_000, long)
+        streams += [(_stream(shared_text), "bytes"), (_stream(shared_list), "bytes")]
+    for stream, why in streams:
+        arrow = base64.b64encode(stream).decode()
+        chunk = {"kind": "cotal-sync.chunk", "budget": 1, "limit": 1000, "arrow": arrow}
+        with pytest.raises(RemoteError, match=why):
+            caller.ask_role("scorer", parts=[chunk], timeout=PATIENCE)
     assert calls == []

@@ -1,0 +1,124 @@
+"""An Arrow table as text for a message: its IPC stream, in base64.
+
+A peer's stream is validated before use. It is also refused if its few bytes stand for a huge table,
+which would exhaust the memory of whoever made a frame or Python values of it.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+from cotal_sync._batches.frames import load
+
+#: The most values in a peer's table, over all columns. A megabyte of booleans is half as many.
+_MOST_VALUES = 2**24
+#: The most bytes in a peer's table, once each value has a copy of the bytes that it shares.
+_MOST_BYTES = 2**28
+#: The types in which any value may refer to any part of a child array.
+_SHARING_TYPES = ("dictionary", "list_view", "large_list_view", "run_end_encoded", "dense_union")
+
+
+def write_table(table: Any) -> str:
+    arrow = load("pyarrow")
+    sink = arrow.BufferOutputStream()
+    with arrow.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return str(load("pybase64").b64encode_as_string(sink.getvalue()))
+
+
+def read_table(text: str) -> Any:
+    """The table that a peer's ``write_table`` wrote. Raises ValueError or OSError."""
+    arrow = load("pyarrow")
+    stream = load("pybase64").b64decode(text, validate=True)
+    try:
+        _check_headers(stream)
+        table = arrow.ipc.open_stream(stream).read_all()
+        # Reading has copied nothing. Full validation visits every value, so it comes last.
+        table.validate()
+        kinds = enumerate(table.schema.types)
+        columns = [table.column(n) for n, kind in kinds if not arrow.types.is_primitive(kind)]
+        if sum(_unshared_size(array) for each in columns for array in each.chunks) > _MOST_BYTES:
+            raise ValueError(f"the Arrow table would take more than {_MOST_BYTES} bytes")
+        table.validate(full=True)
+    except (struct.error, EOFError, arrow.ArrowException) as error:
+        raise ValueError(f"the Arrow stream is malformed: {error}") from None
+    return table
+
+
+def _check_headers(stream: bytes) -> None:
+    """Refuse compression, buffers that overlap, and too many values. A null, say, needs no bytes.
+
+    pyarrow shows none of those before it has decoded the stream. So this reads the headers, whose
+    fields are numbered as in Arrow's Message.fbs.
+    """
+    ipc = load("pyarrow").ipc
+    values = size = 0
+    for message in ipc.MessageReader.open_stream(stream):
+        if message.type not in ("record batch", "dictionary"):
+            continue
+        header = message.metadata.to_pybytes()
+        batch = _follow_field(header, struct.unpack_from("<I", header)[0], 2)  # Message.header
+        if message.type == "dictionary":
+            batch = _follow_field(header, batch, 1)  # DictionaryBatch.data
+        # Before V5, compression was declared elsewhere than in RecordBatch.compression.
+        if message.metadata_version != ipc.MetadataVersion.V5 or _follow_field(header, batch, 3):
+            raise ValueError("the Arrow stream must be of version 5, and not compressed")
+        lengths = _read_pairs(header, batch, 1)[::2]  # RecordBatch.nodes: length, null count.
+        if not lengths:
+            raise ValueError("the Arrow stream has no columns")
+        values += sum(lengths)
+        size += sum(_read_pairs(header, batch, 2)[1::2])  # RecordBatch.buffers: offset, length.
+        if values > _MOST_VALUES:
+            raise ValueError(f"the Arrow table has more than {_MOST_VALUES} values")
+        if size > len(stream):
+            raise ValueError("the Arrow stream has buffers that overlap")
+
+
+def _follow_field(buffer: bytes, table: int, number: int) -> int:
+    """The position that a field of a FlatBuffers table points to, or 0 if the field is absent."""
+    vtable = table - struct.unpack_from("<i", buffer, table)[0]
+    slot = 4 + 2 * number
+    if slot >= struct.unpack_from("<H", buffer, vtable)[0]:
+        return 0
+    (offset,) = struct.unpack_from("<H", buffer, vtable + slot)
+    return int(offset and table + offset + struct.unpack_from("<I", buffer, table + offset)[0])
+
+
+def _read_pairs(buffer: bytes, table: int, number: int) -> tuple[int, ...]:
+    """The numbers in a field that is a vector of pairs of 64-bit integers, flattened."""
+    vector = _follow_field(buffer, table, number)
+    count = vector and struct.unpack_from("<I", buffer, vector)[0]
+    return struct.unpack_from(f"<{2 * count}Q", buffer, vector + 4)
+
+
+def _unshared_size(array: Any) -> int:
+    """An upper estimate of an array's bytes, if no two of its values shared any.
+
+    A million rows of one category of a kilobyte take a megabyte in Arrow, and a gigabyte as text.
+    """
+    arrow = load("pyarrow")
+    while isinstance(array, arrow.ExtensionArray):
+        array = array.storage
+    name = str(array.type).partition("<")[0]
+    if name in ("string_view", "binary_view"):  # Each view is 16 bytes, and begins with a length.
+        views = struct.iter_unpack("<I12x", memoryview(array.buffers()[1])[: 16 * len(array)])
+        return sum(16 + length for (length,) in views)
+    if name == "dictionary":
+        entries = array.dictionary
+        if str(entries.type).removeprefix("large_") in ("string", "binary"):
+            entries.validate(full=True)
+            compute = load("pyarrow.compute")
+            used = compute.sum(compute.binary_length(entries).take(array.indices), min_count=0)
+            return int(used.as_py() + entries.get_total_buffer_size())
+        if arrow.types.is_primitive(entries.type):
+            return 8 * len(array)
+        children = [entries]
+    elif hasattr(array, "values"):
+        children = [array.values]
+    else:
+        children = [array.field(n) for n in range(array.type.num_fields)]
+    if not children:
+        return int(8 * len(array) + array.get_total_buffer_size())
+    size = 8 * len(array) + sum(map(_unshared_size, children))
+    return size * max(1, len(array)) if name in _SHARING_TYPES else size
