@@ -121,13 +121,13 @@ def _add_commands(commands: argparse._SubParsersAction[_Parser]) -> None:
     words = "PEER is a name or an id. A TEXT of - is read from stdin"
     option = _on_a_mesh(add(messages.ask), *forms, words=words, timeout=ASK_TIMEOUT)
     option("--role", help="ask one holder of this role instead of a peer")
-    option("--data", metavar="JSON", help="a value to send with the text")
+    option("--data", metavar="JSON", help="a value to send with the text, or alone")
     option("--conversation", metavar="ID", help="go on with this conversation, or start it")
 
     option = _on_a_mesh(add(messages.send), *forms, "[LINK] --channel CHANNEL TEXT", words=words)
     option("--role", help="queue a task for this role instead of sending a DM")
     option("--channel", help="post on this channel instead of sending a DM")
-    option("--data", metavar="JSON", help="a value to send with the text")
+    option("--data", metavar="JSON", help="a value to send with the text, or alone")
 
     words = (
         "CHANNEL may be a pattern. By default it is every channel that may be read, and on an open "

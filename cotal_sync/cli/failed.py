@@ -75,7 +75,7 @@ def _import_endpoint(name: str) -> CotalEndpoint:
     try:
         endpoint = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"cannot import --app {quoted(name)}: {error}") from None
+        raise ValueError(f"cannot import --app {quoted(name)} as MODULE:NAME: {error}") from None
     if not isinstance(endpoint, CotalEndpoint):
         raise ValueError(f"--app {quoted(name)} is no endpoint; it looks like myapp.worker:mesh")
     return endpoint

@@ -84,19 +84,19 @@ def send(args: argparse.Namespace) -> None:
 
 def _read_message(
     args: argparse.Namespace, *, has_peer: bool
-) -> tuple[Target, str | None, str, object]:
+) -> tuple[Target, str | None, str | None, object]:
     """The mesh, the peer, the text and the data in the arguments of ``ask`` or ``send``."""
     count = 2 if has_peer else 1
-    link, words = split_words(args, count, count)
+    link, words = split_words(args, count if args.data is None else count - 1, count)
     mesh = Target(link, args, only_looks=False)
     try:
         data = None if args.data is None else json.loads(args.data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--data is not JSON: {error}") from None
-    return mesh, words[0] if has_peer else None, words[-1], data
+    return mesh, words[0] if has_peer else None, words[-1] if len(words) == count else None, data
 
 
-def _read_text(word: str) -> str:
+def _read_text(word: str | None) -> str | None:
     return sys.stdin.read() if word == "-" else word
 
 

@@ -14,6 +14,7 @@ from attrs import frozen
 from cotal_sync._nats import subjects
 from cotal_sync._wire import names
 from cotal_sync._wire.grants import INBOX_NAME
+from cotal_sync._wire.identity import actor_for
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import Presence
 from cotal_sync.cli import output, target
@@ -143,6 +144,7 @@ def _without_inbox(
         tokens = route.split(".")
         received[".".join(tokens[:2])] += count
         senders.add(".".join(tokens[2:]))
+    del received[f"local.{actor_for(target.NAME)}"]  # These are the answers to `cotal-sync ask`.
     # An address that has sent a DM did exist, so the likely misspellings come first.
     addresses = sorted(received.keys() - with_inbox, key=lambda each: (each in senders, each))
     queues = []

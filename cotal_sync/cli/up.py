@@ -30,7 +30,7 @@ def up(args: argparse.Namespace) -> None:
         if not args.auth:
             # An open mesh is set up by its first endpoint, and until then looks like a typo.
             mesh.connect("set-up", register_presence=False, consume=False).stop()
-        ids = {name: mesh.agent(name, role=role).id for name, role in agents.items()}
+        ids = {name: mesh.agent(name, role=role, events=True).id for name, role in agents.items()}
         if args.json:
             output.show_json({"link": mesh.link, "url": mesh.url, "creds": creds, "agents": ids})
         else:

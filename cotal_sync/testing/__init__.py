@@ -25,19 +25,8 @@ if TYPE_CHECKING:
     from cotal_sync.testing._stand_in_service import StandInService
 else:
     # pytest imports this package for its plugin on every run, so nothing loads until it is used.
-    _MODULE_OF = {
-        "AgentTurn": "_agent",
-        "Bearer": "_minting",
-        "LocalMesh": "_mesh",
-        "Minted": "_minting",
-        "ScriptedPeer": "_peers",
-        "StandInAgent": "_agent",
-        "StandInManager": "_stand_in_manager",
-        "StandInService": "_stand_in_service",
-    }
-
     def __getattr__(name):
-        if name not in _MODULE_OF:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         with delay_forks():
-            return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+            return getattr(import_module(f"{__name__}._mesh"), name)  # It imports all the others.

@@ -22,13 +22,13 @@ from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import CotalError, EndpointStoppedError
 from cotal_sync.testing._agent_events import EventWriter
-from cotal_sync.testing._agent_messaging import MAX_REMEMBERED, AgentMessaging
+from cotal_sync.testing._agent_messaging import AgentMessaging
 from cotal_sync.testing._daemon_wire import as_javascript
 from cotal_sync.testing._peers import Recorder
 from cotal_sync.types import ConditionCode, LiveStatus
 
 _STOP_TIMEOUT = 2.0
-#: Seconds that a harness takes to begin a turn. Without any, two turns can share one stamp.
+#: Seconds between two turns. With no pause, their statuses could get the same timestamp.
 _BETWEEN_TURNS = 0.002
 
 _log = logging.getLogger("cotal_sync")
@@ -53,7 +53,7 @@ class AgentTurn:
         self._code = code
         self._is_deferred = False
         self._is_finished = False
-        #: The text and the data that it said last, which a reminder has it say again.
+        #: The text and the data that were said last. The agent repeats them if it is reminded.
         self._last_words: tuple[str | None, Any] | None = None
 
     @property
@@ -199,12 +199,16 @@ class AgentTurn:
         self._is_finished = self._is_finished or is_last
         return receipt
 
-    def _end(self, last_words: object) -> None:
-        """The script has returned."""
-        if isinstance(last_words, str):
-            self._send(last_words, None, is_last=not self._is_deferred)
+    def _end(self, returned: object, *, wants_json: bool) -> None:
+        """Send what the script has returned, or else mark what it said last as the answer."""
+        # A lambda may return a flag or a receipt by the way, so not every value is an answer.
+        is_value = returned is not None and not isinstance(returned, Receipt)
+        if isinstance(returned, str):
+            self._send(returned, None, is_last=not self._is_deferred)
+        elif isinstance(returned, dict) or (wants_json and is_value):
+            self._send(None, returned, is_last=not self._is_deferred)
         elif self._code and self._last_words and not (self._is_deferred or self._is_finished):
-            self.finish()  # The bare mark says that what was said last is the answer.
+            self.finish()
 
     @contextlib.contextmanager
     def _waiting(self, code: ConditionCode) -> Iterator[None]:
@@ -216,7 +220,7 @@ class AgentTurn:
             self._agent._show_status("working")
 
 
-Script = Callable[[AgentTurn], str | None]
+Script = Callable[[AgentTurn], object]
 
 
 def _default_script(turn: AgentTurn) -> str:
@@ -246,7 +250,7 @@ class StandInAgent(Recorder):
         self._ignores_note = check_flag(ignores_note, "ignores_note")
         self._events = EventWriter(endpoint, is_on=check_flag(events, "events"))
         self._unread: deque[Callable[[], Condition | None]] = deque()
-        #: The latest requests, by their code. None stands for the latest that had no note.
+        #: Each request's turn, by its code. Under None is the latest request that had no note.
         self._requests: dict[str | None, AgentTurn] = {}
         self._current: AgentTurn | None = None
         self._changed = threading.Condition()
@@ -255,7 +259,7 @@ class StandInAgent(Recorder):
         endpoint.on_dm(self._accept)
         if endpoint.card.role:
             endpoint.on_task(self._accept_task)
-        # The status is the agent's own from the start, whatever its handlers are doing.
+        # Setting a status keeps the endpoint from showing `working` while its handlers run.
         endpoint.set_status("idle")
         endpoint.start()
         self._thread.start()
@@ -309,7 +313,10 @@ class StandInAgent(Recorder):
             work: Callable[[], Condition | None] = partial(self._answer_reminder, message, code)
         else:
             self._record(delivery)
-            work = partial(self._run_script, message, marks.code_in_note(raw))
+            code = marks.code_in_note(raw)
+            # A note that asks for JSON ends with its schema.
+            wants_json = bool(code and not read_message(raw).text.endswith(marks.note(code, None)))
+            work = partial(self._run_script, message, code, wants_json)
         with self._changed:
             self._unread.append(work)
             self._changed.notify_all()
@@ -341,15 +348,12 @@ class StandInAgent(Recorder):
             if self._unread:
                 time.sleep(_BETWEEN_TURNS)
 
-    def _run_script(self, message: Message, code: str | None) -> Condition | None:
-        """Returns the condition that the turn failed with, if it did."""
+    def _run_script(self, message: Message, code: str | None, wants_json: bool) -> Condition | None:
+        """Take a turn, and return the condition that it failed with, if it did."""
         turn = self._current = AgentTurn(self, message, None if self._ignores_note else code)
-        self._requests.pop(code, None)
         self._requests[code] = turn
-        if len(self._requests) > MAX_REMEMBERED:
-            del self._requests[next(iter(self._requests))]
         try:
-            turn._end(self._script(turn))
+            turn._end(self._script(turn), wants_json=wants_json)
         except _TurnFailed as failed:
             turn._last_words = None
             return failed.condition
@@ -370,7 +374,7 @@ class StandInAgent(Recorder):
         if request is None:
             return
         if not self._ignores_note:
-            request._code = code  # It may have had no note.
+            request._code = code  # The request itself may have come with no note.
         if request._last_words and (request._is_finished or not request._is_deferred):
             with contextlib.suppress(CotalError):
                 AgentTurn(self, reminder, request._code)._send(*request._last_words, is_last=True)

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, TypeVar
+from typing import Any
 
 from cotal_sync._wire import names
 from cotal_sync._wire.messages import Message, Receipt
 from cotal_sync._wire.names import quoted
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import AmbiguousPeerError, UnknownPeerError, UsageError
-
-T = TypeVar("T")
-
-#: How many unanswered messages, and how many senders, a connector remembers.
-MAX_REMEMBERED = 1024
 
 
 class AgentMessaging:
@@ -27,22 +22,16 @@ class AgentMessaging:
         self._unanswered: dict[str, Message] = {}
         #: The name that each sender last used, by its id.
         self._senders: dict[str, str] = {}
-        self._lock = threading.Lock()
-        # A second lock, so that messages go on arriving while a DM waits for its receipt.
         self._sending = threading.Lock()
 
     def note_arrival(self, message: Message) -> None:
-        if self._old_connector:
-            return
-        with self._lock:
-            self._senders.pop(message.sender.id, None)
-            _remember(self._senders, message.sender.id, message.sender.name)
+        if not self._old_connector:
+            self._senders[message.sender.id] = message.sender.name
             if message.id:
-                _remember(self._unanswered, message.id, message)
+                self._unanswered[message.id] = message
 
     def unanswered(self, sender_id: str | None = None) -> list[Message]:
-        with self._lock:
-            messages = list(self._unanswered.values())
+        messages = self._unanswered.copy().values()
         return [message for message in messages if sender_id in (None, message.sender.id)]
 
     def send(
@@ -53,27 +42,23 @@ class AgentMessaging:
         reply_to: str | None,
         fallback: str | None = None,
     ) -> Receipt:
-        """``fallback`` is the message to name, if the connector insists that the DM name one."""
+        """Send a DM. If it is unclear which message it answers, it answers ``fallback``."""
         peer_id = self._resolve(names.check_text(to, "to"))
         with self._sending:
             answered = self._answered_by(peer_id, reply_to, fallback)
             if answered is None:
                 return self._endpoint.unicast(peer_id, text, data=data)
+            context_id = answered.context_id or None
             receipt = self._endpoint.unicast(
-                peer_id,
-                text,
-                data=data,
-                reply_to=answered.id,
-                context_id=answered.context_id or None,
+                peer_id, text, data=data, reply_to=answered.id, context_id=context_id
             )
-            with self._lock:
-                self._unanswered.pop(answered.id, None)
+            del self._unanswered[answered.id]
             return receipt
 
     def _answered_by(
         self, peer_id: str, reply_to: str | None, fallback: str | None
     ) -> Message | None:
-        """The message that a DM to this peer is stamped as the answer to."""
+        """The message whose id and context id a DM to this peer carries."""
         if self._old_connector:
             return None
         waiting = self.unanswered(peer_id)
@@ -95,8 +80,7 @@ class AgentMessaging:
         return waiting[0] if waiting else None
 
     def _resolve(self, to: str) -> str:
-        with self._lock:
-            senders = dict(self._senders)
+        senders = self._senders.copy()
         if to in senders:
             return to
         rows = [row for row in self._endpoint.roster() if row.card.id != self._endpoint.id]
@@ -121,9 +105,3 @@ class AgentMessaging:
                 candidates=tuple(named),
             )
         return matches[0]
-
-
-def _remember(entries: dict[str, T], key: str, value: T) -> None:
-    entries[key] = value
-    if len(entries) > MAX_REMEMBERED:
-        del entries[next(iter(entries))]

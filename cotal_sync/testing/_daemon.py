@@ -8,27 +8,18 @@ from __future__ import annotations
 import uuid
 from collections.abc import Awaitable, Callable
 
+from cotal_sync._engine import now_ms
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import Json
 from cotal_sync._wire.names import Space
 from cotal_sync.errors import CotalError
-from cotal_sync.testing._daemon_fanout import FanOut
-from cotal_sync.testing._daemon_members import Members
+from cotal_sync.testing._daemon_channels import Channels
 from cotal_sync.testing._daemon_tasks import TaskRecords
-from cotal_sync.testing._daemon_wire import (
-    PRINCIPAL,
-    Refusal,
-    as_object,
-    decode,
-    encode,
-    is_text,
-    now_ms,
-    store,
-)
+from cotal_sync.testing._daemon_wire import PRINCIPAL, Refusal, as_object, decode, encode, store
 
 _LEASE_RENEWAL = 10.0
 
-#: Given the connection, the tokens of the request's subject, and its body.
+#: A function from the connection, the tokens of a request's subject, and its body to its reply.
 _Responder = Callable[[Connection, list[str], Json], Awaitable[Json]]
 
 
@@ -38,12 +29,11 @@ class StandInDaemon:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._tasks = TaskRecords(space)
-        self._members = Members(space)
-        self._fan_out = FanOut(space, self._members)
+        self._channels = Channels(space)
         self._operations = {
-            "durableJoin": self._members.join,
-            "durableLeave": self._members.leave,
-            "listMemberships": self._members.listing,
+            "durableJoin": self._channels.join,
+            "durableLeave": self._channels.leave,
+            "listMemberships": self._channels.listing,
             "anycastStatus": self._tasks.status,
             "anycastCancel": self._tasks.cancel,
         }
@@ -52,13 +42,12 @@ class StandInDaemon:
     async def bind(self, conn: Connection) -> None:
         """Start serving on a new connection."""
         self._instance = str(uuid.uuid4())
-        self._members.on_new_loop()
         lease = {"holder": PRINCIPAL, "since": now_ms(), "ready": True}
         key = self._space.key_subject("delivery", "lease.0")
-        # The lease comes first, since a notice counts only if its sender is seen to hold it.
+        # Endpoints trust a notice only from the holder of the lease, so write the lease first.
         await store(conn, key, lease)
         conn.scope.every(_LEASE_RENEWAL, lambda: conn.scope.spawn(store(conn, key, lease)))
-        await self._fan_out.bind(conn)
+        await self._channels.bind(conn)
         self._tasks.send_owed_notices(conn)
         self._serve(conn, "ctl.delivery.*.*", "delivery", self._on_control)
         self._serve(conn, "take.*.*.*", "take", self._on_take)
@@ -70,6 +59,8 @@ class StandInDaemon:
                 reply = await respond(conn, subject.split("."), decode(body))
             except Refusal as refusal:
                 reply = refusal.reply
+            except ValueError as error:
+                reply = Refusal(str(error), "mismatch" if queue == "take" else None).reply
             except CotalError as error:
                 reply = Refusal(str(error), "busy" if queue == "take" else None).reply
             conn.publish(reply_to, encode(reply))
@@ -95,11 +86,7 @@ class StandInDaemon:
         return {"ok": True, "data": data}
 
     async def _on_take(self, conn: Connection, tokens: list[str], take: Json) -> Json:
-        caller = ".".join(tokens[-2:])
-        sender = as_object(take.get("from"))
-        if sender.get("id") != caller or not (sender.get("name") and is_text(sender["name"], 128)):
-            raise Refusal("a take needs its sender's id and name", "mismatch")
-        await self._tasks.take(conn, tokens[-3], {"id": caller, "name": sender["name"]}, take)
+        await self._tasks.take(conn, tokens[-3], ".".join(tokens[-2:]), take)
         return {"ok": True}
 
     async def _on_probe(self, *_: object) -> Json:

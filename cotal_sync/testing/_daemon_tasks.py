@@ -5,27 +5,48 @@ from __future__ import annotations
 import asyncio
 import base64
 import re
-from collections import OrderedDict
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from attrs import define
+from msgspec import Meta, Struct, field
 
+from cotal_sync._engine import now_ms
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import Json
-from cotal_sync._wire.names import Space
+from cotal_sync._wire.names import Space, js_length
+from cotal_sync._wire.shapes import read_as
 from cotal_sync.errors import BrokerError
-from cotal_sync.testing._daemon_wire import (
-    Refusal,
-    decode,
-    is_ordinal,
-    is_text,
-    now_ms,
-    send_notice,
-)
+from cotal_sync.testing._daemon_wire import Refusal, decode, send_notice
 
 _MAX_RECORDS = 100_000
+
+_Ordinal = Annotated[int, Meta(ge=1, lt=2**53)]
+
+
+class _Query(Struct):
+    """The arguments that name a role request."""
+
+    seq: _Ordinal
+    id: str | None = None
+
+    def __post_init__(self) -> None:
+        if js_length(self.id or "") > 256:
+            raise ValueError("the id is too long")
+
+
+class _Holder(Struct):
+    id: str
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+
+
+class _Take(_Query, kw_only=True):
+    """A holder's claim to the ``count``-th delivery of a request, in the stream of one epoch."""
+
+    count: _Ordinal
+    epoch: str
+    holder: _Holder = field(name="from")
 
 
 @define
@@ -59,15 +80,16 @@ class _Request:
 class TaskRecords:
     """The stand-in daemon's table of role requests.
 
-    Each decision is made with no await in it, so a take and a cancel cannot both win.
+    Each decision is made with no await in it, so a take and a cancel cannot both win. An *epoch* is
+    the time when the task stream was created, which tells it from an earlier stream of that name.
     """
 
     def __init__(self, space: Space) -> None:
         self._space = space
         self._stream = space.stream("TASK")
-        #: The stream's description as last read, which serves for a whole backlog of takes.
+        #: The stream's last description. A backlog of takes gets its epoch from one reading.
         self._stream_info: Json | None = None
-        self._records: OrderedDict[tuple[str, int], _Request] = OrderedDict()
+        self._records: dict[tuple[str, int], _Request] = {}
         #: Notices that the broker has not confirmed, by message id.
         self._owed: dict[str, tuple[str, str, Json]] = {}
 
@@ -75,35 +97,33 @@ class TaskRecords:
         for message_id in self._owed:
             conn.scope.spawn(self._send(conn, message_id))
 
-    async def take(self, conn: Connection, role: str, holder: Json, take: Json) -> None:
-        seq = take.get("seq", 0)
-        count = take.get("count", 0)
-        named = is_text(take.get("id"), 256) and is_text(take.get("epoch"), 64)
-        if not (is_ordinal(seq) and is_ordinal(count) and named):
-            raise Refusal("a take needs a seq, an id, a count and an epoch", "mismatch")
-        epoch, request, queued = await self._look_up(conn, seq)
-        if take["epoch"] != epoch:
+    async def take(self, conn: Connection, role: str, caller: str, body: Json) -> None:
+        take = read_as(body, _Take)
+        if take.holder.id != caller or take.id is None:
+            raise Refusal("a take needs its sender's id, and the request's", "mismatch")
+        epoch, request, queued = await self._look_up(conn, take.seq)
+        if take.epoch != epoch:
             raise Refusal("that copy came from an earlier stream", "mismatch")
-        if request and queued and (request.role, request.id) != (role, take["id"]):
-            raise Refusal(f"another request is stored at {seq}", "mismatch")
-        if request and request.removal and request.id == take["id"]:
+        if request and queued and (request.role, request.id) != (role, take.id):
+            raise Refusal(f"another request is stored at {take.seq}", "mismatch")
+        if request and request.removal and request.id == take.id:
             raise Refusal("its sender cancelled it", "cancelled")
         if not (request and queued):
             raise Refusal("it has left the queue", "gone")
-        same_holder = request.taker is not None and request.taker["id"] == holder["id"]
-        if same_holder and count == request.count:
+        same_holder = request.taker is not None and request.taker["id"] == caller
+        if same_holder and take.count == request.count:
             return
-        if count <= request.count:
+        if take.count <= request.count:
             raise Refusal(f"it was taken on delivery {request.count}", "taken")
         if not same_holder:
             request.previous = request.taker
-        request.taker = holder
-        request.count = count
+        request.taker = {"id": caller, "name": take.holder.name}
+        request.count = take.count
         request.at = now_ms()
         request.revision += 1
         self._keep(request)
         if not same_holder:
-            self._notify(conn, request, holder["name"])
+            self._notify(conn, request, take.holder.name)
 
     async def status(self, conn: Connection, caller: str, args: Json) -> Json:
         request = await self._own_request(conn, caller, args)
@@ -116,22 +136,18 @@ class TaskRecords:
         if request.taker is None and request.removal in (None, "pending"):
             request.removal = "pending"
             self._keep(request)
+            deletion = {"seq": request.seq, "no_erase": True}
             try:
-                await jetstream.api(
-                    conn,
-                    subjects.message_delete(self._stream),
-                    {"seq": request.seq, "no_erase": True},
-                )
+                await jetstream.api(conn, subjects.message_delete(self._stream), deletion)
                 request.removal = "deleted"
             except BrokerError:
                 request.removal = "already-gone"
         return request.status()
 
     async def _own_request(self, conn: Connection, caller: str, args: Json) -> _Request | None:
-        if not (is_ordinal(args.get("seq")) and is_text(args.get("id", ""), 256)):
-            raise Refusal("seq must be a whole number from 1, and id a request's id")
-        _, request, _ = await self._look_up(conn, args["seq"])
-        own = request and request.sender == caller and args.get("id", request.id) == request.id
+        query = read_as(args, _Query)
+        _, request, _ = await self._look_up(conn, query.seq)
+        own = request and request.sender == caller and query.id in (None, request.id)
         return request if own else None
 
     async def _look_up(self, conn: Connection, seq: int) -> tuple[str, _Request | None, bool]:
@@ -148,7 +164,7 @@ class TaskRecords:
         """The stream's epoch, and the message at this sequence."""
         get = partial(jetstream.find, conn, subjects.message_get(self._stream), {"seq": seq})
         if (info := self._stream_info) and seq <= info["state"]["last_seq"]:
-            # A stream that was made anew since then would hold only later messages.
+            # A stream that has been created since would hold only messages of a later time.
             last_stored = jetstream.read_time(info["state"]["last_ts"])
             found = await get()
             if found and jetstream.read_time(found["message"]["time"]) <= last_stored:
@@ -161,7 +177,7 @@ class TaskRecords:
     def _keep(self, request: _Request) -> None:
         self._records[request.epoch, request.seq] = request
         if len(self._records) > _MAX_RECORDS:
-            self._records.popitem(last=False)
+            del self._records[next(iter(self._records))]
 
     def _notify(self, conn: Connection, request: _Request, taker: str) -> None:
         epoch = re.sub("[^0-9A-Za-z]", "", request.epoch)

@@ -6,19 +6,17 @@ or replies, so that a mistake in one of them shows up as a disagreement.
 
 from __future__ import annotations
 
-import asyncio
 import json
 import math
-import time
 from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
+from cotal_sync._engine import now_ms
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Connection, Response
+from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import Json
 from cotal_sync._wire.names import Space
-from cotal_sync.errors import CotalError
 
 PRINCIPAL = "local.delivery"
 
@@ -29,10 +27,6 @@ class Refusal(Exception):
     def __init__(self, error: str, code: str | None = None) -> None:
         super().__init__(error)
         self.reply = {"ok": False, "error": error} | ({"code": code} if code else {})
-
-
-def now_ms() -> int:
-    return int(time.time() * 1000)
 
 
 def as_javascript(value: Any) -> Any:
@@ -71,15 +65,6 @@ def as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def is_ordinal(value: Any) -> bool:
-    return type(value) is int and 0 < value < 2**53
-
-
-def is_text(value: Any, longest: int) -> bool:
-    """Whether this is a string of at most so many UTF-16 units, as JavaScript counts length."""
-    return isinstance(value, str) and len(value.encode("utf-16-le", "surrogatepass")) <= 2 * longest
-
-
 async def store(
     conn: Connection, subject: str, value: Json, message_id: str = "", *fields: str
 ) -> None:
@@ -88,21 +73,9 @@ async def store(
         fields += (f"Nats-Msg-Id: {quote(message_id, safe=':', errors='backslashreplace')}",)
     headers = "\r\n".join(("NATS/1.0", *fields, "", "")).encode() if fields else b""
     body = encode(value)
-    if len(headers) + len(body) > conn.max_payload:
-        return
-    conn.check_open()
-    # No timeout is needed: a silent broker misses its pings, and the connection then closes and
-    # fails this request.
-    answer: asyncio.Future[Response | CotalError] = asyncio.get_running_loop().create_future()
-
-    def on_reply(outcome: Response | CotalError) -> None:
-        if not answer.done():
-            answer.set_result(outcome)
-
-    conn.send(subject, body, headers, on_reply)
-    if isinstance(outcome := await answer, CotalError):
-        raise outcome
-    jetstream.read_answer(subject, outcome)
+    if len(headers) + len(body) <= conn.max_payload:
+        # No timeout is needed: a silent broker misses its pings, which fails the request.
+        jetstream.read_answer(subject, await conn.request(subject, body, math.inf, headers=headers))
 
 
 async def send_notice(

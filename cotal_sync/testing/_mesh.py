@@ -9,9 +9,9 @@ import shutil
 import signal
 import ssl
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from cotal_sync._nats.client import BrokerLogin
@@ -22,17 +22,19 @@ from cotal_sync._wire.credentials import parse_creds
 from cotal_sync._wire.names import Space
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import BadMessageError, BrokerUnreachableError, UsageError
-from cotal_sync.testing._agent import Script, StandInAgent
+from cotal_sync.testing._agent import AgentTurn, Script, StandInAgent
 from cotal_sync.testing._authority import Authority, KeyPair
 from cotal_sync.testing._broker import HOST, Broker, find_server, free_port
 from cotal_sync.testing._connections import BackgroundClient, Dialer
 from cotal_sync.testing._daemon import StandInDaemon
 from cotal_sync.testing._minting import Bearer, Issuer, Minted
 from cotal_sync.testing._peers import Answer, ScriptedPeer
-from cotal_sync.testing._profiles import Holder, make_holder
+from cotal_sync.testing._profiles import Holder
 from cotal_sync.testing._provisioner import Provisioner
 from cotal_sync.testing._stand_in_manager import Goals, StandInManager
 from cotal_sync.testing._stand_in_service import CommandHandler, StandInService, commands_for
+
+S = TypeVar("S", bound=StandInService)
 
 _PORT_TRIES = 3
 _STOP_TIMEOUT = 2.0
@@ -83,7 +85,7 @@ class LocalMesh:
         self._agents: list[StandInAgent] = []
         #: By name: the notebook execution that last started peers of that name, and those peers.
         self._cell_peers: dict[str, tuple[int, list[CotalEndpoint]]] = {}
-        #: Their credentials, by name, place among those of the name, and holder.
+        #: Those peers' creds, by name, position among peers of that name, and identity options.
         self._cell_creds: dict[tuple[Any, ...], Minted] = {}
         self._clients: dict[str, BackgroundClient] = {}
         self._goals = Goals()
@@ -200,7 +202,7 @@ class LocalMesh:
     def agent(
         self,
         name: str,
-        script: Script | None = None,
+        script: Callable[[AgentTurn], object] | None = None,
         *,
         old_connector: bool = False,
         ignores_note: bool = False,
@@ -212,7 +214,8 @@ class LocalMesh:
         Args:
             name: Its display name.
             script: A function of an ``AgentTurn``, called for each DM or task. A string that it
-                returns is said last. The default says ``on it``, then ``answer to: <the text>``.
+                returns is said last. A dict is sent as data, as is any value that was asked for
+                with ``returns=``. The default says ``on it``, then ``answer to: <the text>``.
             old_connector: Whether it ties no DM to a message, and can write only to peers that
                 have a roster row.
             ignores_note: Whether it plays a model that marks no reply, even when reminded.
@@ -252,15 +255,14 @@ class LocalMesh:
             name: Its endpoint name.
             commands: For each command, a function from the arguments to the reply's data. It
                 refuses a call by raising ``ServiceError(message, code=..., outcome=...)``.
-            schemas: For any of the commands, the JSON Schema that its arguments must fit. This
-                needs the ``jsonschema`` package. The default is any object.
+            schemas: For any of the commands, the JSON Schema that its arguments must fit. The
+                default is any object.
 
         Returns:
             The service, which is answering.
         """
         service = StandInService(self._space, self._admin(), name, commands_for(commands, schemas))
-        self._serve(service)
-        return service
+        return self._serve(service)
 
     def manager(self, personas: Mapping[str, Script | None]) -> StandInManager:
         """Start a stand-in for Cotal's manager, which spawns stand-in agents.
@@ -272,8 +274,7 @@ class LocalMesh:
             The manager, which is answering.
         """
         manager = StandInManager(self._space, self._admin(), personas, self.agent, self._goals)
-        self._serve(manager)
-        return manager
+        return self._serve(manager)
 
     def mint(self, profile: str = "agent", *, ttl: float | None = None, **rights: Any) -> Minted:
         """Write a creds file.
@@ -433,7 +434,7 @@ class LocalMesh:
         number, peers = self._cell_peers.get(name, (cell.number, []))
         earlier, peers = ([], peers) if number == cell.number else (peers, [])
         if self.auth and not options.keys() & {"creds", "bearer"}:
-            # The store knows an asker by its credential, so a new one would ask everything again.
+            # Conversations belong to a credential, so with new creds a cell would ask all again.
             key = name, len(peers), *map(options.get, _HOLDER_OPTIONS)
             if key not in self._cell_creds:
                 self._cell_creds[key] = self._mint_for(options)
@@ -447,9 +448,10 @@ class LocalMesh:
         self._cell_peers[name] = cell.number, [*peers, endpoint]
         return endpoint
 
-    def _serve(self, service: StandInService) -> None:
-        self._clients[service.instance_id] = service.client
-        service.client.start()
+    def _serve(self, service: S) -> S:
+        self._clients[service.instance_id] = service._client
+        service._client.start()
+        return service
 
     def _login_config(self) -> dict[str, Any]:
         if self._authority:
@@ -467,14 +469,15 @@ class LocalMesh:
             except BrokerUnreachableError:
                 if not tries:
                     raise
-                self._broker.port = 0  # Somebody took the port first.
+                self._broker.port = 0  # Another process may have taken the port.
         if self.auth:
             self._admin().run(self._provisioner.set_up_space)
 
     def _provision(self, profile: str, owner: str, actor: str, /, **rights: Any) -> Holder:
         self._require_auth()
         provision = rights.pop("provision", True)
-        holder = make_holder(profile, owner, actor, **rights)
+        given = {key: value for key, value in rights.items() if value is not None}
+        holder = Holder(profile, given.pop("owner", owner), given.pop("actor", actor), **given)
         if provision and profile in ("agent", "dm-reader"):
             self._admin().run(lambda conn: self._provisioner.set_up_agent(conn, holder))
         return holder
@@ -490,7 +493,7 @@ class LocalMesh:
     def _dialer(self, creds: str | None) -> Dialer:
         tls: bool | ssl.SSLContext = False
         if "tls" in self._broker.config:
-            # This is our own broker on loopback, and its certificate is the test's business.
+            # We started this broker on loopback ourselves, so its certificate needs no check.
             tls = ssl.create_default_context()
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE

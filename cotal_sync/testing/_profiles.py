@@ -10,31 +10,49 @@ from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from typing import Any
 
-from attrs import frozen
+from attrs import define, field
 
 from cotal_sync._arguments import check_flag
 from cotal_sync._wire import names
 from cotal_sync._wire.services.values import check_command, check_endpoint
 
 
-@frozen
+@define
 class Holder:
-    """A credential's holder and rights. ``without`` has prefixes of the rows to leave out."""
+    """A credential's holder, and the rights that ``LocalMesh.mint`` describes."""
 
     profile: str
     owner: str
     actor: str
-    lifecycle_uid: str
-    role: str | None
-    read: tuple[str, ...]
-    post: tuple[str, ...]
+    lifecycle_uid: str = field(factory=names.mint_lifecycle_uid)
+    role: str | None = None
+    read: tuple[str, ...] = ()
+    post: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
     capabilities: tuple[str, ...] = ()
-    #: The commands of services that it may call, each as ``<service's token>.<command>``.
-    calls: tuple[str, ...] = ()
-    #: Only an issued credential has these two.
-    generation: str | None = None
-    accepted_token: str | None = None
+    services: Mapping[str, Iterable[str]] = field(factory=dict)
+    issued: bool = False
+    #: Only an issued credential uses these two.
+    generation: str = field(factory=lambda: os.urandom(16).hex())
+    accepted_token: str = field(factory=lambda: os.urandom(16).hex())
+
+    def __attrs_post_init__(self) -> None:
+        names.check_choice(self.profile, "profile", profiles())
+        names.check_owner(self.owner)
+        names.check_actor(self.actor)
+        names.check_lifecycle_uid(self.lifecycle_uid)
+        check_flag(self.issued, "issued")
+        self.role = self.role and names.check_role(self.role)
+        self.read = tuple(map(names.check_pattern, names.check_texts(self.read, "read")))
+        self.post = tuple(map(names.check_pattern, names.check_texts(self.post, "post")))
+        self.without = names.check_texts(self.without, "without")
+        self.capabilities = names.check_texts(self.capabilities, "capabilities")
+        for capability in self.capabilities:
+            names.check_choice(capability, "a capability", ("spawn", "admin"))
+        self.services = {
+            check_endpoint(name): tuple(map(check_command, names.check_texts(listed, "commands")))
+            for name, listed in self.services.items()
+        }
 
     @property
     def id(self) -> str:
@@ -42,47 +60,6 @@ class Holder:
 
     def consumer(self, prefix: str) -> str:
         return f"{prefix}_{self.owner}-{self.actor}-{self.lifecycle_uid}"
-
-
-def make_holder(
-    profile: str,
-    default_owner: str,
-    default_actor: str,
-    *,
-    role: str | None = None,
-    read: Iterable[str] = (),
-    post: Iterable[str] = (),
-    owner: str | None = None,
-    actor: str | None = None,
-    lifecycle_uid: str | None = None,
-    without: Iterable[str] = (),
-    capabilities: Iterable[str] = (),
-    services: Mapping[str, Iterable[str]] | None = None,
-    issued: bool = False,
-) -> Holder:
-    """Check the rights that a test asks a local mesh to grant."""
-    check_flag(issued, "issued")
-    return Holder(
-        profile=names.check_choice(profile, "profile", profiles()),
-        owner=names.check_owner(owner or default_owner),
-        actor=names.check_actor(actor or default_actor),
-        lifecycle_uid=names.check_lifecycle_uid(lifecycle_uid or names.mint_lifecycle_uid()),
-        role=role and names.check_role(role),
-        read=tuple(map(names.check_pattern, names.check_texts(read, "read"))),
-        post=tuple(map(names.check_pattern, names.check_texts(post, "post"))),
-        without=names.check_texts(without, "without"),
-        capabilities=tuple(
-            names.check_choice(capability, "a capability", ("spawn", "admin"))
-            for capability in names.check_texts(capabilities, "capabilities")
-        ),
-        calls=tuple(
-            f"{check_endpoint(service).replace('.', '_')}.{check_command(command)}"
-            for service, commands in (services or {}).items()
-            for command in names.check_texts(commands, "a service's commands")
-        ),
-        generation=os.urandom(16).hex() if issued else None,
-        accepted_token=os.urandom(16).hex() if issued else None,
-    )
 
 
 @functools.cache
@@ -95,13 +72,13 @@ def permissions(holder: Holder, space: str, connection_id: str, reader_id: str) 
     """The ``pub``, ``sub`` and ``tags`` members of a user JWT."""
     fixed = {"space": space, "owner": holder.owner, "actor": holder.actor}
     fixed |= {"uid": holder.lifecycle_uid, "connId": connection_id, "readerId": reader_id}
-    fixed["acceptedToken"] = holder.accepted_token or ""
+    fixed["acceptedToken"] = holder.accepted_token
     claims: dict[str, Any] = {"pub": {}, "sub": {}}
     for direction, rules in claims.items():
         for effect in ("allow", "deny"):
             groups = profiles()[holder.profile][f"{direction}_{effect}"]
             rows = [row for group in groups for row in _expand(group, holder, fixed)]
-            if holder.generation:
+            if holder.issued:
                 rows = [_on_issued_rail(row, holder) for row in rows]
             if kept := [row for row in rows if not row.startswith(holder.without)]:
                 rules[effect] = kept
@@ -110,25 +87,31 @@ def permissions(holder: Holder, space: str, connection_id: str, reader_id: str) 
 
 
 def _on_issued_rail(row: str, holder: Holder) -> str:
+    """An issued credential calls services under ``ep.v1``, and adds its generation."""
     shape = rf"^(cotal\.[^.]+\.ep)(\.(?:one|reply)\..*\.{holder.lifecycle_uid})\.\*$"
     return re.sub(shape, rf"\1.v1\2.{holder.generation}.*", row)
 
 
 def _expand(group: dict[str, Any], holder: Holder, fixed: dict[str, str]) -> Iterator[str]:
+    """The rows of one group in ``grants.json``: none unless its ``when`` holds."""
     holds = {
         "always": True,
         "any_subscribe_channel": holder.read,
         "any_role": holder.role,
         "capability:spawn": holder.capabilities,
         "capability:admin": "admin" in holder.capabilities,
-        "issued": holder.generation,
+        "issued": holder.issued,
     }
     repeats: dict[str | None, list[dict[str, object]]] = {
         None: [{}],
         "publish_channel": [{"channel": channel} for channel in holder.post],
         "subscribe_channel": [{"channel": channel} for channel in holder.read],
         "role": [{"role": holder.role}],
-        "call": [{"call": call} for call in holder.calls],
+        "call": [
+            {"call": f"{service.replace('.', '_')}.{command}"}
+            for service, commands in holder.services.items()
+            for command in commands
+        ],
         "slot": [{"slot": slot} for slot in range(8)],
     }
     if holds.get(group["when"]):

@@ -44,7 +44,7 @@ class Provisioner:
             await jetstream.ensure_consumer(conn, space.stream(kind), config)
         if holder.profile == "agent":
             await self._record_acl(conn, holder)
-        if holder.generation:
+        if holder.issued:
             await self._record_issuance(conn, holder)
 
     async def _record_issuance(self, conn: Connection, holder: Holder) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from attrs import define, field
 
 from cotal_sync._arguments import check_function
+from cotal_sync._engine import now_ms
 from cotal_sync._wire import names
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import Space
@@ -36,7 +37,6 @@ _SPAWN_ARGUMENTS = {
     **{key: {"type": "object"} for key in ("launchOptions", "supervise")},
     "events": _FLAG,
 }
-_TYPES = {"string": str, "boolean": bool, "array": list, "object": dict}
 
 
 @define
@@ -62,7 +62,7 @@ class _ManagedAgent:
 
 
 class Goals:
-    """The spawns that a mesh's managers have accepted. Any of them can report on each."""
+    """The spawns, or *goals*, of a mesh's managers. Any manager can report on any goal."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -83,19 +83,7 @@ def _command(
     schema: Json = {"type": "object", "additionalProperties": False, "properties": properties}
     if required:
         schema["required"] = list(required)
-
-    def checked(request: Request) -> Any:
-        args = request.args
-        if not isinstance(args, dict) or not args.keys() >= set(required):
-            raise refusal("bad-request", f"the arguments must be an object with {list(required)}")
-        for key, value in args.items():
-            if key not in properties:
-                raise refusal("bad-request", f"{key!r} is not an argument")
-            if not isinstance(value, _TYPES[properties[key]["type"]]) or value == "":
-                raise refusal("bad-request", f"{key!r} must be a {properties[key]['type']}")
-        return run(request)
-
-    return Command(checked, schema, modes, "manager")
+    return Command(run, schema, modes, "manager")
 
 
 class StandInManager(StandInService):
@@ -154,7 +142,7 @@ class StandInManager(StandInService):
                 "goalId": request.id,
                 "fingerprint": fingerprint,
                 "readinessDeadlineMs": _READINESS_MS,
-                "executor": {"lifecycleUid": self.instance_id, "epoch": self._responder.epoch},
+                "executor": {"lifecycleUid": self.instance_id, "epoch": self._epoch},
             }
             self._goals.acceptances[key] = acceptance
         threading.Thread(target=self._launch, args=(managed,), name="stand-in", daemon=True).start()
@@ -200,7 +188,7 @@ class StandInManager(StandInService):
         self._finish(managed, "succeeded", managed.identity())
 
     def _finish(self, managed: _ManagedAgent, state: str, data: Json) -> None:
-        """Record how a goal ended. The first ending stands."""
+        """Record how a spawn ended, unless that is recorded already."""
         key = _goal_key(managed.spawn, managed.spawn.id)
         result = {
             "v": 1,
@@ -209,17 +197,16 @@ class StandInManager(StandInService):
             "state": state,
             "outcomeDigest": digest(data),
             "data": data,
-            "committer": self._responder.incarnation,
-            "ts": int(time.time() * 1000),
+            "committer": self._incarnation(),
+            "ts": now_ms(),
         }
         if self._goals.results.setdefault(key, result) is result:
             self._report(managed, {"phase": "terminal", "state": state, "data": data})
 
     def _report(self, managed: _ManagedAgent, event: Json) -> None:
-        responder = self._responder
-        reporter = f"{responder.space.root}.epe.manager.{self.instance_id}.{responder.epoch}"
+        reporter = f"{self._space.root}.epe.manager.{self.instance_id}.{self._epoch}"
         subject = f"{reporter}.goal.{_goal_key(managed.spawn, managed.spawn.id)}.progress"
-        responder.publish(subject, canonical({"v": 1, "goalId": managed.spawn.id} | event))
+        self._publish(subject, canonical({"v": 1, "goalId": managed.spawn.id} | event))
 
     def _remove(self, managed: _ManagedAgent) -> StandInAgent | None:
         with self._goals.lock:
@@ -239,7 +226,7 @@ class StandInManager(StandInService):
         roster = endpoint.roster() if endpoint and not exited else ()
         own = (row.status for row in roster if row.card.id == f"local.{managed.actor}")
         return managed.identity() | {
-            "space": self._responder.space.name,
+            "space": self._space.name,
             "status": "exited" if exited else "running",
             "mesh": next(own, "absent"),
             "uptimeMs": int((time.monotonic() - managed.started) * 1000),
@@ -248,7 +235,6 @@ class StandInManager(StandInService):
         }
 
     def _ps(self, request: Request) -> list[Json]:
-        _check_void(request)
         return [self._row(managed) for managed in list(self._managed.values())]
 
     def _inspect(self, request: Request) -> Json:
@@ -268,29 +254,16 @@ class StandInManager(StandInService):
         self._finish(managed, "cancelled", {"cancelledBy": "despawn"})
         if agent:
             agent.stop()
-        return {
-            "name": managed.name,
-            "stopped": True,
-            "graceful": request.args.get("graceful", True),
-        }
+        graceful = request.args.get("graceful", True)
+        return {"name": managed.name, "stopped": True, "graceful": graceful}
 
     def _find_target(self, target: Json | None) -> _ManagedAgent:
         for managed in list(self._managed.values()):
-            triple = {
-                "owner": "local",
-                "actor": managed.actor,
-                "lifecycleUid": managed.lifecycle_uid,
-            }
-            if target == triple:
+            uid = managed.lifecycle_uid
+            if target == {"owner": "local", "actor": managed.actor, "lifecycleUid": uid}:
                 return managed
         detail = {"kind": "ai.cotal.ep.target-unmapped"}
         raise refusal("expired", "this manager runs no such agent", detail)
 
     def _list_personas(self, request: Request) -> Json:
-        _check_void(request)
         return {"personas": [{"name": name} for name in self._personas]}
-
-
-def _check_void(request: Request) -> None:
-    if request.args is not None:
-        raise refusal("bad-request", "the command takes no arguments")

@@ -13,13 +13,13 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
+
+from jsonschema import Draft202012Validator
 
 from cotal_sync._arguments import check_function
 from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
-from cotal_sync._runtime.fork_gate import delay_forks
 from cotal_sync._session.invoking import failure_observers
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import Space, mint_lifecycle_uid, quoted
@@ -29,6 +29,7 @@ from cotal_sync.testing._connections import BackgroundClient, Dialer
 
 _log = logging.getLogger("cotal_sync")
 
+#: A request's subject, after its prefix: ``ep``, or ``ep.v1`` from an issued credential.
 _TAIL = (
     r"(?:one\.[^.]+|inst\.[^.]+\.[^.]+)\.(?P<command>[^.]+)\.(?:(?P<target>.+)\.)?"
     r"(?P<suffix>(?P<principal>[^.]+\.[^.]+)\.(?P<uid>[^.]+){generation}\.[\w-]{{22,64}})"
@@ -52,7 +53,7 @@ class Request(NamedTuple):
 
 
 class Command(NamedTuple):
-    """What a responder serves under one name. ``run`` is called on a thread of its own."""
+    """What a service offers under one name. ``run`` is called on a thread of its own."""
 
     run: Callable[[Request], Any]
     input_schema: Any
@@ -76,25 +77,53 @@ def digest(value: Any) -> str:
     return "sha256:" + hashlib.sha256(canonical(value)).hexdigest()
 
 
-class Responder:
-    """One instance of a service: it stores its contract, and answers under ``ep`` and ``ep.v1``."""
+class StandInService:
+    """A stand-in for one instance of a service, made by ``LocalMesh.service``."""
 
-    def __init__(self, space: Space, name: str, commands: Mapping[str, Command]) -> None:
-        self.space = space
-        self.name = name
-        self.instance_id = mint_lifecycle_uid()
-        self.epoch = 0
+    def __init__(
+        self, space: Space, dialer: Dialer, name: str, commands: Mapping[str, Command]
+    ) -> None:
+        self.name = check_endpoint(name)
+        self._space = space
+        self._instance_id = mint_lifecycle_uid()
+        self._epoch = 0
         self._commands = commands
+        self._calls: list[tuple[str, Any]] = []
         self._token = name.replace(".", "_")
-        self._artifacts: dict[str, bytes] = {}
+        #: The documents of its contract, by their digests.
+        self._documents: dict[str, bytes] = {}
         self._declared = {key: self._declare(key, each) for key, each in commands.items()}
         cluster = {"urn": f"test.{name}", "revision": 1, "attributes": [], "events": []}
-        self._cluster = self._closure(cluster | {"commands": list(self._declared.values())})
+        self._cluster = self._add_document(cluster | {"commands": list(self._declared.values())})
         self._bound: tuple[Connection, asyncio.AbstractEventLoop] | None = None
+        #: Its connection, which the mesh restarts and stops along with the broker.
+        self._client = BackgroundClient(f"local-mesh-{name}", dialer, self._bind)
 
     @property
-    def incarnation(self) -> Json:
-        return {"instanceId": self.instance_id, "epoch": self.epoch}
+    def instance_id(self) -> str:
+        """The id by which ``instance=`` addresses it."""
+        return self._instance_id
+
+    @property
+    def calls(self) -> list[tuple[str, Any]]:
+        """The command and the arguments of each call that reached a command, oldest first."""
+        return list(self._calls)
+
+    def stop(self) -> None:
+        """Stop answering. Calls that are running go unanswered."""
+        self._client.stop()
+
+    def restart(self) -> None:
+        """Answer again as a restarted instance does: with the same id, and the next epoch."""
+        self._client.stop()
+        self._epoch += 1
+        self._client.start()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}, {len(self._calls)} calls>"
+
+    def _incarnation(self) -> Json:
+        return {"instanceId": self.instance_id, "epoch": self._epoch}
 
     def _declare(self, name: str, command: Command) -> Json:
         return {
@@ -102,20 +131,21 @@ class Responder:
             "class": "ephemeral",
             "targeted": bool(command.modes),
             "capability": command.capability,
-            "inputDigest": self._closure(command.input_schema),
-            "outputDigest": self._closure({}),
+            "inputDigest": self._add_document(command.input_schema),
+            "outputDigest": self._add_document({}),
         } | ({"modes": list(command.modes)} if command.modes else {})
 
-    def _closure(self, root: Any) -> str:
+    def _add_document(self, root: Any) -> str:
+        """Add a document and its manifest to the contract, and return the manifest's digest."""
         manifest = {"v": 1, "root": digest(root), "members": []}
-        self._artifacts |= {digest(each): canonical(each) for each in (root, manifest)}
+        self._documents |= {digest(each): canonical(each) for each in (root, manifest)}
         return digest(manifest)
 
-    async def bind(self, conn: Connection) -> None:
-        root = self.space.root
-        store = {"name": self.space.stream("EPC"), "subjects": [f"{root}.epc.>"]}
+    async def _bind(self, conn: Connection) -> None:
+        root = self._space.root
+        store = {"name": self._space.stream("EPC"), "subjects": [f"{root}.epc.>"]}
         await jetstream.ensure_stream(conn, store | {"allow_direct": True})
-        for key, stored in self._artifacts.items():
+        for key, stored in self._documents.items():
             subject = f"{root}.epc.{key.removeprefix('sha256:')}"
             jetstream.read_answer(subject, await conn.request(subject, stored))
         self._bound = conn, asyncio.get_running_loop()
@@ -123,7 +153,7 @@ class Responder:
             conn.subscribe(f"{root}.{rail}.one.{self._token}.>", self._on_call, queue=self._token)
             conn.subscribe(f"{root}.{rail}.inst.{self._token}.{self.instance_id}.>", self._on_call)
 
-    def publish(self, subject: str, body: bytes) -> None:
+    def _publish(self, subject: str, body: bytes) -> None:
         """Publish from any thread. As on a real link, what is sent while it is down is lost."""
         if self._bound:
             conn, loop = self._bound
@@ -131,7 +161,7 @@ class Responder:
                 loop.call_soon_threadsafe(conn.publish, subject, body)
 
     def _on_call(self, subject: str, _reply: str, _headers: bytes, body: bytes) -> None:
-        rest = subject.removeprefix(f"{self.space.root}.")
+        rest = subject.removeprefix(f"{self._space.root}.")
         rail = "ep.v1" if rest.startswith("ep.v1.") else "ep"
         route = _RAILS[rail].fullmatch(rest.removeprefix(f"{rail}."))
         try:
@@ -139,8 +169,8 @@ class Responder:
         except ValueError:
             return
         if route and isinstance(envelope, dict) and isinstance(envelope.get("id"), str):
-            answering = f"{self._token}.{self.instance_id}.{self.epoch}"
-            reply = f"{self.space.root}.{rail}.reply.{answering}.{route['suffix']}"
+            answering = f"{self._token}.{self.instance_id}.{self._epoch}"
+            reply = f"{self._space.root}.{rail}.reply.{answering}.{route['suffix']}"
             work = (reply, route, envelope)
             threading.Thread(target=self._answer, args=work, name="stand-in", daemon=True).start()
 
@@ -151,13 +181,13 @@ class Responder:
             body = canonical(head | {"ok": True} | ({} if data is None else {"data": data}))
         except Exception as error:
             body = canonical(head | {"ok": False, "error": self._describe_failure(error)})
-        self.publish(subject, body)
+        self._publish(subject, body)
 
     def _describe_failure(self, error: Exception) -> Json:
         if not isinstance(error, ServiceError):
             _log.exception("a command of the stand-in service %r raised", self.name)
             for observer in list(failure_observers):
-                observer(self.space.name, error)
+                observer(self._space.name, error)
             return {"code": "internal", "message": f"the handler raised {type(error).__name__}"}
         described = {"code": error.code, "message": str(error), "outcome": error.outcome}
         return described | ({"details": list(error.details)} if error.details else {})
@@ -178,27 +208,26 @@ class Responder:
         if any(operation.get(key) != declared.get(key) for key in ("inputDigest", "outputDigest")):
             raise refusal("contract-mismatch", "the digests are not this command's")
         if name == "describe":
-            return self._descriptor()
+            clusters = [{"digest": self._cluster, "commands": list(self._commands)}]
+            descriptor = {"endpoint": self.name, "owner": "local", "protocol": {"v": 1}}
+            return {"public": True, "descriptor": descriptor | {"clusters": clusters}}
         command = self._commands[name]
-        mode = _check_target(command, route["target"], envelope.get("target"))
+        args, target = envelope.get("args"), envelope.get("target")
+        mode = _check_target(command, route["target"], target)
+        self._calls.append((name, args))
+        if problem := next(Draft202012Validator(command.input_schema).iter_errors(args), None):
+            raise refusal("bad-request", f"{problem.json_path}: {problem.message}")
         caller = route["principal"], route["uid"]
-        return command.run(
-            Request(envelope["id"], envelope.get("args"), *caller, mode, envelope.get("target"))
-        )
+        return command.run(Request(envelope["id"], args, *caller, mode, target))
 
     def _check_bind(self, bind: Json | None) -> None:
-        if bind is not None and bind != self.incarnation:
+        if bind is not None and bind != (own := self._incarnation()):
             restarted = bind.get("instanceId") == self.instance_id
             raise refusal(
                 "expired" if restarted else "failed-precondition",
                 "the call is bound to another incarnation",
-                {"kind": "ai.cotal.ep.bind-refused", "boundTo": bind, "servedBy": self.incarnation},
+                {"kind": "ai.cotal.ep.bind-refused", "boundTo": bind, "servedBy": own},
             )
-
-    def _descriptor(self) -> Json:
-        clusters = [{"digest": self._cluster, "commands": list(self._commands)}]
-        descriptor = {"endpoint": self.name, "owner": "local", "protocol": {"v": 1}}
-        return {"public": True, "descriptor": descriptor | {"clusters": clusters}}
 
 
 def _check_target(command: Command, tokens: str | None, target: Json | None) -> str | None:
@@ -209,50 +238,6 @@ def _check_target(command: Command, tokens: str | None, target: Json | None) -> 
     if named != (target or {}).get("owner", ""):
         raise refusal("target-mismatch", "the body names another target than the subject")
     return mode or None
-
-
-class StandInService:
-    """A stand-in for one instance of a service, made by ``LocalMesh.service``."""
-
-    def __init__(
-        self, space: Space, dialer: Dialer, name: str, commands: Mapping[str, Command]
-    ) -> None:
-        self.name = check_endpoint(name)
-        self._calls: list[tuple[str, Any]] = []
-        recording = {
-            key: command._replace(run=partial(self._record_and_run, key, command))
-            for key, command in commands.items()
-        }
-        self._responder = Responder(space, name, recording)
-        #: Its connection, which the mesh restarts and stops along with the broker.
-        self.client = BackgroundClient(f"local-mesh-{name}", dialer, self._responder.bind)
-
-    @property
-    def instance_id(self) -> str:
-        """The id by which ``instance=`` addresses it."""
-        return self._responder.instance_id
-
-    @property
-    def calls(self) -> list[tuple[str, Any]]:
-        """The command and the arguments of each call that reached a command, oldest first."""
-        return list(self._calls)
-
-    def stop(self) -> None:
-        """Stop answering. Calls that are running go unanswered."""
-        self.client.stop()
-
-    def restart(self) -> None:
-        """Answer again as a restarted instance does: with the same id, and the next epoch."""
-        self.client.stop()
-        self._responder.epoch += 1
-        self.client.start()
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}, {len(self._calls)} calls>"
-
-    def _record_and_run(self, name: str, command: Command, request: Request) -> Any:
-        self._calls.append((name, request.args))
-        return command.run(request)
 
 
 def commands_for(
@@ -270,18 +255,6 @@ def commands_for(
 
 
 def _command(handler: CommandHandler, schema: Any) -> Command:
-    if schema is None:
-        return Command(lambda request: handler(request.args), {"type": "object"})
-    # Imported here, so that only a test that gives a schema needs the package.
-    with delay_forks():
-        from jsonschema import Draft202012Validator
-
+    schema = {"type": "object"} if schema is None else schema
     Draft202012Validator.check_schema(schema)
-    validator = Draft202012Validator(schema)
-
-    def run(request: Request) -> Any:
-        if problem := next(validator.iter_errors(request.args), None):
-            raise refusal("bad-request", f"{problem.json_path}: {problem.message}")
-        return handler(request.args)
-
-    return Command(run, schema)
+    return Command(lambda request: handler(request.args), schema)

@@ -28,6 +28,12 @@ def test_send_stores_a_dm_a_task_and_a_post(cli, mesh, quick_misses):
         assert status == 1 and "that is a role: use --role critic" in err
 
 
+def test_data_needs_no_text(cli, mesh):
+    mesh.peer("bob", lambda question: question.data, role="critic")
+    for target in (["bob"], ["--role", "critic"]):
+        assert cli("ask", mesh.link, *target, "--data", '{"a": 1}').json == {"a": 1}
+
+
 @on_both_meshes
 def test_history_prints_the_newest_posts_and_a_peer_cannot_forge_one(cli, mesh, wire):
     ann = mesh.connect("ann")

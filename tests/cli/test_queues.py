@@ -93,6 +93,12 @@ def test_what_a_credential_cannot_see_is_said(cli, mesh):
         assert unseen in cli("doctor", mesh.link, "--creds", creds).out
 
 
+def test_the_answers_to_the_command_itself_are_not_shown_as_waiting(cli, queues, mesh):
+    mesh.agent("claude")
+    assert cli("ask", mesh.link, "claude", "hi").status == 0
+    assert "no-inbox" not in [figures[-1] for figures in queues().values()]
+
+
 def test_dms_for_an_address_with_no_inbox_are_shown(cli, queues, mesh, wire):
     for _ in range(2):
         assert cli("send", mesh.link, "local.nobody", "lost").status == 0

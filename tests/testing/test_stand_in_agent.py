@@ -170,6 +170,21 @@ def test_a_stop_in_mid_turn_hands_an_unread_task_to_another_holder(mesh, cleanup
     assert user.wait(2)[1].text == "answer to: second"
 
 
+def test_a_returned_dict_or_a_value_that_was_asked_for_is_the_answer(mesh):
+    returned = {"dict": {"n": 1}, "flag": False, "list": [1, 2]}
+
+    def script(turn):
+        turn.say("looking")
+        return returned[turn.text]
+
+    mesh.agent("claude", script)
+    user = mesh.connect("user", timeout=PATIENCE)
+    assert user.ask("claude", "dict", timeout=PATIENCE).data == {"n": 1}
+    assert user.ask("claude", "flag", returns=bool, timeout=PATIENCE).data is False
+    assert user.ask("claude", "list", returns=list[int], timeout=PATIENCE).data == [1, 2]
+    assert user.ask("claude", "flag", timeout=PATIENCE).text == "looking"
+
+
 def test_agents_of_one_name_have_addresses_of_their_own(mesh):
     assert mesh.agent("claude").id != mesh.agent("claude").id
 
