@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +52,22 @@ def server_version(program: str) -> tuple[int, ...]:
     return (int(found[1]), int(found[2])) if found else ()
 
 
+@functools.cache
+def _ports_to_try(pid: int) -> Iterator[int]:
+    """An endless round of ports for one process, which begins at a random one.
+
+    A killed broker's port looks free, yet its restart needs that port. So a port comes up again
+    only after all the others, and each of pytest-xdist's workers has ports of its own.
+    """
+    worker = int(re.sub("[^0-9]", "", os.environ.get("PYTEST_XDIST_WORKER", "")) or 0)
+    ports = range(10_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    first = random.SystemRandom().randrange(len(ports))
+    return itertools.cycle([*ports[first:], *ports[:first]])
+
+
 def free_port() -> int:
     """A free port below the ephemeral range, where no outgoing socket can take it."""
-    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+    for port in itertools.islice(_ports_to_try(os.getpid()), 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
             return port

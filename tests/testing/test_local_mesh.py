@@ -36,6 +36,21 @@ def test_a_port_that_is_taken_meanwhile_is_replaced(mesh, make_mesh, monkeypatch
     assert make_mesh().port != mesh.port and not ports
 
 
+def test_no_port_is_handed_out_twice_by_one_xdist_worker_or_by_two():
+    program = (
+        "from cotal_sync.testing._broker import free_port\n"
+        "print(*(free_port() for _ in range(300)))"
+    )
+    # The two split this worker's own ports, so their probes disturb no other test.
+    ours = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    env, ports = os.environ | {"PYTEST_XDIST_WORKER_COUNT": str(2 * workers)}, []
+    for number in (ours, ours + workers):
+        env["PYTEST_XDIST_WORKER"] = f"gw{number}"
+        ports += subprocess.check_output([sys.executable, "-c", program], env=env).split()
+    assert len(set(ports)) == 600
+
+
 @on_both_meshes
 def test_a_restart_keeps_the_port_and_the_store(mesh):
     alice, port, broker = mesh.connect("alice"), mesh.port, psutil.Process(mesh.pid)
