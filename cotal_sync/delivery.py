@@ -83,18 +83,17 @@ class Delivery:
     def __init__(
         self, attempt: DeliveryAttempt, session: DeliverySession, returns: Any = None
     ) -> None:
+        inbound = attempt.inbound
+        inbound.seen = True
         self._attempt = attempt
-        self._envelope = attempt.inbound.envelope
-        if attempt.inbound.frame is None or marks.may_be_in(attempt.inbound.frame[1]):
-            self._envelope = (
-                self._envelope if self.kind == "channel" else marks.hide(self._envelope)
-            )
+        # A post's envelope also goes to other handlers, and to retries.
+        self._shared = is_post = inbound.kind == "channel"
+        self._envelope = inbound.envelope
+        if inbound.may_be_marked and not is_post:
+            self._envelope = marks.hide(inbound.envelope)
         self._returns = returns
         self._session = session
         self._progress: ProgressStream | None = None
-        # A post's envelope also goes to other handlers, and to retries.
-        self._shared = attempt.inbound.kind == "channel"
-        attempt.inbound.seen = True
         if log.isEnabledFor(logging.DEBUG) and type(self) is Delivery:
             log_step(session, attempt, "received")
 

@@ -79,14 +79,16 @@ class _Parser(parser.Parser):
     tab or a carriage return in a subject. The subject ``a\\fb`` would end the connection, and
     ``a\\f7`` would be given to subscription 7. The patterns are globals of nats-py's module, so
     its ``parse`` gets a copy of those globals, and other users of nats-py are not affected.
+
+    Each pattern first tries to do without a reply subject, so it never reads into the payload.
     """
 
     _parse = FunctionType(
         parser.Parser.parse.__code__,
         vars(parser)
         | {
-            "MSG_RE": re.compile(rb"MSG ([^ \n]+) (\d+) +(([^ \n]+) )?(\d+)\r\n"),
-            "HMSG_RE": re.compile(rb"HMSG ([^ \n]+) (\d+) +(([^ \n]+) )??(\d+) (\d+)\r\n"),
+            "MSG_RE": re.compile(rb"MSG ([^ ]+) (\d+) +(([^ ]+) )??(\d+)\r\n"),
+            "HMSG_RE": re.compile(rb"HMSG ([^ ]+) (\d+) +(([^ ]+) )??(\d+) (\d+)\r\n"),
         },
     )
 

@@ -201,8 +201,7 @@ class Puller:
             return
         size = len(subject) + len(reply) + len(headers) + len(body)
         self._typical_size += (size - self._typical_size) / 8
-        if reply.count(".") > 8:
-            reply = subjects.short_ack(reply)
+        reply = subjects.short_ack(reply)
         if inbox.expired:
             inbox.held.append((metadata, subject, reply, headers, body))
             self._count_down(inbox, 1)

@@ -52,7 +52,7 @@ def short_ack(reply: str) -> str:
 
     They listen on both forms, and Cotal's credentials grant only this one.
     """
-    return "$JS.ACK." + ".".join(reply.split(".")[4:11])
+    return "$JS.ACK." + ".".join(reply.split(".")[4:11]) if reply.count(".") > 8 else reply
 
 
 def message_delete(stream: str) -> str:

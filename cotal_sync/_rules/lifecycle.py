@@ -42,55 +42,48 @@ class Lifecycle:
     """
 
     def __init__(self) -> None:
-        self._entered = {State.IDLE}
+        self._is_open = False
+        #: Whether it is a peer, or was one when it began to stop.
+        self.peer = False
+        #: Each of these four says that its state has been entered, and is never cleared.
+        self.stop_requested = False
+        self.draining = False
+        self.closing = False
+        self._is_stopped = False
         #: Whether the interpreter's exit asked for the stop, and the application never did.
         self.stopped_by_exit = False
 
     @property
     def state(self) -> State:
-        return max(self._entered)
-
-    @property
-    def peer(self) -> bool:
-        """Whether it is a peer, or was one when it began to stop."""
-        return State.PEER in self._entered
-
-    @property
-    def stop_requested(self) -> bool:
-        return _STOP_REQUESTED in self._entered
-
-    @property
-    def draining(self) -> bool:
-        return _DRAINING in self._entered
-
-    @property
-    def closing(self) -> bool:
-        return _CLOSING in self._entered
+        entered = {
+            State.IDLE: True,
+            State.CALLER: self._is_open,
+            State.PEER: self.peer,
+            State.STOP_REQUESTED: self.stop_requested,
+            State.DRAINING: self.draining,
+            State.CLOSING: self.closing,
+            State.STOPPED: self._is_stopped,
+        }
+        return max(state for state, is_entered in entered.items() if is_entered)
 
     def open(self) -> None:
-        self._entered.add(State.CALLER)
+        self._is_open = True
 
     def start(self) -> None:
-        self._entered.add(State.PEER)
+        self.peer = True
 
     def abort_start(self) -> None:
-        self._entered.discard(State.PEER)
+        self.peer = False
 
     def request_stop(self, *, exiting: bool = False) -> None:
         self.stopped_by_exit = exiting and not self.stop_requested
-        self._entered.add(State.STOP_REQUESTED)
+        self.stop_requested = True
 
     def drain(self) -> None:
-        self._entered.add(State.DRAINING)
+        self.draining = True
 
     def close(self) -> None:
-        self._entered.add(State.CLOSING)
+        self.closing = True
 
     def finish(self) -> None:
-        self._entered.update((State.DRAINING, State.CLOSING, State.STOPPED))
-
-
-# These are read for every message, and before Python 3.12 looking up an enum member is slow.
-_STOP_REQUESTED = State.STOP_REQUESTED
-_DRAINING = State.DRAINING
-_CLOSING = State.CLOSING
+        self.draining = self.closing = self._is_stopped = True

@@ -294,7 +294,6 @@ class ChannelDispatcher(RetryingDispatcher):
                 if self._can_come_again(attempt.inbound):
                     self.take_back(attempt)
                 else:
-                    pool.add(attempt)
                     pool.submit(attempt)
 
     def close(self, *, exiting: bool) -> None:
@@ -367,7 +366,6 @@ class ChannelDispatcher(RetryingDispatcher):
                 attempt = DeliveryAttempt(inbound, self, pool)
                 if inbound.lease:
                     attempt.unexplained = inbound.lease.metadata.deliveries - 1
-                pool.add(attempt)
                 pool.submit(attempt)
                 if self.durable_posts.bound and len(pool.attempts) >= _FAR_BEHIND:
                     self.durable_posts.consumer.refresh()
@@ -454,7 +452,7 @@ class ChannelDispatcher(RetryingDispatcher):
         again.number = attempt.number
         again.unexplained = attempt.unexplained
         if again.pool:
-            again.pool.add(again)
+            again.pool.reserve(again)
         self._retries[again] = Timer(self._ctx.scope, lambda: self._resubmit(again))
         self._retries[again].after(delay)
         return again
@@ -600,7 +598,6 @@ class ChannelDispatcher(RetryingDispatcher):
             inbound.attempts = 1
             attempt = DeliveryAttempt(inbound, self, pool, row.failures, number=row.failures + 1)
             attempt.unexplained = row.deliveries - 1
-            pool.add(attempt)
             pool.submit(attempt)
         elif details["handler"] is None:
             self._route(inbound)

@@ -51,6 +51,10 @@ class InboundMessage(Struct, eq=False, gc=False):
     size: int
     lease: Lease | None
     historical: bool = False
+    #: The subject and body as they arrived, where the application may change ``envelope``.
+    frame: tuple[str, bytes] | None = None
+    #: False if the message is known to have no turn's mark or note.
+    may_be_marked: bool = True
     #: How many attempts at the message have not ended.
     attempts: int = 0
     #: For a post: False once one of its handlers has missed it.
@@ -61,8 +65,6 @@ class InboundMessage(Struct, eq=False, gc=False):
     failures: int = 0
     #: How many ``with`` blocks for it have been left early, with no exception of their own.
     interruptions: int = 0
-    #: The subject and body as they arrived, where the application may change ``envelope``.
-    frame: tuple[str, bytes] | None = None
 
 
 class Dispatcher(abc.ABC):
@@ -187,12 +189,16 @@ class HandlerPool:
             return max(room, min(idle, _MAX_LOOK_AHEAD - queued))
         return room
 
-    def add(self, attempt: DeliveryAttempt) -> None:
+    def reserve(self, attempt: DeliveryAttempt) -> None:
+        """Count an attempt that will be submitted after a delay."""
         self.attempts[attempt] = None
         self.bytes += attempt.inbound.size
 
     def submit(self, attempt: DeliveryAttempt) -> None:
         inbound = attempt.inbound
+        if attempt not in self.attempts:
+            self.attempts[attempt] = None
+            self.bytes += inbound.size
         if inbound.lease:
             inbound.lease.max_hold = self.handler.max_hold
         if self.queue.threads > 1 and self.handler.ordered and attempt.order_key is None:

@@ -284,20 +284,22 @@ class PullConsumer:
 
     def refresh(self) -> None:
         """Check the demand again, once for a whole burst of changes."""
-        if self._refresh_due or not (self._pulling and self._puller):
-            return
-        if self._linger and self._puller.has_open(self._low_water):
-            self._review.after(self._linger)
-        else:
+        if self._pulling and not self._refresh_due:
             self._refresh_due = True
-            self._after_burst(self._pull)
+            self._after_burst(self._refresh_now)
 
     def recover(self) -> None:
         if self._conn and (self._recovery is None or self._recovery.done()):
             self._recovery = self._conn.scope.spawn(self._find_again(self._conn))
 
-    def _pull(self) -> None:
+    def _refresh_now(self) -> None:
         self._refresh_due = False
+        if self._linger and self._puller and self._puller.has_open(self._low_water):
+            self._review.after(self._linger)
+        else:
+            self._pull()
+
+    def _pull(self) -> None:
         if not (self._pulling and self._puller):
             return
         demand = self._owner.demand()
@@ -324,8 +326,7 @@ class PullConsumer:
         lease = Lease(metadata, reply, self.leases.ack_wait)
         self.leases.hold(lease)
         self._owner.on_message(lease, subject, headers, body)
-        if not self._refresh_due:
-            self.refresh()
+        self.refresh()
 
     def _lost(self, _: CotalError) -> None:
         self._found = False

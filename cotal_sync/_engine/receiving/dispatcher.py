@@ -29,7 +29,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._rules.backoff import fair_retry_delay
 from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._rules.store_queue import ENDED_TURNS, QueuedMessage, QueueRequest
-from cotal_sync._wire import jsontext
+from cotal_sync._wire import jsontext, marks
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import BadMessageError
@@ -147,7 +147,6 @@ class TurnDispatcher(RetryingDispatcher):
         attempt = DeliveryAttempt(inbound, self, self.pool, number=row.failures + 1)
         attempt.unexplained = row.deliveries - attempt.number
         if self.pool and not self._ctx.lifecycle.draining:
-            self.pool.add(attempt)
             self.pool.submit(attempt)
         else:
             self.take_back(attempt)
@@ -260,6 +259,7 @@ class DurableDispatcher(RetryingDispatcher):
         else:
             inbound = self._open[key] = InboundMessage(self.kind, envelope, key, len(body), lease)
             inbound.frame = subject, body
+            inbound.may_be_marked = marks.may_be_in(body)
             if self._retries.waiting and lease.reply:
                 self._retries.note_delivery(lease)
             if not self._stopping:
@@ -308,7 +308,6 @@ class DurableDispatcher(RetryingDispatcher):
         if self.pool is None:
             return self._receives.give(attempt)
         inbound.attempts = 1
-        self.pool.add(attempt)
         self.pool.submit(attempt)
         return True
 

@@ -187,7 +187,6 @@ class ReaderBinding(Dispatcher):
             "dm", envelope, None, len(body), Lease(metadata, reply, self._ack_wait)
         )
         attempt = DeliveryAttempt(inbound, self, reader.pool)
-        reader.pool.add(attempt)
         reader.pool.submit(attempt)
 
     def _lost(self, _: CotalError) -> None:

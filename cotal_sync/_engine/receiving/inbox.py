@@ -312,7 +312,7 @@ class Inbox(DurableDispatcher):
         match = self._questions.match(envelope) if is_tied else Match.ORDINARY
         if not is_tied and (self._questions.open or self._awaits_replies()):
             self._agents.note_untied(sender)
-        if inbound.frame and marks.may_be_in(inbound.frame[1]) and marks.find(envelope):
+        if inbound.may_be_marked and marks.find(envelope):
             # A turn's mark in the text counts for more than replyTo or contextId. But when a Python
             # peer answers an open ask, a mark in its answer is only a quotation.
             may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)

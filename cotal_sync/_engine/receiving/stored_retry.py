@@ -52,7 +52,6 @@ class RetryFromStore(Dispatcher):
     async def run_on(self, pool: HandlerPool) -> None:
         self.attempt.pool = pool
         self.attempt.own_handler = None
-        pool.add(self.attempt)
         pool.submit(self.attempt)
         await self.wait()
 
