@@ -25,12 +25,7 @@ class _Connector(aiohttp.TCPConnector):
 
     async def connect(self, *args: Any, **options: Any) -> Connection:
         connection = await super().connect(*args, **options)
-        try:
-            await self._owner.adopt(connection)
-        except BaseException:
-            self._owner.abort()
-            connection.close()
-            raise
+        await self._owner.adopt(connection)
         return connection
 
 
@@ -41,6 +36,7 @@ class WebSocket(DialledTransport, WebSocketTransport):
         super().__init__(server, tls)
         self._queued: deque[bytes] = deque()
         self._sending: asyncio.Task[None] | None = None
+        self._connections: list[Connection] = []
         self._client.detach()
         host = urlparse(server.url).netloc.removesuffix(":443" if self._needs_tls else ":80")
         session = aiohttp.ClientSession(connector=_Connector(self), headers={"Host": host})
@@ -58,6 +54,7 @@ class WebSocket(DialledTransport, WebSocketTransport):
 
     async def adopt(self, connection: Connection) -> None:
         """Start TLS on a new TCP connection if it is wanted, and count the bytes that arrive."""
+        self._connections.append(connection)
         protocol, tcp = connection.protocol, connection.transport
         if protocol is None or tcp is None:
             raise ConnectionResetError("the connection closed before the handshake")
@@ -95,5 +92,8 @@ class WebSocket(DialledTransport, WebSocketTransport):
         return super().unsent() + sum(map(len, self._queued))
 
     async def release(self) -> None:
+        # Closing the session leaves a connection that is in use, and aiohttp warns of that.
+        for connection in self._connections:
+            connection.close()
         await self._session.close()
         await super().release()

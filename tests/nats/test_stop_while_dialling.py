@@ -6,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import warnings
 
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
-from cotal_sync._nats.client import Server, Socket
+from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
 from tests.support import PATIENCE
 
@@ -97,6 +100,34 @@ def test_a_dial_is_cancelled_at_each_step_of_a_loop_that_then_ends(listener, cap
         gc.collect()
     assert connected
     assert ([str(warning.message) for warning in caught], caplog.messages) == ([], [])
+
+
+def test_a_dial_is_cancelled_between_the_websocket_handshake_and_the_greeting():
+    async def cancel_before_greeting():
+        is_listening = asyncio.Event()
+
+        async def never_greet(request):
+            websocket = web.WebSocketResponse(autoping=False)
+            await websocket.prepare(request)
+            await websocket.ping()
+            await websocket.receive()  # The client answers the ping once it waits for a greeting.
+            is_listening.set()
+            await websocket.receive()
+            return websocket
+
+        async with RawTestServer(never_greet) as server:
+            link = Socket(Server(f"ws://127.0.0.1:{server.port}"), BrokerLogin("a"))
+            opening = asyncio.create_task(link.open(PATIENCE))
+            await is_listening.wait()
+            opening.cancel()
+            assert await link.wait_closed(time.monotonic() + PATIENCE)
+
+    gc.collect()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResourceWarning)
+        asyncio.run(cancel_before_greeting())
+        gc.collect()
+    assert [str(warning.message) for warning in caught] == []
 
 
 @pytest.mark.parametrize("broker", ["live", "mute"])
