@@ -526,29 +526,34 @@ class Engine(BaseEngine):
         if exiting:
             self._recall_queued()
             handlers_deadline = min(deadline, monotonic() + _EXIT_TIMEOUT)
-        timeout = deadline - monotonic()
         await poll(lambda: not self.pools.load, handlers_deadline)
         await poll(lambda: not any(each.is_saving for each in self._dispatchers), deadline)
-        flushed_by = await self._flush_backlog(deadline, timeout) if exiting else deadline
-        await poll(lambda: not self.pending_sends(), flushed_by)
-        await poll(lambda: not self.replies.is_busy(), min(flushed_by, monotonic() + CLOSE_TIMEOUT))
+        extension = await self._flush_backlog() if exiting else 0
+        await poll(lambda: not self.pending_sends(), deadline)
+        deadline += extension
+        await poll(lambda: not self.replies.is_busy(), min(deadline, monotonic() + CLOSE_TIMEOUT))
         await poll(
             lambda: not any(consumer.leases.unsent for consumer in self.consumers),
-            min(flushed_by, monotonic() + CLOSE_TIMEOUT),
+            min(deadline, monotonic() + CLOSE_TIMEOUT),
         )
-        return flushed_by - deadline if exiting else 0
+        return extension
 
-    async def _flush_backlog(self, deadline: float, timeout: float) -> float:
-        """Wait for as long as the sends accepted so far make progress. Returns the new deadline."""
-        counts = self.counts
-        sent = counts["sent"]
+    async def _flush_backlog(self) -> float:
+        """Wait for the sends that were accepted so far, and return the seconds that this took.
+
+        Nobody chose a timeout for an exit, so it ends only once the endpoint's own has passed with
+        no send stored. A send with the default timeout thus gets all of its time.
+        """
+        began = stored_at = monotonic()
+        sent = self.counts["sent"]
         goal = sent + self.pending_sends()
-        while sent < goal and self.pending_sends() and monotonic() < deadline:
+        timeout = self.settings.timeout
+        while sent < goal and self.pending_sends() and monotonic() < stored_at + timeout:
             await asyncio.sleep(0.01)
-            if counts["sent"] > sent:
-                sent = counts["sent"]
-                deadline = monotonic() + timeout
-        return deadline
+            if self.counts["sent"] > sent:
+                sent = self.counts["sent"]
+                stored_at = monotonic()
+        return monotonic() - began
 
     def _recall_queued(self) -> None:
         for pool in self.pools.all:

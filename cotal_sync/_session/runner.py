@@ -17,7 +17,7 @@ from cotal_sync._runtime.portal import shared_portal
 from cotal_sync._runtime.threads import GRACE, Latch
 from cotal_sync._session.workers import Workers
 
-#: At the interpreter's exit, the longest wait for the next send to be stored.
+#: The timeout of the stop at the interpreter's exit. The engine adds the time that sends take.
 _EXIT_TIMEOUT = 2.5
 # An engine may overrun its stop by this much, to close its sockets.
 _CLOSING = 0.25
@@ -95,15 +95,14 @@ class EngineRunner:
 
     def await_exit(self) -> None:
         counts = self.engine.counts
+        # The engine ends by itself. This limit is for a loop thread that is stuck.
+        longest_silence = _EXIT_TIMEOUT + self.engine.settings.timeout
         sent = counts["sent"]
-        deadline = self._exit_began + _EXIT_TIMEOUT
-        while not self.closed.wait(monotonic() + 0.05):
-            if counts["sent"] > sent:
-                sent = counts["sent"]
-                deadline = monotonic() + _EXIT_TIMEOUT
-            elif monotonic() >= deadline:
-                break
-        else:
+        deadline = self._exit_began + longest_silence
+        while not self.closed.wait(deadline) and counts["sent"] > sent:
+            sent = counts["sent"]
+            deadline = monotonic() + longest_silence
+        if self.closed.is_set:
             self._join_threads(0.1)
         if counts["unflushed"]:
             _log.warning(

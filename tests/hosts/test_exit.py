@@ -57,14 +57,14 @@ def test_exit_with_a_stuck_handler_is_prompt_and_hands_the_task_on(run, mesh, gr
     assert tasks.wait()[0].text == "build it"  # Well before the ack wait of a minute.
 
 
-def test_exit_with_a_frozen_broker_is_prompt_and_says_what_each_endpoint_left(run, mesh):
+def test_exit_with_a_frozen_broker_ends_at_the_timeout_and_says_what_each_endpoint_left(run, mesh):
     def script(link):
-        endpoints = [cotal_sync.connect(link, name=f"peer{number}") for number in range(4)]
+        endpoints = [cotal_sync.connect(link, name=f"peer{n}", timeout=3) for n in range(4)]
         print("ready")
         input()
         for mesh in endpoints:
             for _ in range(20):
-                mesh.futures.multicast("bulk", "x" * 200_000)
+                mesh.futures.multicast("bulk", "x" * 200_000, timeout=600)
         print("leaving")
 
     program = run(script)
@@ -72,26 +72,47 @@ def test_exit_with_a_frozen_broker_is_prompt_and_says_what_each_endpoint_left(ru
     mesh.freeze()
     program.go_on()
     program.line()
-    assert program.wait(PROMPT) == 0
+    assert program.wait(3 + PROMPT) == 0
     eventually(lambda: len(program.complaints) == 4)
     assert sorted(line.partition(" not confirmed")[0] for line in program.complaints) == [
         f"the endpoint 'peer{number}' exited with 20 accepted send(s)" for number in range(4)
     ]
 
 
-def test_exit_goes_on_flushing_while_sends_make_progress(run, wire, proxy):
+def test_exit_gives_a_send_its_whole_timeout_while_the_broker_is_away(run, wire, proxy):
     def script(link, server):
-        mesh = cotal_sync.CotalEndpoint(link, name="job", servers=server, timeout=60)
+        mesh = cotal_sync.CotalEndpoint(link, name="job", servers=server)
         mesh.multicast("results", "connected")
         print("ready")
         input()
-        for _ in range(100):
-            mesh.futures.multicast("results", "x" * 20_000)
+        mesh.futures.multicast("results", "last words")
+        print("leaving")
         return mesh
 
     program = run(script, proxy.url)
     program.line()
-    proxy.throttle(600_000)  # So over 3 s, and an exit gives a stalled link only 2.5 s.
+    proxy.stall()
+    program.go_on()
+    program.line()
+    time.sleep(3.5)  # As long as a cluster takes to elect a leader.
+    proxy.resume()
+    program.finish()
+    assert wire.state("CHAT")["messages"] == 2
+
+
+def test_exit_goes_on_flushing_while_sends_make_progress(run, wire, proxy):
+    def script(link, server):
+        mesh = cotal_sync.CotalEndpoint(link, name="job", servers=server, timeout=2.5)
+        mesh.multicast("results", "connected", timeout=60)
+        print("ready")
+        input()
+        for _ in range(100):
+            mesh.futures.multicast("results", "x" * 20_000, timeout=60)
+        return mesh
+
+    program = run(script, proxy.url)
+    program.line()
+    proxy.throttle(350_000)  # So nearly 6 s, which is more than an exit gives a stalled link.
     program.go_on()
     program.finish()
     assert wire.state("CHAT")["messages"] == 101
