@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import logging
 import os
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,6 +26,27 @@ settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=20_000
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Order a parallel run so that no core is left idle. A file's tests keep their own order.
+
+    The files are mixed, so that tests which wait run beside tests which compute. A test with a
+    timeout of its own is a long one, and goes in the first half, so that it does not end last.
+    """
+
+    def position(item):
+        anywhere = zlib.crc32(item.nodeid.partition("::")[0].encode())
+        return anywhere // 2 if item.get_closest_marker("timeout") else anywhere
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=position)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector all that is imported: a full pass would stall every thread."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +137,12 @@ def wire(mesh, make_wire):
 @pytest.fixture
 def proxy(mesh, make_proxy):
     return make_proxy(mesh)
+
+
+@pytest.fixture
+def quick_misses(monkeypatch):
+    """A new endpoint listens for seconds before it calls a name unknown. This shortens that."""
+    monkeypatch.setattr("cotal_sync._engine.presence.resolver._RETURN_TIME", 0.1)
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """The program in docs/own-agent.md, with further lines inside its last ``with`` block."""
 
+import sys
 import textwrap
 
 import pytest
 
 from tests.test_docs import DOCS, program_of, run
 
-pytest.importorskip("pydantic_ai", reason="pydantic-ai needs Python 3.11")
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="pydantic-ai needs Python 3.11")
 
 FURTHER = """
 from pydantic_ai.models.function import FunctionModel

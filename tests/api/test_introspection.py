@@ -79,11 +79,12 @@ def test_every_public_method_documents_its_arguments_and_result():
     assert not lacking, str(lacking)
 
 
-def test_mypy_accepts_right_calls_and_catches_each_mistake(tmp_path):
+@pytest.mark.timeout(600)
+def test_mypy_accepts_right_calls_and_catches_each_mistake():
     sample = ROOT / "tests" / "api" / "typed_calls.py"
     lines = sample.read_text().splitlines()
     expected = {number for number, line in enumerate(lines, 1) if "# wrong" in line}
-    command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", tmp_path, sample]
+    command = [sys.executable, "-m", "mypy", "--strict", sample]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     found = {int(number) for number in re.findall(r"typed_calls.py:(\d+): error", output)}
     assert found == expected and len(expected) >= 4, output

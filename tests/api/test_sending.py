@@ -126,6 +126,7 @@ def test_bad_arguments_raise_at_the_call_and_send_nothing(mesh, proxy):
 
 
 @on_both_meshes
+@pytest.mark.usefixtures("quick_misses")
 def test_a_name_must_mean_exactly_one_other_peer(mesh, wire):
     twins = [mesh.connect("twin"), mesh.connect("Twin")]
     alice = mesh.connect("alice")

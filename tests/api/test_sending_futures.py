@@ -10,6 +10,7 @@ from tests.support.messaging import Gate
 
 
 @on_both_meshes
+@pytest.mark.usefixtures("quick_misses")
 def test_futures_work_with_the_standard_library(mesh):
     bob = mesh.connect("bob", role="reviewer")
     bob.on_dm(echo), bob.on_task(echo)

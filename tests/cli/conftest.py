@@ -71,9 +71,3 @@ def finish():
 
 def _text(word):
     return os.fspath(word) if isinstance(word, os.PathLike) else word
-
-
-@pytest.fixture
-def quick_misses(monkeypatch):
-    """A new endpoint listens for seconds before it calls a name unknown. This shortens that."""
-    monkeypatch.setattr("cotal_sync._engine.presence.resolver._RETURN_TIME", 0.1)

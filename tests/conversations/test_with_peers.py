@@ -143,6 +143,7 @@ def test_an_unfinished_conversation_expires_after_30_days(mesh, caller, store_lo
     assert [send_after(days) for days in (1, 29, 31)] == [1, 1, 0]
 
 
+@pytest.mark.usefixtures("quick_misses")
 def test_any_text_is_an_id_and_bad_calls_leave_no_turn(mesh, caller, store_location):
     mesh.connect("bob").on_dm(echo)
     web, odd = caller(store=store_location), "'; DROP TABLE %s ? \0 \ud800 é"

@@ -14,7 +14,6 @@ from cotal_sync import (
     SendTimeoutError,
     UnknownPeerError,
 )
-from cotal_sync._engine.presence import resolver
 from tests.support import PATIENCE, eventually, listen, on_both_meshes
 from tests.support.presence import (
     CREATE,
@@ -31,11 +30,6 @@ from tests.support.presence import (
 from tests.support.wire import now_ms
 
 pytestmark = pytest.mark.mesh(presence_ttl=600, daemon=False)
-
-
-@pytest.fixture
-def quick_misses(monkeypatch):
-    monkeypatch.setattr(resolver, "_RETURN_TIME", 0.1)
 
 
 in_both_modes = pytest.mark.parametrize("watching", [True, False], ids=["watch", "read"])

@@ -77,6 +77,7 @@ def test_one_trace_runs_from_the_asker_through_the_handler_to_the_reply(mesh, wi
     assert "secret" not in everything and question["contextId"] not in everything
 
 
+@pytest.mark.usefixtures("quick_misses")
 def test_failures_and_futures_are_recorded_and_never_on_the_loop_thread(mesh, otel):
     me = otel.attach(mesh.connect("me"))
     listen(me, "error")
