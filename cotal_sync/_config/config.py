@@ -23,7 +23,6 @@ from cotal_sync._config.options import (
 )
 from cotal_sync._engine import ConnectOptions, Features, Settings, Source
 from cotal_sync._nats import subjects
-from cotal_sync._nats.subjects import denied
 from cotal_sync._store.location import locate
 from cotal_sync._wire import links, names
 from cotal_sync._wire.credentials import Credential
@@ -34,13 +33,8 @@ from cotal_sync._wire.structure import check_converter
 T = TypeVar("T")
 
 _FLAGS = ("consume", "register_presence", "watch_presence", "watch_channels")
-_DURATIONS = {
-    "heartbeat_interval": 2.0,
-    "presence_ttl": 6.0,
-    "ack_wait": 60.0,
-}
-# The broker refuses an expiry under 100 ms.
-_SHORTEST = {"presence_ttl": 0.1, "ack_wait": 0.01}
+#: The broker refuses an expiry of under 100 ms.
+_SHORTEST_EXPIRY = 0.1
 
 
 class Config:
@@ -88,21 +82,27 @@ class Config:
         self.finder = None if "servers" in given else MeshFinder()
         self._space_is_named = "space" in given
         self.dm_only: DmOnly | None = given.get("dm_only")
-        self._apply_mode()
+        if self.dm_only is not None:
+            self._check_dm_only()
+            self._require("dm_only", dict.fromkeys(_FLAGS, False) | {"consume": True})
+        elif self.settings.read_once:
+            self._require("read_once", {"consume": False, "register_presence": False})
 
     def _set_source(self, given: Mapping[str, Any]) -> None:
-        secret = given.get("creds", given.get("bearer"))
-        self.source: Source | None = None
-        if secret is not None:
-            make = sources.creds_source if "creds" in given else sources.bearer_source
-            self.source = make(secret)
-        #: Whether the source is the user's own code, which may be slow.
-        self.calls_out = callable(secret)
-        self.renews = self.calls_out or ("creds" in given and not sources.is_creds_text(secret))
+        creds = given.get("creds")
         #: The creds file, which may be minted again while the endpoint runs.
         self.creds_path: str | None = None
-        if self.renews and isinstance(secret, str | os.PathLike):
-            self.creds_path = os.path.abspath(os.path.expanduser(secret))
+        if isinstance(creds, str | os.PathLike) and not sources.is_creds_text(creds):
+            # A renewal must still find the file after the program has changed directory.
+            creds = self.creds_path = os.path.abspath(os.path.expanduser(creds))
+        self.source: Source | None = None
+        if creds is not None:
+            self.source = sources.make_source(creds, "creds")
+        elif "bearer" in given:
+            self.source = sources.make_source(given["bearer"], "bearer")
+        #: Whether the source is the user's own code, which may be slow.
+        self.calls_out = callable(creds) or callable(given.get("bearer"))
+        self.renews = self.calls_out or self.creds_path is not None
 
     @property
     def is_complete(self) -> bool:
@@ -110,6 +110,7 @@ class Config:
         return self.finder is None and (self._space_is_named or not self.calls_out)
 
     def default_space_to(self, credential: Credential) -> None:
+        """Take the credential's space, unless the options have named one."""
         if not self._space_is_named:
             if space := sources.space_of(credential):
                 self.settings = attrs.evolve(self.settings, space=Space(space))
@@ -154,13 +155,6 @@ class Config:
         self.store = locate(path)
         self.settings = attrs.evolve(self.settings, store_fingerprint=self.store.fingerprint)
 
-    def _apply_mode(self) -> None:
-        if self.dm_only is not None:
-            self._check_dm_only()
-            self._require("dm_only", dict.fromkeys(_FLAGS, False) | {"consume": True})
-        elif self.settings.read_once:
-            self._require("read_once", {"consume": False, "register_presence": False})
-
     def _check_dm_only(self) -> None:
         if not isinstance(self.dm_only, DmOnly):
             raise TypeError("dm_only must be DmOnly(handler)")
@@ -195,7 +189,7 @@ class Config:
             )
         for subject in map(space.channel_filter, self.channels):
             if credential and credential.sub.excludes(subject):
-                raise denied("subscribe", subject)
+                raise subjects.denied("subscribe", subject)
         if self.channels and not features.consume:
             raise ValueError("an endpoint that does not consume cannot join channels; use tap()")
         return features
@@ -248,7 +242,7 @@ def _optional(given: Mapping[str, Any], key: str, check: Callable[[object], T]) 
 
 
 def _check_threshold(value: object) -> float:
-    return check_seconds(value, "inactive_threshold", least=_SHORTEST["presence_ttl"])
+    return check_seconds(value, "inactive_threshold", least=_SHORTEST_EXPIRY)
 
 
 def _check_floor(value: object) -> int:
@@ -263,21 +257,19 @@ def _environment(options: Mapping[str, Any]) -> str | None:
 
 
 def _durations(given: Mapping[str, Any]) -> dict[str, Any]:
-    durations = {
-        key: check_seconds(given.get(key, default), key, least=_SHORTEST.get(key, 0.001))
-        for key, default in _DURATIONS.items()
-    }
-    durations["timeout"] = check_timeout(given.get("timeout", DEFAULT_TIMEOUT), least=0.001)
-    if "heartbeat_interval" not in given:
-        durations["heartbeat_interval"] = min(
-            durations["heartbeat_interval"], durations["presence_ttl"] / 3
-        )
-    if durations["heartbeat_interval"] >= durations["presence_ttl"]:
+    ttl = check_seconds(given.get("presence_ttl", 6), "presence_ttl", least=_SHORTEST_EXPIRY)
+    interval = given.get("heartbeat_interval", min(2, ttl / 3))
+    if (interval := check_seconds(interval, "heartbeat_interval", least=0.001)) >= ttl:
         raise ValueError(
             "heartbeat_interval must be under presence_ttl, or peers would see this endpoint "
             "go offline between its heartbeats"
         )
-    return durations
+    return {
+        "presence_ttl": ttl,
+        "heartbeat_interval": interval,
+        "ack_wait": check_seconds(given.get("ack_wait", 60), "ack_wait", least=0.01),
+        "timeout": check_timeout(given.get("timeout", DEFAULT_TIMEOUT), least=0.001),
+    }
 
 
 def _connect_options(given: Mapping[str, Any]) -> ConnectOptions:

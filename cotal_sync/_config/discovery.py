@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import json
 import os
 import shlex
 import socket
@@ -11,12 +10,11 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from attrs import frozen
+import msgspec
 
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError, MeshNotFoundError
 
-_MODES = ("open", "auth", "user")
 _MAX_RECORD = 1024 * 1024
 _PROBE_TIMEOUT = 0.5
 _MOST_LISTED = 10
@@ -25,19 +23,31 @@ _NAME_ANOTHER = "give a join link or servers="
 _BROKER_CONFIGS = (".cotal/auth/server.conf", ".cotal/server-open.conf")
 
 
-@frozen
-class MeshRecord:
+class MeshRecord(msgspec.Struct, rename="camel"):
     """One file of ``<home>/meshes``: a mesh that ``cotal up`` started or that was added by hand."""
 
     space: str
-    servers: tuple[str, ...]
+    #: The brokers' URLs, with commas between them.
+    server: str
     #: The project folder, whose ``.cotal`` holds the minted creds.
-    root: Path
+    root: str
     mode: str
-    tls_required: bool
+    tls_required: bool = False
+
+    def __post_init__(self) -> None:
+        names.check_space(self.space)
+        names.check_choice(self.mode, "its mode", ("open", "auth", "user"))
+        if not self.servers:
+            raise ValueError("it has no server")
+        if not os.path.isabs(self.root) or "\0" in self.root:
+            raise ValueError("its root is not an absolute path")
+
+    @property
+    def servers(self) -> list[str]:
+        return list(map(links.parse_server, links.split_list(self.server)))
 
     def __str__(self) -> str:
-        return f"{self.space!r} ({', '.join(self.servers)}, from {str(self.root)!r})"
+        return f"{self.space!r} ({', '.join(self.servers)}, from {self.root!r})"
 
     def is_stopped(self) -> bool:
         """Whether its broker is known to be down. A record outlives a crash or a reboot."""
@@ -50,7 +60,8 @@ class MeshRecord:
                 f"the mesh {self} is for signed-in users, so it has no minted creds; "
                 "pass bearer= and sentinel_creds="
             )
-        older = self.root / ".cotal" / "auth" / "creds"
+        # Older versions of Cotal kept the creds of all spaces in one folder.
+        older = Path(self.root, ".cotal", "auth", "creds")
         folder = older / f"space.{self.space.encode().hex()}"
         # Cotal refuses a label with a dash, which is common in a display name.
         label = name.replace("-", "_")
@@ -75,7 +86,7 @@ class MeshRecord:
 class MeshFinder:
     """A search for a mesh, from the home and the working folder that the process has now.
 
-    It notes both at once, since a web server may change directory before ``find`` is called.
+    It notes both when it is made, since a web server may change directory before the search.
     """
 
     def __init__(self) -> None:
@@ -166,9 +177,9 @@ class MeshFinder:
         # Older versions of Cotal used other file names. Where a space has both, the newer wins.
         for path in sorted(paths, key=lambda path: (path.name.startswith("space."), path.name)):
             try:
-                record = _parse_record(_read(path))
+                record = msgspec.json.decode(_read(path), type=MeshRecord)
                 records[record.space] = record
-            except (TypeError, ValueError, RecursionError) as error:
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 damage.append(f"The record {str(path)!r} is damaged: {error}")
         return list(records.values()), damage
 
@@ -214,30 +225,6 @@ def _read(path: Path) -> str:
     if len(text) > _MAX_RECORD:
         raise ValueError(f"it is over the limit of {_MAX_RECORD} characters")
     return text
-
-
-def _parse_record(text: str) -> MeshRecord:
-    try:
-        entry = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    if not isinstance(entry, dict):
-        raise ValueError("it is not a JSON object")
-    for key in ("space", "server", "root", "mode"):
-        if not (isinstance(entry.get(key), str) and entry[key].strip(", ")):
-            raise ValueError(f"it has no {key}")
-    if not os.path.isabs(entry["root"]) or "\0" in entry["root"]:
-        raise ValueError("its root is not an absolute path")
-    tls_required = entry.get("tlsRequired", False)
-    if not isinstance(tls_required, bool):
-        raise ValueError("its tlsRequired is neither true nor false")
-    return MeshRecord(
-        space=names.check_space(entry["space"]),
-        servers=tuple(map(links.parse_server, links.split_list(entry["server"]))),
-        root=Path(entry["root"]),
-        mode=names.check_choice(entry["mode"], "its mode", _MODES),
-        tls_required=tls_required,
-    )
 
 
 def _refuses_on_loopback(server: str) -> bool:

@@ -23,18 +23,20 @@ from cotal_sync.errors import CredentialError, UsageError
 
 _BEARER_VARIABLES = ("COTAL_OWNER", "COTAL_ACTOR", "COTAL_SENTINEL_CREDS", "COTAL_BEARER_CMD")
 _REPLACED_BY_MATERIAL = ("COTAL_LINK", "COTAL_SERVERS", "COTAL_CREDS", "COTAL_TOKEN")
+#: The variables whose text is the value of an option.
 _PLAIN = {
     "COTAL_SPACE": "space",
     "COTAL_NAME": "name",
     "COTAL_DISPLAY_NAME": "name",
+    "COTAL_ROLE": "role",
     "COTAL_KIND": "kind",
     "COTAL_ID": "connection_id",
     "COTAL_LIFECYCLE_UID": "lifecycle_uid",
 }
+#: The variables that describe an agent, rather than its mesh.
 _AGENTS_OWN = (
     *(key for key in _PLAIN if key != "COTAL_SPACE"),
-    *("COTAL_AGENT_FILE", "COTAL_ROLE", "COTAL_BACKFILL_FLOOR"),
-    *("COTAL_SUBSCRIBE", "COTAL_ALLOW_SUBSCRIBE"),
+    *("COTAL_AGENT_FILE", "COTAL_BACKFILL_FLOOR", "COTAL_SUBSCRIBE", "COTAL_ALLOW_SUBSCRIBE"),
 )
 _LOGIN = ("creds", "bearer", "token", "user", "password")
 _ON = ("1", "true", "yes", "on")
@@ -66,12 +68,11 @@ def options_from(
     if "subscribe" in options:
         options["channels"] = options.pop("subscribe")
     options |= {option: env[key] for key, option in _PLAIN.items() if key in env}
-    if "COTAL_ROLE" in env:
-        options["role"] = environ["COTAL_ROLE"]
     if "COTAL_SUBSCRIBE" in environ:
         options["channels"] = links.split_list(environ["COTAL_SUBSCRIBE"])
-    options |= _launch_material(env) if "COTAL_LAUNCH_MATERIAL" in env else _connection(env)
-    options |= _tuning(env)
+    has_material = "COTAL_LAUNCH_MATERIAL" in env
+    options |= _login_in_material(env) if has_material else _login_in_variables(env)
+    options |= _tls_and_backfill(env)
     if "COTAL_ALLOW_SUBSCRIBE" in environ:
         readable = links.split_list(environ["COTAL_ALLOW_SUBSCRIBE"])
     _check_readable(options.get("channels", []), readable or [">"])
@@ -127,7 +128,7 @@ def _default_name(link: str | None) -> str:
     raise ValueError("set COTAL_NAME, or pass name= to from_env()")
 
 
-def _tuning(env: Mapping[str, str]) -> dict[str, Any]:
+def _tls_and_backfill(env: Mapping[str, str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if names.check_choice(env.get("COTAL_TLS", "off").lower(), "COTAL_TLS", _ON + _OFF) in _ON:
         options["tls"] = True
@@ -147,7 +148,7 @@ def _check_readable(channels: list[str], readable: list[str]) -> None:
             )
 
 
-def _connection(env: Mapping[str, str]) -> dict[str, Any]:
+def _login_in_variables(env: Mapping[str, str]) -> dict[str, Any]:
     options = _login(env.get("COTAL_SERVERS"), env.get("COTAL_CREDS"), env.get("COTAL_TOKEN"))
     missing = [key for key in _BEARER_VARIABLES if key not in env]
     if len(missing) == len(_BEARER_VARIABLES):
@@ -181,7 +182,8 @@ def _bearer_login(owner: Any, actor: Any, sentinel: Any, command: Any, what: str
     }
 
 
-def _launch_material(env: Mapping[str, str]) -> dict[str, Any]:
+def _login_in_material(env: Mapping[str, str]) -> dict[str, Any]:
+    """The *launch material* is a file in which Cotal's launcher hands an agent its login."""
     if clashes := [key for key in _REPLACED_BY_MATERIAL + _BEARER_VARIABLES if key in env]:
         raise ValueError(f"COTAL_LAUNCH_MATERIAL cannot be combined with {', '.join(clashes)}")
     path = env["COTAL_LAUNCH_MATERIAL"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from cotal_sync._arguments import check_function
 from cotal_sync._engine import Source
@@ -56,22 +56,14 @@ def space_of(credential: Credential) -> str | None:
     return spaces.pop() if len(spaces) == 1 else None
 
 
-def creds_source(value: object) -> Source:
-    if callable(value):
-        return _guarded(check_function(value, "creds", takes=0), load_creds)
-    if isinstance(value, str | os.PathLike) and not is_creds_text(value):
-        # Renewal must still find the file after the program has changed directory.
-        value = os.path.abspath(os.path.expanduser(value))
-    return lambda: load_creds(value)
-
-
-def bearer_source(value: object) -> Source:
-    def parse(text: object) -> Credential:
+def make_source(value: object, option: Literal["creds", "bearer"]) -> Source:
+    def read_bearer(text: object) -> Credential:
         return parse_bearer(check_text(text, "bearer"))
 
+    read = load_creds if option == "creds" else read_bearer
     if callable(value):
-        return _guarded(check_function(value, "bearer", takes=0), parse)
-    return lambda: parse(value)
+        return _guarded(check_function(value, option, takes=0), read)
+    return lambda: read(value)
 
 
 def _guarded(fetch: Callable[[], Any], parse: Callable[[Any], Credential]) -> Source:

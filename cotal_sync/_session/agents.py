@@ -131,7 +131,7 @@ def spawn(
     state.goal_id = values.mint_id()
     # With no timeout the manager says how long to wait, so only the loop can know the deadline.
     extend = timeout is None
-    call = ServiceCall(sessions, state, lambda e: e.manager.spawn(args, state, extend=extend))
+    call = ServiceCall(sessions, state, lambda engine: engine.manager.spawn(args, state, extend))
     return SpawnedAgent(sessions, state.goal_id, *_await_spawn(call, math.inf if extend else None))
 
 
@@ -164,8 +164,8 @@ def _await_spawn(call: ServiceCall[_Hosted], deadline: float | None) -> _Hosted:
 def list_agents(sessions: SessionManager, instance: str | None, timeout: float | None) -> AgentList:
     values.check_instance(instance)
     state = CallState(MANAGER, "ps", sessions.deadline(timeout))
-    agents = ServiceCall(sessions, state, lambda e: e.manager.list_agents(instance, state)).wait()
-    return AgentList(tuple(sorted(agents, key=lambda agent: agent.name.casefold())))
+    call = ServiceCall(sessions, state, lambda engine: engine.manager.list_agents(instance, state))
+    return AgentList(tuple(sorted(call.wait(), key=lambda agent: agent.name.casefold())))
 
 
 def inspect_agent(sessions: SessionManager, name: str, timeout: float | None) -> AgentInfo:
@@ -203,4 +203,7 @@ def _despawn(
 ) -> None:
     target = Target(mode, agent.id, agent.lifecycle_uid)
     state = CallState(MANAGER, "despawn", deadline)
-    ServiceCall(sessions, state, lambda e: e.manager.despawn(target, host, graceful, state)).wait()
+    call = ServiceCall(
+        sessions, state, lambda engine: engine.manager.despawn(target, host, graceful, state)
+    )
+    call.wait()

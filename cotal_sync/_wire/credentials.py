@@ -59,7 +59,7 @@ class UserKey:
 
 
 def redact(text: str) -> str:
-    """Hide whatever looks like a JWT or a seed, in text that we did not write."""
+    """Hide whatever looks like a JWT or a seed, so that an error can quote foreign text."""
     return _SECRET.sub("<secret>", text)
 
 
@@ -76,27 +76,28 @@ class Credential:
     @property
     def issued_at(self) -> float | None:
         """Epoch seconds."""
-        return _stamp(self.claims.get("iat"))
+        return _seconds(self.claims.get("iat"))
 
     @property
     def expires_at(self) -> float | None:
         """Epoch seconds, or None if it never expires."""
-        return _stamp(self.claims.get("exp"))
+        return _seconds(self.claims.get("exp"))
 
     def expired(self, now: float) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
     @property
     def is_observing_bearer(self) -> bool:
-        """A bearer lists no rights, so only its view tells which reads it may make."""
+        """Whether it is an observer's bearer. A bearer lists no rights, but names its ``view``."""
         return self.section("act").get("view") in ("observer", "admin")
 
     def section(self, name: str) -> Json:
+        """The claim of this name if it is an object, and otherwise an empty dict."""
         section = self.claims.get(name)
         return section if type(section) is dict else {}
 
 
-def _stamp(value: Any) -> float | None:
+def _seconds(value: Any) -> float | None:
     return float(value) if is_number(value) and value else None
 
 
@@ -130,7 +131,7 @@ def _check_size(text: str, what: str) -> None:
     if len(text) > MAX_CREDENTIAL:
         raise CredentialError(f"{what}: over the limit of {MAX_CREDENTIAL} characters")
     if not text.strip():
-        raise CredentialError(f"{what}: empty, which never means anonymous access")
+        raise CredentialError(f"{what}: empty; to connect with no login, give none at all")
 
 
 def _block(lines: list[str], title: str) -> str:

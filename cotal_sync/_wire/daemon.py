@@ -47,7 +47,7 @@ class Membership:
 
 @frozen
 class Notice:
-    """The daemon's word on something we sent. ``kind`` is ``anycast`` or ``mention``."""
+    """The delivery daemon's report on a sent message. ``kind`` is ``anycast`` or ``mention``."""
 
     kind: NoticeKind
     text: str
@@ -80,7 +80,7 @@ def read_status(data: Any) -> AnycastStatus:
 
 
 def read_generation(data: Any) -> int:
-    """The generation in the answer to a durable join, which can be ``ok`` and still decline."""
+    """The generation of a new membership. The daemon can decline a join in an ``ok`` reply."""
     answer = data if type(data) is dict else {}
     if answer.get("durable") is not True:
         raise DaemonError(f"the delivery daemon declined: {quoted(answer.get('reason'))}")
@@ -96,7 +96,7 @@ def read_memberships(data: Any) -> list[Membership]:
 
 
 def notice_in(envelope: Json) -> tuple[NoticeKind, Any] | None:
-    """The kind and details, if a DM is shaped like a notice. Anybody can send that shape."""
+    """The kind and details, if a DM is shaped like a notice. The caller must check its sender."""
     parts = envelope.get("parts")
     for part in parts if type(parts) is list else ():
         if type(part) is dict and type(data := part.get("data")) is dict:

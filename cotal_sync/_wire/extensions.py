@@ -2,7 +2,7 @@
 
 Cotal's connectors show a model each extension part as an error text, and ignore unknown members of
 the envelope. So the trace, which goes to any peer, is a member of the envelope. The error and
-tasks-only parts only ever answer a question from this library, which its ``contextId`` shows.
+tasks-only parts go only into replies to this library's questions, known by their ``contextId``.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ ERROR = "cotal-sync.error"
 #: The envelope's member with the sender's OpenTelemetry trace, as its propagator's fields.
 #: Version 0.2.0 sent those fields in the ``context`` of a part of this kind.
 TRACE = "cotal-sync.trace"
-#: Marks a reply from a role's holder that reads no DMs, so that a conversation cannot stay with it.
+#: Marks a reply from a role's holder that reads no DMs, and so must be sent no follow-up DM.
 TASKS_ONLY = "cotal-sync.tasks-only"
 #: The only part of a DM that an endpoint sends to itself, to learn when its inbox has caught up.
 BARRIER = "cotal-sync.barrier"
@@ -29,7 +29,7 @@ BARRIER = "cotal-sync.barrier"
 PROBE = "cotal-sync.probe"
 #: The only part of a DM to oneself that wraps an unread ``dm``, on its way back from a ``store``.
 RETURNED = "cotal-sync.returned"
-#: The envelope's member that counts the replies in an unbroken chain, from the second one.
+#: The envelope's member that numbers a reply to a reply 2, a reply to that one 3, and so on.
 REPLY_DEPTH = "cotal-sync.replyDepth"
 #: Parts that describe one message and its sender, and so are dropped when parts are forwarded.
 NOT_FORWARDED = (TRACE, TASKS_ONLY)
@@ -64,7 +64,7 @@ def returned_part(body: bytes, store: str | None) -> Json:
 
 
 def returned_dm(own_dm: Json) -> ReturnedDm | None:
-    """What a DM wraps, if anything. Only a DM from the inbox's own address may be unwrapped."""
+    """What a DM wraps, if anything. Pass only DMs from our own address: any other could lie."""
     part = find_part(own_dm, RETURNED)
     if part is None:
         return None

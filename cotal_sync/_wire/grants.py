@@ -1,41 +1,39 @@
-"""What a user JWT's permission rows say: who its holder is and what it may do."""
+"""What a JWT's permissions say of its holder. A *row* is a subject that they allow or deny."""
 
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Annotated
 
 from attrs import frozen
+from msgspec import Meta, Struct
 
 from cotal_sync._wire import names
 from cotal_sync._wire.names import Space
+from cotal_sync._wire.shapes import read_as
 
 #: The name of a DM durable. Its groups are the owner, the actor and the lifecycle UID.
 INBOX_NAME = re.compile(rf"dm_({names.ACTOR})-({names.ACTOR})-({names.LIFECYCLE_UID})")
 
-_SUBJECT = re.compile(r"(?:(?:[^\s.*>]+|\*)\.)*(?:[^\s.*>]+|\*|>)")
+_Subject = Annotated[str, Meta(pattern=r"\A(?:(?:[^\s.*>]+|\*)\.)*(?:[^\s.*>]+|\*|>)\Z")]
 
 
-@frozen
-class Rules:
-    """One direction of a NATS permission. With no rows, nothing is known to be refused."""
+class Rules(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a JWT may publish, or may subscribe to. With no rows, nothing is known to be refused."""
 
-    allow: tuple[str, ...] = ()
-    deny: tuple[str, ...] = ()
+    allow: tuple[_Subject, ...] = ()
+    deny: tuple[_Subject, ...] = ()
 
     @classmethod
-    def read(cls, claim: Any) -> Rules:
+    def read(cls, claim: object) -> Rules:
         """The rules in a JWT's claim. A malformed one tells us nothing, so it reads as no rows."""
-        if type(claim) is not dict or not claim.keys() <= {"allow", "deny"}:
+        try:
+            return read_as(claim, cls)
+        except ValueError:
             return cls()
-        for rows in claim.values():
-            if type(rows) is not list:
-                return cls()
-            if not all(type(row) is str and _SUBJECT.fullmatch(row) for row in rows):
-                return cls()
-        return cls(tuple(claim.get("allow", ())), tuple(claim.get("deny", ())))
 
     def excludes(self, subject: str) -> bool:
+        """Whether the broker would refuse the subject."""
         if any(names.covers(row, subject) for row in self.deny):
             return True
         return bool(self.allow) and not any(names.covers(row, subject) for row in self.allow)

@@ -76,7 +76,7 @@ def _open_identity(wanted: IdentityOptions) -> Identity:
 
 
 def actor_for(label: str) -> str:
-    """The actor that a name has on an open mesh. Inboxes on brokers depend on this spelling."""
+    """The actor that a name has on an open mesh. A change here would strand existing inboxes."""
     readable = re.sub(r"[^a-z0-9]", "_", names.fold(label))[:32]
     return f"svc_{readable}_{_digest(label)[-12:]}"
 
@@ -171,8 +171,8 @@ def check_renewal(identity: Identity, credential: Credential, space: Space) -> N
         identify(same, credential, space)
     except CredentialError:
         raise CredentialError(
-            "the new credential is for another key, principal, lifecycle or role, so it is no "
-            "renewal; make a new endpoint to use it"
+            "the new credential is for another key, principal, lifecycle or role, so it cannot "
+            "renew the old one; make a new endpoint to use it"
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Join links, server URLs and the broker floor. A link may hold a secret, so none is echoed."""
+"""Join links, server URLs and brokers' versions. No error repeats a link, which may be secret."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class JoinLink:
 
 
 def parse_link(link: object) -> JoinLink:
-    url = _split(names.check_text(link, "the join link"), "the join link")
+    url = _split(names.check_text(link, "the join link"), "the join link", _FORM)
     if url.scheme not in ("cotal", "cotals"):
         raise ValueError(f"a join link looks like {_FORM}; give a nats:// URL as servers=")
     if "@" in url.path + url.query + url.fragment:
@@ -58,7 +58,8 @@ def parse_link(link: object) -> JoinLink:
 
 def parse_server(text: str) -> str:
     """A server URL in full, with its scheme and port."""
-    url = _split(text if "://" in text else f"nats://{text.strip()}", "a server URL")
+    whole = text if "://" in text else f"nats://{text.strip()}"
+    url = _split(whole, "a server URL", "nats://host[:port]")
     ports = {"nats": DEFAULT_PORT, "tls": DEFAULT_PORT, "ws": 80, "wss": 443}
     if url.scheme not in ports:
         raise ValueError("a server URL starts with nats://, tls://, ws:// or wss://")
@@ -74,7 +75,7 @@ def split_list(text: str) -> list[str]:
     return [entry.strip() for entry in text.split(",") if entry.strip()]
 
 
-def _split(text: str, what: str) -> SplitResult:
+def _split(text: str, what: str, form: str) -> SplitResult:
     if len(text) > MAX_LINK:
         raise ValueError(f"{what} is over the limit of {MAX_LINK} characters")
     try:
@@ -84,7 +85,7 @@ def _split(text: str, what: str) -> SplitResult:
     except ValueError:
         valid = False
     if not valid:
-        raise ValueError(f"{what} has no valid host and port; a join link looks like {_FORM}")
+        raise ValueError(f"{what} has no valid host and port; it should look like {form}")
     return url
 
 

@@ -21,9 +21,10 @@ ACTOR = r"[A-Za-z0-9_]+"
 SEGMENT = r"[A-Za-z0-9_-]+"
 LIFECYCLE_UID = r"[a-z0-9]{26,32}"
 
-_PRINCIPAL = re.compile(rf"(?:{OWNER})\.{ACTOR}")
+_PEER = rf"(?:{OWNER})\.{ACTOR}"
+_PRINCIPAL = re.compile(_PEER)
 _CHANNEL = re.compile(rf"{SEGMENT}(?:\.{SEGMENT})*")
-_PATTERN = re.compile(rf"(?:(?:{SEGMENT}|\*)\.)*(?:{SEGMENT}|\*|>)")
+_PATTERN = rf"(?:(?:{SEGMENT}|\*)\.)*(?:{SEGMENT}|\*|>)"
 _BAD_IN_NAME = re.compile("[/\\\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 # What JavaScript's trim() removes, which is not quite what str.strip() does.
 _BLANKS = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(
@@ -42,7 +43,7 @@ def trim(text: str) -> str:
 
 
 def js_length(text: str) -> int:
-    """Upstream's limits count UTF-16 units."""
+    """The length as JavaScript counts it, and so as Cotal's limits do: in UTF-16 units."""
     return len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
@@ -69,7 +70,7 @@ def check_choice(value: object, what: str, choices: Iterable[str]) -> str:
     return text
 
 
-def _check(value: object, what: str, pattern: re.Pattern[str] | str, rule: str, limit: int) -> str:
+def check_match(value: object, what: str, pattern: str, rule: str, limit: int = MAX_TOKEN) -> str:
     text = check_text(value, what)
     if len(text) > limit:
         raise ValueError(f"{what} has {len(text)} characters; the limit is {limit}")
@@ -79,29 +80,29 @@ def _check(value: object, what: str, pattern: re.Pattern[str] | str, rule: str, 
 
 
 def check_owner(value: object) -> str:
-    return _check(value, "owner", OWNER, "'local', or 'u_' and 26 of a-z and 2-7", MAX_TOKEN)
+    return check_match(value, "owner", OWNER, "'local', or 'u_' and 26 of a-z and 2-7")
 
 
 def check_actor(value: object) -> str:
-    return _check(value, "actor", ACTOR, "ASCII letters, digits and '_'", MAX_TOKEN)
+    return check_match(value, "actor", ACTOR, "ASCII letters, digits and '_'")
 
 
 def check_role(value: object) -> str:
-    return _check(value, "role", SEGMENT, "ASCII letters, digits, '_' and '-'", MAX_TOKEN)
+    return check_match(value, "role", SEGMENT, "ASCII letters, digits, '_' and '-'")
 
 
 def check_lifecycle_uid(value: object) -> str:
-    return _check(value, "lifecycle_uid", LIFECYCLE_UID, "26 to 32 of a-z and 0-9", MAX_TOKEN)
+    return check_match(value, "lifecycle_uid", LIFECYCLE_UID, "26 to 32 of a-z and 0-9")
 
 
 def check_channel(value: object) -> str:
     rule = "dotted segments of ASCII letters, digits, '_' and '-', with no wildcard"
-    return _check(value, "channel", _CHANNEL, rule, MAX_CHANNEL)
+    return check_match(value, "channel", _CHANNEL.pattern, rule, MAX_CHANNEL)
 
 
 def check_pattern(value: object) -> str:
     rule = "dotted segments of ASCII letters, digits, '_' and '-', or '*', or a final '>'"
-    return _check(value, "channel", _PATTERN, rule, MAX_CHANNEL)
+    return check_match(value, "channel", _PATTERN, rule, MAX_CHANNEL)
 
 
 def check_name(value: object, what: str = "name") -> str:
@@ -124,7 +125,10 @@ def check_space(value: object) -> str:
 
 
 def space_token(space: str) -> str:
-    """Upstream rewrites each UTF-16 unit, so an astral character becomes two underscores."""
+    """A space's name as subjects spell it.
+
+    Cotal replaces each unsafe UTF-16 unit with an underscore, so an emoji becomes two underscores.
+    """
     return re.sub(r"[^A-Za-z0-9_-]", lambda m: "_" * (1 + (m[0] > "\uffff")), trim(space)) or "_"
 
 
@@ -133,6 +137,7 @@ def owner_of(principal: str) -> str:
 
 
 def is_principal(text: str) -> bool:
+    """Whether a text is a peer's id, which Cotal calls a principal: ``<owner>.<actor>``."""
     return len(text) <= 2 * MAX_TOKEN and _PRINCIPAL.fullmatch(text) is not None
 
 
@@ -141,7 +146,7 @@ def is_concrete(channel: str) -> bool:
 
 
 def is_family(channel: str) -> bool:
-    """Literal segments and then ``.>``: the one wildcard form that can be durable."""
+    """Whether a pattern is like ``team.>``, the only wildcard form that can be durable."""
     return channel.endswith(".>") and is_concrete(channel[:-2])
 
 
@@ -158,6 +163,7 @@ def covers(pattern: str, subject: str) -> bool:
 
 
 def mint_base36(size: int, width: int) -> str:
+    """``size`` random bytes in base 36, padded to at least ``width`` digits."""
     number = int.from_bytes(os.urandom(size), "big")
     digits = ""
     while number:
@@ -216,7 +222,6 @@ def _random_uuids(count: int) -> list[str]:
 #: The envelope field that names the destination, for each kind of delivery.
 ROUTING_FIELD: dict[MessageKind, str] = {"dm": "to", "channel": "channel", "anycast": "toService"}
 
-_PEER = rf"(?:{OWNER})\.{ACTOR}"
 _SHAPES: dict[MessageKind, re.Pattern[str]] = {
     "channel": re.compile(rf"chat\.(?P<by>{_PEER})\.(?P<to>{SEGMENT}(?:\.{SEGMENT})*)"),
     "dm": re.compile(rf"inst\.(?P<to>{ACTOR}\.{ACTOR})\.(?P<by>{_PEER})"),
@@ -225,7 +230,7 @@ _SHAPES: dict[MessageKind, re.Pattern[str]] = {
 
 
 class Address(NamedTuple):
-    """What a subject says about a message. The broker enforces it, unlike the body."""
+    """What a subject says about a message. The broker checks a subject, but never a body."""
 
     kind: MessageKind
     sender: str
@@ -239,7 +244,7 @@ def parse_subject(subject: str) -> Address | None:
     route = rest.partition(".")[2]
     for kind, shape in _SHAPES.items():
         if root == "cotal" and (found := shape.fullmatch(route)):
-            # A message that we could not address a reply to would be retried for ever.
+            # A reply to too long an address would fail, and its handler be retried for ever.
             usable = is_principal(found["by"]) and len(found["to"]) <= MAX_CHANNEL
             return Address(kind, found["by"], found["to"]) if usable else None
     return None

@@ -2,9 +2,9 @@
 
     text "Hel", progress (first), text "lo", progress, data {"share": 0.5}, progress
 
-The first report of each attempt at a question says so, which tells the asker of a restart.
+A handler's first report is marked as such, so the asker can tell when a retry has started over.
 
-A stream must be able to go on after any report, so each has a ``seq`` of its own. If those three
+A reader can resume a turn's replies after any ``seq``, so each report needs its own. If those three
 are in DM 9, they are numbered ``9 + _PLACE``, ``9 + 2 * _PLACE`` and 9.
 """
 

@@ -72,7 +72,7 @@ _read_config = reader(ChannelConfig)
 
 
 def read_entry(body: bytes) -> ChannelConfig | None:
-    """An entry, or None if it was removed. One bad field spoils the whole entry."""
+    """An entry, or None if it was removed. Raises if any one field is not valid."""
     entry = jsontext.load_object(body)
     if entry.get("removed") is True:
         return None

@@ -1,4 +1,4 @@
-"""Upstream's exact stream, bucket and consumer configs.
+"""The configs of streams, buckets and consumers, exactly as Cotal writes them.
 
 A TypeScript endpoint sends some of these again when it joins, and the broker refuses it if
 they differ from what exists. So no field here may be added, dropped or tuned.

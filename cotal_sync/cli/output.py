@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-import textwrap
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
@@ -96,9 +95,9 @@ def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: s
         show(indent + "  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _cell(value: object) -> str:
+def _cell(value: object, width: int = _WIDEST_CELL) -> str:
     text = one_line("-" if value in (None, "") else value)
-    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def message_json(message: Message) -> dict[str, object]:
@@ -139,7 +138,7 @@ def show_message(message: Message) -> None:
 
 
 def summary(message: Message) -> str:
-    return textwrap.shorten(content(message)[:1000], _SUMMARY_WIDTH, placeholder="...")
+    return _cell(content(message), _SUMMARY_WIDTH)
 
 
 def clock_time(when: datetime | None) -> str:

@@ -71,27 +71,12 @@ class _EndpointTracker:
         self.report()
 
 
-class _Redirection:
-    """Moves each endpoint whose code names no mesh to the test's mesh, and back afterwards."""
+@contextlib.contextmanager
+def _redirecting(mesh: LocalMesh) -> Iterator[None]:
+    """Move each endpoint whose code names no mesh to the test's mesh, and back afterwards."""
 
-    def __init__(self, mesh: LocalMesh) -> None:
-        self._mesh = mesh
-        self._undo = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._undo:
-            for sessions in ambient.registered():
-                self._move(sessions, made_in_test=False)
-            ambient.observers.append(self._move)
-            self._undo.callback(ambient.observers.remove, self._move)
-            self._undo = self._undo.pop_all()
-
-    def __exit__(self, *_: object) -> None:
-        self._undo.close()
-
-    def _move(self, sessions: SessionManager, *, made_in_test: bool = True) -> None:
-        original = sessions.config
-        moved = self._config_for(sessions, made_in_test=made_in_test)
+    def move(sessions: SessionManager, *, made_in_test: bool = True) -> None:
+        moved = _config_for(mesh, sessions, made_in_test=made_in_test)
         stopped = sessions.lifecycle.stop_requested
         was_peer = sessions.running_peer() is not None and not stopped
         row = sessions.own_row.state
@@ -107,29 +92,36 @@ class _Redirection:
 
         # Restore even an endpoint that was made during the test. It may belong to a module that was
         # first imported there, and that later tests will use.
-        self._undo.callback(switch, original)
+        undo.callback(switch, sessions.config)
         switch(moved)
 
-    def _config_for(self, sessions: SessionManager, *, made_in_test: bool) -> Config:
-        mesh = self._mesh
-        original = sessions.config
-        login = sessions.known_login
-        if login and login.credential:
-            has_own_login = space_of(login.credential) == Space(mesh.space).token
-        else:
-            has_own_login = original.calls_out
-        keep_credential = mesh.auth and made_in_test and has_own_login
-        moved = original.for_mesh(mesh.link, keep_credential=keep_credential)
-        if not made_in_test:
-            moved.use_store(_store_of(mesh))
-        if keep_credential:
-            return moved
-        role = login.identity.role if login else original.wanted.role
-        moved.wanted = attrs.evolve(original.wanted, role=role)
-        if mesh.auth:
-            moved.wanted = IdentityOptions(role=role)
-            moved.use_creds(mesh.mint(role=role, read=[">"], post=[">"]))
+    with contextlib.ExitStack() as undo:
+        for sessions in ambient.registered():
+            move(sessions, made_in_test=False)
+        ambient.observers.append(move)
+        undo.callback(ambient.observers.remove, move)
+        yield
+
+
+def _config_for(mesh: LocalMesh, sessions: SessionManager, *, made_in_test: bool) -> Config:
+    original = sessions.config
+    login = sessions.known_login
+    if login and login.credential:
+        has_own_login = space_of(login.credential) == Space(mesh.space).token
+    else:
+        has_own_login = original.calls_out
+    keep_credential = mesh.auth and made_in_test and has_own_login
+    moved = original.for_mesh(mesh.link, keep_credential=keep_credential)
+    if not made_in_test:
+        moved.use_store(_store_of(mesh))
+    if keep_credential:
         return moved
+    role = login.identity.role if login else original.wanted.role
+    moved.wanted = attrs.evolve(original.wanted, role=role)
+    if mesh.auth:
+        moved.wanted = IdentityOptions(role=role)
+        moved.use_creds(mesh.mint(role=role, read=[">"], post=[">"]))
+    return moved
 
 
 def _store_of(mesh: LocalMesh) -> Path:
@@ -149,7 +141,7 @@ def run_mesh(request: pytest.FixtureRequest) -> Iterator[LocalMesh]:
             failure_observers.append(tracker.note_failure)
             stack.callback(failure_observers.remove, tracker.note_failure)
         mesh = stack.enter_context(LocalMesh(**options))  # type: ignore[arg-type]
-        stack.enter_context(_Redirection(mesh))
+        stack.enter_context(_redirecting(mesh))
         stack.callback(tracker.stop_endpoints)
         endpoint_observers.append(tracker.note_endpoint)
         stack.callback(endpoint_observers.remove, tracker.note_endpoint)
@@ -163,15 +155,15 @@ def run_mesh(request: pytest.FixtureRequest) -> Iterator[LocalMesh]:
 
 
 def _point_environment_at(mesh: LocalMesh, home: Path, patch: pytest.MonkeyPatch) -> None:
-    """Have child processes too find this mesh, and never the developer's real one."""
+    """Make this process and its children find the test's mesh, and never a real one."""
     for variable in [key for key in os.environ if key.startswith("COTAL_")]:
         patch.delenv(variable)
     patch.setenv("COTAL_LINK", mesh.link)
     patch.setenv("COTAL_SYNC_STORE", str(_store_of(mesh)))
     patch.setenv("COTAL_HOME", str(home))
     mode = "auth" if mesh.auth else "open"
-    # In a project, discovery takes only a mesh that is recorded for it. But with auth it would then
-    # find the project's real creds, and a child process needs the test to give it creds anyway.
+    # Inside a project, discovery takes only a mesh whose root is that project. With auth we name
+    # another root all the same, since discovery would use the real creds in the project's folder.
     root = (not mesh.auth and MeshFinder().project()) or str(home)
     record = {"space": mesh.space, "server": mesh.url, "root": root, "mode": mode}
     (home / "meshes").mkdir()

@@ -57,7 +57,7 @@ def test_each_variable_sets_its_option():
     assert read(
         DISPLAY_NAME="Ann",
         SPACE=" s\r",
-        ROLE="qa",
+        ROLE="qa\r",
         KIND="endpoint",
         ID="me",
         LIFECYCLE_UID="u",

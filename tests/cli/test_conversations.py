@@ -143,3 +143,9 @@ def test_looking_creates_no_store_and_a_broken_one_does_not_hide_the_queues(cli,
 def test_wrong_arguments_are_refused(cli, words):
     status, out, err = cli("conversations", "cotal://127.0.0.1:1/main", *words)
     assert (status, out) == (2, "") and "--limit" in err
+
+
+def test_a_long_question_with_no_spaces_shows_its_start_in_the_list(cli, mesh):
+    mesh.peer("bob", "yes")
+    assert cli("ask", mesh.link, "bob", "\u8fd4\u91d1" * 30).status == 0
+    assert cli("conversations", mesh.link).out.endswith("\u8fd4\u91d1" * 18 + "\u8fd4...\n")

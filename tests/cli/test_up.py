@@ -72,6 +72,8 @@ def test_a_stand_in_agent_answers_at_once(spawn, finish, cli):
     up = spawn("up", "--agent")
     link = up.stdout.readline().strip()
     assert cli("ask", link, "stand-in", "hi") == (0, "answer to: hi\n", "stand-in: on it\n")
+    watched = cli("watch", link, "stand-in", "--replay", "--once")
+    assert watched.out == "run started\nrun finished\n"
     up.terminate()
     status, _, err = finish(up)
     assert status == 0 and "stand-in agent is online as stand-in" in err

@@ -71,7 +71,7 @@ def test_a_renewal_may_change_channel_rights_but_not_who_holds_them(change):
     identity = identify(IdentityOptions(), STATIC, MAIN)
     same = RIGHTS | {"key": AGENT.key}
     check_renewal(identity, parse_creds(Creds(**same).text), MAIN)
-    with pytest.raises(CredentialError, match="no renewal"):
+    with pytest.raises(CredentialError, match="cannot renew"):
         check_renewal(identity, parse_creds(Creds(**same | change).text), MAIN)
 
 

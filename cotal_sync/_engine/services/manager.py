@@ -52,7 +52,7 @@ class ManagerClient:
         self._resolver = resolver
         self._tracker = tracker
 
-    async def spawn(self, args: Json, state: CallState, *, extend: bool) -> Hosted:
+    async def spawn(self, args: Json, state: CallState, extend: bool) -> Hosted:
         """Start an agent.
 
         With ``extend`` the caller has set no timeout, so each step gets its own: the usual timeout

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import os
-import re
 from typing import Annotated, Any, NamedTuple, get_args
 
 from attrs import field, frozen
@@ -12,7 +11,7 @@ from cattrs import BaseConverter
 from msgspec import Meta
 
 from cotal_sync._wire import jsontext, names
-from cotal_sync._wire.names import quoted
+from cotal_sync._wire.names import check_match
 from cotal_sync._wire.unstructure import write_data
 from cotal_sync.errors import ServiceError
 from cotal_sync.types import TargetMode
@@ -31,30 +30,23 @@ _LABEL = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
 _MAX_TEXT = 2000
 
 
-def _check(value: object, what: str, pattern: str, rule: str) -> str:
-    text = names.check_text(value, what)
-    if len(text) > MAX_TOKEN or not re.fullmatch(pattern, text):
-        raise ValueError(f"{what} {quoted(text)} is not valid: use {rule}")
-    return text
-
-
 def check_endpoint(value: object) -> str:
-    rule = "up to 64 of a-z, 0-9 and inner '-', in labels that dots separate"
-    return _check(value, "service", rf"{_LABEL}(?:\.{_LABEL})*", rule)
+    rule = "a-z, 0-9 and inner '-', in labels that dots separate"
+    return check_match(value, "service", rf"{_LABEL}(?:\.{_LABEL})*", rule, MAX_TOKEN)
 
 
 def check_command(value: object) -> str:
-    return _check(value, "command", r"[a-z0-9-]{1,32}", "1 to 32 of a-z, 0-9 and '-'")
+    return check_match(value, "command", r"[a-z0-9-]{1,32}", "1 to 32 of a-z, 0-9 and '-'")
 
 
 def check_instance(value: object) -> str | None:
     if value is None:
         return None
-    return _check(value, "instance", names.LIFECYCLE_UID, "26 to 32 of a-z and 0-9")
+    return check_match(value, "instance", names.LIFECYCLE_UID, "26 to 32 of a-z and 0-9")
 
 
 def check_goal_id(value: object) -> str:
-    return _check(value, "goal_id", names.SEGMENT, "the goal_id of an unfinished spawn")
+    return check_match(value, "goal_id", names.SEGMENT, "that of an unfinished spawn", MAX_TOKEN)
 
 
 def mint_id() -> str:
@@ -101,7 +93,7 @@ class Target:
             return
         owner, _, actor = names.check_text(self.id, "a target's id").partition(".")
         names.check_owner(owner)
-        _check(actor, "actor", names.ACTOR, "up to 64 ASCII letters, digits and '_'")
+        check_match(actor, "actor", names.ACTOR, "ASCII letters, digits and '_'", MAX_TOKEN)
         names.check_lifecycle_uid(self.lifecycle_uid)
 
 
