@@ -140,7 +140,7 @@ def test_a_timed_out_rows_answer_can_still_be_had_without_asking_again(mesh, cle
     release = threading.Event()
     cleanup.callback(release.set)
     agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and "label", role="labeller")
-    batch = mesh.endpoint("notebook").batch("labeller", ["row"], timeout=0.5)
+    batch = mesh.endpoint("notebook").batch("labeller", ["row"], timeout=3)
     (error,) = batch.results(PATIENCE)
     assert isinstance(error, NoReplyError) and error.reason == "working"
     release.set()

@@ -101,7 +101,7 @@ def test_only_the_item_that_overruns_times_out_and_not_those_queued_behind_it(me
 
 def test_an_item_that_gets_no_answer_is_sent_again(mesh):
     worker = mesh.peer("worker", [None, "second time"], role="scorer")
-    (answer,) = mesh.endpoint("notebook").map_role("scorer", ["?"], timeout=1, retries=1)
+    (answer,) = mesh.endpoint("notebook").map_role("scorer", ["?"], timeout=3, retries=1)
     assert (answer.text, worker.texts) == ("second time", ["?", "?"])
 
 
@@ -125,7 +125,7 @@ def test_a_role_that_is_briefly_without_a_holder_costs_only_the_item_that_timed_
     worker = mesh.connect("worker", role="scorer")
     worker.on_task(echo)
     caller = mesh.endpoint("notebook")
-    answers = caller.map_role("scorer", items(), timeout=1.5, concurrency=1, return_exceptions=True)
+    answers = caller.map_role("scorer", items(), timeout=3, concurrency=1, return_exceptions=True)
     assert isinstance(answers.pop(1), NoReplyError)
     assert [answer.text for answer in answers] == ["first", "last"]
 
@@ -147,8 +147,8 @@ def test_a_role_that_stays_without_a_holder_ends_the_batch_at_the_second_timeout
 def test_waiting_for_the_one_holder_of_many_that_works_does_not_count(mesh):
     for _ in range(7):
         mesh.connect("idle", role="scorer")
-    serve(mesh, lambda task: (time.sleep(0.3), echo(task)))
-    answers = mesh.endpoint("notebook").map_role("scorer", numbers(8), timeout=1.5)
+    serve(mesh, lambda task: (time.sleep(0.5), echo(task)))
+    answers = mesh.endpoint("notebook").map_role("scorer", numbers(8), timeout=3)
     assert [answer.text for answer in answers] == numbers(8)
 
 

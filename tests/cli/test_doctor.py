@@ -48,9 +48,8 @@ def test_an_open_mesh_is_examined_without_being_changed(doctor, cli, mesh, wire)
     manager.serve_liveness("manager", lambda: "bound")
     used = doctor(mesh.link)
     assert having("ok", used) == [name for name in CHECKS if name not in ("grants", "tasks")]
-    assert (
-        used["broker"]["detail"] == f"nats-server {wire.nc._server_info['version']} at {mesh.url}"
-    )
+    version = re.search(r"Version: +(\S+)", mesh.log())[1]
+    assert used["broker"]["detail"] == f"nats-server {version} at {mesh.url}"
     assert len(wire.consumers("DM")) == 1
 
     manager.serve_liveness("manager", lambda: "nonsense")

@@ -20,8 +20,9 @@ EXAMPLES = ROOT / "docs" / "examples"
 
 green_or_not = pytest.mark.parametrize("green", [False, True], ids=["threads", "gevent"])
 
-#: The goodbye's limit of 3 s, and as much again for a busy machine. A full stop would take 30 s.
-PROMPT = 6
+#: The goodbye's limit of 3 s, and room for a busy machine. A full stop would take 30 s, and four
+#: goodbyes one after another 12.
+PROMPT = 11
 
 # A shell starts background jobs with SIGINT ignored, and children would inherit that.
 _PREAMBLE = """

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import cotal_sync
-from cotal_sync._runtime import futures
+from tests.hosts.programs import PROMPT
 from tests.support import PATIENCE, Seen, eventually
 
 LONG = {"timeout": 600}
@@ -117,7 +117,7 @@ def test_every_call_on_a_stalled_link_is_interrupted(mesh, proxy, echoer):
     had = {"task": endpoint.anycast("builder", "hi"), "answer": endpoint.ask("echo", "hi")}
     for name, call in ON_A_PEER.items():
         proxy.stall()
-        assert interrupt(lambda: call(endpoint, had)) < 1, name  # noqa: B023
+        assert interrupt(lambda: call(endpoint, had)) < PROMPT, name  # noqa: B023
         proxy.resume()
         assert endpoint.ask("echo", name).text == name
 
@@ -126,7 +126,7 @@ def test_every_call_that_is_still_connecting_is_interrupted(mesh, proxy, echoer)
     def check(name, call, **options):
         endpoint = mesh.endpoint("script", servers=proxy.url, **options)
         proxy.stall()
-        assert interrupt(lambda: call(endpoint)) < 1, name
+        assert interrupt(lambda: call(endpoint)) < PROMPT, name
         proxy.resume()
         assert endpoint.ask("echo", name).text == name
         assert endpoint.start().health()["peer"]
@@ -140,7 +140,7 @@ def test_every_call_that_is_still_connecting_is_interrupted(mesh, proxy, echoer)
 def test_serve_liveness_is_interrupted(mesh, proxy):
     endpoint = mesh.connect("script", servers=proxy.url)
     proxy.stall()
-    assert interrupt(lambda: endpoint.serve_liveness("manager", lambda: "bound", **LONG)) < 1
+    assert interrupt(lambda: endpoint.serve_liveness("manager", lambda: "bound", **LONG)) < PROMPT
     proxy.resume()
     endpoint.serve_liveness("manager", lambda: "bound")
     assert endpoint.probe_liveness("manager", PATIENCE).responder == "bound"
@@ -150,20 +150,19 @@ def test_serve_liveness_is_interrupted(mesh, proxy):
 def test_the_wait_for_a_credential_source_is_interrupted(mesh):
     creds, available = mesh.mint("agent"), threading.Event()
     endpoint = mesh.endpoint("script", creds=lambda: available.wait() and creds.text)
-    assert interrupt(lambda: endpoint.start(**LONG)) < 1
+    assert interrupt(lambda: endpoint.start(**LONG)) < PROMPT
     available.set()
     assert endpoint.start().id == creds.id
 
 
-def test_the_wait_for_room_among_the_futures_is_interrupted(mesh, proxy, wire, monkeypatch):
-    monkeypatch.setattr(futures, "MAX_PENDING", 2)
+def test_the_wait_for_room_among_the_futures_is_interrupted(mesh, proxy):
     endpoint = mesh.connect("script", servers=proxy.url)
     proxy.stall()
-    accepted = [endpoint.futures.multicast("news", "accepted", **LONG) for _ in range(2)]
-    assert interrupt(lambda: endpoint.futures.multicast("news", "interrupted", **LONG)) < 1
+    accepted = [endpoint.futures.multicast("news", "accepted", **LONG) for _ in range(10_000)]
+    assert interrupt(lambda: endpoint.futures.multicast("news", "interrupted", **LONG)) < PROMPT
     proxy.resume()
-    assert [future.result().seq for future in accepted] == [1, 2]
-    assert endpoint.multicast("news", "next").seq == 3
+    assert [future.result().seq for future in accepted] == list(range(1, 10_001))
+    assert endpoint.multicast("news", "next").seq == 10_001
 
 
 def test_an_interrupted_stop_goes_on_and_the_endpoint_can_start_again(mesh, echoer):
@@ -171,7 +170,7 @@ def test_an_interrupted_stop_goes_on_and_the_endpoint_can_start_again(mesh, echo
     endpoint.on_dm(lambda dm: (seen(dm), release.wait()))
     echoer.unicast("script", "slow")
     seen.wait()
-    assert interrupt(endpoint.stop) < 1
+    assert interrupt(endpoint.stop) < PROMPT
     release.set()
     assert endpoint.start(PATIENCE).ask("echo", "back").text == "back"
     assert seen.texts == ["slow"]

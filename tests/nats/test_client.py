@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 
+import aiohappyeyeballs
 import psutil
 import pytest
 
@@ -131,7 +132,15 @@ def test_a_shared_secret_works_in_a_link_and_a_wrong_one_is_named(make_mesh, log
         (b"User Authentication Expired", CredentialExpiredError),
     ],
 )
-def test_a_refusal_is_recognised_when_a_reset_follows_it(words, error, after_connect):
+def test_a_refusal_is_recognised_when_a_reset_follows_it(words, error, after_connect, monkeypatch):
+    connected, start_connection = threading.Event(), aiohappyeyeballs.start_connection
+
+    async def connect_and_say_so(*args, **options):
+        sock = await start_connection(*args, **options)
+        connected.set()
+        return sock
+
+    monkeypatch.setattr(aiohappyeyeballs, "start_connection", connect_and_say_so)
     greeting = b'INFO {"auth_required":true}\r\n'
     with socket.create_server(("127.0.0.1", 0)) as listener:
 
@@ -139,10 +148,10 @@ def test_a_refusal_is_recognised_when_a_reset_follows_it(words, error, after_con
             with listener.accept()[0] as client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                time.sleep(0.02)  # A reset during the client's connect() would hide everything.
+                connected.wait(PATIENCE)  # A reset during connect() would hide everything.
                 if after_connect:
                     client.sendall(greeting)
-                    time.sleep(0.05)
+                    eventually(lambda: b"PING" in client.recv(65536, socket.MSG_PEEK))
                 client.sendall(greeting * (not after_connect) + b"-ERR '%b'\r\n" % words)
 
         threading.Thread(target=refuse, daemon=True).start()

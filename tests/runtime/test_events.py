@@ -5,7 +5,6 @@ from time import monotonic
 import pytest
 
 from cotal_sync import CotalWarning
-from cotal_sync._runtime import events
 from cotal_sync._runtime.events import EventDispatcher
 from cotal_sync._runtime.threads import ThreadBackend
 from tests.support import PATIENCE, Seen
@@ -59,17 +58,16 @@ def test_a_failing_listener_becomes_an_error_and_a_failing_error_listener_a_log_
     assert caplog.messages == ["an error listener failed"]
 
 
-def test_overflow_is_counted_and_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(events, "MAX_QUEUED", 3)
+def test_overflow_is_counted_and_logged_once(caplog):
     seen, release = Seen(), threading.Event()
     dispatcher = dispatch(tick=(seen, lambda _: release.wait()))
     dispatcher.emit("tick", 0)
     seen.wait()
-    for number in range(1, 10):
+    for number in range(1, 50_007):
         dispatcher.emit("tick", number)
     release.set()
     drain(dispatcher)
-    assert (list(seen), dispatcher.dropped) == ([0, 1, 2, 3], 6)
+    assert (list(seen), dispatcher.dropped) == (list(range(50_001)), 6)
     assert caplog.messages == ["a slow listener cost 6 events"]
 
 

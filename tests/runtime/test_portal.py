@@ -93,8 +93,11 @@ def test_names_are_resolved_without_asyncios_executor(portal):
         loop = asyncio.get_running_loop()
         return await loop.getaddrinfo(host, 80, family=socket.AF_INET, type=socket.SOCK_STREAM)
 
+    loops = Seen()
+    portal.post(lambda: loops(asyncio.get_running_loop()))
+
     def look_up(host):
-        return asyncio.run_coroutine_threadsafe(resolve(host), portal._loop).result(PATIENCE)
+        return asyncio.run_coroutine_threadsafe(resolve(host), loops.wait()[0]).result(PATIENCE)
 
     assert look_up("localhost")[0][4] == ("127.0.0.1", 80)
     with pytest.raises(UnicodeError):

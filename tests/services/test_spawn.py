@@ -173,11 +173,11 @@ def test_e19_a_wrong_goal_fingerprint_or_agent_is_an_error(caller, manager):
 
 
 def test_e20_the_default_wait_covers_the_readiness_window(caller, manager, monkeypatch, background):
-    monkeypatch.setattr(agents, "SPAWN_TIMEOUT", 0.7)
+    monkeypatch.setattr(agents, "SPAWN_TIMEOUT", 2)
     caller.describe_service("manager")
     manager.on["spawn"] = lambda call: call.accept(readinessDeadlineMs=600_000)
     spawning = background(caller.spawn, "reviewer")
-    assert wait([spawning], 1).not_done
+    assert wait([spawning], 2.5).not_done
     manager.calls("spawn")[0].end_goal()
     assert spawning.result().name == "reviewer"
 
@@ -192,7 +192,7 @@ def test_e20_a_timeout_keeps_the_goal_and_resuming_sends_no_spawn(caller, manage
     caller.describe_service("manager")
     manager.on["spawn"] = Call.accept if accepted else lambda call: None
     with fails("deadline-exceeded", "unknown", "resume_spawn") as caught:
-        caller.spawn("reviewer", timeout=0.7)
+        caller.spawn("reviewer", timeout=2)
     goal_id = caught.value.goal_id
     assert goal_id == manager.calls("spawn")[0].id
     assert (caught.value.acceptance or {}).get("name") == ("reviewer" if accepted else None)

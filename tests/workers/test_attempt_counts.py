@@ -48,10 +48,10 @@ sys.stdin.read()
 
 
 @on_both_meshes
-def test_three_workers_make_three_attempts_between_them(mesh, wire):
+def test_three_workers_make_three_attempts_between_them(mesh, tmp_path, wire):
     attempts, failed = Seen(), Seen()
     for name in "abc":
-        worker = mesh.connect(name, role="r", store=mesh._folder / f"{name}.db")
+        worker = mesh.connect(name, role="r", store=tmp_path / f"{name}.db")
         listen(worker, "error"), listen(worker, "warning"), worker.on("failed", failed)
         worker.on_task(lambda task: (attempts(task.attempt), 1 / 0), max_attempts=3, backoff=0.05)
     worker.anycast("r", "bad")
@@ -90,19 +90,19 @@ def test_hand_backs_and_stops_on_other_workers_are_not_attempts(mesh, cleanup, s
 
 @on_both_meshes
 @pytest.mark.mesh(ack_wait=1)
-def test_stops_in_an_old_backlog_do_not_pass_for_crashes(mesh):
+def test_stops_in_an_old_backlog_do_not_pass_for_crashes(mesh, tmp_path):
     web, handled, failed = mesh.connect("web"), Seen(), Seen()
     for sent in [web.futures.anycast("r", text) for text in numbers(400)]:
         sent.result()
     time.sleep(1)
     for number in range(5):
-        worker = mesh.connect(f"w{number}", role="r", store=mesh._folder / "shared.db")
+        worker = mesh.connect(f"w{number}", role="r", store=tmp_path / "shared.db")
         worker.on("failed", failed)
         worker.on_task(handled, threads=4, max_attempts=1)
         if number < 4:
             handled.wait(min(400, len(handled) + 1))
             worker.stop()
-    eventually(lambda: len(handled) == 400 or failed)
+    eventually(lambda: len(set(handled.texts)) == 400 or failed)
     assert (list(failed), {task.attempt for task in handled}) == ([], {1})
 
 

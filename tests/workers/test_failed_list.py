@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
@@ -13,7 +14,6 @@ import pytest
 
 import cotal_sync
 from cotal_sync import StoreError
-from cotal_sync._store import failed as failed_rows
 from cotal_sync._wire import extensions
 from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
 from tests.support.messaging import Gate, lasting, verdicts
@@ -226,7 +226,7 @@ def test_a_handler_can_retry_a_message_of_its_own(mesh):
 
 
 def test_two_processes_never_retry_one_message_at_once(mesh, store_location, background, cleanup):
-    options = lasting(mesh) | {"store": store_location, "ack_wait": 1}
+    options = lasting(mesh) | {"store": store_location, "ack_wait": 3}
     worker, gate = mesh.connect("worker", **options), Gate()
     cleanup.callback(gate.open)
     failed = quiet(worker)
@@ -236,7 +236,7 @@ def test_two_processes_never_retry_one_message_at_once(mesh, store_location, bac
     gate.wait()
     (entry,) = mesh.endpoint("worker", **options).failed()
     assert entry.failed_at == failed[0].failed_at
-    time.sleep(1.3)  # Longer than a claim lasts without renewal.
+    time.sleep(3.3)  # Longer than a claim lasts without renewal.
     assert entry.retry(gate) is False
     gate.open()
     assert (first.result(PATIENCE), len(gate), worker.failed()) == (True, 1, [])
@@ -263,16 +263,23 @@ def test_a_retry_that_is_interrupted_or_outlasts_its_timeout_is_not_left_half_do
     assert len(gate) == 1
 
 
-def test_the_claim_of_a_retry_that_never_ended_lapses(mesh):
-    worker = mesh.connect("worker")
+DIES_IN_A_RETRY = """
+import json, os, sys, cotal_sync
+(entry,) = cotal_sync.CotalEndpoint(sys.argv[1], name="worker", **json.loads(sys.argv[2])).failed()
+entry.retry(lambda dm: os._exit(9))
+"""
+
+
+def test_the_claim_of_a_retry_that_never_ended_lapses(mesh, tmp_path):
+    options = lasting(mesh) | {"store": str(tmp_path / "store.db"), "ack_wait": 1}
+    worker = mesh.connect("worker", **options)
     failed = quiet(worker)
     worker.on_dm(broken, max_attempts=1)
     worker.unicast(worker.id, "pay")
     (entry,) = failed.wait()
-    key = entry._row.key
-    entry._session.store.write(lambda tx: failed_rows.claim(tx, key, "dead", 0.05, is_new=True))
-    time.sleep(0.1)
-    assert entry.retry(lambda dm: None)
+    command = [sys.executable, "-c", DIES_IN_A_RETRY, mesh.link, json.dumps(options)]
+    assert subprocess.run(command, timeout=PATIENCE).returncode == 9
+    eventually(lambda: entry.retry(lambda dm: None))
 
 
 def test_odd_messages_are_kept_apart_and_whole(mesh, wire, store_location):

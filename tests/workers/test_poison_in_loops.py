@@ -5,16 +5,15 @@ import contextlib
 import pytest
 
 import cotal_sync
-from cotal_sync._session import attempt_log
 from tests.support import PATIENCE, eventually, listen, on_both_meshes
 
-LIMIT = 4
+#: The attempts that a message gets where no handler has a ``max_attempts``.
+LIMIT = 20
 
 
 @pytest.fixture
-def restart(mesh, tmp_path, monkeypatch):
+def restart(mesh, tmp_path):
     """Gives the next run of a program, which has the same inbox, role and store as the last."""
-    monkeypatch.setattr(attempt_log, "OTHER_ATTEMPTS", LIMIT)
     login = {"creds": mesh.mint(role="r")} if mesh.auth else {"identity": "desk", "role": "r"}
 
     def restart():
@@ -75,7 +74,7 @@ def test_a_with_block_counts_its_failures_across_runs(mesh, restart):
 def test_a_message_that_is_handed_back_on_purpose_is_never_set_aside(restart, kind):
     desk = restart()
     desk.unicast(desk.id, "later") if kind == "dm" else desk.anycast("r", "later")
-    for _ in range(3 * LIMIT):
+    for _ in range(LIMIT + 4):
         desk.receive(PATIENCE).nak()
         desk.stop()
         desk = restart()
@@ -84,8 +83,7 @@ def test_a_message_that_is_handed_back_on_purpose_is_never_set_aside(restart, ki
 
 @pytest.mark.mesh(auth=True)
 @pytest.mark.parametrize("delivery_class", ["live", "durable"])
-def test_a_post_that_ends_each_loop_is_set_aside(mesh, monkeypatch, delivery_class):
-    monkeypatch.setattr("cotal_sync.delivery.OTHER_ATTEMPTS", LIMIT)
+def test_a_post_that_ends_each_loop_is_set_aside(mesh, delivery_class):
     mesh.set_channel("news", delivery_class=delivery_class)
     desk = mesh.connect("desk", creds=mesh.mint(read=["news"]), channels=["news"])
     listen(desk, "warning")
