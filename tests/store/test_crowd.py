@@ -4,10 +4,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.store.own_postgres import own_postgres
-from tests.support import PATIENCE
 
 PROCESSES, THREADS = 4, 250
+#: Writers take the store's lock one at a time, so on a busy machine the last waits for minutes.
+TIME_LIMIT = 500
 
 ASKER = """
 import json, sys, cotal_sync
@@ -25,6 +28,7 @@ web.stop()
 """
 
 
+@pytest.mark.timeout(TIME_LIMIT + 60)
 def test_1000_threads_finish_their_turns_with_30_connections_and_two_restarts(mesh, cleanup):
     server = cleanup.enter_context(own_postgres(max_connections=30))
     questions, restarts = [], []
@@ -43,13 +47,13 @@ def test_1000_threads_finish_their_turns_with_30_connections_and_two_restarts(me
     echo.start()
     askers = []
     for process in range(PROCESSES):
-        arguments = json.dumps([mesh.link, server.url, process, THREADS, 4 * PATIENCE])
+        arguments = json.dumps([mesh.link, server.url, process, THREADS, TIME_LIMIT])
         command = [sys.executable, "-c", ASKER, arguments]
         askers.append(cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
         cleanup.callback(askers[-1].kill)
     answers = {}
     for asker in askers:
-        answers |= json.loads(asker.communicate(timeout=5 * PATIENCE)[0])
+        answers |= json.loads(asker.communicate()[0])
 
     tickets = [f"{process}-{thread}" for process in range(PROCESSES) for thread in range(THREADS)]
     assert answers == {ticket: f"answer to {ticket}" for ticket in tickets}

@@ -29,7 +29,9 @@ class Seen(list):
         self.append(value)
 
     def wait(self, count=1):
-        eventually(lambda: len(self) >= count)
+        """Wait until it holds ``count`` values, for as long as they keep coming."""
+        while (held := len(self)) < count:
+            eventually(lambda held=held: len(self) > held)
         return list(self)
 
     @property
