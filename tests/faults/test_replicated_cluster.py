@@ -97,8 +97,10 @@ def test_a_start_waits_for_an_election(cluster):
         assert starting.result().multicast("general", "hi").seq == 1
 
 
-@pytest.mark.parametrize("cluster", ["auth"], indirect=True)
-def test_an_endpoint_leaves_a_lame_duck_while_it_is_still_running(cluster):
+def test_an_endpoint_leaves_a_lame_duck_while_it_is_still_running(cleanup):
+    # The node keeps its clients for longer than this test waits, so only the endpoint can move.
+    slow = {"lame_duck_grace_period": f"{2 * ELECTION}s", "lame_duck_duration": f"{3 * ELECTION}s"}
+    cluster = cleanup.enter_context(Cluster(auth=True, ack_wait=3, node_config=lambda _: slow))
     duck, home, _ = cluster.nodes
     bot = cluster.connect("bot", servers=home.url, timeout=ELECTION)
     bot.on_dm(echo)
@@ -114,6 +116,7 @@ def test_an_endpoint_leaves_a_lame_duck_while_it_is_still_running(cluster):
         web.stop()
         duck.kill()
         cluster.heal()
+    assert cluster.permission_violations() == []
 
 
 @pytest.mark.parametrize("cluster", ["open"], indirect=True)
@@ -199,8 +202,7 @@ def test_rows_that_expire_in_an_election_take_no_running_peer_offline():
         changes = listen(caller, "presence")
         caller.wait_for_peer("peer")
         cluster.kill_leader(bucket)
-        cluster.leader(bucket)
-        peer.set_activity("back")
+        peer.set_activity("back")  # This waits for the election.
         eventually(lambda: any(change.presence.activity == "back" for change in changes), ELECTION)
         assert "offline" not in [change.type for change in changes]
 

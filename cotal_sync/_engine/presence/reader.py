@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Sized
+from collections.abc import Awaitable, Callable, Sized
 from typing import TypeVar
 
 from cotal_sync._engine.context import Context
@@ -24,6 +24,17 @@ _Rows = dict[str, tuple[Json, float]]
 _RETRY_AFTER = 0.1
 #: The most seconds that running peers are given to write their rows after an election.
 _LONGEST_REFILL = 3.0
+
+
+async def through_election(conn: Connection, step: Callable[[Connection], Awaitable[None]]) -> None:
+    """Repeat a step for as long as a cluster has no leader for it, or until it is cancelled."""
+    while True:
+        try:
+            return await step(conn)
+        except CotalError as error:
+            if conn.closed or not (jetstream.is_clustered(conn) and jetstream.is_transient(error)):
+                raise
+        await asyncio.sleep(_RETRY_AFTER)
 
 
 async def read_bucket(
@@ -64,16 +75,8 @@ class PresenceReader:
     async def read_roster(self) -> Listing:
         """Read and return the roster. This waits out a cluster's election, but not an outage."""
         await self._ctx.connections.first_connection()
-        conn = self._ctx.connections.connected()
-        while True:
-            try:
-                await self.read(conn)
-                return self._cache.listing()
-            except CotalError as error:
-                may_heal = jetstream.is_clustered(conn) and jetstream.is_transient(error)
-                if conn.closed or not may_heal:
-                    raise
-            await asyncio.sleep(_RETRY_AFTER)
+        await through_election(self._ctx.connections.connected(), self.read)
+        return self._cache.listing()
 
     async def bind(self, conn: Connection) -> None:
         """The single read that stands in for the watch under ``read_once``."""

@@ -13,6 +13,7 @@ from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache, steady_ms
+from cotal_sync._engine.presence.reader import through_election
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
 from cotal_sync._nats.scope import Condition, Timer
@@ -110,7 +111,7 @@ class PresenceWriter:
             self._beat(self._conn)
 
     async def write_when_connected(self) -> None:
-        await self.write(await self._ctx.connections.connection())
+        await through_election(await self._ctx.connections.connection(), self.write)
 
     async def write(self, conn: Connection, timeout: float = REQUEST_TIMEOUT) -> None:
         health = self._health
