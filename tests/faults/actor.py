@@ -14,6 +14,8 @@ import time
 import traceback
 from typing import NamedTuple
 
+import psutil
+
 from cotal_sync import CotalEndpoint, CotalError
 from tests.faults import handlers, monitor, plan, traffic
 from tests.faults.history import (
@@ -26,7 +28,7 @@ from tests.faults.history import (
 )
 
 _CALL_TIMEOUT = 2.0
-_PATIENCE = 60.0
+_LONGEST_WAIT = 60.0
 
 
 class ActorOptions(NamedTuple):
@@ -51,6 +53,7 @@ class Actor:
         self._options = options
         self._name = options.actor
         self._journal = journal
+        self._store = os.path.join(options.folder, f"{plan.identity(self._name)}.db")
         CotalEndpoint(name="unused")  # It loads the library's code, which is no leak.
         self._meter = monitor.ResourceMeter(self._name)
         self._ending = threading.Event()
@@ -64,7 +67,7 @@ class Actor:
         # The timeout grows, so that a starved process gets through too.
         timeout = _CALL_TIMEOUT
         while not self._call("start", timeout):
-            timeout = min(2 * timeout, _PATIENCE)
+            timeout = min(2 * timeout, _LONGEST_WAIT)
             time.sleep(0.1)
 
     def start_traffic(self):
@@ -86,7 +89,7 @@ class Actor:
 
     def await_recovery(self):
         """Wait for the endpoint to become healthy by itself, and to see every peer."""
-        if not _within(_PATIENCE + self._options.ack_wait, self._has_recovered):
+        if not _within(_LONGEST_WAIT + self._options.ack_wait, self._has_recovered):
             problem = f"never recovered: it sees {self._online()}, and {self._endpoint.health()}"
             self._journal.note(Unexpected(self._name, problem))
 
@@ -96,16 +99,23 @@ class Actor:
         Any that have not come by the end of this are left to the checker.
         """
         if self._name in plan.WORKERS:
-            _within(_PATIENCE, self._has_newest_post)
+            _within(_LONGEST_WAIT, self._has_newest_post)
 
     def await_offline(self):
         """The peer whose clock is ahead has been cut off, so its last row looks recent."""
         silent = plan.FAST_CLOCK
-        if self._name != silent and not _within(_PATIENCE, lambda: silent not in self._online()):
+        if self._name != silent and not _within(
+            _LONGEST_WAIT, lambda: silent not in self._online()
+        ):
             self._journal.note(StillOnline(self._name, silent))
 
     def finish(self):
-        self._journal.note(self._meter.usage("idle"))
+        # A renewal has two connections for a moment. One that has leaked stays, and is counted.
+        _within(_LONGEST_WAIT / 4, lambda: len(psutil.Process().net_connections()) <= 1)
+        # A running endpoint reads its creds file every 2 s. For each commit, SQLite opens a
+        # journal and syncs the folder.
+        passing = f"{self._store}-journal", self._options.folder, self._options.creds
+        self._journal.note(self._meter.usage("idle", map(os.path.realpath, filter(None, passing))))
         self._call("stop", 10)
         self._endpoint = None
 
@@ -113,7 +123,7 @@ class Actor:
             usage = self._meter.usage("stopped")
             return usage.threads <= 0 and usage.descriptors <= 0
 
-        _within(_PATIENCE / 4, has_released_all)
+        _within(_LONGEST_WAIT / 4, has_released_all)
         self._journal.note(self._meter.usage("stopped"))
 
     def _make_endpoint(self):
@@ -127,7 +137,7 @@ class Actor:
             role=plan.role(name),
             ack_wait=options.ack_wait,
             presence_ttl=plan.PRESENCE_TTL,
-            store=os.path.join(options.folder, f"{plan.identity(name)}.db"),
+            store=self._store,
             **({"creds": options.creds} if options.creds else fixed),
         )
         endpoint.on("presence", self._on_presence)

@@ -36,6 +36,10 @@ SLACK = 0.5
 _STARVATION_WEIGHT = 4
 #: Seconds for which the longest fault, and the recovery from it, can keep a peer offline.
 _LONGEST_ABSENCE = 30
+#: Seconds after a fault in which a reply can still be lost, as in the election that follows a kill.
+_AFTERMATH = 10
+#: Seconds for which a stream waits for a reply that another process is holding.
+_STREAM_WAIT = 1.0
 _OUTAGES = ("kill_broker", "freeze_broker")
 _WIPES = ("wipe_presence", "purge_presence")
 #: The most that a process may hold: pools and caches are bounded, and a heap rarely shrinks.
@@ -155,9 +159,11 @@ class Checker:
                 right = turn.seqs == seqs and any(reply.last for reply in expected)
             else:
                 right = turn.state == "failed" and turn.seqs == seqs[: len(turn.seqs)]
-            if not right and self._auth and _skips_only_progress(turn, expected):
+            if right:
+                continue
+            if self._auth and _skips_only_progress(turn, expected) and self._was_held_up(turn):
                 self.streams_with_gaps.add(turn.number)
-            elif not right:
+            else:
                 yield f"its replies are at {seqs}: {turn}"
 
     # Posts.
@@ -318,6 +324,17 @@ class Checker:
             for fault in self._history[Injected]
         )
         return verdict.actor in plan.ASKERS and rebound and emptied
+
+    def _was_held_up(self, turn):
+        """Whether anything could keep one of a turn's replies from both askers for a second."""
+        if any(
+            fault.began < turn.at and turn.began < fault.at + _AFTERMATH
+            for fault in self._history[Injected]
+            if fault.target in plan.ASKERS or fault.kind in (*plan.NODE_KINDS, *_OUTAGES)
+        ):
+            return True
+        starved = (_overlap(self._starved[asker], turn.began, turn.at) for asker in plan.ASKERS)
+        return _STARVATION_WEIGHT * max(starved) > _STREAM_WAIT
 
     def _was_agent_called_offline(self, moment):
         """Whether an asker had just done so. ``live_peers_stay_online`` judges if it was right."""

@@ -71,6 +71,8 @@ class TurnEnded(NamedTuple):
     number: int
     state: str
     seqs: tuple
+    began: float
+    at: float
 
 
 class LargeSent(NamedTuple):

@@ -1,11 +1,13 @@
 """An actor's watch on its own process: when it was starved, what it holds and logs."""
 
+import contextlib
 import gc
 import logging
 import os
 import sys
 import threading
 import time
+from collections import Counter
 
 import psutil
 
@@ -47,21 +49,27 @@ class ResourceMeter:
     def __init__(self, actor):
         self._actor = actor
         self._process = psutil.Process()
+        self._descriptors = _open_descriptors()
         self._baseline = self._read()
 
-    def usage(self, phase):
-        if phase == "idle":  # For whoever has to find a leak.
-            print(self._process.open_files(), self._process.net_connections(), file=sys.stderr)
+    def usage(self, phase, passing=()):
+        """``passing`` names the files that a thread may have open just now, once each."""
+        descriptors = _open_descriptors() - self._descriptors - Counter(passing)
+        print(phase, dict(descriptors), file=sys.stderr)  # For whoever has to find a leak.
         growth = (now - before for now, before in zip(self._read(), self._baseline, strict=True))
-        return Usage(self._actor, phase, *growth)
+        threads, objects, megabytes = growth
+        return Usage(self._actor, phase, threads, descriptors.total(), objects, megabytes)
 
     def _read(self):
         gc.collect()
-        process = self._process
-        megabytes = process.memory_info().rss >> 20
-        # Another thread may have a file open for a moment, as to read the creds. A leak stays.
-        counts = []
-        for _ in range(5):
-            counts.append(process.num_fds())
-            time.sleep(_TICK)
-        return process.num_threads(), min(counts), sys.getallocatedblocks(), megabytes
+        megabytes = self._process.memory_info().rss >> 20
+        return self._process.num_threads(), sys.getallocatedblocks(), megabytes
+
+
+def _open_descriptors():
+    """What each descriptor of this process leads to: a path, or a name such as ``socket:[7]``."""
+    targets = Counter()
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # It has been closed since.
+            targets[os.readlink(f"/proc/self/fd/{number}").removesuffix(" (deleted)")] += 1
+    return targets

@@ -20,7 +20,7 @@ PRESENCE = "KV_cotal_presence_main"
 BUCKETS = (PRESENCE, "KV_cotal_channels_main")
 
 _PAGE = {"batch": 4000, "max_bytes": 16 * 1024 * 1024, "no_wait": True}
-_PATIENCE = 30
+_STALL_TIMEOUT = 30
 _SOON = 10
 # Gone already, or there already: what the repeat of a request that had worked is told.
 _DONE_BEFORE = (10014, 10037, 10058, 10059)
@@ -106,7 +106,7 @@ class Auditor:
         """Give up early if the backlog stands still, and leave the verdict to the checker."""
         backlog = None
         moved = time.monotonic()
-        while backlog != 0 and time.monotonic() < min(deadline, moved + ack_wait + _PATIENCE):
+        while backlog != 0 and time.monotonic() < min(deadline, moved + ack_wait + _STALL_TIMEOUT):
             # In the order in which messages move, so that none slips between two reads.
             consumers = [*self._durables("CHAT"), *self._durables("DLV"), *self._durables("TASK")]
             consumers += self._inboxes().values()

@@ -1,5 +1,9 @@
 """The checker passes a sound history, and catches a planted violation of each property."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tests.faults.checker import Checker
@@ -35,7 +39,7 @@ TASK = DM._replace(number=1, call="anycast")
 ASK = DM._replace(number=2, call="ask", seq=0)
 UNSENT = DM._replace(number=3, outcome="send-timeout", stored="no", seq=0, at=9.1)
 UNSURE = DM._replace(number=4, outcome="outcome-unknown", stored="maybe", seq=0, at=9.1)
-TURN = TurnEnded(5, "done", (11, 12, 13))
+TURN = TurnEnded(5, "done", (11, 12, 13), began=15.0, at=18.0)
 LIVE = [DM._replace(number=first_number(1) + n, call="live_post", seq=1 + n) for n in range(3)]
 DURABLE = DM._replace(number=first_number(2), call="durable_post", seq=4)
 #: What the first worker handled. The second handled the same.
@@ -272,11 +276,34 @@ def test_a_journal_is_read_back_without_its_torn_last_line(tmp_path):
     assert history[Handled] == []
 
 
+SIBLING_STALL = STALL._replace(target="asker1")
+
+
 @pytest.mark.parametrize(
-    ("seqs", "is_allowed"),
-    [((12, 13), True), ((11, 12), False), ((12, 11, 13), False), ((12, 13, 14), False)],
+    ("seqs", "cause", "is_allowed"),
+    [
+        ((12, 13), SIBLING_STALL, True),
+        ((12, 13), Starved("asker1", 16.0, 17.0), True),
+        ((12, 13), STALL, False),
+        ((12, 13), SIBLING_STALL._replace(began=1.0, at=4.0), False),
+        ((11, 12), SIBLING_STALL, False),
+        ((12, 11, 13), SIBLING_STALL, False),
+        ((12, 13, 14), SIBLING_STALL, False),
+    ],
 )
-def test_under_credentials_a_stream_may_skip_progress_and_nothing_else(seqs, is_allowed):
-    checker = Checker(History([TURN._replace(seqs=seqs)]), STREAMS, auth=True)
+def test_under_credentials_a_stream_may_skip_only_progress_that_is_held_up(seqs, cause, is_allowed):
+    checker = Checker(History([TURN._replace(seqs=seqs), cause]), STREAMS, auth=True)
     assert (not list(checker.turns_get_their_own_replies())) == is_allowed
     assert len(checker.streams_with_gaps) == is_allowed
+
+
+def test_the_meter_overlooks_one_descriptor_of_a_passing_file_and_no_more(tmp_path):
+    path = str(tmp_path.resolve() / "creds")
+    program = f"""
+from tests.faults.monitor import ResourceMeter
+meter = ResourceMeter("me")
+files = [open({path!r}, "w") for _ in range(2)]
+print(meter.usage("idle", [{path!r}]).descriptors, meter.usage("stopped").descriptors)
+"""
+    root = Path(__file__).parents[2]
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=root) == b"1 2\n"

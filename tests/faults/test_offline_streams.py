@@ -24,7 +24,9 @@ def linked(shared_cluster):
     with contextlib.closing(Proxy(shared_cluster.port)) as proxy, contextlib.ExitStack() as stack:
 
         def endpoint(name, **options):
-            made = shared_cluster.endpoint(name, **{"servers": proxy.url} | options)
+            made = shared_cluster.endpoint(
+                name, **{"servers": proxy.url, "timeout": ELECTION} | options
+            )
             stack.callback(made.stop)
             return made
 
@@ -96,21 +98,23 @@ def test_a_lookup_on_a_slow_link_is_not_repeated(linked):
     proxy, endpoint = linked
     lookup = "$JS.API.CONSUMER.INFO.TASK_main."
     pings = Seen()
+    inboxes = []
 
     def stall_at_the_lookup(frame):
         if frame.subject.startswith(lookup):
             proxy.stall("down")
-            asked.append(frame)
-        elif asked and frame.op == "PING":
-            pings(frame)
+            inboxes.append(frame.line.decode().split()[2])
+        elif inboxes and frame.op == "PING":
+            # On a slow link the answer is on its way before the ping arrives.
             proxy.resume()
+            eventually(lambda: inboxes[0] in [each.subject for each in proxy.received])
+            pings(frame)
         return True
 
-    asked = []
     proxy.to_broker = stall_at_the_lookup
     endpoint("worker", role="slow").start()
-    assert pings
-    assert len(asked) == 1
+    pings.wait()
+    assert len(inboxes) == 1
 
 
 def test_a_reconnecting_peer_beats_before_it_looks_for_its_consumers(linked):

@@ -1,21 +1,22 @@
 """Reads of the roster on a real cluster, one of whose nodes is cut off from the others."""
 
 import contextlib
-import time
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from cotal_sync import CotalTimeoutError
 from cotal_sync.testing._broker import HOST, free_port
 from tests.support import eventually
-from tests.support.cluster import Cluster
+from tests.support.cluster import ELECTION, Cluster
 from tests.support.presence import STREAM, statuses
 from tests.support.slow_link import SlowLink
 
-TTL = 1.5
 # Each read goes to a random replica, so there are many.
 READERS = 12
 
 
+@pytest.mark.timeout(400)
 def test_a_read_gives_the_leaders_roster_or_none(cleanup, make_wire):
     ports = [free_port() for _ in range(3)]
     links = [cleanup.enter_context(contextlib.closing(SlowLink(port, 0))) for port in ports]
@@ -30,21 +31,22 @@ def test_a_read_gives_the_leaders_roster_or_none(cleanup, make_wire):
         }
         return {"cluster": cluster}
 
-    cluster = Cluster(presence_ttl=TTL, node_config=route_the_last_node_through_the_links)
+    cluster = Cluster(presence_ttl=600, node_config=route_the_last_node_through_the_links)
     cleanup.enter_context(cluster)
     healthy, _, cut_off = cluster.nodes
     wire = make_wire(cluster)
 
     def is_led_by_the_healthy_node():
-        leader = wire.api(f"STREAM.INFO.{STREAM}")["cluster"].get("leader")
-        if leader not in (None, healthy.name):
+        leader = cluster.leader("KV_cotal_presence")
+        if leader is not healthy:
             wire.api(f"STREAM.LEADER.STEPDOWN.{STREAM}", {"placement": {"preferred": healthy.name}})
-        return leader == healthy.name
+        return leader is healthy
 
-    eventually(is_led_by_the_healthy_node)
-    cluster.connect("worker", servers=healthy.url, watch_presence=False)
+    eventually(is_led_by_the_healthy_node, ELECTION)
+    worker = cluster.connect("worker", servers=healthy.url, watch_presence=False, timeout=ELECTION)
+    options = {"read_once": True, "timeout": ELECTION}
     near, far = (
-        [cluster.connect("reader", servers=node.url, read_once=True) for _ in range(READERS)]
+        [cluster.connect("reader", servers=node.url, **options) for _ in range(READERS)]
         for node in (healthy, cut_off)
     )
 
@@ -56,8 +58,8 @@ def test_a_read_gives_the_leaders_roster_or_none(cleanup, make_wire):
 
     for link in links:
         link.is_cut = True
-    time.sleep(TTL + 0.5)  # The worker's row expires on the node that is cut off.
+    worker.set_status("working")  # The node that is cut off keeps the earlier row.
     with ThreadPoolExecutor(2 * READERS) as pool:
-        from_near = pool.map(read, near, [10] * READERS)
+        from_near = pool.map(read, near, [ELECTION] * READERS)
         assert set(pool.map(read, far, [0.7] * READERS)) == {"no answer"}
-        assert set(from_near) == {"idle"}
+        assert set(from_near) == {"working"}

@@ -39,7 +39,7 @@ _ANSWER_TIMEOUT = 4.0
 #: One call in twenty gets a deadline that most faults outlast.
 _SHORT_TIMEOUT = 0.3
 #: How long past its deadline a future is waited for, before the checker is left to miss it.
-_PATIENCE = 30.0
+_LONGEST_WAIT = 30.0
 #: The powers of two between which a large message's size lies: 64 KiB to about 950 KiB.
 _LARGE_EXPONENTS = (16, 19.9)
 
@@ -55,19 +55,24 @@ class Context(NamedTuple):
 
 
 class Caller(threading.Thread):
-    """A thread with a range of numbers to itself, which makes one call after another."""
+    """A thread with a range of numbers to itself, which makes one call after another.
+
+    It goes on past the end until each of its ``kinds`` of call has worked, so that what a run
+    covers does not depend on the machine's speed.
+    """
 
     #: The most seconds between two calls.
     pause = 0.1
     #: One message in so many is large.
     large_every = 200
 
-    def __init__(self, context, index):
+    def __init__(self, context, index, *kinds):
         super().__init__(name=f"{context.actor}-{index}", daemon=True)
         self._endpoint, self._journal, self._actor, seed, self._ending = context
         self._first = first_number(plan.ACTORS.index(self._actor) * 10 + index)
         self._numbers = itertools.count(self._first)
         self._rng = random.Random(f"{seed} {self.name}")
+        self._yet_to_work = set(kinds)
 
     def run(self):
         try:
@@ -76,7 +81,8 @@ class Caller(threading.Thread):
             self._journal.note(Issued(self._first, next(self._numbers) - self._first))
 
     def _make_calls(self):
-        while not self._ending.wait(self._rng.uniform(0, self.pause)):
+        while self._yet_to_work or not self._ending.is_set():
+            time.sleep(self._rng.uniform(0, self.pause))
             self._call()
 
     def _call(self):
@@ -109,6 +115,8 @@ class Caller(threading.Thread):
             stored = "yes"
         else:
             stored = "maybe" if _may_be_stored(call, result) else "no"
+        if outcome == "ok" and (call != "agent_turn" or handlers.is_deferred(number)):
+            self._yet_to_work.discard(call)
         if isinstance(result, UnknownPeerError):
             self._journal.note(NotFound(number, plan.address(result.name)))
         times = deadline, open_at, time.monotonic()
@@ -129,7 +137,7 @@ class Sender(Caller):
     large_every = 5000
 
     def __init__(self, context, index, *, rate, quota):
-        super().__init__(context, index)
+        super().__init__(context, index, "unicast", "anycast")
         self._rate = rate
         self._quota = quota
         #: Each unsettled future's number, method and deadline.
@@ -139,12 +147,12 @@ class Sender(Caller):
 
     def _make_calls(self):
         started = time.monotonic()
-        while not (self._ending.is_set() and self._receipts >= self._quota):
+        while self._yet_to_work or self._receipts < self._quota or not self._ending.is_set():
             due = int((time.monotonic() - started) * self._rate) + 1 - self._receipts
             while len(self._open) < min(due, self._rate * _WINDOW) and self._call():
                 pass
             self._collect()
-        deadline = time.monotonic() + _TIMEOUT + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT + _LONGEST_WAIT
         while self._open and time.monotonic() < deadline:
             self._collect()
 
@@ -178,7 +186,7 @@ class Poster(Caller):
     """Posts on one channel, and waits for each receipt, so that its posts have an order."""
 
     def __init__(self, context, index, channel):
-        super().__init__(context, index)
+        super().__init__(context, index, f"{channel}_post")
         self._channel = channel
         # The broker keeps 1,000 copies for a member, which must outlast two ack waits.
         self.pause = 0.8 if channel == "durable" else 0.1
@@ -198,7 +206,7 @@ class Asker(Caller):
     """Asks one question at a time, of a role or of a holder, blocking or through a future."""
 
     def __init__(self, context, index, role):
-        super().__init__(context, index)
+        super().__init__(context, index, "ask", "ask_role")
         self._role = role
 
     def _call(self):
@@ -212,7 +220,7 @@ class Asker(Caller):
                 result = getattr(self._endpoint, call)(to, data=data, timeout=timeout)
             else:
                 future = getattr(self._endpoint.futures, call)(to, data=data, timeout=timeout)
-                result = future.result(timeout + _PATIENCE)
+                result = future.result(timeout + _LONGEST_WAIT)
         except CotalError as error:
             result = error
         else:
@@ -232,7 +240,8 @@ class TurnTaker(Caller):
 
     def _take_turn(self, call, conversation, timeout):
         number, data = self._next_message(replies=self._rng.randint(1, 4))
-        deadline = time.monotonic() + timeout
+        began = time.monotonic()
+        deadline = began + timeout
         turn = None
         error = None
         seqs = []
@@ -245,13 +254,16 @@ class TurnTaker(Caller):
             error = failure
         self._settle(number, call, deadline, time.monotonic(), error)
         state = "failed" if error else "done" if turn.confirmed else "guessed"
-        self._journal.note(TurnEnded(number, state, tuple(seqs)))
+        self._journal.note(TurnEnded(number, state, tuple(seqs), began, time.monotonic()))
         if turn and error:
             turn.cancel()
 
 
 class PeerTurnTaker(TurnTaker):
     """Talks to the responders, by address and by role, in conversations that both askers share."""
+
+    def __init__(self, context, index):
+        super().__init__(context, index, "peer_turn")
 
     def _call(self):
         if self._rng.random() < 0.3:
@@ -268,9 +280,9 @@ class AgentTurnTaker(TurnTaker):
     """Talks to the stand-in agent, which may have the other threads' questions open too."""
 
     def __init__(self, context, index, ack_wait):
-        super().__init__(context, index)
+        super().__init__(context, index, "agent_turn")
         # Its own question may wait for a redelivery, and so may another thread's before it.
-        self._timeout = 2 * ack_wait + _PATIENCE
+        self._timeout = 2 * ack_wait + _LONGEST_WAIT
 
     def _call(self):
         conversation = self._endpoint.conversation(plan.address(plan.AGENT), id=self.name)
