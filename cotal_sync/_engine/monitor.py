@@ -1,4 +1,4 @@
-"""Watches whether an endpoint's work is moving, for its health and its status in the roster."""
+"""Samples an endpoint's handlers and consumers, for its health and its status in the roster."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from cotal_sync.types import Health
 _SAMPLE_EVERY = 0.5
 #: How many samples in a row must find a handler running for the peer to show as working.
 _BUSY_SAMPLES = 3
+#: The most seconds between two reads of the backlogs from the broker.
 _LONGEST_UNREAD = 15.0
 
 
@@ -72,7 +73,7 @@ class WorkMonitor:
             )
 
     async def note_cut_off(self, deadline: float) -> None:
-        """Record that the attempts which a stop is cutting off have not failed."""
+        """Record in the store that a stop ended the running attempts, which have not failed."""
         cut_off = [
             attempt
             for pool in self._pools.all

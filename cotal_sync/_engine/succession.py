@@ -37,9 +37,9 @@ _POLL_INTERVAL = 0.1
 _BARRIER_REPEAT = 10.0
 #: Seconds without progress after which the old inbox no longer holds up the new one.
 _STALL_TIMEOUT = 10.0
-#: The same for a sibling that has a DM in hand, since its handler may be slow.
+#: The same, while a sibling process holds a DM, since its handler may be slow.
 _SLOWEST_SIBLING = 600.0
-#: Seconds before the old creds expire at which no sibling is waited for any longer.
+#: This many seconds before the old creds expire, the wait for a slow sibling ends.
 _EXPIRY_MARGIN = 60.0
 #: The most seconds that the old identity stays for its retries and its open questions.
 _LONGEST_STAY = 3600.0
@@ -47,7 +47,7 @@ _STAY_INTERVAL = 0.25
 
 
 class SessionSteps(NamedTuple):
-    """The steps that need the session's lock or the store. The plain ones run on a thread."""
+    """The steps that need the session's lock or the store. All but the last run off the loop."""
 
     #: Links the new id to the old one's rows in the store, and gives the handlers to start with.
     prepare: Callable[[], tuple[Handler, ...]]
@@ -81,7 +81,7 @@ async def hand_over(old: Engine, new: Engine, steps: SessionSteps) -> None:
         has_received = await offload(steps.switch)
     except Exception:
         was_started = new.ctx.lifecycle.peer
-        # With the same id, the successor's goodbye must not come after the old engine's next row.
+        # Both may have one row. The successor marks it offline before the old engine rejoins.
         await offload(steps.stop_successor)
         if was_started:
             old.ctx.features = features
@@ -101,7 +101,7 @@ async def hand_over(old: Engine, new: Engine, steps: SessionSteps) -> None:
         old.posts.stop()
         old.ended_turns.stop()
         if inbox.has_same_id:
-            # Both have written one row, as processes on one credential do, so the row stays live.
+            # The two engines share a row, as sibling processes do, so it stays live after this.
             await _stop_presence(old)
         await asyncio.sleep(_SETTLE_TIME)
         await inbox.wait_until_empty()
@@ -121,7 +121,7 @@ async def hand_over(old: Engine, new: Engine, steps: SessionSteps) -> None:
     leave_at = monotonic() + _LONGEST_STAY
     while monotonic() < leave_at and not inbox.has_expired():
         has_dms = await inbox.move_rest_to_store()
-        has_calls = len(old.calls) > 1 or old.inbox.asks.questions.open  # One call is this one.
+        has_calls = len(old.calls) > 1 or old.inbox.asks.questions.open  # This hand-over is a call.
         is_busy = has_dms or has_calls or old.pending_sends() or old.pools.load
         if not (await steps.is_needed() or is_busy):
             break
@@ -190,7 +190,7 @@ class _OldInbox:
         self.has_same_id = old.ctx.identity.id == new.ctx.identity.id
         #: The last sequence that the old inbox has and the new one has not.
         self.last_seq = math.inf
-        #: Whether this process reads DMs, or is a peer that yet may. If not, they are a sibling's.
+        #: Whether this process reads DMs, or is a peer and may do so later. If not, a sibling does.
         self.reads_dms = False
         #: Whether it takes them now: it has read one before, or no sibling is reading them.
         self.takes_dms = False
@@ -253,7 +253,7 @@ class _OldInbox:
             )
 
     async def _count_unsettled(self) -> None:
-        """While the broker cannot be asked, the last count stands, and it is at least one."""
+        """Count the unacknowledged DMs. If the broker cannot be asked, assume that some remain."""
         if not self._old.ctx.features.consume or self.has_expired():
             self._unsettled = 0
             return
@@ -293,7 +293,7 @@ class _OldInbox:
         return bool(delivered < self._barrier)
 
     async def _send_barrier(self) -> int:
-        """Its sequence, or 0 if the stream is full or the credential may not send it."""
+        """Return the barrier's sequence, or 0 if the broker refuses to store it."""
         try:
             return await send_to_self(self._old.ctx, {"kind": extensions.BARRIER})
         except CotalError as error:

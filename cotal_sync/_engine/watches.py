@@ -1,4 +1,4 @@
-"""Keeps one watch on a bucket, and replaces it without a gap."""
+"""Keeps one watch on a bucket, and replaces it with no gap in what is delivered."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class BucketWatches:
         self.current: BucketWatch | None = None
         #: When the bucket under the current watch was created.
         self.created: str | None = None
-        #: Whether the bucket's leader has entries that an empty replica would be missing.
+        #: Whether the leader of a replicated bucket had any entries when it was last asked.
         self._has_entries = False
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic clock.
         self.begun = 0.0, 0.0
@@ -36,17 +36,17 @@ class BucketWatches:
         self._failure: CotalError | None = None
         self._live: set[BucketWatch] = set()
         self._retiring: set[asyncio.Task[None]] = set()
+        #: The connection on which watches may be made. It is None once they have been retired.
         self._conn: Connection | None = None
-        self._retired: Connection | None = None
         self._one_at_a_time = asyncio.Lock()
 
     @property
     def failure(self) -> CotalError | None:
-        """Why the latest attempt to bind a watch failed, until one works or delivers."""
+        """Why the latest attempt to bind a watch failed, until a watch is bound or delivers."""
         return self._failure or (self.current.failure if self.current else None)
 
     def use(self, conn: Connection) -> None:
-        """Forget the watches of the last connection. This binds none."""
+        """Turn to a new connection, and forget the old connection's watches. No watch is made."""
         self._conn = conn
         self._failure = None
         self.current = None
@@ -72,23 +72,13 @@ class BucketWatches:
         return watch.found_nothing and not self._has_entries
 
     async def _install(self, conn: Connection, info: Json) -> BucketWatch:
+        self._check_in_use(conn)
         self.begun = jetstream.read_time(info["ts"]) * 1000, monotonic() * 1000
         if info["created"] != self.created:
             self._newest.clear()
-        watch = await self._start(conn)
-        if self.current:
-            self._retire(conn, self.current)
-        self.current = watch
-        self.created = info["created"]
-        self._failure = None
-        return watch
-
-    async def _start(self, conn: Connection) -> BucketWatch:
-        self._check_in_use(conn)
         ctx = self._ctx
-        space = self._ctx.space
-        stream = space.bucket_stream(self._kind)
-        prefix = space.key_subject(self._kind, "")
+        stream = ctx.space.bucket_stream(self._kind)
+        prefix = ctx.space.key_subject(self._kind, "")
         watch = BucketWatch(conn, stream, prefix, self._deliver, ctx.exclusions(), ctx.warning)
         self._live.add(watch)
         try:
@@ -97,6 +87,11 @@ class BucketWatches:
         except BaseException:
             self._retire(conn, watch)
             raise
+        if self.current:
+            self._retire(conn, self.current)
+        self.current = watch
+        self.created = info["created"]
+        self._failure = None
         return watch
 
     def _deliver(self, entry: Entry) -> None:
@@ -116,7 +111,7 @@ class BucketWatches:
         return entry.revision < revision and entry.stored <= stored
 
     def _check_in_use(self, conn: Connection) -> None:
-        if conn is self._retired or conn is not self._conn:
+        if conn is not self._conn:
             raise NotConnectedError("the connection is being closed")
 
     async def catch_up(self, conn: Connection) -> BucketWatch:
@@ -134,11 +129,10 @@ class BucketWatches:
 
     async def retire(self) -> None:
         """End every watch, before the connection is closed on purpose."""
-        self._retired = self._conn
-        self.current = None
-        if self._conn:
+        if conn := self._conn:
             for watch in list(self._live):
-                self._retire(self._conn, watch)
+                self._retire(conn, watch)
+        self._conn = self.current = None
         if self._retiring:
             await asyncio.wait(self._retiring)
 

@@ -1,4 +1,4 @@
-"""Who is present: checked wire rows go in, transitions come out. Times are in ms.
+"""The roster's rows, and how each entry of the bucket changes them. Times are in ms.
 
 A peer is judged by when the broker stored its heartbeats, never by its own clock alone.
 """
@@ -76,6 +76,7 @@ class RosterState:
         self.rows: dict[str, Json] = {}
         #: The ids by folded name and liveness, since restarts can leave many offline namesakes.
         self._ids: dict[tuple[str, bool], dict[str, None]] = {}
+        #: For a signed-in user a name can also be an actor, in any case.
         self._ids_by_folded_id: dict[str, list[str]] = {}
         #: The monotonic time of each live peer's last heartbeat.
         self._heard: dict[str, float] = {}
@@ -105,7 +106,8 @@ class RosterState:
         # Either our clock or the broker's may be wrong, so a stamp is old only if both say so.
         if min(now.broker, now.wall) - row["ts"] <= self._ttl:
             return True
-        # One old stamp may be a delayed write. A second shows a running peer whose clock is behind.
+        # A first row with an old stamp may be a delayed write. A second such row shows that the
+        # peer is running, with a clock that is behind.
         return self._behind.setdefault(key, stored) < stored
 
     def remove(self, key: str) -> Change | None:
@@ -200,7 +202,10 @@ class RosterState:
         self._offline_bytes -= self._offline.pop(key, 0)
 
     def _evict(self, namesakes: dict[str, None]) -> None:
-        """Bound the offline rows. Evict the same name first, so a frequent job evicts no other."""
+        """Bound the offline rows.
+
+        The newest row's namesakes go first, so that a job that runs often evicts no other peer.
+        """
         while len(self._offline) > MAX_OFFLINE or self._offline_bytes > MAX_OFFLINE_BYTES:
             key = next(iter(namesakes if len(namesakes) > 1 else self._offline))
             self._unindex(key, self.rows.pop(key))

@@ -14,7 +14,7 @@ from cotal_sync.types import Plane, PresenceChange, ResponderState, Status
 
 STATUSES = get_args(Status)
 RUNTIME_SOURCE = "endpoint-process"
-#: Written by operators' tools to nudge expiry. It is no peer and no sign of life.
+#: A key that operators' tools write to make the broker expire rows. It stands for no peer.
 MAINTENANCE_KEY = "_cotal_ttl_reconcile"
 #: The member that lists the processes behind a row, while there are several.
 SIBLINGS = "cotal-sync.siblings"
@@ -23,6 +23,7 @@ LASTING_INBOX = "cotal-sync.lastingInbox"
 #: The member that the roster adds to a row that it reads. It is never written to the broker.
 STORED_AT = "cotal-sync.storedAt"
 
+#: The members that an offline row lacks.
 _LIVE_ONLY = ("statusSince", "attention", "channelModes", "prompts", "agentEndpoint", SIBLINGS)
 PLANES = get_args(Plane)
 VERDICTS = get_args(ResponderState)

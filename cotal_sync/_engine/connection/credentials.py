@@ -1,4 +1,10 @@
-"""Keeps a usable credential at hand, and renews it before it expires."""
+"""Holds an endpoint's credential, and renews it before it expires.
+
+A credential comes from a *source*: a creds file or the user's function. When it is due, or the file
+changes, the source is read again, and the endpoint reconnects with what it gives. The new
+credential replaces the old only once a broker has accepted it. If the new credential has another
+identity, the endpoint *adopts* it instead, as ``succession.py`` describes.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +35,7 @@ _SAME_FILE_INTERVAL = 15.0
 _MINT_AGAIN = "`cotal auth mint` with --provision and --no-expiry makes creds that last"
 
 
-def expired_error(credential: Credential, detail: str = "") -> CredentialExpiredError:
+def _expired_error(credential: Credential, detail: str = "") -> CredentialExpiredError:
     remedy = f". {_MINT_AGAIN}" if credential.key else ""
     return CredentialExpiredError(
         f"the credential expired at {_expiry(credential)}; get a new one{detail}{remedy}"
@@ -41,7 +47,7 @@ def _expiry(credential: Credential) -> str:
 
 
 class CredentialRefresher:
-    """Holds an endpoint's credential, and fetches the next one before it expires."""
+    """An endpoint's credential and its renewal. Times are epoch seconds."""
 
     def __init__(self, ctx: Context, source: Source | None) -> None:
         self._ctx = ctx
@@ -52,8 +58,11 @@ class CredentialRefresher:
         self._fetching: asyncio.Task[None] | None = None
         self._adopting: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
+        #: Why the latest renewal failed.
         self.failure: CotalError | None = None
+        #: Whether a broker has refused the credential in use.
         self._was_refused = False
+        #: The earliest time for the next fetch, and the same if the source has asked for a pause.
         self._not_before = time.time() + _FIRST_PAUSE
         self._rate_limited_until = 0.0
         self._due = self._due_time()
@@ -69,8 +78,7 @@ class CredentialRefresher:
         current = self._ctx.credential
         if current is None:
             return None
-        # The file is watched from the first dial, since minting again also fixes creds that
-        # have never connected.
+        # Watch the file from the first dial on. Its creds may be refused, and then be replaced.
         if self._ctx.watches_creds_file and self._watching is None:
             self._watching = self._ctx.scope.spawn(self._watch_file())
         now = time.time()
@@ -91,7 +99,7 @@ class CredentialRefresher:
         current = self._ctx.credential
         if current and current.expired(time.time()):
             why = f" (renewal failed: {self.failure})" if self.failure else ""
-            raise expired_error(current, why)
+            raise _expired_error(current, why)
         return current
 
     def login(self, credential: Credential | None) -> BrokerLogin:
@@ -119,7 +127,9 @@ class CredentialRefresher:
             self._ctx.credential = credential
             self._next = None
             self.failure = None
-            self._schedule(self._due_time())
+            self._due = self._due_time()
+            self._not_before = self._rate_limited_until
+            self._rescheduled.notify_all()
             self._ctx.host.emit("creds-adopted", dict(credential.claims))
 
     def refused(self, credential: Credential | None, error: CotalError) -> None:
@@ -128,11 +138,6 @@ class CredentialRefresher:
             self._failed(error)
         else:
             self._was_refused = True
-
-    def _schedule(self, due: float) -> None:
-        self._due = due
-        self._not_before = self._rate_limited_until
-        self._rescheduled.notify_all()
 
     def _due_time(self) -> float:
         credential = self._ctx.credential
@@ -169,7 +174,7 @@ class CredentialRefresher:
         return f". It is to expire at {_expiry(credential)}{remedy}"
 
     async def _watch_file(self) -> None:
-        """Poll the creds file, which can be minted again long before its creds are due."""
+        """Poll the creds file, which may be replaced long before its creds are due for renewal."""
         assert self._source and self._ctx.credential
         tried = None
         retry_at = 0.0
@@ -180,7 +185,7 @@ class CredentialRefresher:
             try:
                 fetched = await self._ctx.host.offload(self._source)
             except CotalError:
-                continue  # It may be half written. Once the creds are due, this is reported.
+                continue  # The file may be half written. A renewal that is due reports errors.
             if fetched.jwt == self._ctx.credential.jwt:
                 if time.time() < self._due:
                     self.failure = None
@@ -216,7 +221,7 @@ class CredentialRefresher:
             fetched = await with_timeout(SOURCE_TIMEOUT, fetching, "the credential source")
             if fetched.jwt != self._ctx.credential.jwt:
                 if fetched.expired(time.time()):
-                    raise expired_error(fetched)
+                    raise _expired_error(fetched)
                 self._take(fetched)
             elif time.time() >= self._due:
                 raise CredentialError("the file or function still gives the old credential")
@@ -227,7 +232,7 @@ class CredentialRefresher:
             self._failed(error)
 
     def _take(self, fetched: Credential) -> None:
-        """Renew with a credential that has our identity. Any other needs a new session."""
+        """Keep a credential with our identity for the next dial, and adopt any other."""
         try:
             check_renewal(self._ctx.identity, fetched, self._ctx.space)
         except CredentialError:

@@ -1,4 +1,4 @@
-"""Finds a broker that will have us, among those given and those the cluster announced."""
+"""Dials a broker, from among those that the user gave and those that the cluster announced."""
 
 from __future__ import annotations
 
@@ -23,36 +23,36 @@ class Dialer:
         self._servers = list(self._given)
 
     def learn_from(self, conn: Connection) -> None:
-        """Note the cluster's present nodes, and put the one that we were on at the end."""
+        """Note the cluster's present nodes, and put the node of this connection last."""
         last = conn.socket.server
         others = {server.url: server for server in self._given + conn.nodes}
         others.pop(last.url, None)
         self._servers = [*others.values(), last]
 
     def _candidates(self) -> list[Server]:
-        """A planned replacement goes first to the broker that is known to work."""
+        """The brokers in order. While a connection works, its broker comes first."""
         conn = self._ctx.connections.conn
         if conn is None:
             return self._servers
         self.learn_from(conn)
         if conn.lame_duck:
-            # Its own address stays, at the end, since a load balancer may lead elsewhere.
+            # A broker that is shutting down comes last. Its address may be a load balancer's.
             return self._servers
         return list(dict.fromkeys([conn.socket.server, *self._servers]))
 
-    async def dial(self, budget: float, *, refetch: bool) -> Connection:
-        return await self._log_in(
-            await self._refresher.credential_for_dial(refetch=refetch), budget
-        )
+    async def dial(self, timeout: float, *, refetch: bool) -> Connection:
+        """Return a new connection. The brokers share ``timeout``, but each gets at least 2 s."""
+        credential = await self._refresher.credential_for_dial(refetch=refetch)
+        return await self._log_in(credential, timeout)
 
-    async def _log_in(self, credential: Credential | None, budget: float) -> Connection:
+    async def _log_in(self, credential: Credential | None, timeout: float) -> Connection:
         login = self._refresher.login(credential)
         candidates = self._candidates()
-        timeout = max(min(budget, _SHORTEST_TRY), budget / len(candidates))
+        timeout_each = max(min(timeout, _SHORTEST_TRY), timeout / len(candidates))
         errors: list[ConnectError] = []
         for server in candidates:
             try:
-                conn = await self._open(server, login, timeout)
+                conn = await self._open(server, login, timeout_each)
             except ConnectError as error:
                 errors.append(error)
             else:
@@ -64,7 +64,7 @@ class Dialer:
             self._refresher.refused(credential, best_error)
             if credential is not self._ctx.credential and not self._ctx.connections.conn:
                 # The newer credential was refused, but the current one may still end the outage.
-                return await self._log_in(self._refresher.unexpired(), budget)
+                return await self._log_in(self._refresher.unexpired(), timeout)
         raise best_error
 
     async def _open(self, server: Server, login: BrokerLogin, timeout: float) -> Connection:

@@ -1,4 +1,13 @@
-"""Keeps an endpoint connected: one connection at a time, each bound afresh."""
+"""Keeps an endpoint connected, with one connection in use at a time.
+
+One task makes every connection. It dials, and then has the engine *bind*: set up its watches,
+consumers and subscriptions on the new connection. It then sleeps until that connection is lost, or
+until a caller asks for another, as ``start()``, ``reconnect()`` and a renewal of the creds do.
+
+For example, ``reconnect()`` dials while the old connection is still in use. If the dial fails, the
+call raises and nothing has changed. Otherwise the old connection is wound down and closed, and the
+new one is bound. If that bind fails, the task goes on dialling as in any other outage.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +21,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from cotal_sync._engine.connection.credentials import CredentialRefresher
 from cotal_sync._engine.connection.dialer import Dialer
-from cotal_sync._engine.connection.domain import check_domain
+from cotal_sync._engine.connection.provision import check_domain
 from cotal_sync._engine.context import Context
 from cotal_sync._nats.client import silent
 from cotal_sync._nats.connection import Connection
@@ -33,7 +42,8 @@ T = TypeVar("T")
 
 #: The most seconds that winding a connection down may take.
 CLOSE_TIMEOUT = 2.0
-_REDIAL_BUDGET = 5.0
+#: Seconds for one round of the servers, and the most for the first, which has the user's timeout.
+_REDIAL_TIMEOUT = 5.0
 _LONGEST_DIAL = 120.0
 _SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
@@ -64,7 +74,9 @@ class _Request(NamedTuple):
     """A caller's request for a new connection."""
 
     done: asyncio.Future[None]
+    #: Whether to ask the credential's source again first.
     refetch: bool
+    #: Whether the library asked, for new creds or to leave a broker, and not the application.
     renewing: bool
 
 
@@ -77,7 +89,7 @@ class ConnectionManager:
         self._binder = binder
         self._dialer = Dialer(ctx, refresher)
         # Even with no time limit, a server that never answers must give way to the next.
-        self._first_budget = min(ctx.settings.timeout, _LONGEST_DIAL)
+        self._first_timeout = min(ctx.settings.timeout, _LONGEST_DIAL)
         #: The connection, once it is fully bound.
         self.conn: Connection | None = None
         #: Every connection that is open, bound or not, oldest first.
@@ -91,6 +103,7 @@ class ConnectionManager:
         self._redial_now = False
         self._down_since = 0.0
         self._up_since = 0.0
+        #: How many connections in a row the broker has ended with an error, soon after the login.
         self._early_errors = 0
         #: Whether the latest dial reached a node of a cluster.
         self._in_cluster = False
@@ -135,13 +148,7 @@ class ConnectionManager:
 
     def timed_out(self, what: str) -> CotalError:
         """The error for a call whose deadline has passed."""
-        if (
-            self.conn
-            or self.ever_connected
-            or self.open
-            or self._in_cluster
-            or self._ctx.knows_mesh
-        ):
+        if self.ever_connected or self.open or self._in_cluster or self._ctx.knows_mesh:
             why = "" if self.conn else f": {self.not_connected()}"
             return CotalTimeoutError(f"{what} timed out{why}")
         return silent(", ".join(self._ctx.settings.connect_options.servers))
@@ -158,7 +165,7 @@ class ConnectionManager:
             await asyncio.sleep(0.05)
 
     async def replace(self, *, refetch: bool = False, renewing: bool = False) -> None:
-        """Bind a new connection. If none can be dialled, a working one is kept."""
+        """Dial and bind a new connection. If the dial fails, the present connection is kept."""
         done: asyncio.Future[None] = mark_retrieved(asyncio.get_running_loop().create_future())
         self._requests.append(_Request(done, refetch, renewing))
         self.need()
@@ -166,7 +173,7 @@ class ConnectionManager:
         await done
 
     async def halt(self) -> None:
-        """Stop connecting. Whatever is open stays open, for the goodbye."""
+        """Stop dialling. Open connections stay open, so that a stop can still write to them."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
@@ -179,7 +186,7 @@ class ConnectionManager:
             error = await self._attempt_through_election(requests)
             giving_up = error is not None and not self._is_outage(error)
             if giving_up:
-                requests = requests + self._requests
+                requests += self._requests
                 self._requests = []
                 self._task = None
             for request in requests:
@@ -200,7 +207,7 @@ class ConnectionManager:
         Otherwise a leader election would fail the ``start()`` or ``reconnect()`` that is waiting.
         """
         awaited = bool(requests) or not self.ever_connected
-        deadline = monotonic() + self._first_budget
+        deadline = monotonic() + self._first_timeout
         error = await self._attempt(requests)
         requests = [request._replace(refetch=False) for request in requests]
         while awaited and error and self._in_cluster and is_transient(error):
@@ -214,8 +221,8 @@ class ConnectionManager:
     async def _attempt(self, requests: list[_Request]) -> CotalError | None:
         self._in_cluster = False
         try:
-            budget = _REDIAL_BUDGET if self.ever_connected else self._first_budget
-            new = await self._dialer.dial(budget, refetch=any(r.refetch for r in requests))
+            timeout = _REDIAL_TIMEOUT if self.ever_connected else self._first_timeout
+            new = await self._dialer.dial(timeout, refetch=any(r.refetch for r in requests))
             self._in_cluster = is_clustered(new)
             self.open.append(new)
             new.on_close(lambda: self._closed(new))
@@ -232,7 +239,7 @@ class ConnectionManager:
         return None
 
     def _report_bug(self, cause: Exception) -> CotalError:
-        """Callers get a summary, and the ``error`` event gets the traceback, once."""
+        """Wrap an unexpected exception for the callers. The ``error`` event gets it only once."""
         error = CotalError(f"the bind failed: {cause!r}")
         if str(error) != str(self.last_error):
             self._ctx.error(cause)
@@ -268,7 +275,7 @@ class ConnectionManager:
     async def _move_away(self, conn: Connection) -> None:
         """Leave a broker that is shutting down, while the connection can still be wound down."""
         while conn is self.conn:
-            with contextlib.suppress(CotalError):  # No other node accepts us yet.
+            with contextlib.suppress(CotalError):  # No other node accepts the login yet.
                 await self.replace(renewing=True)
             await asyncio.sleep(_MOVE_AGAIN_AFTER)
 
@@ -320,6 +327,7 @@ class ConnectionManager:
         return isinstance(error, CredentialExpiredError if bearer else AuthenticationError)
 
     async def _pause(self, *, failed: bool) -> None:
+        """Wait until it is time for the next dial."""
         if self.conn or not failed:
             await self._changed.wait_for(lambda: self._requests or not self.conn)
             if self._early_errors > 1 and not self._requests:

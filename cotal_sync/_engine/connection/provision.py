@@ -1,4 +1,4 @@
-"""Opens a space's streams and buckets. On an open mesh it creates the missing ones first."""
+"""Finds a space's streams and buckets. On an open mesh it creates the missing ones."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import asyncio
 
 from cotal_sync._engine.context import Context
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.connection import Connection, Response
 from cotal_sync._wire import streams
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BrokerError
+from cotal_sync.errors import BrokerError, CotalError
 
 _SURVEY_WAIT = 1.0
+_PROBE_WAIT = 2.0
+# Every stream refuses a message with this header, so an answer proves that a stream exists.
+_NEVER_STORED = b"NATS/1.0\r\nNats-Expected-Stream: none\r\n\r\n"
 
 
 async def stream_info(conn: Connection, stream: str, request: Json | None = None) -> Json:
@@ -55,19 +58,19 @@ async def set_up_open_space(ctx: Context, conn: Connection) -> None:
         buckets.append(_bucket_config(ctx, "channels"))
     messages = streams.message_streams(ctx.space)
     if jetstream.is_clustered(conn):
-        exists = await survey(conn, [config["name"] for config in buckets + messages])
+        exists = await _survey(conn, [config["name"] for config in buckets + messages])
         if any(exists.values()):
             # A stream that gives no answer is offline, and must not hold up the others.
             buckets = [config for config in buckets if exists.get(config["name"]) is False]
             messages = [config for config in messages if exists.get(config["name"]) is False]
-    # Name look-ups take a presence bucket that is younger than the streams for a wiped one, so
+    # A name look-up assumes that a presence bucket younger than the streams has been wiped. So
     # create the buckets first.
     await _ensure_all(conn, buckets)
     await _ensure_all(conn, messages)
 
 
-async def survey(conn: Connection, names: list[str]) -> dict[str, bool]:
-    """Whether each stream exists. One that gives no prompt answer is left out."""
+async def _survey(conn: Connection, names: list[str]) -> dict[str, bool]:
+    """Whether each stream exists. A stream that gives no prompt answer is left out."""
     lookups = {
         name: conn.scope.task(jetstream.find(conn, subjects.stream_info(name))) for name in names
     }
@@ -80,3 +83,48 @@ async def survey(conn: Connection, names: list[str]) -> dict[str, bool]:
         for name, lookup in lookups.items()
         if lookup in answered and not lookup.exception()
     }
+
+
+async def check_domain(ctx: Context, conn: Connection) -> None:
+    """Refuse a leaf node whose own JetStream domain hides the space that lives on its hub.
+
+    On an open mesh the endpoint would otherwise create a second set of streams, and see no peers.
+    """
+
+    async def has_stream(kind: str) -> bool:
+        return bool(await jetstream.find(conn, subjects.stream_info(ctx.space.stream(kind))))
+
+    domain = conn.info.get("domain")
+    if not domain or ctx.exclusions()(subjects.stream_info(ctx.space.stream("CHAT"))):
+        return
+    if jetstream.is_clustered(conn) and not ctx.authed:
+        # In a cluster CHAT may be offline, so any of the space's streams will do.
+        exists = await _survey(conn, [ctx.space.stream(kind) for kind in ("CHAT", "DM", "TASK")])
+        if any(exists.values()):
+            return
+    if await has_stream("CHAT"):
+        return
+    if ctx.authed:
+        finding = "is not set up in it. If this is a leaf node and the space is on its hub,"
+    # The stream that answers the probe may be in this domain, if an endpoint has just created it.
+    elif await _is_stored_somewhere(ctx, conn) and not await has_stream("DLV"):
+        finding = "lives in another domain, so"
+    else:
+        return
+    raise BrokerError(
+        f"the broker at {conn.socket.server.url} has the JetStream domain {domain!r}, and the "
+        f"space {finding} connect to the hub, or to a leaf node that runs no JetStream",
+        err_code=jetstream.STREAM_NOT_FOUND,
+    )
+
+
+async def _is_stored_somewhere(ctx: Context, conn: Connection) -> bool:
+    """Whether any domain has the space. Messages cross a leaf connection, and API calls do not."""
+    answer: asyncio.Future[Response | CotalError] = asyncio.get_running_loop().create_future()
+    inbox = conn.send(f"{ctx.space.root}.dlv.probe", b"", _NEVER_STORED, answer.set_result)
+    try:
+        await asyncio.wait([answer], timeout=_PROBE_WAIT)
+    finally:
+        conn.forget(inbox)
+    conn.check_open()
+    return answer.done() and isinstance(reply := answer.result(), Response) and bool(reply.body)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable
 from time import monotonic
+from typing import Any
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.cache import RosterCache
@@ -26,6 +27,12 @@ _MAX_REMEMBERED = 4096
 _ROLE_CACHE_SECONDS = 1.0
 
 
+def _make_room(memory: dict[str, Any] | set[str]) -> None:
+    """Empty a collection that has outgrown its bound. What it holds is only a hint."""
+    if len(memory) > _MAX_REMEMBERED:
+        memory.clear()
+
+
 class AgentTracker:
     """What the roster shows of the peers that this endpoint asks."""
 
@@ -38,7 +45,7 @@ class AgentTracker:
         self._reader = reader
         #: Whether the roster has been read, or found unreadable.
         self.has_looked = False
-        #: Is called when an agent's row changes, unless it shows the agent at work.
+        #: Called when an agent's row changes, unless it shows the agent at work.
         self.on_change: Callable[[], None] = lambda: None
         #: For each role that was asked: who holds it, and when we looked.
         self._roles: dict[str, tuple[Holders, float]] = {}
@@ -48,6 +55,7 @@ class AgentTracker:
         self._unlisted_peers: set[str] = set()
         #: When each peer last sent a DM with no replyTo or contextId, while we were waiting.
         self._untied: dict[str, float] = {}
+        #: For each agent whose row has no ``statusSince``: its status, and when we first saw that.
         self._statuses_first_seen: dict[str, tuple[object, float]] = {}
         cache.on_change = self._on_row
 
@@ -72,15 +80,14 @@ class AgentTracker:
     async def look_for(self, peers: Iterable[str]) -> None:
         """Catch up with the roster if it lacks any of these peers, which have just answered.
 
-        An agent's answer can overtake its first row. If the agent were then taken for a Python
-        peer, its "on it" would end the turn.
+        An agent's first reply can arrive before its first row. If the agent were then taken for a
+        Python peer, a mere report of progress would end the turn.
         """
         rows = self._cache.roster.rows
         if unknown := {peer for peer in peers if peer not in rows} - self._unlisted_peers:
             with contextlib.suppress(CotalError):
                 await with_timeout(_CATCH_UP_WAIT, self._catch_up(), "reading the roster")
-            if len(self._unlisted_peers) > _MAX_REMEMBERED:
-                self._unlisted_peers.clear()
+            _make_room(self._unlisted_peers)
             self._unlisted_peers |= unknown
 
     async def _catch_up(self) -> None:
@@ -89,8 +96,7 @@ class AgentTracker:
             await self._watch.catch_up(self._ctx.connections.connected())
 
     def snapshot(self) -> Peers:
-        if len(self._statuses_first_seen) > _MAX_REMEMBERED:
-            self._statuses_first_seen.clear()
+        _make_room(self._statuses_first_seen)
         trusted = self._cache.view().fresh and (self.has_looked or self._cache.watching)
         rows = self._cache.roster.rows.copy()
         return Peers(rows, self._statuses_first_seen, monotonic(), trusted=trusted)
@@ -101,8 +107,8 @@ class AgentTracker:
     def has_name(self, peer: str, name: str) -> bool:
         """Whether a peer may answer a question that was for this name.
 
-        On an open mesh a run that has crashed keeps its row for a while, beside the next run's.
-        Anybody can pose as anybody there, so nothing is gained by insisting on a single row.
+        Under credentials it must be the name's only live holder. On an open mesh any holder will
+        do: a crashed run's row stays beside the next run's, and ids prove nothing there anyway.
         """
         candidates = self._cache.roster.candidates(fold(name), self._ctx.identity.id)
         is_listed = any(row["card"]["id"] == peer for row in candidates)
@@ -129,14 +135,12 @@ class AgentTracker:
         return self._holders(role) is Holders.UNKNOWN and self._cache.ever_populated
 
     def note_unlisted_worker(self, role: str) -> None:
-        if len(self._unlisted_workers) > _MAX_REMEMBERED:
-            self._unlisted_workers.clear()
+        _make_room(self._unlisted_workers)
         self._unlisted_workers.add(role)
         self._roles.pop(role, None)
 
     def note_untied(self, sender: str) -> None:
-        if len(self._untied) > _MAX_REMEMBERED:
-            self._untied.clear()
+        _make_room(self._untied)
         self._untied[sender] = monotonic()
 
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
@@ -156,8 +160,7 @@ class AgentTracker:
         now = monotonic()
         known = self._roles.get(role)
         if known is None or now - known[1] > _ROLE_CACHE_SECONDS:
-            if len(self._roles) > _MAX_REMEMBERED:
-                self._roles.clear()
+            _make_room(self._roles)
             rows = [r for r in self._cache.roster.rows.values() if r["card"].get("role") == role]
             known = holders_of(rows, has_unlisted_worker=role in self._unlisted_workers), now
             self._roles[role] = known
@@ -168,7 +171,7 @@ class AgentTracker:
         if is_agent(row):
             self._roles.pop(role, None)
             self._unlisted_workers.discard(role)
-            if "statusSince" not in row:  # Nothing else would show that it has been at work.
+            if "statusSince" not in row:  # The row has changed, so its status is timed anew.
                 self._statuses_first_seen.pop(row["card"]["id"], None)
             if row["status"] != "working":
                 self.on_change()

@@ -1,4 +1,4 @@
-"""An endpoint's roster and its view, fed by the watch or by reads, and the events they cause."""
+"""An endpoint's copy of the roster, which the watch or the reader fills, and its events."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class RosterCache:
         self.watching = ctx.features.watch_presence and not ctx.settings.read_once
         #: Fires when a row or the view changes, but not for a plain heartbeat.
         self.changed = Condition()
-        #: Is given each row that has changed, in order.
+        #: Called with each row that has changed, in order.
         self.on_change: Callable[[Json], None] = lambda _: None
         #: When the bucket that we first saw was created.
         self.first_bucket: str | None = None
@@ -62,7 +62,7 @@ class RosterCache:
         return list(self.roster.rows.values()), self.view()
 
     def last_known(self) -> Listing:
-        """The roster after a read has failed, which is not to be taken for a current one."""
+        """The roster after a read has failed. Its view is never fresh."""
         view = _in_epoch_time(self.freshness.view_after_failed_read(steady_ms()))
         return list(self.roster.rows.values()), view
 
@@ -78,6 +78,7 @@ class RosterCache:
         )
 
     def decode(self, key: str, value: bytes) -> Json | None:
+        """The row in an entry of the bucket, or None if the entry holds no valid row."""
         if key == MAINTENANCE_KEY:
             return None
         try:

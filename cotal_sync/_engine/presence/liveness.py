@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import uuid
 from collections.abc import Callable
 
@@ -16,21 +15,8 @@ from cotal_sync.types import Plane
 
 _MAX_QUEUED_PROBES = 256
 
-
-class _StateReader:
-    """A user's ``read_state``, whose calls never overlap, even across connections."""
-
-    def __init__(self, ctx: Context, read_state: Callable[[], object]) -> None:
-        self._ctx = ctx
-        self._read_state = read_state
-        self._call: asyncio.Future[object] | None = None
-
-    async def read(self) -> object:
-        if self._call and not self._call.done():
-            await asyncio.wait([self._call])
-        call = self._call = asyncio.ensure_future(self._ctx.host.offload(self._read_state))
-        await asyncio.wait([call])
-        return call.result()
+#: The probes that await an answer: for each, its connection, reply subject and instance token.
+_Probes = asyncio.Queue[tuple[Connection, str, str]]
 
 
 class Responders:
@@ -38,8 +24,9 @@ class Responders:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._states: dict[str, _StateReader] = {}
-        self._serving: dict[str, tuple[Connection, str, asyncio.Task[None]]] = {}
+        #: A plane has one task for all connections, so its ``read_state`` calls never overlap.
+        self._answering: dict[str, tuple[_Probes, asyncio.Task[None]]] = {}
+        self._subscriptions: dict[str, tuple[Connection, str]] = {}
 
     async def probe(self, plane: Plane, timeout: float) -> Liveness:
         ctx = self._ctx
@@ -59,16 +46,22 @@ class Responders:
         return read_liveness(plane, reply.body)
 
     async def serve(self, plane: str, read_state: Callable[[], object]) -> None:
-        await self._listen(
-            self._ctx.connections.connected(), plane, _StateReader(self._ctx, read_state)
-        )
+        conn = self._ctx.connections.connected()
+        probes: _Probes = asyncio.Queue(_MAX_QUEUED_PROBES)
+        await self._subscribe(conn, plane, probes)
+        if earlier := self._answering.get(plane):
+            earlier[1].cancel()
+        answering = self._ctx.scope.spawn(self._answer(plane, probes, read_state))
+        self._answering[plane] = probes, answering
+        # Until the broker has dropped the earlier subscription, it may still send probes there.
+        await conn.flush()
 
     async def bind(self, conn: Connection) -> None:
-        for plane, state in list(self._states.items()):
-            await self._listen(conn, plane, state)
+        for plane, (probes, _) in list(self._answering.items()):
+            await self._subscribe(conn, plane, probes)
 
-    async def _listen(self, conn: Connection, plane: str, state: _StateReader) -> None:
-        probes: asyncio.Queue[str] = asyncio.Queue(_MAX_QUEUED_PROBES)
+    async def _subscribe(self, conn: Connection, plane: str, probes: _Probes) -> None:
+        instance = str(uuid.uuid4())
 
         def on_probe(subject: str, reply: str, _headers: bytes, _body: bytes) -> None:
             # Without this check, a peer could make us publish wherever our credential allows.
@@ -78,26 +71,18 @@ class Responders:
                     f"ignored a probe on {quoted(subject)}: its reply subject {quoted(reply)} "
                     "is not beneath it",
                 )
-                return
-            with contextlib.suppress(asyncio.QueueFull):  # The prober then reports unknown.
-                probes.put_nowait(reply)
+            elif not probes.full():  # If it is full, the prober times out and reports unknown.
+                probes.put_nowait((conn, reply, instance))
 
         subject = self._ctx.space.liveness_subject(plane, "*.*")
         sid = await conn.subscribe_confirmed(subject, on_probe, self._ctx.error, f"live.{plane}")
-        if previous := self._serving.get(plane):
-            previous[0].unsubscribe(previous[1])
-            previous[2].cancel()
-        answering = conn.scope.spawn(_answer(conn, plane, state, probes))
-        self._states[plane] = state
-        self._serving[plane] = (conn, sid, answering)
-        # Until the broker has dropped the earlier subscription, it may still pick that one.
-        await conn.flush()
+        if earlier := self._subscriptions.get(plane):
+            earlier[0].unsubscribe(earlier[1])
+        self._subscriptions[plane] = conn, sid
 
-
-async def _answer(
-    conn: Connection, plane: str, state: _StateReader, probes: asyncio.Queue[str]
-) -> None:
-    instance = str(uuid.uuid4())
-    while True:
-        reply = await probes.get()
-        conn.publish(reply, write_liveness(plane, await state.read(), instance))
+    async def _answer(self, plane: str, probes: _Probes, read_state: Callable[[], object]) -> None:
+        while True:
+            conn, reply, instance = await probes.get()
+            if not conn.closed:
+                state = await self._ctx.host.offload(read_state)
+                conn.publish(reply, write_liveness(plane, state, instance))

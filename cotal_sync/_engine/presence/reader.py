@@ -1,4 +1,4 @@
-"""Reads the whole presence bucket at once, for an endpoint that does not watch it."""
+"""Reads a whole bucket at once, for an endpoint that does not watch it."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ async def read_bucket(
 
 
 class PresenceReader:
-    """The reader of the whole presence bucket, for an endpoint that does not watch it."""
+    """The reader that updates the roster on demand, in place of a watch."""
 
     def __init__(self, ctx: Context, cache: RosterCache) -> None:
         self._ctx = ctx
@@ -79,7 +79,7 @@ class PresenceReader:
         return self._cache.listing()
 
     async def bind(self, conn: Connection) -> None:
-        """The single read that stands in for the watch under ``read_once``."""
+        """Under ``read_once``, read a new connection's roster, with the events of a watch."""
         now, rows = await self._fetch(conn)
         changes = [self._cache.roster.put(key, *stamped, now) for key, stamped in rows.items()]
         self._cache.announce([*filter(None, changes), *self._cache.roster.keep_only(rows)])

@@ -40,7 +40,8 @@ _TTLS_AFTER_WIPE = 4
 #: Seconds that may pass between the streams and the bucket when a space is set up.
 _SET_UP_TIME = 1.0
 _IDS_LISTED = 5
-#: A peer whose creds were minted again has only offline rows for a moment, one for each old id.
+#: Seconds before several offline rows make a name ambiguous. A peer whose creds were minted again
+#: has an offline row for each old id, and its live row comes a moment later.
 _NEW_ID_WAIT = 2.0
 
 
@@ -147,25 +148,25 @@ class NameResolver:
                         raise self._unknown_peer(missing)
                 elif not name:
                     return ""
-                elif holders := await self._readers(conn, name):
+                elif holders := await self._reachable_holders(conn, name):
                     all_gone = len(holders) > 1 and not is_live(holders[0])
                     if not all_gone or monotonic() >= undecided_until:
                         return self._only_holder(name, holders)
             except CotalError as error:
-                if not (conn.closed or self._may_heal(conn, error)):
+                if not (conn.closed or self._is_worth_retrying(conn, error)):
                     raise
             await self._cache.changed.wait_for(
                 lambda: self._is_following() and all_live(), _LOOK_AGAIN
             )
 
-    def _may_heal(self, conn: Connection, error: CotalError) -> bool:
+    def _is_worth_retrying(self, conn: Connection, error: CotalError) -> bool:
         if not self._cache.watching:
             return jetstream.is_clustered(conn) and jetstream.is_transient(error)
         is_missing = jetstream.has_code(error, jetstream.STREAM_NOT_FOUND)
         return is_missing or jetstream.is_transient(error)
 
     async def _refresh(self, conn: Connection, all_live: Callable[[], bool]) -> CotalError | None:
-        """Update the roster, or return the error. Names that were seen earlier still resolve."""
+        """Update the roster. An error is returned, since names seen earlier still resolve."""
         try:
             if self._cache.watching:
                 await self._watch.started()
@@ -183,10 +184,10 @@ class NameResolver:
             return error
         return None
 
-    async def _readers(self, conn: Connection, name: str) -> list[Json]:
-        """The holders of a name whose inboxes are being read, or will be."""
+    async def _reachable_holders(self, conn: Connection, name: str) -> list[Json]:
+        """The peers with this name whose inboxes are being read, or will be when they return."""
         rows = self._roster.candidates(name, self._own_id)
-        # A credential's inbox is provisioned, and outlasts every process.
+        # Under credentials every inbox outlasts its process.
         if self._ctx.authed or is_live(rows[0]):
             return rows
         lasting = [row for row in rows if row.get(LASTING_INBOX) is True]

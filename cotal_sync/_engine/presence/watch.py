@@ -1,4 +1,8 @@
-"""Follows the presence bucket over one connection: snapshot, sweep and rebind."""
+"""Keeps the roster up to date from a watch on the presence bucket.
+
+A watch first delivers a *snapshot* of the bucket, and then each write. A regular *sweep* takes
+silent peers offline. If the whole watch is silent for a TTL, the sweep replaces it: a *rebind*.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +31,8 @@ _LISTENER_CHECK = 0.5
 class PresenceWatch:
     """The watch that keeps the roster up to date.
 
-    It costs a consumer, so a caller has none until it first needs the roster. From then on, and
-    always for a peer, each connection has one.
+    A watch costs the broker a consumer, so a caller has no watch until it first needs the roster.
+    From then on, and always for a peer, each connection has a watch.
     """
 
     def __init__(self, ctx: Context, cache: RosterCache, writer: PresenceWriter) -> None:
@@ -38,7 +42,7 @@ class PresenceWatch:
         self._freshness = cache.freshness
         self._watches = BucketWatches(ctx, "presence", self._on_entry)
         self._needed = False
-        #: The connection on which no watch has been begun yet.
+        #: A caller's connection, until the caller needs a watch on it.
         self._unwatched: Connection | None = None
         self._starting: asyncio.Task[None] | None = None
         self._sweeps: Timer | None = None
@@ -59,10 +63,11 @@ class PresenceWatch:
             await self._start(conn, registering=registering)
         else:
             self._unwatched = conn
+            # The application may add a listener at any time, and a listener needs the watch.
             self._sweeps = conn.scope.every(_LISTENER_CHECK, self._start_for_listener)
 
     def need(self) -> None:
-        """Have the roster followed from now on, without waiting for it."""
+        """Watch the bucket from now on. This does not wait for the watch."""
         self._needed = True
         if conn := self._unwatched:
             self._unwatched = None
@@ -181,15 +186,15 @@ class PresenceWatch:
             self._repair = conn.scope.spawn(self._rebind(conn, silence))
 
     async def _rebind(self, conn: Connection, silence: float) -> None:
-        # If there is no watch, the bucket was missing when we connected. It is then empty only
-        # because peers have not written to it yet.
+        # If there is no watch, the bucket was missing when we connected. The new bucket is then
+        # empty only because peers have not written to it yet, and nobody goes offline.
         was_watching = self._watches.current is not None
         watch = await self._watches.replace(conn)
         if self._watches.is_empty(watch) and not self._writer.rewrite():
             self._freshness.found_empty()
             # A cluster's rows also expire in an election, so there _check_empty_bucket decides.
             if was_watching and not jetstream.is_clustered(conn):
-                self._take_all_offline()
+                self._cache.announce(self._cache.roster.age_out(math.inf))
         self._check_snapshot(watch)
         self._ctx.warn(
             "presence-rebound",
@@ -204,7 +209,4 @@ class PresenceWatch:
             await self.catch_up(conn)
             ttl = self._ctx.settings.presence_ttl * 1000
             if self._freshness.is_empty and self._freshness.listened >= ttl:
-                self._take_all_offline()
-
-    def _take_all_offline(self) -> None:
-        self._cache.announce(self._cache.roster.age_out(math.inf))
+                self._cache.announce(self._cache.roster.age_out(math.inf))

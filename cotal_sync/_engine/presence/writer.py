@@ -33,7 +33,7 @@ from cotal_sync.errors import (
     PresenceWriteStuckError,
 )
 
-#: Gives the row as it stands at a time, either live or as the offline record.
+#: Gives the endpoint's row, from the time in epoch ms and whether the row is to say offline.
 RowSource = Callable[[int, bool], Json]
 
 #: JetStream's codes for a write that expected another revision.
@@ -45,8 +45,9 @@ _WATCH_WAIT = 0.1
 class PresenceWriter:
     """The writer of an endpoint's own presence row.
 
-    Other processes on the same identity write that row too. So a write names the revision that
-    it builds on, unless a watch shows that there is no such process.
+    Other processes with the same identity, its *siblings*, write that row too, and each write
+    merges in the siblings' state. So a write is *guarded*: the broker refuses it if the row has
+    changed since this process last saw it. The guard is left out if a watch shows no sibling.
     """
 
     def __init__(self, ctx: Context, row: RowSource, cache: RosterCache) -> None:
@@ -101,13 +102,13 @@ class PresenceWriter:
         return self._conn is not None
 
     def observe(self, row: Json, entry: Entry, now: Moment) -> None:
-        """The watch has delivered a row under our own key."""
+        """Take note of a row under our own key, which the watch has delivered."""
         if entry.revision <= self._shared.revision or not self._may_have_siblings():
             return
         listed = self._shared.observe(row, entry.revision, entry.stored, now.broker - now.steady)
         self._observed.notify_all()
         if self._conn and not (listed or entry.replayed):
-            # A sibling's row omits this process, so its stop would show us offline. Write at once.
+            # The sibling does not know of this process, and would write an offline row at its stop.
             self._beat(self._conn)
 
     async def write_when_connected(self) -> None:
@@ -204,13 +205,13 @@ class PresenceWriter:
 
     async def _write_beat(self, conn: Connection) -> None:
         try:
-            # A beat that takes longer than the TTL would arrive already expired.
+            # A heartbeat that takes longer than the TTL would arrive already expired.
             await self.write(conn, min(REQUEST_TIMEOUT, self._ttl))
         except CotalError as error:
             if conn is self._conn:
                 self._ctx.warn("heartbeat-failed", f"a presence heartbeat failed: {error}")
             if jetstream.has_code(error, jetstream.NO_RESPONDERS) and not self._ctx.authed:
-                with contextlib.suppress(CotalError):
+                with contextlib.suppress(CotalError):  # The bucket may have been deleted.
                     await provision.open_bucket(self._ctx, conn, "presence")
                     await self.write(conn)
 
