@@ -365,10 +365,13 @@ class Checker:
         if self._was_killed(peer, since, until):
             return False
         outages = [fault for fault in self._history[Injected] if fault.kind in _OUTAGES]
-        moments = [since, *(beat.at for beat in beats if beat.at <= until), until]
+        beats = [beat for beat in beats if beat.at <= until]
+        # Each silence is taken at its longest: from one row's writing until the next was seen.
+        starts = [since, *(max(since, beat.at - beat.delay) for beat in beats)]
+        ends = [*(beat.at for beat in beats), until]
         return all(
             end - start - _overlap(outages, start, end) < 0.75 * plan.PRESENCE_TTL
-            for start, end in itertools.pairwise(moments)
+            for start, end in zip(itertools.accumulate(starts, max), ends, strict=True)
         )
 
 

@@ -125,13 +125,15 @@ class Starved(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """A presence row reached the broker."""
+    """A presence row reached the broker, between ``at - delay`` and ``at``."""
 
     peer: str
     status: str
     at: float
     #: The whole seconds by which its stamp was ahead.
     skew: int = 0
+    #: The seconds from its writing until the auditor had it. A frozen node can hold it up.
+    delay: float = 0.0
 
 
 class Rebound(NamedTuple):

@@ -69,8 +69,10 @@ class Auditor:
 
         def note(message):
             row = json.loads(message.data)
-            skew = round(row["ts"] / 1000 - time.time())
-            journal.note(Heartbeat(row["card"]["id"], row["status"], time.monotonic(), skew))
+            peer = row["card"]["id"]
+            ahead = row["ts"] / 1000 - time.time()
+            delay = plan.SKEW.get(peer.removeprefix("local."), 0) - ahead
+            journal.note(Heartbeat(peer, row["status"], time.monotonic(), round(ahead), delay))
 
         self._wire.subscribe("$KV.cotal_presence_main.>", note)
 

@@ -216,6 +216,10 @@ ALLOWED = {
         "add": [STALL, OFFLINE, LifecycleCall("worker0", "stop", "ok", 19.4, 21.4, 19.6)],
     },
     "a silent peer called offline": {"add": [STALL, OFFLINE], "remove": BEATS[33:38]},
+    "a silent peer whose last heartbeat reached the auditor late": {
+        "add": [OFFLINE, Heartbeat(PEER, "idle", 18.2, delay=0.8)],
+        "remove": BEATS[35:40],
+    },
     "a peer that was killed just before the broker froze": {
         "add": [
             Injected("kill_worker", "worker0", 16.6, 16.8),
