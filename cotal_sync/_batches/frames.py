@@ -212,7 +212,7 @@ def _index_levels(result: Any) -> list[Any]:
 
 def _is_shuffled(*columns: Any) -> bool:
     """Whether two columns have the same values in different orders."""
-    arrow = load("pyarrow")
+    arrow, compute = load("pyarrow"), load("pyarrow.compute")
     try:
         given, returned = arrow.table(list(columns), names=["given", "returned"]).columns
         returned = returned.cast(given.type)
@@ -220,6 +220,9 @@ def _is_shuffled(*columns: Any) -> bool:
         return False
     if given.equals(returned):
         return False
+    with contextlib.suppress(arrow.ArrowNotImplementedError):  # This settles most cases quickly.
+        if not compute.min_max(given).equals(compute.min_max(returned)):
+            return False
     both = arrow.concat_arrays(given.chunks + returned.chunks)
     # Each distinct value gets a number, since Arrow sorts no nested values and finds no NaN equal.
     try:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import re
 import string
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from hashlib import sha256
 from itertools import islice
 from numbers import Real
 from typing import Any
@@ -71,7 +70,8 @@ class Items:
         self._questions: dict[int, Any] = {}
         self._iterator: Iterator[Any] | None = None
         self._keys: list[bytes] = []
-        self._repeats: Counter[bytes] = Counter()
+        #: For each question's digest, how often that question has been repeated.
+        self._repeats: dict[bytes, int] = {}
         if self.total is None:
             self._iterator = iter(source)
         elif self._table is None:
@@ -138,11 +138,10 @@ class Items:
             salt += _digest(self._encode(names))
         else:
             rows = self.questions(unkeyed) if unkeyed else ()
-        for row in rows:
-            digest = _digest(salt + self._encode(row))
-            repeats = self._repeats[digest]
+        digests = [sha256(salt + body).digest()[:KEY_SIZE] for body in map(self._encode, rows)]
+        for digest in digests:
+            repeats = self._repeats[digest] = self._repeats.get(digest, -1) + 1
             self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
-            self._repeats[digest] = repeats + 1
         return [self._keys[position] for position in positions]
 
     def _encode(self, question: Any) -> bytes:
@@ -174,8 +173,7 @@ class Items:
             )
         except ValueError:  # Python's own times cannot hold a column's nanoseconds.
             columns = self.arrow.to_pydict()
-        cells = ([int(c) if _is_whole(c) else c for c in column] for column in columns.values())
-        return list(columns), zip(*cells, strict=True)
+        return list(columns), zip(*map(_with_floats, columns.values()), strict=True)
 
     @lazy_property
     def _rows(self) -> list[Any]:
@@ -192,13 +190,15 @@ class Items:
             return error
 
 
-def _is_whole(cell: Any) -> bool:
-    """Whether a table's cell is a float that counts as an integer.
+def _with_floats(column: list[Any]) -> list[Any]:
+    """A column's cells as they count in a key, where 2 is the same as 2.0.
 
     pandas makes floats of a whole column of integers when one row with a gap is added. The other
     rows must still be the same questions, or each would be paid for again.
     """
-    return isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
+    if int not in set(map(type, column)):
+        return column
+    return [float(cell) if type(cell) is int and abs(cell) < 2**53 else cell for cell in column]
 
 
 class _WholeNumber(int):
@@ -212,10 +212,11 @@ class _WholeNumber(int):
 
 
 def _with_whole_numbers(row: Any) -> Any:
-    """A table's row or cell as a prompt gets it."""
+    """A row or a cell as a prompt gets it: 2.0 is 2, for the reason in ``_with_floats``."""
     if isinstance(row, dict):
         return {name: _with_whole_numbers(cell) for name, cell in row.items()}
-    return _WholeNumber(row) if _is_whole(row) else row
+    is_whole = isinstance(row, float) and row.is_integer() and abs(row) < 2**53
+    return _WholeNumber(row) if is_whole else row
 
 
 def as_text(question: Any) -> str:
@@ -231,7 +232,7 @@ def _spell(value: Any) -> str:
 
 
 def _digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:KEY_SIZE]
+    return sha256(data).digest()[:KEY_SIZE]
 
 
 def _render(prompt: Callable[[Any], Any], item: Any) -> str | Exception:

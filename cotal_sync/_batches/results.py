@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -136,28 +137,35 @@ def make_frame(results: list[Result], items: Items, schema: Json | None) -> Any:
     library = items.library or frames.default_library()
     results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
     answered = [result for result in results if result.error is None]
-    # For each item: the number of its result, and the number of its answer among all the answers.
-    owners = [0] * items.count
-    rows: list[int | None] = [None] * items.count
-    for number, result in enumerate(results):
-        for position in result.positions:
-            owners[position] = number
-    for row, position in enumerate(chain.from_iterable(each.positions for each in answered)):
-        rows[position] = row
     if not answered and (fields := _field_names(schema or {})):
         native = frames.from_columns({name: [None] * items.count for name in fields}, library)
     else:
-        native = _answer_frame(answered, rows, library)
+        native = _answer_frame(answered, items.count, library)
     answers = narwhals.from_native(native, eager_only=True)
     answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
     errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]
     columns = {name: [getattr(result, name) for result in results] for name in _DETAILS}
-    details = frames.from_columns(columns | {"error": errors}, library)
-    frame = narwhals.concat(
-        [answers, narwhals.maybe_reset_index(narwhals.from_native(details)[owners])],
-        how="horizontal",
-    ).to_native()
+    details = narwhals.from_native(frames.from_columns(columns | {"error": errors}, library))
+    details = narwhals.maybe_reset_index(details[_result_numbers(results, items.count)])
+    frame = narwhals.concat([answers, details], how="horizontal").to_native()
     return frame if items.index is None else frame.set_axis(items.index)
+
+
+def _are_in_order(results: list[Result], count: int) -> bool:
+    """Whether results, sorted by their first items, cover ``count`` items in unbroken runs."""
+    are_runs = all(isinstance(each.positions, range) for each in results)
+    return are_runs and sum(len(each.positions) for each in results) == count
+
+
+def _result_numbers(results: list[Result], count: int) -> Any:
+    """For each item, the number of its result."""
+    if results and _are_in_order(results, count) and (numpy := sys.modules.get("numpy")):
+        return numpy.arange(len(results)).repeat([len(each.positions) for each in results])
+    numbers = [0] * count
+    for number, result in enumerate(results):
+        for position in result.positions:
+            numbers[position] = number
+    return numbers
 
 
 def _field_names(schema: Json) -> list[str]:
@@ -167,17 +175,23 @@ def _field_names(schema: Json) -> list[str]:
     return list(schema.get("properties", ()))
 
 
-def _answer_frame(results: list[Result], rows: list[int | None], library: str) -> Any:
-    """The answers' own columns. ``rows`` picks an answer for each row, or None for no answer."""
+def _answer_frame(results: list[Result], count: int, library: str) -> Any:
+    """The answers' own columns, with a row of missing values for each item that failed."""
+    # For each item, the number of its answer among all the answers. None if that is its position.
+    rows: list[int | None] | None = None
+    if not _are_in_order(results, count):
+        rows = [None] * count
+        for row, position in enumerate(chain.from_iterable(each.positions for each in results)):
+            rows[position] = row
     if results and all(not isinstance(each.values, list | None) for each in results):
         # Chunks whose columns have different types are joined as Python values instead.
         with contextlib.suppress(frames.load("pyarrow").ArrowException, TypeError):
             table = frames.join_tables([result.values for result in results])
-            in_order = rows == list(range(len(rows)))
-            return frames.from_arrow(table if in_order else table.take(rows), library)
+            return frames.from_arrow(table if rows is None else table.take(rows), library)
     values = [value for result in results for value in _cells(result)]
-    ordered = [None if row is None else values[row] for row in rows]
-    return frames.from_values(ordered, frames.ANSWER, library)
+    if rows is not None:
+        values = [None if row is None else values[row] for row in rows]
+    return frames.from_values(values, frames.ANSWER, library)
 
 
 def _cells(result: Result) -> list[Any]:
