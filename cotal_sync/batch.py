@@ -19,9 +19,10 @@ from tqdm import tqdm
 
 from cotal_sync._arguments import check_count, check_flag, check_timeout, deadline_after
 from cotal_sync._batches.items import Items, Prompt
+from cotal_sync._batches.ledger import BatchOptions, add_note
 from cotal_sync._batches.pacing import MAX_WINDOW
 from cotal_sync._batches.results import Result, make_frame
-from cotal_sync._batches.run import BatchOptions, Run, add_note
+from cotal_sync._batches.run import Run
 from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.live import LiveView, Source
@@ -34,9 +35,9 @@ from cotal_sync._wire import names
 from cotal_sync._wire.schema import json_schema
 from cotal_sync.errors import BrokerUnreachableError, CotalTimeoutError, InheritedError, StoreError
 
-# Python runs a signal's handler between two waits for a lock, and on Windows only then.
+# On Windows, Ctrl-C does not interrupt a wait for a lock, so each wait is kept short.
 _LOCK_WAIT = 0.1
-#: How connecting and storing fail when the wait's deadline cuts them short.
+#: The errors that connecting and storing raise when the deadline of the batch's wait passes.
 _CUT_SHORT = (BrokerUnreachableError, StoreError)
 
 
@@ -109,7 +110,7 @@ class Batch:
         """The counts of the answers that have been collected. This neither sends nor waits."""
         by_peer: Counter[str] = Counter()
         failed = 0
-        for result in self._run.results[:]:
+        for result in self._run.ledger.results[:]:
             if result.error:
                 failed += len(result.positions)
             else:
@@ -189,7 +190,7 @@ class Batch:
 
     def _repr_html_(self, notes: Iterable[str] = (), alert: str = "") -> str:
         errors: Counter[str] = Counter()
-        for result in self._run.results[:]:
+        for result in self._run.ledger.results[:]:
             if result.error and result.positions:
                 errors[f"{type(result.error).__name__}: {result.error}"] += len(result.positions)
         progress = self.progress
@@ -217,12 +218,12 @@ class Batch:
         except BaseException as error:
             add_note(error, "The answers so far are in the endpoint's partial_answers.")
             raise
-        return self._in_order(self._run.results)
+        return self._in_order(self._run.ledger.results)
 
     def _answers_so_far(self) -> list[Any]:
         with contextlib.suppress(InheritedError), self._locked(math.inf):
             self._run.collect_arrived()
-        return self._in_order(self._run.results)
+        return self._in_order(self._run.ledger.results)
 
     def _in_order(self, results: list[Result]) -> list[Any]:
         answers: list[Any] = [None] * self._run.items.count
@@ -233,7 +234,7 @@ class Batch:
 
     def _follow(self, deadline: float) -> Generator[Result, None, None]:
         """Run the batch to its end, and give every result from the first."""
-        run = self._run
+        run, results = self._run, self._run.ledger.results
         given = 0
         try:
             with self._locked(deadline):
@@ -242,11 +243,11 @@ class Batch:
             with _Bar(self.role, run.items.total, shown=self._shows_bar) as bar:
                 while True:
                     with self._locked(deadline):
-                        while given == len(run.results) and not run.finished:
+                        while given == len(results) and not run.finished:
                             if monotonic() >= deadline:
                                 raise _still_running()
                             run.step(deadline)
-                        fresh = run.results[given:]
+                        fresh = results[given:]
                     if not fresh:
                         return
                     given += len(fresh)

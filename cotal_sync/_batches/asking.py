@@ -30,7 +30,7 @@ from cotal_sync.conversation import Conversation, Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import CotalError
 
-#: The most seconds that an interrupt waits for the store, to keep queued questions from going.
+#: How long an interrupted wait may spend in the store to pause its queued questions.
 _PAUSE_TIMEOUT = 1.0
 
 
@@ -41,13 +41,13 @@ class QuickAsk:
         self._future = future
 
     def watch(self, on_end: Callable[[], None]) -> None:
-        # The base class calls back as the future is settled, with no hop to a callback thread.
+        # The base class's method calls back on the loop thread, which saves a thread switch.
         Future.add_done_callback(self._future, lambda done: None if done.cancelled() else on_end())
 
     def outcome(self) -> Delivery | BaseException:
         return self._future.exception() or self._future.result()
 
-    def call_back(self) -> bool:
+    def cancel(self) -> bool:
         """Keep the task from being sent. False if it is too late."""
         return self._future.cancel()
 
@@ -125,9 +125,9 @@ class StoredTasks:
         self._name = hashlib.sha256(identity).hexdigest()
         #: By an item's key: the newest task that may have its answer, and the item's offset there.
         self.offered: dict[bytes, tuple[StoredTask, int]] = {}
-        #: The ids of the turns that this run has taken up, which are not offered to it again.
+        #: The ids of the turns that this run has asked or adopted. They are not offered again.
         self.taken: set[str] = set()
-        #: The id of this run's newest turn, which Ctrl-C may have kept it from taking up.
+        #: The id of this run's newest turn. After Ctrl-C, that may be missing from ``taken``.
         self._newest: set[str] = set()
         #: The number of the last row that has been read.
         self._last_number = 0
@@ -189,7 +189,7 @@ class StoredTasks:
                 turns.save(changes.tx, turn)
                 changes.pause(turn)
 
-        # If this fails, the questions stop counting as wanted within seconds.
+        # If the store fails, the turns pause anyway once their ``wanted_until`` has passed.
         with contextlib.suppress(CotalError):
             for ask in asks:
                 ask.set_waiting(is_waiting=False)

@@ -11,8 +11,9 @@ rest again. Each of those items has either an entry in ``errors`` or the next of
     {"kind": "cotal-sync.answers", "count": 3, "seconds": 0.3, "values": [2, 6],
      "errors": [{"offset": 1, "text": "the handler raised TypeError", "type": "TypeError"}]}
 
-An error with no ``text`` asks for its item in a chunk of its own, where the handler's retries
-apply. A ``count`` of 0 says that the chunk came back from a worker that died, and was not run.
+An error with no ``text`` asks the batch to send that item again alone, so that the handler's own
+retries apply. A ``count`` of 0 says that the chunk was redelivered after a worker died, and was not
+run.
 
 While a frame's holders are not known, each row is a plain task. Its chunk then travels too, as a
 member of the envelope, which any worker but ``on_frame``'s ignores.
@@ -245,6 +246,9 @@ class FrameHandler(ItemHandler):
         if library is not None:
             frames.load(names.check_choice(library, "library", frames.LIBRARIES))
         self._library = library
+        # glibc returns freed megabytes to the system until it has freed one larger block, so each
+        # chunk would otherwise fault its pages in again. See M_MMAP_THRESHOLD in mallopt(3).
+        bytes(2**24)
 
     def _span_ends(self, count: int) -> list[int]:
         return [count] if count else []

@@ -98,8 +98,8 @@ def _pandas_to_arrow(frame: Any) -> Any:
                 f"column {field.name!r} has categories of {dtype.categories.dtype}; "
                 "give cut() labels, or use astype(str)"
             )
-    # Every chunk repeats the descriptions of the columns, so leave out those that Arrow's own types
-    # make needless. The dtype is written anew, since pyarrow calls Arrow's decimals "object".
+    # Every chunk repeats pandas' description of each column, so drop those of plain numbers.
+    # pyarrow describes an Arrow-backed decimal as "object", so write its real dtype.
     metadata = table.schema.pandas_metadata
     metadata["columns"] = [
         each | {"numpy_type": str(dtype)} if each["pandas_type"] == "decimal" else each
@@ -117,7 +117,7 @@ def to_arrow(frame: Any, name: str) -> Any:
             if not frame.shape[1]:  # Arrow would not keep the number of its rows.
                 raise TypeError("it has no columns")
         elif library == "pandas":
-            if _PLAIN_NUMBERS.fullmatch(str(frame.dtype)):  # Arrow's own type says it all.
+            if _PLAIN_NUMBERS.fullmatch(str(frame.dtype)):  # This needs no pandas metadata.
                 return arrow.table({name: arrow.array(frame.to_numpy(), from_pandas=True)})
             frame = load("pandas").Series(frame).to_frame(name)
         elif library == "polars":
@@ -142,23 +142,22 @@ def from_arrow(table: Any, library: str) -> Any:
     metadata = table.schema.pandas_metadata
     described = {each["field_name"]: each for each in (metadata or {}).get("columns", ())}
     # pyarrow would infer a dtype for Python objects, fail on a nested Arrow dtype, and make floats
-    # of the integers beside a missing one. It converts nulls in the place of such columns.
+    # of the integers beside a missing one. So we convert those columns, and give it placeholders.
     own_columns = {}
-    for number, field in enumerate(table.schema):
-        column = table.column(number)
-        description = described.get(field.name, {})
+    for number, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        description = described.get(name, {})
         dtype = description.get("numpy_type", "")
         if dtype.endswith("[pyarrow]"):
             own_columns[number] = pandas.arrays.ArrowExtensionArray(column)
         elif dtype == "object":
             own_columns[number] = pandas.Series(column.to_pylist(), dtype=object)
-        elif column.null_count and arrow.types.is_integer(field.type):
-            nullable = str(field.type).replace("u", "U").replace("int", "Int")
+        elif column.null_count and arrow.types.is_integer(column.type):
+            nullable = str(column.type).replace("u", "U").replace("int", "Int")
             own_columns[number] = pandas.array(column.to_pylist(), dtype=nullable)
         else:
             continue
         description.update(numpy_type="object", pandas_type="empty", metadata=None)
-        table = table.set_column(number, field.name, arrow.nulls(len(table)))
+        table = table.set_column(number, name, arrow.nulls(len(table)))
     if own_columns and metadata:
         table = table.replace_schema_metadata({"pandas": json.dumps(metadata)})
     frame = table.to_pandas(use_threads=False)

@@ -1,5 +1,8 @@
 """An Arrow table as text for a message: its IPC stream, in base64.
 
+A stream that LZ4 makes smaller is sent as its length, in four bytes, and then an LZ4 frame. A plain
+stream begins with 0xFFFFFFFF, which is no such length.
+
 A peer's stream is validated before use. It is also refused if its few bytes stand for a huge table,
 which would exhaust the memory of whoever made a frame or Python values of it.
 """
@@ -11,8 +14,11 @@ from typing import Any
 
 from cotal_sync._batches.frames import load
 
-#: The most values in a peer's table, over all columns. A megabyte of booleans is half as many.
-_MOST_VALUES = 2**24
+#: The most bytes in a stream that is sent compressed.
+_LONGEST_STREAM = 2**22
+_PLAIN_STREAM = b"\xff" * 4
+#: The most values in a peer's table, over all columns. It is the longest stream's bits.
+_MOST_VALUES = 8 * _LONGEST_STREAM
 #: The most bytes in a peer's table, once each value has a copy of the bytes that it shares.
 _MOST_BYTES = 2**28
 #: The types in which any value may refer to any part of a child array.
@@ -24,7 +30,12 @@ def write_table(table: Any) -> str:
     sink = arrow.BufferOutputStream()
     with arrow.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return str(load("pybase64").b64encode_as_string(sink.getvalue()))
+    stream = sink.getvalue()
+    # Measurements seldom compress, and a sample from the middle shows that at little cost.
+    sample = stream[len(stream) // 2 :][:8192]
+    if len(stream) <= _LONGEST_STREAM and len(arrow.compress(sample, "lz4")) < 0.8 * len(sample):
+        stream = struct.pack("<I", len(stream)) + arrow.compress(stream, "lz4", asbytes=True)
+    return str(load("pybase64").b64encode_as_string(stream))
 
 
 def read_table(text: str) -> Any:
@@ -32,13 +43,16 @@ def read_table(text: str) -> Any:
     arrow = load("pyarrow")
     stream = load("pybase64").b64decode(text, validate=True)
     try:
+        if not stream.startswith(_PLAIN_STREAM):
+            (length,) = struct.unpack_from("<I", stream)
+            if length > _LONGEST_STREAM:
+                raise ValueError(f"the Arrow stream has more than {_LONGEST_STREAM} bytes")
+            stream = arrow.decompress(memoryview(stream)[4:], length, "lz4", asbytes=True)
         _check_headers(stream)
         table = arrow.ipc.open_stream(stream).read_all()
         # Reading has copied nothing. Full validation visits every value, so it comes last.
         table.validate()
-        kinds = enumerate(table.schema.types)
-        columns = [table.column(n) for n, kind in kinds if not arrow.types.is_primitive(kind)]
-        if sum(_unshared_size(array) for each in columns for array in each.chunks) > _MOST_BYTES:
+        if _unshared_table_size(table) > _MOST_BYTES:
             raise ValueError(f"the Arrow table would take more than {_MOST_BYTES} bytes")
         table.validate(full=True)
     except (struct.error, EOFError, arrow.ArrowException) as error:
@@ -46,8 +60,18 @@ def read_table(text: str) -> Any:
     return table
 
 
+def most_rows(table: Any) -> int:
+    """How many of a table's rows can be compressed together, and stay within a peer's limits."""
+    fullness = max(
+        table.nbytes / _LONGEST_STREAM,
+        len(table) * table.num_columns / _MOST_VALUES,
+        _unshared_table_size(table) / _MOST_BYTES,
+    )
+    return int(0.75 * len(table) / fullness) if fullness else 1  # Rows differ in size.
+
+
 def _check_headers(stream: bytes) -> None:
-    """Refuse compression, buffers that overlap, and too many values. A null, say, needs no bytes.
+    """Refuse compressed buffers, buffers that overlap, and too many values. Nulls need no bytes.
 
     pyarrow shows none of those before it has decoded the stream. So this reads the headers, whose
     fields are numbered as in Arrow's Message.fbs.
@@ -92,6 +116,12 @@ def _read_pairs(buffer: bytes, table: int, number: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{2 * count}Q", buffer, vector + 4)
 
 
+def _unshared_table_size(table: Any) -> int:
+    is_primitive = load("pyarrow").types.is_primitive
+    numbers = [number for number, kind in enumerate(table.schema.types) if not is_primitive(kind)]
+    return sum(_unshared_size(array) for number in numbers for array in table.column(number).chunks)
+
+
 def _unshared_size(array: Any) -> int:
     """An upper estimate of an array's bytes, if no two of its values shared any.
 
@@ -101,9 +131,10 @@ def _unshared_size(array: Any) -> int:
     while isinstance(array, arrow.ExtensionArray):
         array = array.storage
     name = str(array.type).partition("<")[0]
-    if name in ("string_view", "binary_view"):  # Each view is 16 bytes, and begins with a length.
-        views = struct.iter_unpack("<I12x", memoryview(array.buffers()[1])[: 16 * len(array)])
-        return sum(16 + length for (length,) in views)
+    if name in ("string_view", "binary_view") and len(array):
+        # Each view is 16 bytes, and begins with its value's length.
+        views = memoryview(array.buffers()[1])[16 * array.offset :][: 16 * len(array)]
+        return sum(16 + length for (length,) in struct.iter_unpack("<I12x", views))
     if name == "dictionary":
         entries = array.dictionary
         if str(entries.type).removeprefix("large_") in ("string", "binary"):

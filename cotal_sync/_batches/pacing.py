@@ -13,6 +13,7 @@ from itertools import takewhile
 #: The most tasks in flight, unless the caller fixes the number. An inbox holds this many answers.
 MAX_WINDOW = 1000
 
+_PROBE_WAIT = 0.05
 # A quicker task counts as taking this long, so that enough are in flight to hide the round trips.
 _SHORTEST_TASK = 0.01
 #: A round is a window's worth of answers, and at least this many.
@@ -27,12 +28,14 @@ _OVERRUN = 2
 class ChunkSize:
     """How many items to put in the next chunk, so that it takes about ``seconds`` and fits.
 
-    The first chunks hold one item each, since nothing is known yet. If a worker then reports 1 ms
-    for an item and ``seconds`` is 0.05, the next chunk holds 50.
+    The first chunk is a probe with one item, since nothing is known yet. If a worker then reports
+    1 ms for an item and ``seconds`` is 0.05, the next chunk holds 50.
     """
 
-    def __init__(self, seconds: float, most: int, limit: int) -> None:
+    def __init__(self, seconds: float, most: int, limit: int, now: float) -> None:
         self.seconds = seconds
+        #: If the first probe has no answer by then, items are slow, and each thread gets a probe.
+        self.probe_deadline = now + _PROBE_WAIT
         #: The most bytes in a chunk or its reply.
         self.limit = limit
         self._most = most
@@ -48,14 +51,20 @@ class ChunkSize:
         """Whether any chunk has been answered."""
         return self._by_reply != math.inf
 
+    def window(self, threads: int, now: float) -> int:
+        """How many chunks to keep in flight."""
+        if self.is_known:
+            return 2 * threads  # Each thread has one to work on, and one on its way.
+        return 1 if now < self.probe_deadline else threads
+
     def note_question(self, count: int, size: int) -> None:
         self._by_question = 0.95 * self.limit * count / size
 
     def note_reply(self, count: int, size: int, seconds: float) -> None:
-        # Half, since a reply that does not fit wastes work, while a question is only cut again.
+        # Aim at half the limit: answers that do not fit in a reply must be worked out again.
         self._by_reply = 0.5 * self.limit * count / size
         estimate = self.seconds * count / max(seconds, 1e-6)
-        # The time of a small chunk is mostly overhead. If it was short, it shows no slowing down.
+        # A small chunk's time is mostly overhead, so only a chunk that overran lowers the size.
         self._by_time = max(estimate, self._by_time) if seconds < self.seconds else estimate
 
 
@@ -86,6 +95,11 @@ class BatchWindow:
         self._quickest_in_round = math.inf
         self._growing = True
         self.size = min(MAX_WINDOW, self._least + 1)
+
+    def is_busy(self, now: float) -> bool:
+        """Whether answers are coming so quickly that the window holds many for each worker."""
+        recent = self._answered_at
+        return len(recent) >= 2 * self._least + 4 and now - recent[-1] < _SHORTEST_TASK / 2
 
     def note_answer(self, sent_at: float, now: float, overtaken: int) -> None:
         """``overtaken`` is how many earlier tasks are still unanswered."""

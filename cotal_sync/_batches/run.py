@@ -1,13 +1,7 @@
-"""The machine behind a batch: it cuts the items into tasks, sends those, and collects the answers.
+"""Runs a batch: sends its items as tasks, times those out, and collects their replies.
 
-It has no thread of its own. Whoever waits on the batch calls ``step``, so items are sent only while
-somebody waits. Each item that has been read is in one of three places: queued, in a task, or in a
-result. An item that its task leaves unanswered goes back in the queue, or gets an error.
-
-Say that items 0 to 499 go out as one chunk. Item 7 raises, and the worker's time is up after item
-299. The reply then makes two results, one with 299 answers and one with the error of item 7, and
-items 300 to 499 go back to the front of the queue. Had the chunk timed out, or had its worker died,
-all 500 would be queued to go ``alone``, so that only the item at fault fails.
+A run has no thread of its own. Whoever waits on the batch calls ``step``, so items are sent only
+while somebody waits. The ``Ledger`` has the items that are not in flight.
 """
 
 from __future__ import annotations
@@ -15,35 +9,30 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from cotal_sync._arguments import MAX_SECONDS
-from cotal_sync._batches import chunks, frames
 from cotal_sync._batches.asking import AlreadyAsked, QuickAsk, StoredTasks, TurnAsk
 from cotal_sync._batches.items import KEY_SIZE, Items
+from cotal_sync._batches.ledger import BLOCK, BatchOptions, Ledger, Task, Work
 from cotal_sync._batches.pacing import MAX_WINDOW, BatchWindow, TaskTimeouts
 from cotal_sync._batches.results import Result
 from cotal_sync._batches.writing import TaskWriter
 from cotal_sync._runtime.threads import Waiter
-from cotal_sync._session.invoking import CRASHED
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._store.batches import StoredTask
 from cotal_sync._turns.client import Question
 from cotal_sync._turns.queue import MAX_OPEN
-from cotal_sync._wire import extensions, jsontext
+from cotal_sync._wire import jsontext
 from cotal_sync._wire.envelopes import route_to
-from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.messages import Message
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import (
-    BadMessageError,
     CotalError,
     DataMismatchError,
     MessageTooLargeError,
@@ -66,47 +55,8 @@ _TASK_OUTCOMES = (
     DataMismatchError,
     TurnCancelledError,
 )
-#: How often an item's own task may die with its worker. The first time may be another item's fault.
-_MAX_CRASHES = 3
-#: The most items in one entry of the queue, and the most that are read ahead to find stored tasks.
-_BLOCK = 10_000
-
-
-class BatchOptions(NamedTuple):
-    """The checked options of one batch."""
-
-    role: str
-    id: str | None
-    returns: Any
-    schema: Json | None
-    timeout: float
-    retries: int
-    concurrency: int | None
-
-
-class _Work(Struct):
-    """Items that wait to be sent, and how often each has been asked."""
-
-    positions: Sequence[int]
-    attempts: int = 0
-    #: Whether each goes in a task of its own, since one of them spoilt a chunk.
-    alone: bool = False
-    #: A task of an earlier run that has these items, and the offset of each in it.
-    stored: StoredTask | None = None
-    offsets: Sequence[int] | None = None
-
-
-class _Task(Struct):
-    """Items that are in flight together."""
-
-    positions: Sequence[int]
-    #: How often its items have been asked, counting this time.
-    attempts: int
-    is_chunk: bool
-    sent_at: float
-    ask: QuickAsk | TurnAsk
-    #: For a task of an earlier run, the offset of each of these items in it.
-    offsets: Sequence[int] | None = None
+#: While answers come quickly, they are collected at this interval and not one by one.
+_COLLECT_INTERVAL = 0.002
 
 
 class Run:
@@ -114,24 +64,19 @@ class Run:
 
     def __init__(self, sessions: SessionManager, items: Items, options: BatchOptions) -> None:
         self.items = items
-        #: In the order in which they came.
-        self.results: list[Result] = []
+        self._writer = TaskWriter(sessions, items, options.role, options.timeout)
+        self.ledger = Ledger(items, self._writer, options)
         self._sessions = sessions
         self._options = options
         self._route = route_to("anycast", options.role)
-        self._queue: deque[_Work] = deque()
-        self._tasks: dict[int, _Task] = {}
+        self._tasks: dict[int, Task] = {}
         self._numbers = itertools.count()
         #: The tasks that have ended, each by number and with the time. The loop thread appends.
         self._ended: deque[tuple[int, float]] = deque()
         self._stored = StoredTasks(sessions, self._route, options.id)
-        self._timed_out: dict[int, _Task] = {}
-        #: Items whose worker died while it had them. They go one at a time, so that an item which
-        #: kills its process does not take the same bystanders with it again.
-        self._suspects: deque[_Work] = deque()
-        self._crashes: Counter[int] = Counter()
+        #: Tasks whose items have a timeout error, but whose answers may still come.
+        self._timed_out: dict[int, Task] = {}
         self._waiter: Waiter[None] | None = None
-        self._writer = TaskWriter(sessions, items, options.role, options.timeout)
         #: Since when the role has had neither a live holder nor an answer, as far as is known.
         self._vacant_since = -math.inf
         #: When the present wait on the batch ends.
@@ -142,7 +87,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        is_busy = self._tasks or self._queue or self._suspects
+        is_busy = self._tasks or self.ledger.queue or self.ledger.suspects
         return not is_busy and self.items.count == self.items.total
 
     def resume(self, deadline: float) -> None:
@@ -163,7 +108,7 @@ class Run:
         try:
             self._step(deadline)
         except BaseException:
-            self._rebuild_queue()  # At once, since another waiting thread may take the next step.
+            self._repair()  # At once, since another waiting thread may take the next step.
             raise
 
     def _step(self, deadline: float) -> None:
@@ -171,10 +116,11 @@ class Run:
             self._read_holders()
             if monotonic() >= deadline:
                 return
-        has_work = self._queue or self.items.count != self.items.total
-        has_room = len(self._tasks) < self._window_size()
-        if has_room and self._suspects and not self._has_suspect_in_flight():
-            self._queue.appendleft(self._suspects.popleft())
+        ledger, now = self.ledger, monotonic()
+        has_work = ledger.queue or self.items.count != self.items.total
+        has_room = len(self._tasks) < self._window_size(now)
+        if has_room and ledger.suspects and not any(map(ledger.is_suspect, self._tasks.values())):
+            ledger.queue.appendleft(ledger.suspects.popleft())
             self._send_next()
         elif has_room and has_work:
             self._send_next()
@@ -184,15 +130,27 @@ class Run:
             for number in expired:
                 self._time_out(number)
         else:
-            waiter = self._waiter = Waiter()
-            if not self._ended:
-                next_read = self._writer.stale_at if has_work else math.inf
-                waiter.wait(min(deadline, next_read, self._timeouts.next_deadline()))
+            self._wait(now, min(deadline, self._writer.stale_at) if has_work else deadline)
+
+    def _wait(self, now: float, deadline: float) -> None:
+        """Wait for a task to end, or for the next moment at which there is something to do."""
+        chunk_size = self._writer.chunk_size
+        deadline = min(deadline, self._timeouts.next_deadline())
+        if chunk_size and not chunk_size.is_known and now < chunk_size.probe_deadline:
+            deadline = min(deadline, chunk_size.probe_deadline)
+        waiter: Waiter[None] = Waiter()
+        if not (chunk_size or self._options.concurrency) and self._window.is_busy(now):
+            # The window has work for longer than this, and each wake-up costs a thread switch.
+            deadline = min(deadline, now + _COLLECT_INTERVAL)
+        else:
+            self._waiter = waiter
+        if not self._ended:
+            waiter.wait(deadline)
 
     def collect_arrived(self) -> None:
         """Collect the answers that came while nobody waited, and send nothing."""
         while self._ended:
-            # Such an error belongs to an earlier wait, and its task's items are queued again.
+            # An error that would have ended the last wait is stale now. Its items are queued again.
             with contextlib.suppress(CotalError):
                 self._collect_next()
 
@@ -200,27 +158,20 @@ class Run:
         """Hold back the tasks that have not been sent, since nobody is waiting any longer."""
         self._is_paused = True
         for number, task in list(self._tasks.items()):
-            if isinstance(task.ask, QuickAsk) and task.ask.call_back():
+            if isinstance(task.ask, QuickAsk) and task.ask.cancel():
                 self._drop(number)
         self._stored.pause(self._turn_asks())
-        self._rebuild_queue()
+        self._repair()
 
-    def _rebuild_queue(self) -> None:
-        """Queue each item that is in no result and no task. Ctrl-C can end a step at any line."""
-        placed = {position for result in self.results for position in result.positions}
+    def _repair(self) -> None:
+        """Put each item in exactly one place again, since Ctrl-C can end a step at any line."""
+        placed = {position for result in self.ledger.results for position in result.positions}
         for number, task in list(self._tasks.items()):
             if placed.isdisjoint(task.positions):
                 placed.update(task.positions)
             else:
                 self._drop(number)
-        placed.update(work.positions[0] for work in self._suspects)
-        queue: deque[_Work] = deque()
-        for work in self._queue:
-            if placed.isdisjoint(work.positions):
-                placed.update(work.positions)
-                queue.append(work)
-        self._queue = queue
-        self._enqueue([each for each in range(self.items.count) if each not in placed])
+        self.ledger.queue_all_but(placed)
 
     def retry_failed(self) -> int:
         """Queue the items that have failed, and return how many they are."""
@@ -228,14 +179,7 @@ class Run:
             if isinstance(task.ask, TurnAsk) and task.ask.has_ended:  # It may have been answered.
                 self._stored.offer(task.ask.stored)
                 del self._timed_out[number]
-        self._crashes.clear()
-        failed: list[int] = []
-        for result in self.results:
-            if result.error:
-                failed += result.positions
-                result.positions = ()
-        self._enqueue(sorted(failed), alone=True)
-        return len(failed)
+        return self.ledger.retry_failed()
 
     def delete(self) -> None:
         """Delete the stored tasks. Their items that have no result yet go back in the queue."""
@@ -249,15 +193,8 @@ class Run:
         """A call to the broker or the store has the endpoint's timeout, but ends with the wait."""
         return min(self._deadline, self._sessions.deadline(None))
 
-    def _has_suspect_in_flight(self) -> bool:
-        return any(task.positions[0] in self._crashes for task in self._tasks.values())
-
     def _turn_asks(self) -> list[TurnAsk]:
         return [task.ask for task in self._tasks.values() if isinstance(task.ask, TurnAsk)]
-
-    def _enqueue(self, positions: list[int], *, alone: bool = False) -> None:
-        starts = range(0, len(positions), _BLOCK)
-        self._queue += [_Work(positions[n : n + _BLOCK], alone=alone) for n in starts]
 
     # Sending.
 
@@ -271,21 +208,21 @@ class Run:
             if was_vacant:
                 self._window = BatchWindow(holders.live)
 
-    def _window_size(self) -> int:
+    def _window_size(self, now: float) -> int:
         holders, chunk_size = self._writer.holders, self._writer.chunk_size
         if self._options.concurrency:
             return self._options.concurrency
         if chunk_size:
-            # Once chunks have their size, each thread has one to work on and one on its way.
-            return min(MAX_WINDOW, holders.threads * (2 if chunk_size.is_known else 1))
+            return min(MAX_WINDOW, chunk_size.window(holders.threads, now))
         if 0 < holders.agents == holders.live:
             # These wait in the store, from where each goes to the first agent that is free.
             return min(MAX_WINDOW, MAX_OPEN * holders.agents)
         return self._window.size
 
     def _send_next(self) -> None:
+        queue = self.ledger.queue
         count = self._writer.chunk_size.count if self._writer.chunk_size else 1
-        work = self._queue.popleft() if self._queue else _Work(self.items.read(count))
+        work = queue.popleft() if queue else Work(self.items.read(count))
         positions = work.positions[: 1 if work.alone else count]
         if not positions:
             return
@@ -297,13 +234,13 @@ class Run:
                 raise AlreadyAsked
             count = self._send(positions, work.attempts)
         except AlreadyAsked:
-            self._sort_by_stored_task(work)
+            self._match_stored_tasks(work)
             return
         if rest := work.positions[count:]:
-            self._queue.appendleft(replace(work, positions=rest))
+            queue.appendleft(replace(work, positions=rest))
 
     def _send(self, positions: Sequence[int], attempts: int) -> int:
-        """Send a task with some of these items, or fail the first. Returns how many it took."""
+        """Send the first items as a task, or fail the very first. Returns how many are done."""
         is_chunk = self._writer.chunk_size is not None
         count, content = self._writer.write(positions)
         positions = positions[:count]
@@ -314,16 +251,16 @@ class Run:
             except (MessageTooLargeError, SendTimeoutError) as error:
                 content = error
             else:
-                self._add_task(_Task(positions, attempts + 1, is_chunk, sent_at, ask))
+                self._add_task(Task(positions, attempts + 1, is_chunk, sent_at, ask))
                 return count
-        self._fail(Result(positions[:1], attempts, error=content))
+        self.ledger.fail(Result(positions[:1], attempts, error=content))
         return 1
 
     def _ask(
         self, positions: Sequence[int], attempts: int, content: str, *, is_chunk: bool
     ) -> QuickAsk | TurnAsk:
         options = self._options
-        # Only a turn can tell an agent the schema, and whoever takes a vacant role may be one.
+        # Only a turn tells an agent the schema, and an agent may yet take a vacant role.
         holders = self._writer.holders
         for_agent = holders.agents or (options.schema and not holders.live)
         if for_agent or options.id is not None:
@@ -333,18 +270,18 @@ class Run:
                 question = question._replace(schema=options.schema, retries=retries)
             task = StoredTask("", b"".join(self._keys(positions)), attempts, is_chunk)
             return self._stored.start(question, task, self._call_deadline())
-        # The ask's own limit includes the queue, so it only frees what the batch has given up.
+        # The batch times the task out itself. This later deadline only frees the ask's memory.
         limit = self._timeouts.longest_wait()
         deadline = monotonic() + limit if limit <= MAX_SECONDS else math.inf
         session = self._sessions.connected(min(deadline, self._deadline))
         return QuickAsk(session.ask_later(self._route, content, deadline))
 
-    def _add_task(self, task: _Task) -> None:
+    def _add_task(self, task: Task) -> None:
         number = next(self._numbers)
         task.ask.watch(partial(self._note_end, number))
         self._timeouts.add(number)
         self._tasks[number] = task
-        # Last, so that a turn which Ctrl-C kept out of the tasks is found in the store instead.
+        # This comes last: if Ctrl-C strikes earlier, the next wait finds the turn in the store.
         if isinstance(task.ask, TurnAsk):
             self._stored.taken.add(task.ask.turn.id)
 
@@ -360,12 +297,12 @@ class Run:
             return [position.to_bytes(KEY_SIZE, "big") for position in positions]
         return self.items.keys(positions, jsontext.dump(self._options.schema))
 
-    def _sort_by_stored_task(self, work: _Work) -> None:
+    def _match_stored_tasks(self, work: Work) -> None:
         """Queue some items again, each with the stored task that has it, if one does.
 
         This reads ahead, so that all the items of a stored chunk are taken from it at once.
         """
-        ahead = self.items.read(self.items.total or _BLOCK)
+        ahead = self.items.read(self.items.total or BLOCK)
         found: dict[StoredTask, tuple[list[int], list[int]]] = {}
         unasked: list[int] = []
         positions = [*work.positions, *ahead]
@@ -377,17 +314,17 @@ class Run:
             else:
                 unasked.append(position)
         for stored, (own, offsets) in reversed(found.items()):
-            self._queue.appendleft(_Work(own, stored=stored, offsets=offsets))
-        self._queue.append(replace(work, positions=[n for n in unasked if n not in ahead]))
-        self._enqueue([position for position in unasked if position in ahead])
+            self.ledger.queue.appendleft(Work(own, stored=stored, offsets=offsets))
+        self.ledger.queue.append(replace(work, positions=[n for n in unasked if n not in ahead]))
+        self.ledger.enqueue([position for position in unasked if position in ahead])
 
-    def _adopt(self, work: _Work, stored: StoredTask) -> None:
+    def _adopt(self, work: Work, stored: StoredTask) -> None:
         """Wait for a task of an earlier run, or take its answers if it has ended."""
         if ask := self._stored.find(stored):
             facts = stored.attempts, stored.is_chunk, monotonic(), ask, work.offsets
-            self._add_task(_Task(work.positions, *facts))
+            self._add_task(Task(work.positions, *facts))
         else:
-            self._queue.append(_Work(work.positions))
+            self.ledger.queue.append(Work(work.positions))
 
     # Collecting.
 
@@ -397,8 +334,8 @@ class Run:
             self._ended.popleft()
             return
         outcome = task.ask.outcome()
-        is_open = number in self._tasks  # It is not, if it has timed out.
-        # An earlier run's task says nothing of the holders' pace, or of their being there.
+        is_open = number in self._tasks  # False if the task has timed out.
+        # An earlier run's task does not show how fast the holders are, or that any is live.
         if task.offsets is None and isinstance(outcome, _FROM_A_HOLDER):
             self._vacant_since = math.inf
             overtaken = self._timeouts.note_answer(number, ended_at)
@@ -406,117 +343,23 @@ class Run:
                 self._window.note_answer(task.sent_at, ended_at, overtaken)
         is_fatal = not isinstance(outcome, _TASK_OUTCOMES)
         if is_open and not is_fatal:
-            self._settle(task, outcome, ended_at - task.sent_at)
+            self.ledger.settle(task, outcome, ended_at - task.sent_at)
         self._drop(number)
         self._ended.popleft()
         if is_open and is_fatal:
             self._give_up(task, outcome)
 
-    def _give_up(self, task: _Task, error: Any) -> NoReturn:
+    def _give_up(self, task: Task, error: Any) -> NoReturn:
         """End the wait on the batch. A later wait goes on with the task's turn, if it has one."""
         if isinstance(task.ask, TurnAsk):
             self._stored.pause([task.ask])
             self._stored.offer(task.ask.stored)
-        self._queue.append(_Work(task.positions, task.attempts - 1))
+        self.ledger.queue.append(Work(task.positions, task.attempts - 1))
         raise error
 
     def _drop(self, number: int) -> None:
         self._tasks.pop(number, None)
         self._timeouts.remove(number)
-
-    def _settle(self, task: _Task, outcome: Any, seconds: float) -> None:
-        result = Result(task.positions, task.attempts, seconds)
-        if isinstance(task.ask, TurnAsk):
-            record = task.ask.record
-            result.attempts += record.attempts - 1
-            result.peer = record.peer_name
-            if record.ended_at and record.attempts:
-                result.seconds = max(0, record.ended_at - record.sent_at)
-        if isinstance(outcome, Exception):
-            if isinstance(outcome, RemoteError):
-                result.peer = outcome.reply.sender.name
-                # A worker with max_attempts also gives up on the items that ran beside the bad one.
-                is_crash = task.is_chunk and str(outcome) == CRASHED.public_text
-                if is_crash and task.positions[0] not in self._crashes:
-                    self._note_crash(task, result, outcome.reply)
-                    return
-            self._note_failure(task, replace(result, error=outcome))
-            return
-        result.reply = outcome
-        name = outcome._envelope["from"].get("name")  # Far quicker than making a Sender.
-        result.peer = name if isinstance(name, str) else ""
-        if task.is_chunk or extensions.find_part(outcome._envelope, chunks.ANSWERS):
-            self._settle_chunk(task, result, outcome)
-        else:
-            self._accept(task, result)
-
-    def _settle_chunk(self, task: _Task, result: Result, reply: Delivery) -> None:
-        # A task of an earlier run may have held more items than this run takes from it.
-        sent = len(task.ask.stored.keys) // KEY_SIZE if isinstance(task.ask, TurnAsk) else 0
-        try:
-            answers, values = chunks.read_answers(reply, sent or len(task.positions))
-        except BadMessageError as unreadable:
-            if not task.is_chunk:  # There is no plainer form in which to send the item again.
-                self._note_failure(task, replace(result, error=unreadable))
-                return
-            if task.offsets is None:
-                self._writer.stop_chunking()
-            self._queue.append(_Work(task.positions, task.attempts - 1))
-            return
-        if not answers.count:
-            self._note_crash(task, result, reply.message)
-            return
-        if self._writer.chunk_size:
-            size = len(jsontext.dump(values)) if answers.arrow is None else values.nbytes * 4 // 3
-            self._writer.chunk_size.note_reply(answers.count, size + 1, answers.seconds)
-        result.seconds = answers.seconds / answers.count
-        if task.offsets is None and len(values) == len(task.positions):
-            self._accept(task, replace(result, values=values))
-            return
-        errors = {error.offset: error for error in answers.errors}
-        succeeded = [offset for offset in range(answers.count) if offset not in errors]
-        rows = {offset: row for row, offset in enumerate(succeeded)}
-        offsets = dict(zip(task.positions, task.offsets or itertools.count(), strict=False))
-        if answered := [position for position, offset in offsets.items() if offset in rows]:
-            values = frames.take(values, [rows[offsets[position]] for position in answered])
-            self._accept(task, replace(result, positions=answered, values=values))
-        if rest := [position for position, offset in offsets.items() if offset >= answers.count]:
-            self._queue.appendleft(_Work(rest, task.attempts - 1))
-        for position, offset in offsets.items():
-            if (error := errors.get(offset)) and error.text is None:
-                self._queue.append(_Work([position], task.attempts - 1, alone=True))
-            elif error and error.text is not None:
-                remote = extensions.peer_error(error.text, error.type, reply.message)
-                self._note_failure(task, replace(result, positions=[position], error=remote))
-
-    def _note_crash(self, task: _Task, result: Result, reply: Message) -> None:
-        """A task has come back from a worker that died."""
-        work = _Work(task.positions, task.attempts - 1, alone=True)
-        if len(task.positions) > 1:
-            self._queue.append(work)
-            return
-        self._crashes.update(task.positions)
-        if self._crashes[task.positions[0]] < _MAX_CRASHES:
-            self._suspects.append(work)
-        else:
-            text = f"a worker's process died or hung {_MAX_CRASHES} times while it had this item"
-            self._fail(replace(result, error=RemoteError(text, reply=reply)))
-
-    def _accept(self, task: _Task, result: Result) -> None:
-        """Record some answers. One that does not fit ``returns`` is its item's failure."""
-        if self._options.schema is not None:
-            try:
-                result.read_as(self._options.returns, self._options.schema)
-            except DataMismatchError as error:
-                if len(result.positions) == 1:
-                    self._note_failure(task, replace(result, error=error))
-                else:
-                    values = result.plain_values()
-                    for position, value in zip(result.positions, values, strict=True):
-                        self._accept(task, replace(result, positions=[position], values=[value]))
-                return
-        self.results.append(result)
-        self.items.forget(result.positions)
 
     def _time_out(self, number: int) -> None:
         if (task := self._tasks.pop(number, None)) is None:
@@ -529,10 +372,10 @@ class Run:
         if not self._writer.holders.live:
             self._vacant_since = min(self._vacant_since, now)
         if isinstance(task.ask, QuickAsk):
-            task.ask.call_back()
-        # One look is not enough: the worker may be starting again, even because of this item.
+            task.ask.cancel()
+        # The role must stay vacant for a whole timeout, since its worker may only be restarting.
         if self._vacant_since <= now - timeout and task.attempts > self._options.retries:
-            # Each remaining item would wait out a timeout of its own.
+            # End the wait, or each remaining item would wait for a timeout of its own.
             why = "the roster shows no live holder; check its name, its workers and the connection"
             self._give_up(
                 task, NoReplyError(f"{what}, and {why}", receipt=None, reason="no-holder")
@@ -543,31 +386,4 @@ class Run:
             outcome = task.ask.outcome()  # This error carries the turn, which may yet be answered.
             if not isinstance(outcome, _TASK_OUTCOMES):
                 self._give_up(task, outcome)
-        self._settle(task, outcome, timeout)
-
-    def _note_failure(self, task: _Task, result: Result) -> None:
-        """Queue a failure's items again, or record the error of an item with no attempt left."""
-        error = result.error
-        refused = isinstance(error, RemoteError) and error.type is None
-        if len(result.positions) > 1:
-            # The fault is at most one item's, so none of them is charged with an attempt.
-            self._queue.append(_Work(result.positions, task.attempts - 1, alone=True))
-        elif task.offsets is not None and not isinstance(error, NoReplyError):
-            self._queue.append(_Work(result.positions))  # Each run has attempts of its own.
-        elif refused or isinstance(error, MessageTooLargeError):
-            self._fail(result)
-        elif (attempts := max(task.attempts, result.attempts)) <= self._options.retries:
-            self._queue.appendleft(_Work(result.positions, attempts))
-        else:
-            self._fail(result)
-
-    def _fail(self, result: Result) -> None:
-        assert result.error
-        add_note(result.error, f"That was item {result.positions[0]} of the batch.")
-        self.results.append(result)
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """What ``add_note`` does, which Python 3.10 lacks. A note is never added twice."""
-    if note not in (notes := vars(error).setdefault("__notes__", [])):
-        notes.append(note)
+        self.ledger.settle(task, outcome, timeout)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cotal_sync._batches import chunks, frames
+from cotal_sync._batches import chunks, frames, ipc
 from cotal_sync._batches.items import Items, as_text
 from cotal_sync._batches.pacing import ChunkSize
 from cotal_sync._session import presence
@@ -27,9 +27,10 @@ from cotal_sync.errors import (
 
 _ROSTER_INTERVAL = 1.0
 _LARGEST_CHUNK = 1024 * 1024
-#: The seconds that a chunk of items should take, and the most items in it.
+#: The seconds that a chunk of items should take.
 _ITEM_CHUNK_SECONDS = 0.05
-_MOST_ITEMS = 500
+#: The most items in a chunk: the first number for a small batch, and up to the second for a large.
+_MOST_ITEMS = 500, 2000
 #: A frame's chunks take longer, since a model often has a fixed cost for each call.
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
@@ -68,7 +69,7 @@ class TaskWriter:
         holders = _read_holders(self._sessions, self._role, max(0, deadline - monotonic()))
         if monotonic() >= wait_deadline:  # A read that was cut short does not show the role vacant.
             return
-        # No one form of chunk suits both on_item and on_frame workers.
+        # on_item workers need JSON and on_frame workers Arrow, so a mixed role gets plain tasks.
         if self._chunks_refused or 0 < holders.take_frames < holders.live:
             holders = holders._replace(threads=0)
         before = self.holders
@@ -92,12 +93,14 @@ class TaskWriter:
         limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
         # Even a chunk that uses its whole budget must end well within the timeout.
         longest = self._timeout / _BUDGET / 2
-        if holders.take_frames and self._items.is_table:
-            # A few chunks to each thread, so that the workers finish at about the same time.
-            most = math.ceil((self._items.total or 0) / holders.threads / 2)
-            return ChunkSize(min(longest, _FRAME_CHUNK_SECONDS), most, limit)
         seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
-        return ChunkSize(min(longest, seconds), _MOST_ITEMS, limit)
+        # Two chunks for each thread, so that the workers finish at about the same time.
+        most = math.ceil((self._items.total or 0) / holders.threads / 2)
+        if holders.take_frames and self._items.is_table:
+            most = min(most, ipc.most_rows(self._items.arrow))
+        else:
+            most = min(max(most, _MOST_ITEMS[0]), _MOST_ITEMS[1])
+        return ChunkSize(min(longest, seconds), most, limit, monotonic())
 
     def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
         """One item as a plain task. An agent gets it as text, and any other holder as data."""

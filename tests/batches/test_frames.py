@@ -171,6 +171,17 @@ def test_a_frame_larger_than_a_message_goes_in_few_calls_and_keeps_its_index(run
     assert len(calls) < 30
 
 
+@pytest.mark.parametrize("dtype", ["str", "category"])
+def test_repeated_text_goes_in_few_calls_however_large_it_is_when_spelt_out(run, dtype):
+    calls = []
+    count = 1000 if dtype == "str" else 100_000
+    codes = numpy.arange(count) % 2
+    texts = pandas.Series(pandas.Categorical.from_codes(codes, ["a" * 10_000, "b" * 10_001]))
+    batch = run(lambda rows: calls.append(1) or rows["item"].str.len(), texts.astype(dtype))
+    assert numpy.array_equal(batch.to_frame(PATIENCE)["answer"], 10_000 + codes)
+    assert len(calls) < 30
+
+
 def test_a_function_that_sorts_or_drops_rows_gives_no_row_anothers_answer(run):
     frame = pandas.DataFrame({"n": [None if n == 40 else -n for n in range(100)]})
     back = run(lambda rows: rows.dropna().sort_values("n"), frame).to_frame()
@@ -361,9 +372,10 @@ def test_a_worker_refuses_a_small_chunk_that_could_be_a_huge_table(mesh):
     streams = [
         (_stream(zeros, compression="zstd"), "compressed"),
         (_stream(categories, compression="lz4"), "compressed"),
-        (_stream(*[pyarrow.nulls(2**23)] * 3), "more than .* values"),
-        (_stream(pyarrow.ListArray.from_arrays([0, 2**24], pyarrow.nulls(2**24))), "values"),
+        (_stream(*[pyarrow.nulls(2**24)] * 3), "more than .* values"),
+        (_stream(pyarrow.ListArray.from_arrays([0, 2**25], pyarrow.nulls(2**25))), "values"),
         (_overlapping_buffers(), "overlap"),
+        (struct.pack("<I", 2**23) + pyarrow.compress(bytes(2**23), "lz4", asbytes=True), "bytes"),
         (_stream(categories), "more than .* bytes"),
         (_stream(pyarrow.StructArray.from_arrays([categories], ["inner"])), "bytes"),
         (_stream(pyarrow.RunEndEncodedArray.from_arrays([10_000], long)), "bytes"),
