@@ -29,7 +29,8 @@ def test_an_answer_that_comes_after_the_agent_went_idle_reaches_its_own_turn(mes
     web = caller()
     turns = [web.conversation("claude", id=text).send(text) for text in "abcd"]
     requests = script.requests.wait(3)
-    time.sleep(1.5)
+    eventually(lambda: all(turn.state == "sent" for turn in turns[:3]))
+    time.sleep(1.5)  # A fourth question would have been sent by now.
     assert [turn.state for turn in turns] == ["sent", "sent", "sent", "queued"]
     requests[0].finish("for a")
     for request in script.requests.wait(4)[:0:-1]:

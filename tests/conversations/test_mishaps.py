@@ -1,6 +1,8 @@
 """Turns that meet something unusual, and must still end with their own answer."""
 
+import contextlib
 import json
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -121,7 +123,9 @@ def test_a_condition_nested_too_deeply_to_store_still_fails_the_turn(mesh, wire,
     assert turn.error.condition.code == "failed"
 
 
-def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(mesh, caller, skip_ahead):
+def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(
+    mesh, caller, skip_ahead, tmp_path
+):
     def handle(dm):
         heard(dm)
         if len(heard) == 1:
@@ -129,15 +133,20 @@ def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(mesh, calle
             raise KeyError
         dm.reply("yes")
 
+    def is_known_to_be_waited_for():
+        with contextlib.closing(sqlite3.connect(tmp_path / "store.db", timeout=PATIENCE)) as store:
+            query = "SELECT 1 FROM cotal_turns WHERE wanted_until > ?"
+            return store.execute(query, [time.time()]).fetchall()
+
     heard, go = Seen(), threading.Event()
     mesh.connect("bob").on_dm(handle, max_attempts=1)
-    chat = caller().conversation("bob")
+    chat = caller(store=tmp_path / "store.db").conversation("bob")
     with ThreadPoolExecutor() as pool:
-        pool.submit(chat.ask, "first", retries=1)
+        pool.submit(chat.ask, "first", retries=1, timeout=2 * PATIENCE)
         heard.wait()
         chat.send("second")
         skip_ahead(20)
-        time.sleep(4)  # Within this time the follower notes that the ask is still waiting.
+        eventually(is_known_to_be_waited_for)
         go.set()
     assert texts(heard.wait(3)) == ["first", "first", "second"]
 

@@ -1,7 +1,5 @@
 """Presence writes that fail, and what the endpoint says about them."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import attrs
 import pytest
 
@@ -31,11 +29,6 @@ REFUSAL = {"error": {"err_code": 10077, "description": "too late"}}
 
 def refuse_writes(wire):
     make_bucket(wire, "UPDATE", max_msg_size=1)
-
-
-@pytest.fixture
-def in_background(cleanup):
-    return cleanup.enter_context(ThreadPoolExecutor(1)).submit
 
 
 @pytest.fixture
@@ -139,26 +132,26 @@ def test_beats_go_on_without_their_acks_and_count_as_failures(mesh, proxy, wire)
     assert "no answer" in failure.error
 
 
-def test_an_older_writes_late_failure_does_not_override_a_newer_success(
-    mesh, proxy, wire, in_background
-):
+@pytest.fixture
+def unanswered_write(mesh, proxy, wire, background):
+    """A peer, the held answer to its last write of presence, and that write's future."""
     ann = mesh.connect("ann", servers=proxy.url, **NO_BEATS)
     held = HeldReplies(proxy, wire, ROWS)
-    older = in_background(ann.set_activity, "older")
+    older = background(ann.set_activity, "older")
     held.replies.wait()
+    return ann, held, older
+
+
+def test_an_older_writes_late_failure_does_not_override_a_newer_success(unanswered_write):
+    ann, held, older = unanswered_write
     ann.set_activity("newer")
     held.release(REFUSAL)
     assert "too late" in str(older.exception())
     assert ann.presence_write_failure() is None
 
 
-def test_an_older_writes_late_success_does_not_clear_a_newer_failure(
-    mesh, proxy, wire, in_background
-):
-    ann = mesh.connect("ann", servers=proxy.url, **NO_BEATS)
-    held = HeldReplies(proxy, wire, ROWS)
-    older = in_background(ann.set_activity, "older")
-    held.replies.wait()
+def test_an_older_writes_late_success_does_not_clear_a_newer_failure(wire, unanswered_write):
+    ann, held, older = unanswered_write
     refuse_writes(wire)
     with pytest.raises(BrokerError):
         ann.set_activity("newer")
@@ -168,12 +161,12 @@ def test_an_older_writes_late_success_does_not_clear_a_newer_failure(
 
 
 def test_a_write_that_dies_with_its_connection_is_not_counted_or_replayed(
-    mesh, proxy, wire, in_background
+    mesh, proxy, wire, background
 ):
     ann = mesh.connect("ann", servers=proxy.url, **NO_BEATS)
     # The new connection's write stays unanswered too, so that no success can hide a count.
     held = HeldReplies(proxy, wire, ROWS, count=2)
-    older = in_background(ann.set_activity, "soup")
+    older = background(ann.set_activity, "soup")
     held.replies.wait()
     ann.reconnect()
     assert isinstance(older.exception(), NotConnectedError)
@@ -184,10 +177,10 @@ def test_a_write_that_dies_with_its_connection_is_not_counted_or_replayed(
     assert fresh["ts"] > lost["ts"]
 
 
-def test_a_setter_that_is_cut_short_by_stop_says_so(mesh, proxy, wire, in_background):
+def test_a_setter_that_is_cut_short_by_stop_says_so(mesh, proxy, wire, background):
     ann = mesh.connect("ann", servers=proxy.url, **NO_BEATS)
     held = HeldReplies(proxy, wire, ROWS)
-    setting = in_background(ann.set_status, "working")
+    setting = background(ann.set_status, "working")
     held.replies.wait()
     ann.stop()
     assert isinstance(setting.exception(), EndpointStoppedError | NotConnectedError)

@@ -19,6 +19,8 @@ pytestmark = pytest.mark.timeout(400)
 #: How many times each test repeats its fault.
 ROUNDS = int(os.environ.get("COTAL_SYNC_TEST_CLUSTER_ROUNDS", "1"))
 MOST_STEPS = 20_000
+UID = "a" * 26
+INBOX = f"dm_local-worker-{UID}"
 
 
 @pytest.fixture(params=["open", "auth"])
@@ -119,22 +121,26 @@ def test_an_endpoint_leaves_a_lame_duck_while_it_is_still_running(cleanup):
     assert cluster.permission_violations() == []
 
 
-@pytest.mark.parametrize("cluster", ["open"], indirect=True)
-def test_planned_reconnects_and_stops_strand_no_dm_between_the_nodes(cluster, make_wire):
+def worker_away_from_its_inbox(cluster):
+    """A worker that is not started, the node that leads its inbox, and the node that it dials."""
     # An inbox that outlives its process, and an ack wait that outlasts the test.
-    inbox = {"actor": "worker", "lifecycle_uid": "a" * 26, "ack_wait": 3600, "timeout": ELECTION}
-    first = cluster.connect("worker", **inbox)
-    first.stop()
-    leader = cluster.leader("DM", make_wire(cluster).inbox(first)["name"])
+    options = {"actor": "worker", "lifecycle_uid": UID, "ack_wait": 3600, "timeout": ELECTION}
+    cluster.connect("worker", **options).stop()
+    leader = cluster.leader("DM", INBOX)
     other = next(node for node in cluster.nodes if node is not leader)
+    return cluster.endpoint("worker", servers=other.url, **options), leader, other
+
+
+@pytest.mark.parametrize("cluster", ["open"], indirect=True)
+def test_planned_reconnects_and_stops_strand_no_dm_between_the_nodes(cluster):
+    worker, _, _ = worker_away_from_its_inbox(cluster)
     sender = cluster.connect("sender", timeout=ELECTION)
     dms = Seen()
     numbers = itertools.count()
 
     def send(_):
-        return [sender.futures.unicast(first.id, data=next(numbers)) for _ in range(3)]
+        return [sender.futures.unicast("local.worker", data=next(numbers)) for _ in range(3)]
 
-    worker = cluster.endpoint("worker", servers=other.url, **inbox)
     worker.on_dm(dms)
     with repeating(send, pause=0.002):
         for _ in range(4 * ROUNDS):
@@ -150,13 +156,8 @@ def test_planned_reconnects_and_stops_strand_no_dm_between_the_nodes(cluster, ma
 
 @pytest.mark.parametrize("cluster", ["open"], indirect=True)
 def test_acks_that_die_with_the_inboxs_leader_are_sent_again(cluster, make_wire):
-    # An inbox that outlives its process, and an ack wait that outlasts the test.
-    inbox = {"actor": "worker", "lifecycle_uid": "a" * 26, "ack_wait": 3600, "timeout": ELECTION}
-    first = cluster.connect("worker", **inbox)
-    first.stop()
-    leader = cluster.leader("DM", make_wire(cluster).inbox(first)["name"])
-    other = next(node for node in cluster.nodes if node is not leader)
-    worker = cluster.connect("worker", servers=other.url, **inbox)
+    worker, leader, other = worker_away_from_its_inbox(cluster)
+    worker.start()
     dms = Seen()
     killed = threading.Event()
     worker.on_dm(lambda dm: (dms(dm), killed.wait(ELECTION)))
@@ -169,8 +170,7 @@ def test_acks_that_die_with_the_inboxs_leader_are_sent_again(cluster, make_wire)
     eventually(lambda: "second" in dms.texts, ELECTION)
     cluster.leader("DM")
     wire = make_wire(cluster)
-    name = f"dm_local-worker-{inbox['lifecycle_uid']}"
-    eventually(lambda: wire.api(f"CONSUMER.INFO.DM_main.{name}").get("num_ack_pending") == 0)
+    eventually(lambda: wire.api(f"CONSUMER.INFO.DM_main.{INBOX}").get("num_ack_pending") == 0)
 
 
 def test_tls_and_wss_move_to_a_node_that_is_announced_by_its_address(tmp_path):
