@@ -350,6 +350,7 @@ class Conversation:
 
         Raises:
             NotSentError: The question is not queued. The subclass says why.
+            UsageError: The conversation has another question with this ``message_id``.
             StoreError: The store cannot be used.
         """
         content = write_content(text, data, parts, converter=self._access.converter)

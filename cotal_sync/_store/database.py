@@ -39,6 +39,9 @@ class Cursor(Protocol):
     def begin_migration(self) -> None:
         """Lift the time limits, and have new tables created beside the existing ones."""
 
+    def is_fault(self, error: Exception) -> bool:
+        """Whether the database itself has failed, and not our code or a value that it was given."""
+
     def now(self) -> float:
         """When the transaction began, in epoch seconds by the database's clock."""
 

@@ -161,6 +161,9 @@ class _Cursor:
         for (schema,) in self.execute(_SCHEMA_OF_TABLE, ["cotal_schema"]):
             self.execute("SELECT set_config('search_path', ?, true)", [schema])
 
+    def is_fault(self, error: Exception) -> bool:
+        return isinstance(error, psycopg.Error) and not _is_about_value(error)
+
     def now(self) -> float:
         return self._began
 
@@ -214,10 +217,7 @@ class PostgresDatabase:
                 connection.close()
             if not isinstance(error, psycopg.Error):
                 raise
-            # Class 54 is a statement that exceeds a fixed limit.
-            is_outage = isinstance(error, psycopg.OperationalError) and not (
-                error.sqlstate or ""
-            ).startswith("54")
+            is_outage = isinstance(error, psycopg.OperationalError) and not _is_about_value(error)
             is_transient = is_outage or connection.closed
             raise DatabaseError(_first_line(error), is_transient=is_transient) from None
         finally:
@@ -304,6 +304,12 @@ def _roll_back(connection: _Connection) -> bool:
     except psycopg.Error:
         return False
     return True
+
+
+def _is_about_value(error: psycopg.Error) -> bool:
+    """Whether the server has refused a value, as it would each time. Class 54 is a size limit."""
+    is_invalid = isinstance(error, psycopg.DataError | psycopg.IntegrityError)
+    return is_invalid or (error.sqlstate or "").startswith("54")
 
 
 def _first_line(error: psycopg.Error) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 from cotal_sync._rules.store_queue import ENDED_TURNS, QueuedMessage, QueueRequest, QueueResponse
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
+from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.names import quoted
 
@@ -55,20 +56,13 @@ def add_reader(tx: Transaction, queue: str) -> None:
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 
-def queue_ended_turn(tx: Transaction, turn_id: str, conversation_id: str) -> bool:
-    """Queue a turn for ``on_turn``, in the transaction that ends the turn.
-
-    Returns False, with nothing queued, if the identity has never registered such a handler.
-    """
-    if not _has_reader(tx, ENDED_TURNS):
-        return False
-    query = "SELECT number FROM cotal_turns WHERE scope = ? AND id = ?"
-    [(number,)] = tx.execute(query, [tx.scope, turn_id])
+def queue_ended_turn(tx: Transaction, turn: TurnRecord, conversation_id: str) -> None:
+    """Queue a turn for ``on_turn``, in the transaction that ends the turn."""
     # The row looks like an empty message, so that it is ordered, retried and listed as one.
     context = f"conversation {quoted(conversation_id)}"
-    envelope = {"id": turn_id, "from": {"id": "", "name": ""}, "contextId": context, "parts": []}
-    _put(tx, ENDED_TURNS, [(QueuedMessage(number, int(tx.now * 1e9), jsontext.dump(envelope)), 0)])
-    return True
+    envelope = {"id": turn.id, "from": {"id": "", "name": ""}, "contextId": context, "parts": []}
+    row = QueuedMessage(turn.number, int(tx.now * 1e9), jsontext.dump(envelope))
+    _put(tx, ENDED_TURNS, [(row, 0)])
 
 
 def forget_turns(tx: Transaction, turn_ids: Iterable[str]) -> None:
@@ -177,8 +171,8 @@ def _state(tx: Transaction, request: QueueRequest) -> QueueResponse:
     return QueueResponse(
         more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
         next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
-        has_reader=_has_reader(tx, request.queue),
-        strangers=[each for each in request.fingerprints if not _has_reader(tx, f"at {each}")],
+        has_reader=has_reader(tx, request.queue),
+        strangers=[each for each in request.fingerprints if not has_reader(tx, f"at {each}")],
         scope=tx.scope,
     )
 
@@ -187,6 +181,6 @@ def _has_rows(tx: Transaction, queue: str) -> bool:
     return bool(tx.execute(f"SELECT 1 {_IN_QUEUE} LIMIT 1", [tx.scope, queue]))
 
 
-def _has_reader(tx: Transaction, queue: str) -> bool:
+def has_reader(tx: Transaction, queue: str) -> bool:
     query = "SELECT 1 FROM cotal_readers WHERE scope = ? AND queue = ?"
     return bool(tx.execute(query, [tx.scope, queue]))

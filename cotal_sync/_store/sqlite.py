@@ -58,6 +58,10 @@ class _Cursor:
     def begin_migration(self) -> None:
         """SQLite has no time limits and no search path."""
 
+    def is_fault(self, error: Exception) -> bool:
+        # The driver raises the base class itself for a damaged file.
+        return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
+
     def now(self) -> float:
         return time.time()
 

@@ -45,6 +45,7 @@ class Transaction:
         self.now = cursor.now()
         self.execute = cursor.execute
         self.execute_many = cursor.execute_many
+        self.is_fault = cursor.is_fault
 
 
 class _Binding(NamedTuple):

@@ -55,6 +55,8 @@ class TurnRecord(Struct, kw_only=True):
     retries: int = 0
     #: The JSON schema that the answer must fit.
     schema: Json | None = None
+    #: A digest of a question that has a ``message_id``, which a repeat of the send must match.
+    digest: str | None = None
     #: For a question that is sent only while its caller waits: when that wait lapses.
     wanted_until: float | None = None
 

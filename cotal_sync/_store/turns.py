@@ -166,21 +166,23 @@ def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
 def expire(tx: Transaction, ttl: float) -> None:
     """Delete a few conversations that are due: ours by our ``ttl``, and anybody's by their own."""
     select = f"SELECT context_id FROM cotal_conversations WHERE {queue.ALL_TURNS_HANDLED} AND"
-    ours = "scope = ? AND unfinished = ? AND updated_at < ? ORDER BY updated_at"
+    limit = f"LIMIT {_EXPIRED_AT_ONCE}"
+    ours = f"{select} scope = ? AND unfinished = ? AND updated_at < ? ORDER BY updated_at {limit}"
+    anybodys = f"{select} expires_at < ? ORDER BY expires_at {limit}"
     due = tx.execute(
-        f"SELECT * FROM ({select} {ours} LIMIT {_EXPIRED_AT_ONCE}) AS finished "
-        f"UNION SELECT * FROM ({select} {ours} LIMIT {_EXPIRED_AT_ONCE}) AS abandoned",
-        [tx.scope, 0, tx.now - ttl, tx.scope, 1, tx.now - max(ttl, _ABANDONED_AFTER)],
+        f"SELECT *, 1 FROM ({ours}) AS finished UNION ALL SELECT *, 1 FROM ({ours}) AS abandoned "
+        f"UNION ALL SELECT *, 0 FROM ({anybodys}) AS expired",
+        [tx.scope, 0, tx.now - ttl, tx.scope, 1, tx.now - max(ttl, _ABANDONED_AFTER), tx.now],
     )
-    for (context_id,) in due:
+    for context_id, is_ours in due:
+        if not is_ours:
+            # We hold only our own scope's lock, so the owner may be adding a turn just now. Lock
+            # the conversation's row by writing it, and then check again that it is due.
+            lock = "UPDATE cotal_conversations SET ttl = ttl WHERE context_id = ?"
+            tx.execute(lock, [context_id])
+            if not tx.execute(f"{select} context_id = ? AND expires_at < ?", [context_id, tx.now]):
+                continue
         delete_conversation(tx, context_id)
-    query = f"{select} expires_at < ? ORDER BY expires_at LIMIT {_EXPIRED_AT_ONCE}"
-    for (context_id,) in tx.execute(query, [tx.now]):
-        # We hold only our own scope's lock, and the owner may be adding a turn just now. So lock
-        # the row by writing it, and look again.
-        tx.execute("UPDATE cotal_conversations SET ttl = ttl WHERE context_id = ?", [context_id])
-        if tx.execute(f"{select} context_id = ? AND expires_at < ?", [context_id, tx.now]):
-            delete_conversation(tx, context_id)
 
 
 # Turns.
@@ -283,21 +285,19 @@ def content_of(tx: Transaction, turn_id: str) -> str:
 # What a follower looks at. Each query costs the same however long the queue is.
 
 
-def revision(tx: Transaction) -> int:
-    query = "SELECT coalesce(max(revision), 0) FROM cotal_turns WHERE scope = ?"
-    return int(tx.execute(query, [tx.scope])[0][0])
-
-
-def changed_since(tx: Transaction, revision: int) -> list[str]:
-    query = "SELECT id FROM cotal_turns WHERE scope = ? AND revision > ?"
-    return [row[0] for row in tx.execute(query, [tx.scope, revision])]
+def changed_since(tx: Transaction, revision: int | None) -> dict[str, int]:
+    """The ids and revisions of the turns past a revision. With None, only the newest."""
+    query = "SELECT id, revision FROM cotal_turns WHERE scope = ? AND revision > ?"
+    if revision is None:
+        query += " ORDER BY scope DESC, revision DESC LIMIT 1"
+    return dict(tx.execute(query, [tx.scope, revision or 0]))
 
 
 def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
     revisions: dict[str, int] = {}
     for ids in _in_batches(turn_ids):
         query = f"SELECT id, revision FROM cotal_turns WHERE id IN ({_placeholders(ids)})"
-        revisions.update((row[0], row[1]) for row in tx.execute(query, ids))
+        revisions.update(tx.execute(query, ids))
     return revisions
 
 
@@ -336,22 +336,25 @@ def with_others(tx: Transaction, phase: str, after: int, limit: int) -> list[Tur
 
 
 def waiting_lanes(tx: Transaction) -> list[str]:
-    return _distinct(tx, "lane", "waiting")
+    return [row[0] for row in tx.execute(_distinct("lane", "waiting"), [tx.scope] * 2)]
 
 
 def open_sources(tx: Transaction) -> set[str]:
-    return {*_distinct(tx, "source", "sending"), *_distinct(tx, "source", "open")}
+    query = f"{_distinct('source', 'sending')} UNION ALL {_distinct('source', 'open')}"
+    return {row[0] for row in tx.execute(query, [tx.scope] * 4)}
 
 
-def _distinct(tx: Transaction, column: str, phase: str) -> list[str]:
-    """The values of a column. This steps through an index, where DISTINCT reads every row."""
-    least = f"SELECT min({column}) FROM cotal_turns WHERE scope = ? AND phase = ?"
-    rows = tx.execute(
-        f"WITH RECURSIVE found (value) AS ({least} UNION ALL SELECT ({least} AND {column} > value) "
-        "FROM found WHERE value IS NOT NULL) SELECT value FROM found WHERE value IS NOT NULL",
-        [tx.scope, phase] * 2,
+def _distinct(column: str, phase: str) -> str:
+    """A query for a column's distinct values, which takes the scope twice.
+
+    It jumps from each value to the next in an index. ``DISTINCT`` would read every row.
+    """
+    least = f"SELECT min({column}) FROM cotal_turns WHERE scope = ? AND phase = '{phase}'"
+    return (
+        f"SELECT value FROM (WITH RECURSIVE found (value) AS ({least} UNION ALL "
+        f"SELECT ({least} AND {column} > value) FROM found WHERE value IS NOT NULL) "
+        "SELECT value FROM found) AS walk WHERE value IS NOT NULL"
     )
-    return [row[0] for row in rows]
 
 
 def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
@@ -419,9 +422,12 @@ def cursors(tx: Transaction, sources: Iterable[str]) -> dict[str, int]:
     found: dict[str, int] = {}
     for batch in _in_batches(sources):
         query = "SELECT source, seq FROM cotal_cursors WHERE scope = ? AND source IN"
-        rows = tx.execute(f"{query} ({_placeholders(batch)})", [tx.scope, *batch])
-        found.update((row[0], row[1]) for row in rows)
+        found.update(tx.execute(f"{query} ({_placeholders(batch)})", [tx.scope, *batch]))
     return found
+
+
+def cursor_of(tx: Transaction, source: str) -> int | None:
+    return cursors(tx, [source]).get(source)
 
 
 def set_cursor(tx: Transaction, source: str, seq: int) -> None:

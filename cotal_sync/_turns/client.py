@@ -21,14 +21,14 @@ from cotal_sync._store.turns import ConversationKey
 from cotal_sync._turns import follower, passes, replies
 from cotal_sync._turns.follower import Follower, Watch, turn_gone
 from cotal_sync._turns.messages import TurnMessage
-from cotal_sync._turns.passes import TurnNews
+from cotal_sync._turns.passes import UNSEEN, TurnNews
 from cotal_sync._turns.queue import Planner
-from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges
+from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges, commit
 from cotal_sync._wire import jsontext, marks
 from cotal_sync._wire.envelopes import Route, check_safe_content
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
-from cotal_sync.errors import CotalError, NotSentError, PermissionDeniedError
+from cotal_sync.errors import CotalError, NotSentError, PermissionDeniedError, UsageError
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class TurnClient:
             tx = changes.tx
             context = self._context_of(tx, key, context_id, context_secret or secret)
             turn_id = _turn_id(tx, key, context, question.message_id or secret, question.content)
-            if earlier := turns.get(tx, turn_id):
+            if earlier := _earlier_turn(tx, turn_id, question):
                 return earlier
             turns.begin_conversation(tx, key, context, self.settings.conversation_ttl)
             turn = _new_record(turn_id, context, question, view)
@@ -139,7 +139,7 @@ class TurnClient:
             Planner(changes, view).plan()
             return _get(tx, turn_id)
 
-        turn, changes = self._commit(add, deadline)
+        turn, changes = commit(self.store, add, deadline)
         own = [message for message in changes.to_send if message.turn_id == turn.id]
         changes.to_send = [message for message in changes.to_send if message not in own]
         session.post(partial(self._follower.take_over, changes, has_planned=True))
@@ -157,7 +157,8 @@ class TurnClient:
 
         def find(tx: Transaction) -> TurnRecord | None:
             context_id = None if key.name is None else turns.find_conversation(tx, key)
-            return turns.get(tx, _turn_id(tx, key, context_id, own_id, question.content))
+            turn_id = _turn_id(tx, key, context_id, own_id, question.content)
+            return _earlier_turn(tx, turn_id, question)
 
         turn = self.store.read(find, deadline)
         self.follow()
@@ -292,9 +293,7 @@ class TurnClient:
             elif news.record.finished or past is not None:
                 waiter.succeed(news)
 
-        unwatch = self.watch(
-            Watch(turn_id, on_news, -1 if past is None else past, deadline=deadline)
-        )
+        unwatch = self.watch(Watch(turn_id, on_news, past or UNSEEN, deadline=deadline))
         try:
             return waiter.result() if waiter.wait(deadline) else None
         finally:
@@ -303,24 +302,15 @@ class TurnClient:
     # Changing.
 
     def change(self, work: Callable[[TurnChanges], T], deadline: float | None) -> T:
-        result, changes = self._commit(work, deadline)
+        result, changes = commit(self.store, work, deadline)
         self._session.post(self._follower.take_over, changes)
         return result
-
-    def _commit(
-        self, work: Callable[[TurnChanges], T], deadline: float | None
-    ) -> tuple[T, TurnChanges]:
-        def run(tx: Transaction) -> tuple[T, TurnChanges]:
-            changes = TurnChanges(tx)
-            return work(changes), changes
-
-        return self.store.write(run, deadline)
 
     def pause(self, turn_id: str, deadline: float) -> None:
         """Keep a question from being sent, if it has not been, until somebody waits for it."""
         self.change(lambda changes: changes.pause(_get(changes.tx, turn_id)), deadline)
 
-    def accept(self, turn_id: str, seq: int, reply: Json) -> None:
+    def accept(self, turn_id: str, seq: int, reply: Json, deadline: float) -> None:
         """End a turn at the reply that the application's ``until`` has passed.
 
         ``reply`` replaces the stored DM, which may have held further reports of progress.
@@ -336,7 +326,7 @@ class TurnClient:
                 turns.put_reply(changes.tx, turn_id, seq, reply)
                 turns.save(changes.tx, turn)
 
-        self.change(accept, None)
+        self.change(accept, deadline)
 
     def cancel(self, turn_id: str, *, only_if_unsent: bool = False) -> bool:
         """Give a turn up. Returns whether its question is sure never to run."""
@@ -407,6 +397,21 @@ def _turn_id(
     return asking.turn_id_from(hashlib.sha256(facts).hexdigest())
 
 
+def _earlier_turn(tx: Transaction, turn_id: str, question: Question) -> TurnRecord | None:
+    """The turn that this question has already, from a repeated send or a repeated transaction."""
+    turn = turns.get(tx, turn_id)
+    if turn and turn.digest != _digest_of(question):
+        raise UsageError(
+            f"message_id {question.message_id!r} is that of another question in this conversation, "
+            f"in turn {turn_id}; give each question a message_id of its own"
+        )
+    return turn
+
+
+def _digest_of(question: Question) -> str | None:
+    return question.message_id and hashlib.sha256(jsontext.to_bytes(question.content)).hexdigest()
+
+
 def _new_record(turn_id: str, context_id: str, question: Question, view: MeshView) -> TurnRecord:
     route = question.route
     return TurnRecord(
@@ -419,6 +424,7 @@ def _new_record(turn_id: str, context_id: str, question: Question, view: MeshVie
         custom_end=question.custom_end,
         retries=question.retries,
         schema=question.schema,
+        digest=_digest_of(question),
     )
 
 

@@ -20,7 +20,6 @@ from attrs import define
 
 from cotal_sync._engine import (
     Context,
-    Dm,
     Engine,
     Outcome,
     Outgoing,
@@ -34,7 +33,7 @@ from cotal_sync._store.store import Store
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import passes
 from cotal_sync._turns.messages import TurnMessage
-from cotal_sync._turns.passes import PassInput, PassResult, TurnNews
+from cotal_sync._turns.passes import UNSEEN, PassInput, PassResult, TurnNews
 from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges
 from cotal_sync._wire.envelopes import EnvelopeEncoder
 from cotal_sync._wire.messages import Receipt
@@ -75,7 +74,7 @@ class Watch:
 
     turn_id: str
     on_news: Callable[[TurnNews | CotalError], None]
-    revision: int = -1
+    revision: int = UNSEEN
     #: Whether this is a wait for the answer, which keeps an ask's question in the queue.
     is_waiting: bool = True
     #: When that wait ends. Its question is not sent later, even if this process is killed.
@@ -114,21 +113,17 @@ class Follower:
         #: The follower of the session that has taken over, after the creds were minted again.
         self._replacement: Follower | None = None
         self._task: asyncio.Task[None] | None = None
-        self._timer = Timer(ctx.scope, self._pass_soon)
-        self._is_due = self._has_event = self._must_write = False
+        self._timer = Timer(ctx.scope, self._on_timer)
+        self._is_due = False
         self._pause = _SHORTEST_PAUSE
         self._passes_begun = self._passes_ended = 0
         self._pass_ended = Condition()
         self._store_error: CotalError | None = None
         self._last = PassResult(revision=None)
         self._verdicts_due: dict[str, object] = {}
-        # What the next pass takes in.
-        self._pages: list[Page] = []
+        self._next = PassInput()
+        #: The receipts that wait for a pass that writes, and the turns that have none committed.
         self._receipts: list[tuple[TurnMessage, int | str]] = []
-        self._cleared: dict[str, object] = {}
-        self._to_check: dict[str, int] = {}
-        self._to_resume: list[str] = []
-        self._to_pause: list[str] = []
         self._in_flight: set[str] = set()
         self._watches: dict[str, list[Watch]] = {}
         #: When each source of replies last had an open turn, or a reader.
@@ -165,19 +160,23 @@ class Follower:
         self._after_commit(changes)
         self.follow()
         if has_planned:
-            self._has_event = True
+            self._next.has_event = True
             self._timer.after(_SHORTEST_PAUSE)
         else:
             self._write_soon()
 
     async def confirm(self, message: TurnMessage, seq: int) -> None:
         """Commit the receipt of a message that a caller has sent."""
-        self.note_receipt(message, seq)
+        self._receipts.append((message, seq))
         await self._next_pass()
 
-    def note_receipt(self, message: TurnMessage, seq: int) -> None:
-        self._receipts.append((message, seq))
-        self._on_event()
+    def note_receipt(self, message: TurnMessage, outcome: int | str) -> None:
+        """A receipt is not urgent, so it waits a moment to share the commit of a quick reply."""
+        self._receipts.append((message, outcome))
+        self._pause = _SHORTEST_PAUSE
+        self._timer.after(_SHORTEST_PAUSE)
+        if self._ctx.lifecycle.draining:
+            self._write_soon()
 
     async def refresh(self, turn: TurnRecord, wait_for_siblings: float) -> None:
         """Fetch what has arrived for a turn, and take the steps that are due."""
@@ -204,7 +203,7 @@ class Follower:
             watch.on_news(stopped_error())
         else:
             self._watches.setdefault(watch.turn_id, []).append(watch)
-            self._to_check[watch.turn_id] = -1
+            self._next.to_check[watch.turn_id] = UNSEEN
             self.follow()
             self._on_event()
 
@@ -217,7 +216,7 @@ class Follower:
                 del self._watches[watch.turn_id]
 
     def note_deleted(self, turn_ids: list[str]) -> None:
-        self._to_check.update((each, -1) for each in turn_ids if each in self._watches)
+        self._next.to_check.update((each, UNSEEN) for each in turn_ids if each in self._watches)
         self.follow()
         self._write_soon()
 
@@ -250,13 +249,17 @@ class Follower:
     # Passes.
 
     def _on_event(self) -> None:
-        self._has_event = True
+        self._next.has_event = True
         self._pause = _SHORTEST_PAUSE
         self._pass_soon()
 
     def _write_soon(self) -> None:
-        self._must_write = True
+        self._next.writes = True
         self._on_event()
+
+    def _on_timer(self) -> None:
+        self._next.writes |= bool(self._receipts)
+        self._pass_soon()
 
     def _on_agent_change(self) -> None:
         # Only a queued question is urgent. A verdict can wait for the timer.
@@ -272,8 +275,9 @@ class Follower:
             self._task = self._ctx.scope.spawn(self._run_passes())
 
     async def _next_pass(self) -> None:
-        """Wait for a pass that begins after this call."""
+        """Wait for a pass that begins after this call, and commits every receipt so far."""
         number = self._passes_begun + 1
+        self._next.writes |= bool(self._receipts)
         self._on_event()
         await self._pass_ended.wait_for(lambda: self._passes_ended >= number)
 
@@ -296,79 +300,69 @@ class Follower:
     def _set_timer(self) -> None:
         if self._is_following and not self._ctx.lifecycle.closing:
             longest = _BUSY_PAUSE if self._has_unfinished_turns() else _IDLE_PAUSE
-            self._timer.cancel()
+            if not self._receipts:
+                self._timer.cancel()
             self._timer.after(min(longest, self._pause))
             self._pause = min(longest, self._pause * 2)
 
     async def _pass(self) -> None:
         dms = [dm for dm, _ in self._replies.queue.waiting]
-        pages, self._pages = self._pages, []
+        pages, self._next.pages = self._next.pages, []
         read = [dm for page in pages for dm in page.dms]
         await self._agents.look_for(dm.sender for dm in (*dms, *read) if "replyTo" in dm.envelope)
-        given = self._gather(dms, pages)
+        # Pages that came during that wait are left for the next pass, which looks for their peers.
+        given, self._next = self._next, PassInput(pages=self._next.pages)
+        given.dms, given.pages = dms, pages
+        self._add_timed_work(given)
+        self._add_state(given)
         try:
             result = await self._ctx.host.offload(partial(passes.run, self._store, given))
         except CotalError as error:
             self._store_error = error
             self._ctx.warn_sparingly("store-failed", str(error))
-            self._to_check |= given.to_check
-            self._to_resume += given.to_resume
-            self._has_event = True
-            self._must_write |= given.writes
+            self._receipts[:0] = given.receipts
+            self._next.to_check |= given.to_check
+            self._next.to_resume += given.to_resume
+            self._next.to_pause += given.to_pause
+            self._next.has_event = True
+            self._next.writes |= given.writes
             self._replies.queue.settle([ReplyMatch.TRY_LATER] * len(dms))
             return
         self._store_error = None
-        del self._receipts[: len(given.receipts)]
         self._in_flight.difference_update(message.turn_id for message, _ in given.receipts)
         self._apply(given, result)
 
-    def _gather(self, dms: list[Dm], pages: list[Page]) -> PassInput:
+    def _add_timed_work(self, given: PassInput) -> None:
+        """Decide whether the pass writes, and add the checks, judging and sweep that are due."""
         now = monotonic()
-        to_check, self._to_check = self._to_check, {}
-        to_resume, self._to_resume = self._to_resume, []
-        cleared, self._cleared = self._cleared, {}
-        has_event, self._has_event = self._has_event, False
-        to_keep = {}
         if now - self._checked_at > WANTED_FOR / 3:
-            # This also finds the turns that another process has deleted, which leaves no revision.
             self._checked_at = now
-            to_check = {key: each[0].revision for key, each in self._watches.items()} | to_check
-            to_keep = {
-                key: min(
-                    WANTED_FOR, max(each.deadline for each in watches if each.is_waiting) - now
-                )
-                for key, watches in self._watches.items()
-                if self._is_waited_for(key)
-            }
-        may_send = self._may_send()
+            for turn_id, watches in self._watches.items():
+                # A turn that another process has deleted leaves no revision, so only this finds it.
+                given.to_check.setdefault(turn_id, watches[0].revision)
+                if deadlines := [each.deadline for each in watches if each.is_waiting]:
+                    given.to_keep[turn_id] = min(WANTED_FOR, max(deadlines) - now)
         is_judging_due = self._has_unfinished_turns() and now - self._judged_at >= _BUSY_PAUSE
-        to_commit = dms, pages, self._receipts, cleared, to_resume, self._to_pause, to_keep
-        writes, self._must_write = self._must_write or is_judging_due or any(to_commit), False
-        self._judged_at = now if writes and may_send else self._judged_at
-        is_sweep_due = writes and now - self._swept_at > _SWEEP_EVERY
-        self._swept_at = now if is_sweep_due else self._swept_at
-        self._sources_used = {
-            source: at for source, at in self._sources_used.items() if now - at < _LATE_REPLIES_FOR
-        }
-        return PassInput(
-            view=self._view(),
-            may_send=may_send,
-            writes=writes,
-            has_event=has_event,
-            dms=dms,
-            pages=pages,
-            receipts=list(self._receipts),
-            in_flight=frozenset(self._in_flight),
-            cleared=cleared,
-            sweep_after=self._sweep_after if is_sweep_due else None,
-            sources=frozenset(self._sources_used),
-            revision=self._last.revision,
-            is_watched=self._watches.__contains__,
-            to_check=to_check,
-            to_resume=to_resume,
-            to_pause=list(self._to_pause),
-            to_keep=to_keep,
-        )
+        work = given.dms, given.pages, given.cleared, given.to_resume, given.to_keep
+        given.writes |= is_judging_due or any(work)
+        if given.writes and self._may_send():
+            self._judged_at = now
+        if given.writes and now - self._swept_at > _SWEEP_EVERY:
+            self._swept_at = now
+            given.sweep_after = self._sweep_after
+
+    def _add_state(self, given: PassInput) -> None:
+        """Copy what the pass needs, since it runs on another thread."""
+        oldest = monotonic() - _LATE_REPLIES_FOR
+        self._sources_used = {key: at for key, at in self._sources_used.items() if at > oldest}
+        given.view = self._view()
+        given.may_send = self._may_send()
+        if given.writes:
+            given.receipts, self._receipts = self._receipts, []
+        given.in_flight = frozenset(self._in_flight)
+        given.sources = frozenset(self._sources_used)
+        given.revision = self._last.revision
+        given.is_watched = self._watches.__contains__
 
     def _may_send(self) -> bool:
         ctx = self._ctx
@@ -416,17 +410,19 @@ class Follower:
             self._engine.send(outgoing(self._ctx.space.name, message, deadline, outcome))
         for role in changes.unlisted_workers:
             self._agents.note_unlisted_worker(role)
+        for account in changes.failed_steps:
+            self._ctx.warn_sparingly("store-failed", account)
         if changes.has_work_for_handler:
             self._engine.wake_turn_handler()
 
     def _on_sent(self, message: TurnMessage, outcome: int | CotalError) -> None:
         if isinstance(outcome, int):
-            self._receipts.append((message, outcome))
-        elif is_refusal(outcome):
-            self._receipts.append((message, str(outcome)))
+            self.note_receipt(message, outcome)
+        elif _is_refusal(outcome):
+            self.note_receipt(message, str(outcome))
         else:  # The turn stays claimed, and is sent again.
             self._in_flight.discard(message.turn_id)
-        self._on_event()
+            self._on_event()
 
     # The broker.
 
@@ -446,7 +442,7 @@ class Follower:
             self._replies.keep_pulling()
 
     async def _match_page(self, page: Page) -> None:
-        self._pages.append(page)
+        self._next.pages.append(page)
         await self._next_pass()
 
     async def _clear(self, due: dict[str, object]) -> None:
@@ -455,7 +451,7 @@ class Follower:
             # By then the broker has delivered again whatever a dead process was holding.
             wait_for_siblings = self._ctx.settings.ack_wait + _POLL_LIMIT
             if await self._replies.catch_up(2 * wait_for_siblings, wait_for_siblings):
-                self._cleared = due
+                self._next.cleared = due
                 self._on_event()
         except CotalError:
             await asyncio.sleep(_IDLE_PAUSE)
@@ -474,7 +470,7 @@ class Follower:
             return
         record = news.record
         if record.phase == "paused" and self._is_waited_for(turn_id):
-            self._to_resume.append(turn_id)
+            self._next.to_resume.append(turn_id)
             self._on_event()
         watches = self._watches.pop(turn_id, []) if record.finished else self._watches.get(turn_id)
         for watch in list(watches or ()):
@@ -484,17 +480,17 @@ class Follower:
 
     def _on_stop(self) -> None:
         """End the waits. The questions that only those waits wanted must then not be sent."""
-        self._to_pause = [key for key in self._watches if self._is_waited_for(key)]
+        self._next.to_pause += filter(self._is_waited_for, self._watches)
         self._fail_watches(stopped_error())
-        if self._to_pause:
-            self._on_event()
+        if self._next.to_pause or self._receipts:
+            self._write_soon()
 
     def _fail_watches(self, error: CotalError) -> None:
         for turn_id in list(self._watches):
             self._tell_watches(turn_id, error)
 
 
-def is_refusal(error: CotalError) -> bool:
+def _is_refusal(error: CotalError) -> bool:
     """Whether the broker will never take a message, however often it is sent."""
     is_passing = isinstance(error, SendTimeoutError | EndpointStoppedError)
     return isinstance(error, NotSentError | PermissionDeniedError) and not is_passing

@@ -88,7 +88,7 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
     try:
         jsontext.load(jsontext.dump(checked))  # Inside the envelope, the JSON may nest too deeply.
         error = best_match(_Validator(schema).iter_errors(value))
-    except Exception as failure:  # It would undo the whole pass, each time, and stop every turn.
+    except Exception as failure:  # A peer chose the value, so the validator may raise anything.
         reason = str(failure)[:_LONGEST_REASON]
         raise DataMismatchError(f"it cannot be checked: {reason}", path="data") from None
     if error:

@@ -6,11 +6,11 @@ the other processes have written.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from attrs import Factory, define
+from attrs import Factory, define, field
 
 from cotal_sync._engine import Dm, Page, ReplyMatch
 from cotal_sync._store import turns
@@ -19,9 +19,12 @@ from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages, replies, verdicts
 from cotal_sync._turns.messages import TurnMessage
 from cotal_sync._turns.queue import Planner
-from cotal_sync._turns.states import MeshView, TurnChanges
+from cotal_sync._turns.states import MeshView, TurnChanges, commit
 from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.names import quoted
 
+#: The revision of a turn that a watch has not been told about yet.
+UNSEEN = -1
 #: Python peers may have thousands of turns, so a sweep looks at only this many of those.
 _SWEEP = 200
 
@@ -35,35 +38,37 @@ class TurnNews(NamedTuple):
 
 @define(kw_only=True)
 class PassInput:
-    """What a follower has gathered since its last pass."""
+    """What a follower gathers for its next pass."""
 
-    view: MeshView
-    #: Whether the follower moves turns on, and does not only record their replies.
-    may_send: bool
     #: Whether the pass may have a step to take, and whether more than a timer has caused it.
-    writes: bool
-    has_event: bool
-    dms: Sequence[Dm]
-    pages: Sequence[Page]
+    writes: bool = False
+    has_event: bool = False
+    pages: list[Page] = Factory(list)
+    #: The verdicts that were due before the follower last caught up with the broker.
+    cleared: dict[str, object] = Factory(dict)
+    #: The turns to report unless they still have the revision given. No turn has ``UNSEEN``.
+    to_check: dict[str, int] = Factory(dict)
+    to_resume: list[str] = Factory(list)
+    to_pause: list[str] = Factory(list)
+
+    # The rest is filled in as the pass begins.
+    view: MeshView = field(init=False)
+    #: Whether the follower moves turns on, and does not only record their replies.
+    may_send: bool = False
+    dms: Sequence[Dm] = ()
     #: For each message that it has sent: its sequence, or why the broker will never take it.
-    receipts: Sequence[tuple[TurnMessage, int | str]]
+    receipts: Sequence[tuple[TurnMessage, int | str]] = ()
     #: The turns whose messages it is still sending.
-    in_flight: frozenset[str]
-    #: The verdicts that were due before it last caught up with the broker.
-    cleared: Mapping[str, object]
+    in_flight: frozenset[str] = frozenset()
     #: Where the sweep of Python peers' turns goes on, if one is due.
-    sweep_after: int | None
+    sweep_after: int | None = None
     #: The sources to read, apart from those of open turns.
-    sources: frozenset[str]
+    sources: frozenset[str] = frozenset()
     #: The revision up to which it has had the changes, and which turns' changes it wants.
-    revision: int | None
-    is_watched: Callable[[str], bool]
-    #: Turns to report unless they still have the revision given, to resume, and to pause.
-    to_check: Mapping[str, int]
-    to_resume: Sequence[str]
-    to_pause: Sequence[str]
+    revision: int | None = None
+    is_watched: Callable[[str], bool] = field(init=False)
     #: For each turn that is waited for: the seconds for which it stays wanted.
-    to_keep: Mapping[str, float]
+    to_keep: dict[str, float] = Factory(dict)
 
 
 @define(kw_only=True)
@@ -91,7 +96,7 @@ def run(store: Store, given: PassInput) -> PassResult | None:
         matches = [replies.match_without_turn(given.view, dm, None) for dm in given.dms]
         return PassResult(revision=None, matches=matches, news=dict.fromkeys(given.to_check))
     if given.writes:
-        return store.write(partial(_take_steps, given=given))
+        return commit(store, partial(_take_steps, given=given))[0]
     return store.read(partial(_read_changes, given=given))
 
 
@@ -109,32 +114,34 @@ def rename_inbox(store: Store, old: str | None, new: str | None) -> None:
 
 
 def _read_changes(tx: Transaction, given: PassInput) -> PassResult | None:
-    if not (given.has_event or given.to_check) and turns.revision(tx) == given.revision:
+    changed = turns.changed_since(tx, given.revision)
+    if not (changed or given.has_event or given.to_check):
         return None
     result = PassResult(revision=None, has_waiting=bool(turns.waiting_lanes(tx)))
-    _report(tx, given, result)
+    _report(tx, given, changed, result)
     return result
 
 
-def _take_steps(tx: Transaction, given: PassInput) -> PassResult:
-    changes = TurnChanges(tx)
+def _take_steps(changes: TurnChanges, given: PassInput) -> PassResult:
+    tx = changes.tx
+    view = given.view
     result = PassResult(revision=None, changes=changes)
     for message, outcome in given.receipts:
-        _note_receipt(changes, message, outcome)
-    result.matches = [replies.match(changes, given.view, dm) for dm in given.dms]
+        _note_receipt(changes, view, message, outcome)
+    result.matches = [_match(changes, view, dm) for dm in given.dms]
     for page in given.pages:
-        _match_page(changes, given.view, page)
+        _match_page(changes, view, page)
     turns.keep_wanted(tx, given.to_keep)
     for turn in turns.get_many(tx, given.to_resume):
         changes.resume(turn)
     for turn_id in given.to_pause:
         # Pausing a turn can change the next in its conversation, so each is read just in time.
-        if (wanted := turns.get(tx, turn_id)) and wanted.wanted_until is not None:
+        if wanted := turns.get(tx, turn_id):
             changes.pause(wanted)
     _judge_all(changes, given, result)
-    result.has_waiting = Planner(changes, given.view).plan() if given.may_send else True
-    _report(tx, given, result)
-    if given.view.inbox is None:
+    result.has_waiting = Planner(changes, view).plan() if given.may_send else True
+    _report(tx, given, turns.changed_since(tx, given.revision), result)
+    if view.inbox is None:
         for source in result.open_sources - result.cursors.keys():  # Format 1 had no cursors.
             oldest = turns.oldest_open_in(tx, source)
             result.cursors[source] = (oldest and oldest.after_seq) or 0
@@ -142,21 +149,27 @@ def _take_steps(tx: Transaction, given: PassInput) -> PassResult:
     return result
 
 
-def _report(tx: Transaction, given: PassInput, result: PassResult) -> None:
+def _report(tx: Transaction, given: PassInput, changed: dict[str, int], result: PassResult) -> None:
     """Add to a result where replies are to be read, and the news of the watched turns."""
     result.open_sources = turns.open_sources(tx)
     if given.view.inbox is None:
         result.cursors = turns.cursors(tx, result.open_sources | given.sources)
-    result.revision = turns.revision(tx)
-    result.news = _news(tx, given, result.revision)
+    result.revision = max(changed.values(), default=given.revision or 0)
+    stored = turns.revisions_of(tx, (key for key, at in given.to_check.items() if at != UNSEEN))
+    turn_ids = {key for key, known in given.to_check.items() if stored.get(key) != known}
+    turn_ids.update(filter(given.is_watched, changed))
+    found = {turn.id: news_of(tx, turn) for turn in turns.get_many(tx, turn_ids)}
+    result.news = dict.fromkeys(turn_ids) | found
 
 
-def _note_receipt(changes: TurnChanges, message: TurnMessage, outcome: int | str) -> None:
+def _note_receipt(
+    changes: TurnChanges, view: MeshView, message: TurnMessage, outcome: int | str
+) -> None:
     turn = turns.get(changes.tx, message.turn_id)
     if turn is None:
         return
     if isinstance(outcome, int):
-        changes.confirm(turn, message, outcome)
+        changes.confirm(turn, view, message, outcome)
     elif turn.phase == "sending" and message.id == messages.newest_message_id(turn):
         if turn.finished:
             changes.release(turn)
@@ -164,12 +177,19 @@ def _note_receipt(changes: TurnChanges, message: TurnMessage, outcome: int | str
             changes.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
 
 
+def _match(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
+    """A DM that cannot be matched is a plain DM, so that it is neither lost nor tried for ever."""
+    with changes.step(f"matching DM {dm.seq} from {quoted(dm.sender)} to a turn"):
+        return replies.match(changes, view, dm)
+    return ReplyMatch.NOT_A_REPLY
+
+
 def _match_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
-    if turns.cursors(changes.tx, [page.source]).get(page.source) != page.cursor:
+    if turns.cursor_of(changes.tx, page.source) != page.cursor:
         return  # A sibling has matched it, and the follower reads on from the new cursor.
     cursor = page.next_cursor
     for dm in page.dms:
-        if replies.match(changes, view, dm) is ReplyMatch.TRY_LATER:
+        if _match(changes, view, dm) is ReplyMatch.TRY_LATER:
             cursor = dm.seq - 1
             break
     turns.set_cursor(changes.tx, page.source, cursor)
@@ -177,7 +197,6 @@ def _match_page(changes: TurnChanges, view: MeshView, page: Page) -> None:
 
 def _judge_all(changes: TurnChanges, given: PassInput, result: PassResult) -> None:
     tx = changes.tx
-    view = given.view
     judged = turns.with_agents(tx)
     result.agents_asked = frozenset(str(turn.peer) for turn in judged)
     judged += turns.get_many(tx, given.cleared)
@@ -186,26 +205,22 @@ def _judge_all(changes: TurnChanges, given: PassInput, result: PassResult) -> No
         result.sweep_after = page[-1].number if len(page) == _SWEEP else 0
         judged += page + turns.with_others(tx, "sending", 0, _SWEEP)
     for turn in {turn.id: turn for turn in judged if turn.is_with_peer}.values():
-        revision = turn.revision
-        verdicts.observe(changes, view, turn)
-        verdict = verdicts.judge(turn, view, tx.now)
-        if verdict is None or not given.may_send or turn.id in given.in_flight:
-            continue
-        row = view.peers.rows.get(turn.peer or "", {})
-        facts = verdict, revision, row.get("statusSince")
-        if verdicts.needs_catch_up(verdict, turn, tx.now) and given.cleared.get(turn.id) != facts:
-            result.due[turn.id] = facts
-        else:
-            verdicts.carry_out(changes, view, turn, verdict)
+        with changes.step(f"moving turn {turn.id} on"):
+            _judge(changes, given, turn, result)
 
 
-def _news(tx: Transaction, given: PassInput, revision: int) -> dict[str, TurnNews | None]:
-    revisions = turns.revisions_of(tx, given.to_check)
-    changed = {key for key, known in given.to_check.items() if revisions.get(key) != known}
-    if given.revision is not None and revision > given.revision:
-        changed.update(filter(given.is_watched, turns.changed_since(tx, given.revision)))
-    found = {turn.id: news_of(tx, turn) for turn in turns.get_many(tx, changed)}
-    return {turn_id: found.get(turn_id) for turn_id in changed}
+def _judge(changes: TurnChanges, given: PassInput, turn: TurnRecord, result: PassResult) -> None:
+    view = given.view
+    now = changes.tx.now
+    verdicts.observe(changes, view, turn)
+    verdict = verdicts.judge(turn, view, now)
+    if verdict is None or not given.may_send or turn.id in given.in_flight:
+        return
+    facts = verdict, turn.revision, view.peers.rows.get(turn.peer or "", {}).get("statusSince")
+    if verdicts.needs_catch_up(verdict, turn, now) and given.cleared.get(turn.id) != facts:
+        result.due[turn.id] = facts
+    else:
+        verdicts.carry_out(changes, view, turn, verdict)
 
 
 def news_of(tx: Transaction, turn: TurnRecord) -> TurnNews:

@@ -47,7 +47,8 @@ class Planner:
                 self._open[turn.peer].append(turn)
         heads = [turn for lane in lanes for turn in self._head_of(lane)]
         for turn in sorted(heads, key=lambda turn: turn.number):
-            self._route(turn)
+            with self._changes.step(f"sending turn {turn.id}"):
+                self._route(turn)
         return True
 
     def _head_of(self, lane: str) -> list[TurnRecord]:

@@ -16,7 +16,7 @@ from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages, outcomes
 from cotal_sync._turns.client import TurnClient
 from cotal_sync._turns.follower import Watch
-from cotal_sync._turns.passes import TurnNews
+from cotal_sync._turns.passes import UNSEEN, TurnNews
 from cotal_sync._wire import extensions, progress
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt, read_message
@@ -94,24 +94,24 @@ class TurnReader:
             deadline = self._access.deadline(None) if deadline is None else deadline
             client = self._access.client_by(deadline)
             client.refresh(self._record, deadline)
-            self._test_replies()
+            self._test_replies(deadline)
             self._record = client.load(self._record.id, deadline).record
         return self._record
 
     def _fetch_replies(self, after: int, deadline: float) -> list[Reply]:
         client = self._access.client_by(deadline)
         client.refresh(self._record, deadline, wait_for_siblings=_WAIT_FOR_SIBLINGS)
-        self._test_replies()
+        self._test_replies(deadline)
         self._record, rows = client.load_replies(self._record.id, after, deadline)
         return self._replies_in(rows, after)
 
-    def _test_replies(self) -> None:
+    def _test_replies(self, deadline: float) -> None:
         """Show ``until`` each new reply once, and end the turn at the first that passes."""
         if self._until is None:
             return
         client = self._access.client()
         with self._testing:
-            record, rows = client.load_replies(self._record.id, self._tested_seq)
+            record, rows = client.load_replies(self._record.id, self._tested_seq, deadline)
             for seq, envelope in rows:
                 if record.finished and seq >= (record.result_seq or 0):
                     return
@@ -119,7 +119,8 @@ class TurnReader:
                 shown = [] if is_error else self._replies_in([(seq, envelope)], self._tested_seq)
                 for count, reply in enumerate(shown, 1):
                     if self._until(reply):
-                        client.accept(self._record.id, seq, progress.keep_reports(envelope, count))
+                        result = progress.keep_reports(envelope, count)
+                        client.accept(self._record.id, seq, result, deadline)
                         return
                 self._tested_seq = seq
 
@@ -128,7 +129,7 @@ class TurnReader:
 
         def test() -> None:
             with contextlib.suppress(Exception):  # Whoever waits runs it again, and gets the error.
-                self._test_replies()
+                self._test_replies(self._access.deadline(None))
 
         def on_news(news: TurnNews | CotalError) -> None:
             if isinstance(news, TurnNews) and news.record.last_seq > self._tested_seq:
@@ -142,11 +143,11 @@ class TurnReader:
         with self._carried_by_errors():
             news = self._wait(deadline)
             while self._until and news and not news.record.finished:
-                self._test_replies()
+                self._test_replies(deadline)
                 news = self._wait(deadline, past=news.record.revision)
             if news and self._until:
-                self._test_replies()
-                news = self._access.client().load(self._record.id)
+                self._test_replies(deadline)
+                news = self._access.client().load(self._record.id, deadline)
             return self._outcome(news)
 
     def _wait(self, deadline: float, past: int | None = None) -> TurnNews | None:
@@ -158,10 +159,10 @@ class TurnReader:
         if last_look > deadline and past is None:
             with contextlib.suppress(CotalTimeoutError):
                 if self._poll(last_look).finished:
-                    return client.load(self._record.id)
-        return client.wait(
-            self._record.id, deadline, past=-1 if self._until and past is None else past
-        )
+                    return client.load(self._record.id, last_look)
+        if self._until and past is None:
+            past = UNSEEN
+        return client.wait(self._record.id, deadline, past=past)
 
     def _outcome(self, news: TurnNews | None) -> tuple[int, Json]:
         """The result of a wait. ``news`` is None if its time has run out."""
@@ -179,7 +180,7 @@ class TurnReader:
         first_dm, had = progress.read_seq(after)
         shown = first_dm - 1 if had else first_dm  # The last DM that has been given in full.
         with self._carried_by_errors():
-            news = self._wait(deadline, past=-1)
+            news = self._wait(deadline, past=UNSEEN)
             while True:
                 record = news.record if news else self._record
                 if record.last_seq > shown or not news:
@@ -188,7 +189,9 @@ class TurnReader:
                         if shown != first_dm or not 0 < place <= had:
                             yield reply
                 if news is None or record.finished:
-                    self._outcome(None if self._until else news)
+                    if news and self._until:  # The test may have chosen an earlier result.
+                        news = self._access.client().load(record.id, deadline)
+                    self._outcome(news)
                     return
                 news = self._wait(deadline, past=record.revision)
 
@@ -201,8 +204,10 @@ class TurnReader:
         last_look = min(max(deadline, monotonic() + _LAST_LOOK), self._access.deadline(None))
         try:
             fetched = self._fetch_replies(after, last_look)
-        except CotalTimeoutError:  # During an outage, what the store has is all that there is.
-            self._record, rows = self._access.client().load_replies(self._record.id, after)
+        except (CotalTimeoutError, StoreError):
+            # The fetch has only the endpoint's timeout. The stream goes on with what is stored.
+            client = self._access.client()
+            self._record, rows = client.load_replies(self._record.id, after, deadline)
             fetched = self._replies_in(rows, after)
         last = min(seen.last_seq if seen else math.inf, self._record.result_seq or math.inf)
         return [reply for reply in fetched if progress.read_seq(reply.seq)[0] <= last]

@@ -43,7 +43,8 @@ def match(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
     if tied and not from_agent and (dm.sender in view.peers.rows or not found):
         return _match_tied(changes, view, dm, tied)
     if len({mark.code for mark in found}) == 1:
-        known = turns.with_mark(changes.tx, found[0].code)
+        code = found[0].code
+        known = [tied] if tied and tied.mark == code else turns.with_mark(changes.tx, code)
         for turn in known:
             if _was_asked(turn, dm, view):
                 _record_marked(changes, view, dm, turn, done=found[0].done)

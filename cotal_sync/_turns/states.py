@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
 
 from cotal_sync._rules.agents import Peers, failure_key, is_agent
+from cotal_sync._rules.store_queue import ENDED_TURNS
 from cotal_sync._store import queue, turns
-from cotal_sync._store.store import Transaction
+from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages
 from cotal_sync._turns.messages import TurnMessage
 from cotal_sync._wire import marks
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.types import TurnState
+
+T = TypeVar("T")
 
 #: Seconds for which a question counts as wanted, unless its caller's follower renews that.
 WANTED_FOR = 10.0
@@ -41,16 +47,65 @@ def rest_after(failures: int) -> float:
     return min(120.0, 2 * 3.0 ** min(failures - 1, 8))
 
 
+class _StepFailed(Exception):
+    """A step has raised with no savepoint to go back to, so its transaction must run again."""
+
+
+def commit(
+    store: Store, work: Callable[[TurnChanges], T], deadline: float | None = None
+) -> tuple[T, TurnChanges]:
+    """Run ``work`` in a transaction that writes. Returns its result, and the changes it made.
+
+    A savepoint costs two statements, so the steps get them only once one of the steps has failed.
+    """
+
+    def run(tx: Transaction, has_savepoints: bool) -> tuple[T, TurnChanges]:
+        changes = TurnChanges(tx, has_savepoints)
+        return work(changes), changes
+
+    try:
+        return store.write(partial(run, has_savepoints=False), deadline)
+    except _StepFailed:
+        return store.write(partial(run, has_savepoints=True), deadline)
+
+
 class TurnChanges:
     """The changes that one transaction makes to turns, and what must follow its commit."""
 
-    def __init__(self, tx: Transaction) -> None:
+    def __init__(self, tx: Transaction, has_savepoints: bool) -> None:
         self.tx = tx
+        self._has_savepoints = has_savepoints
+        #: A sentence about each step that has raised, and was undone.
+        self.failed_steps: list[str] = []
         self.to_send: list[TurnMessage] = []
         #: Whether a turn has been queued for the ``on_turn`` handler.
         self.has_work_for_handler = False
         #: The roles whose tasks have been answered by a worker that has no roster row.
         self.unlisted_workers: set[str] = set()
+
+    @contextlib.contextmanager
+    def step(self, subject: str) -> Iterator[None]:
+        """The work on one DM or one turn. If it raises, it alone is undone, and the rest go on.
+
+        A fault of the database is no such case: it ends the transaction, which is tried again.
+        """
+        tx = self.tx
+        claimed = len(self.to_send)
+        if self._has_savepoints:
+            tx.execute("SAVEPOINT step")
+        try:
+            yield
+        except Exception as error:
+            if tx.is_fault(error):
+                raise
+            if not self._has_savepoints:
+                raise _StepFailed from error
+            tx.execute("ROLLBACK TO step")
+            del self.to_send[claimed:]
+            # The error's text may quote a message.
+            self.failed_steps.append(f"{subject} raised {type(error).__name__}, and was skipped")
+        if self._has_savepoints:
+            tx.execute("RELEASE step")
 
     # Waiting.
 
@@ -150,7 +205,7 @@ class TurnChanges:
 
     def open_source(self, turn: TurnRecord, after_seq: int) -> None:
         """See that the DM stream is read for a turn's replies, from no later than they begin."""
-        cursor = turns.cursors(self.tx, [turn.source]).get(turn.source)
+        cursor = turns.cursor_of(self.tx, turn.source)
         if cursor is None:
             turns.forget_old_cursors(self.tx)
         elif turn.to_agent or cursor >= after_seq or turns.is_source_open(self.tx, turn.source):
@@ -158,7 +213,7 @@ class TurnChanges:
         # What a Python peer sent while it had no turn is skipped, and may be millions of DMs.
         turns.set_cursor(self.tx, turn.source, after_seq)
 
-    def confirm(self, turn: TurnRecord, message: TurnMessage, seq: int) -> None:
+    def confirm(self, turn: TurnRecord, view: MeshView, message: TurnMessage, seq: int) -> None:
         """Note that the broker has stored a message, at this sequence of its stream."""
         if message.id != messages.newest_message_id(turn):
             return
@@ -167,7 +222,7 @@ class TurnChanges:
         if message.route.kind == "dm":
             turn.sent_seq = seq
             # A restored broker gives out sequences that have been read already.
-            if turns.cursors(self.tx, [turn.source]).get(turn.source, 0) > seq:
+            if not view.inbox and (turns.cursor_of(self.tx, turn.source) or 0) > seq:
                 turns.set_cursor(self.tx, turn.source, seq)
         self.note_sent(turn)
         turns.save(self.tx, turn)
@@ -212,8 +267,10 @@ class TurnChanges:
         if not (turn.to_agent and turn.is_with_peer):
             turn.phase = "closed"
         turns.save(self.tx, turn)
-        if (name := turns.key_of(self.tx, turn.context_id).name) is not None:
-            self.has_work_for_handler |= queue.queue_ended_turn(self.tx, turn.id, name)
+        has_handler = queue.has_reader(self.tx, ENDED_TURNS)
+        if has_handler and (name := turns.key_of(self.tx, turn.context_id).name) is not None:
+            queue.queue_ended_turn(self.tx, turn, name)
+            self.has_work_for_handler = True
         self.start_next_in(turn.context_id)
 
     def release(self, turn: TurnRecord) -> None:

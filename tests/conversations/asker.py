@@ -28,23 +28,20 @@ def outcome(turn):
 
 
 def main(spec):
-    mesh = cotal_sync.CotalEndpoint(spec["link"], **spec["options"])
+    # On an overloaded machine, the wait for the store's lock can outlast the default timeout.
+    mesh = cotal_sync.CotalEndpoint(spec["link"], **{"timeout": 120} | spec["options"])
     if spec["handles"]:
         mesh.on_turn(lambda turn: report("handled", int(turn.question.text), outcome(turn)))
         mesh.start()
     report("ready", 0, None)
 
-    def ask(number, tries=5):
+    def ask(number):
         try:
             # A repeat finds the turn that the first call made, and sends nothing.
             turn = conversation(mesh, number).send(str(number), message_id="first")
             report("answered", number, [[reply.text for reply in turn], outcome(turn)])
         except Exception as error:
-            # On an overloaded machine, the wait for the store's lock can outlast the timeout.
-            if isinstance(error, cotal_sync.StoreError) and tries > 1:
-                ask(number, tries - 1)
-            else:
-                report("answered", number, repr(error))
+            report("answered", number, repr(error))
 
     with ThreadPoolExecutor(4) as pool:
         pool.map(ask, spec["numbers"])

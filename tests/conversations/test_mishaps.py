@@ -12,7 +12,7 @@ import pytest
 import cotal_sync
 from cotal_sync._store import turns
 from tests.conversations.scripts import Paused, Puppet, texts
-from tests.support import PATIENCE, Seen, eventually, numbers, on_both_meshes
+from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 
 
 def test_until_tests_the_replies_of_a_retry(mesh, caller):
@@ -155,7 +155,52 @@ def test_a_change_that_follows_a_delete_is_news_to_other_processes(mesh, caller,
     web = caller(store=store_location)
     kept, deleted = (web.conversation("local.silent", id=name).send("?") for name in "ab")
     store = web._sessions.running().store
-    last_seen = store.read(turns.revision)
+    last_seen = max(store.read(lambda tx: turns.changed_since(tx, None)).values())
     deleted.conversation.delete()
     kept.cancel()
-    assert store.read(lambda tx: turns.changed_since(tx, last_seen)) == [kept.id]
+    assert list(store.read(lambda tx: turns.changed_since(tx, last_seen))) == [kept.id]
+
+
+@pytest.mark.mesh(auth=True)
+@pytest.mark.parametrize("by_database", [False, True])
+def test_a_dm_that_cannot_be_recorded_is_a_plain_dm_and_stops_no_turn(
+    mesh, caller, store_location, monkeypatch, by_database
+):
+    def put_reply(tx, turn_id, seq, envelope):
+        store_reply(tx, turn_id, seq, envelope)
+        if "poison" in json.dumps(envelope):
+            tx.execute("INSERT INTO cotal_rests (scope) VALUES (NULL)") if by_database else 1 / 0
+
+    store_reply = turns.put_reply
+    monkeypatch.setattr(turns, "put_reply", put_reply)
+    bob, web = mesh.connect("bob"), caller(store=store_location)
+    warnings = listen(web, "warning")
+    turn = web.conversation("bob").send("?")
+    question = bob.receive(PATIENCE)
+    question.reply("poison"), question.reply("good")
+    assert turn.result(PATIENCE).text == "good"
+    assert [reply.text for reply in turn.replies()] == ["good"]
+    assert web.receive(PATIENCE).text == "poison"
+    warnings.wait_for_code("store-failed")
+
+
+def test_a_question_that_cannot_be_sent_holds_up_no_other(mesh, caller, monkeypatch):
+    def content_of(tx, turn_id):
+        return 1 / 0 if "poison" in (content := read_content(tx, turn_id)) else content
+
+    read_content = turns.content_of
+    monkeypatch.setattr(turns, "content_of", content_of)
+    mesh.agent("claude")
+    web = caller()
+    stuck = web.conversation("claude").send("poison")
+    assert web.conversation("claude").ask("good", timeout=PATIENCE).text == "answer to: good"
+    assert (stuck.state, stuck.attempts) == ("queued", 0)
+
+
+def test_a_message_id_gives_no_other_question_the_first_ones_answer(mesh, caller):
+    mesh.agent("claude")
+    chat = caller().conversation("claude", id="1")
+    first = chat.send("first", message_id="a")
+    with pytest.raises(cotal_sync.UsageError, match="another question"):
+        chat.send("second", message_id="a")
+    assert chat.turns == [first] == [chat.send("first", message_id="a")]

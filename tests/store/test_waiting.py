@@ -5,7 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from time import monotonic
 
@@ -52,6 +52,27 @@ def test_a_lock_holds_up_only_writers_and_only_until_their_deadline(store_locati
         assert store.read(count_in) == 1 and not patient.done()
     patient.result()
     assert (store.read(count_in), store.failure) == (2, None)
+
+
+def test_a_send_and_a_stream_wait_for_a_lock_past_the_endpoints_timeout(
+    mesh, tmp_path, monkeypatch
+):
+    path = str(tmp_path / "web.db")
+    bob, web = mesh.connect("bob"), mesh.endpoint("web", store=path, timeout=2)
+    first = web.conversation("bob").send("first", timeout=PATIENCE)
+    bob.receive(PATIENCE).reply("answer")
+    first.result(PATIENCE)
+    monkeypatch.setattr("cotal_sync._store.sqlite.LONGEST_WAIT", 0.1)  # So each call tries often.
+    with (
+        ThreadPoolExecutor(2) as pool,
+        contextlib.closing(sqlite3.connect(path, timeout=PATIENCE)) as other,
+    ):
+        other.execute("BEGIN EXCLUSIVE")
+        sent = pool.submit(web.conversation("bob").send, "second", timeout=PATIENCE)
+        replies = pool.submit(list, first.stream(PATIENCE))
+        assert not wait([sent, replies], 2.5).done
+    assert sent.result().question.text == bob.receive(PATIENCE).text == "second"
+    assert [reply.text for reply in replies.result()] == ["answer"]
 
 
 BEHIND_A_LOCK = """
