@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 
 from cotal_sync._store.turn_record import TurnRecord
@@ -15,11 +11,11 @@ from cotal_sync._wire import jsontext, marks
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, seal
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import read_data, read_text
-from cotal_sync.errors import BadMessageError, DataMismatchError
+from cotal_sync._wire.schema import Validator, json_in
+from cotal_sync.errors import DataMismatchError
 
 _ID_LENGTH = 36
 _LONGEST_REASON = 300
-_CODE_FENCE = re.compile(r"```[A-Za-z]{0,16}(.*)```", re.DOTALL)
 
 
 class TurnMessage(NamedTuple):
@@ -51,22 +47,26 @@ def route_of(turn: TurnRecord) -> Route:
 
 def write(turn: TurnRecord, content: str) -> TurnMessage:
     """A turn's newest message. ``content`` is the question as the application gave it."""
-    members = jsontext.load_object(jsontext.to_bytes(f"{{{content}}}"))
-    code = turn.mark or ""
-    route = route_of(turn)
-    if turn.message_kind != "question":
-        question = read_text(members["parts"]) or jsontext.to_text(read_data(members["parts"]))
-        if turn.message_kind == "reminder":
-            text = marks.reminder(code, question, turn.schema)
-        else:
-            text = marks.correction(code, question, turn.schema, str(turn.mismatch))
-        members = {"parts": [{"kind": "text", "text": text}]}
-        route = Route("dm", str(turn.peer))
-    elif turn.has_note:
-        members["parts"] = marks.add_note(members["parts"], marks.note(code, turn.schema))
-    members["contextId"] = turn.context_id
-    content = jsontext.dump(members)[1:-1].decode()
+    route = route_of(turn) if turn.message_kind == "question" else Route("dm", str(turn.peer))
+    if turn.message_kind != "question" or turn.has_note:
+        members = jsontext.load_object(jsontext.to_bytes(f"{{{content}}}"))
+        content = jsontext.dump(_for_agent(turn, members))[1:-1].decode()
+    content += f',"contextId":"{turn.context_id}"'
     return TurnMessage(newest_message_id(turn), turn.id, turn.sender, route, content)
+
+
+def _for_agent(turn: TurnRecord, question: Json) -> Json:
+    """The members of a question with its note, or of a reminder or a correction that quotes it."""
+    code = turn.mark or ""
+    parts = question["parts"]
+    if turn.message_kind == "question":
+        return question | {"parts": marks.add_note(parts, marks.note(code, turn.schema))}
+    quote = read_text(parts) or jsontext.to_text(read_data(parts))
+    if turn.message_kind == "reminder":
+        text = marks.reminder(code, quote, turn.schema)
+    else:
+        text = marks.correction(code, quote, turn.schema, str(turn.mismatch))
+    return {"parts": [{"kind": "text", "text": text}]}
 
 
 def question_body(turn: TurnRecord, space: str, content: str) -> bytes:
@@ -82,12 +82,12 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
     parts = envelope.get("parts")
     value = read_data(parts)
     if value is None:
-        value = json_in(read_text(parts))
+        value = json_in(read_text(parts), schema)
         parts = [{"kind": "data", "data": value}, *(parts or ())]
     checked = envelope | {"parts": parts}
     try:
         jsontext.load(jsontext.dump(checked))  # Inside the envelope, the JSON may nest too deeply.
-        error = best_match(_Validator(schema).iter_errors(value))
+        error = best_match(Validator(schema).iter_errors(value))
     except Exception as failure:  # A peer chose the value, so the validator may raise anything.
         reason = str(failure)[:_LONGEST_REASON]
         raise DataMismatchError(f"it cannot be checked: {reason}", path="data") from None
@@ -95,25 +95,3 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
         path = jsontext.spell_path(["data", *error.absolute_path])
         raise DataMismatchError(f"at {path}, {error.message[-_LONGEST_REASON:]}", path=path)
     return checked
-
-
-def _check_pattern(*arguments: Any) -> Iterator[ValidationError]:
-    """Pass over a pattern that ``re`` cannot compile. pydantic has a dialect of its own."""
-    with contextlib.suppress(re.error):
-        yield from Draft202012Validator.VALIDATORS["pattern"](*arguments)
-
-
-_Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator, {"pattern": _check_pattern}
-)
-
-
-def json_in(text: str) -> Any:
-    """The JSON that a text is, or has in a code fence. Raises DataMismatchError."""
-    fenced = _CODE_FENCE.search(text)
-    for candidate in (text, fenced[1]) if fenced else (text,):
-        try:
-            return jsontext.load(jsontext.to_bytes(candidate))
-        except BadMessageError:
-            continue
-    raise DataMismatchError("the answer is not JSON", path="data")
