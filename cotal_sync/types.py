@@ -137,6 +137,8 @@ class Health(TypedDict):
     """What ``health()`` returns. ``ok`` is True when ``problems`` is empty."""
 
     ok: bool
+    #: Whether this process can serve. Stalled turns do not count, since every process has the same.
+    ready: bool
     problems: list[str]
     state: HealthState
     peer: bool

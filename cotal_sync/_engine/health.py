@@ -20,6 +20,7 @@ def blank_health(state: HealthState, counts: Mapping[str, int] | None = None) ->
     problems = [f"the endpoint is {state}"] if state in ("stopping", "stopped") else []
     return Health(
         ok=not problems,
+        ready=False,
         problems=problems,
         state=state,
         peer=False,

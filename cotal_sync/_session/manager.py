@@ -19,18 +19,17 @@ from cotal_sync._arguments import check_timeout, deadline_after
 from cotal_sync._config.card import OwnRow
 from cotal_sync._config.config import Config
 from cotal_sync._config.options import STOP_TIMEOUT
-from cotal_sync._engine import Handler, InboxPosition, add_problems, blank_health, stopped_error
+from cotal_sync._engine import Handler, InboxPosition, blank_health, stopped_error
 from cotal_sync._notebook.live import LiveView
 from cotal_sync._notebook.transcript import LiveTranscript
 from cotal_sync._rules.lifecycle import Lifecycle, State
 from cotal_sync._runtime import process
 from cotal_sync._runtime.signals import on_first_signal
 from cotal_sync._runtime.threads import Latch, may_wait, new_rlock
-from cotal_sync._session import succession
+from cotal_sync._session import health, succession
 from cotal_sync._session.factory import SessionFactory
 from cotal_sync._session.identity import IdentityProvider, Login, await_source, connecting_here
 from cotal_sync._session.session import Registrations, Session
-from cotal_sync._turns import report as turn_report
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import (
     CotalError,
@@ -44,7 +43,6 @@ from cotal_sync.types import Health, TurnCounts
 
 #: The most seconds by which a failed start overruns its deadline, to leave no thread behind.
 _TIDYING_OVERRUN = 0.25
-_HEALTH_TIMEOUT = 1.0
 
 
 class Setup(NamedTuple):
@@ -464,51 +462,23 @@ class SessionManager:
     # Reporting.
 
     def health(self, *, connect: bool = False, timeout: float | None = None) -> Health:
-        failure = self._try_to_connect(self.deadline(timeout)) if connect else None
-        report = self._health()
-        if failure and failure not in report["problems"]:
-            add_problems(report, failure)
-        return report
-
-    def _try_to_connect(self, deadline: float) -> str | None:
-        """Reach the broker, and the store if it exists. Returns what went wrong, if anything."""
-        try:
-            session = self.connected(deadline)
-            session.call("reaching the broker", session.base_engine.ping, deadline)
-            if session.follower and session.store.exists():
-                session.store.read(lambda tx: None, deadline)
-        except CotalError as error:
-            return str(error)
-        return None
-
-    def _health(self) -> Health:
-        if (session := self.running()) and (report := self._health_of(session)):
+        failure = None
+        if connect:
+            deadline = self.deadline(timeout)
+            try:
+                health.probe(self.connected(deadline), deadline)
+            except CotalError as error:
+                failure = str(error)
+        if (session := self.running()) and (report := health.of_session(session, failure)):
             return report
         counts = self._session.base_engine.counts if self._session else None
         report = blank_health("stopped" if self.lifecycle.stop_requested else "idle", counts)
-        add_problems(report, self._failure)
-        return report
-
-    def _health_of(self, session: Session) -> Health | None:
-        """None if the session has ended meanwhile."""
-        engine = session.base_engine
-        report = session.try_read(engine.health, _HEALTH_TIMEOUT)
-        if report is None:
-            return None if session.closed.is_set else engine.health_from_outside()
-        if report["state"] == "connected" and (turns := _report_turns(session)):
-            report["turns"] = turns.counts
-            for detail, remedy in turns.stalls:
-                add_problems(report, f"{detail}: {remedy}; `cotal-sync conversations` lists them")
-        report["drops"]["events"] = session.workers.events.dropped
-        if report["ok"] and report["state"] in ("idle", "connecting"):
-            add_problems(report, session.earlier_failure)
-        add_problems(report, session.workers.problem(), session.store.failure)
-        return report
+        return health.complete(report, self._failure, failure)
 
     def count_turns(self) -> TurnCounts | None:
         """For the metrics. None if the counts are not known, as before the first use."""
         session = self.running()
-        turns = _report_turns(session) if session else None
+        turns = health.of_turns(session) if session else None
         return turns.counts if turns else None
 
     def describe_state(self) -> str:
@@ -516,14 +486,6 @@ class SessionManager:
             mode = "peer" if session.lifecycle.peer else "caller"
             return f"{mode}, {session.base_engine.connection_state}"
         return "stopped" if self.lifecycle.stop_requested else "not started"
-
-
-def _report_turns(session: Session) -> turn_report.TurnReport | None:
-    """None if the session has no turns to count, or its store fails, which is reported as such."""
-    if session.follower and session.features.consume and session.engine.has_connected:
-        with contextlib.suppress(CotalError):
-            return turn_report.make(session, monotonic() + _HEALTH_TIMEOUT / 2)
-    return None
 
 
 def _call_if_alive(

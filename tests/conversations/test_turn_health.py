@@ -75,6 +75,7 @@ def test_a_queue_that_no_process_follows_is_stalled_until_one_does(mesh, caller,
     probe = caller()
     report = stalled_report(probe)
     assert not report["ok"] and report["turns"]["stalled"] >= 2
+    eventually(lambda: probe.health()["ready"])
     assert any("2 turn(s) for role 'support'" in problem for problem in report["problems"])
     assert all("on_turn" in problem for problem in report["problems"])
     assert len(agent.received) == 1

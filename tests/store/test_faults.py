@@ -122,7 +122,8 @@ def check_store_failure(mesh, store, complaint, mend):
     warnings = listen(web, "warning")
     with pytest.raises(cotal_sync.StoreError, match=f"({complaint}).*store="):
         web.conversation("bob").send("?", timeout=1)
-    assert "store=" in " ".join(web.health()["problems"])
+    report = web.health()
+    assert "store=" in " ".join(report["problems"]) and not report["ready"]
     assert web.ask("bob", "needs no store").text == "needs no store"
 
     send_all(bob, web.id, numbers(1200))
