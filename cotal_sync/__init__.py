@@ -21,9 +21,9 @@ else:
     def __getattr__(name):
         if name == "__all__" or not name.startswith("_"):
             with delay_forks():
-                public = import_module("cotal_sync._public")
-            globals().update({key: getattr(public, key) for key in public.__all__})
-            globals()["__all__"] = public.__all__
+                members = vars(import_module("cotal_sync._public"))
+            public = {key: value for key, value in members.items() if not key.startswith("_")}
+            globals().update(public, __all__=sorted(public))
         if name not in globals():
             raise AttributeError(f"module 'cotal_sync' has no attribute {name!r}")
         return globals()[name]

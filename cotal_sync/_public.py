@@ -1,235 +1,121 @@
-"""Every name that ``cotal_sync`` exports."""
+"""Every name that ``cotal_sync`` exports. Type checkers take ``X as X`` for an export."""
 
-from cotal_sync._config.options import DmOnly, HandlerOptions, Options
-from cotal_sync._notebook.live import LiveView
-from cotal_sync._rules.freshness import PresenceView
-from cotal_sync._rules.own_presence import PresenceWriteFailure
-from cotal_sync._session.activity import Activity
-from cotal_sync._session.agents import SpawnedAgent
-from cotal_sync._session.channels import Tap
-from cotal_sync._session.failures import FailedMessage
-from cotal_sync._wire.activity import ActivityEvent, ToolCall
-from cotal_sync._wire.daemon import AnycastStatus, Notice
-from cotal_sync._wire.grants import Grants
-from cotal_sync._wire.messages import Message, Receipt, Sender
-from cotal_sync._wire.parts import ArtifactPart, DataPart, ExtensionPart, Part, TextPart
-from cotal_sync._wire.presence import (
-    Card,
-    Condition,
-    Liveness,
-    Presence,
-    PresenceAges,
-    PresenceEvent,
-    Runtime,
-    Skill,
-)
-from cotal_sync._wire.registry import ChannelConfig, ChannelInfo
-from cotal_sync._wire.services.values import AgentInfo, ServiceCommand, Target
-from cotal_sync._wire.structure import make_converter
-from cotal_sync.batch import Batch, BatchProgress
-from cotal_sync.conversation import Conversation, Turn
-from cotal_sync.delivery import Delivery
-from cotal_sync.endpoint import CotalEndpoint, connect
-from cotal_sync.errors import (
-    AmbiguousPeerError,
-    AuthenticationError,
-    BadMessageError,
-    BrokerError,
-    BrokerTooOldError,
-    BrokerUnreachableError,
-    ConnectError,
-    CotalError,
-    CotalTimeoutError,
-    CotalWarning,
-    CredentialError,
-    CredentialExpiredError,
-    CustodyError,
-    DaemonError,
-    DaemonUnavailableError,
-    DataMismatchError,
-    DigestMismatchError,
-    DmBindRefusedError,
-    DmDurableMissingError,
-    EndpointStoppedError,
-    InheritedError,
-    MeshNotFoundError,
-    MessageTooLargeError,
-    NoReplyError,
-    NotConnectedError,
-    NotSentError,
-    OutcomeUnknownError,
-    PeerFailedError,
-    PermissionDeniedError,
-    PresenceWriteStuckError,
-    RemoteError,
-    SendTimeoutError,
-    ServiceError,
-    ServiceTimeoutError,
-    StoreError,
-    TlsError,
-    TurnCancelledError,
-    UnknownPeerError,
-    UsageError,
-)
-from cotal_sync.futures import Futures
-from cotal_sync.types import (
-    ActivityType,
-    Attention,
-    CallOutcome,
-    ChannelMode,
-    ConditionCode,
-    ConnectionEvent,
-    DeliveryClass,
-    DespawnMode,
-    EventName,
-    FailureReason,
-    Health,
-    HealthState,
-    JoinResult,
-    LiveStatus,
-    MessageKind,
-    NoticeKind,
-    PeerKind,
-    Plane,
-    PresenceChange,
-    ResponderState,
-    RunOutcome,
-    Status,
-    TargetMode,
-    TaskState,
-    TurnCounts,
-    TurnState,
-    ViewState,
-    WaitReason,
-)
-from cotal_sync.values import (
-    AgentList,
-    ChannelList,
-    History,
-    Reply,
-    Roster,
-    ServiceDescription,
-    presence_ages,
-)
-
-__all__ = [
-    "Activity",
-    "ActivityEvent",
-    "ActivityType",
-    "AgentInfo",
-    "AgentList",
-    "AmbiguousPeerError",
-    "AnycastStatus",
-    "ArtifactPart",
-    "Attention",
-    "AuthenticationError",
-    "BadMessageError",
-    "Batch",
-    "BatchProgress",
-    "BrokerError",
-    "BrokerTooOldError",
-    "BrokerUnreachableError",
-    "CallOutcome",
-    "Card",
-    "ChannelConfig",
-    "ChannelInfo",
-    "ChannelList",
-    "ChannelMode",
-    "Condition",
-    "ConditionCode",
-    "ConnectError",
-    "ConnectionEvent",
-    "Conversation",
-    "CotalEndpoint",
-    "CotalError",
-    "CotalTimeoutError",
-    "CotalWarning",
-    "CredentialError",
-    "CredentialExpiredError",
-    "CustodyError",
-    "DaemonError",
-    "DaemonUnavailableError",
-    "DataMismatchError",
-    "DataPart",
-    "Delivery",
-    "DeliveryClass",
-    "DespawnMode",
-    "DigestMismatchError",
-    "DmBindRefusedError",
-    "DmDurableMissingError",
-    "DmOnly",
-    "EndpointStoppedError",
-    "EventName",
-    "ExtensionPart",
-    "FailedMessage",
-    "FailureReason",
-    "Futures",
-    "Grants",
-    "HandlerOptions",
-    "Health",
-    "HealthState",
-    "History",
-    "InheritedError",
-    "JoinResult",
-    "LiveStatus",
-    "LiveView",
-    "Liveness",
-    "MeshNotFoundError",
-    "Message",
-    "MessageKind",
-    "MessageTooLargeError",
-    "NoReplyError",
-    "NotConnectedError",
-    "NotSentError",
-    "Notice",
-    "NoticeKind",
-    "Options",
-    "OutcomeUnknownError",
-    "Part",
-    "PeerFailedError",
-    "PeerKind",
-    "PermissionDeniedError",
-    "Plane",
-    "Presence",
-    "PresenceAges",
-    "PresenceChange",
-    "PresenceEvent",
-    "PresenceView",
-    "PresenceWriteFailure",
-    "PresenceWriteStuckError",
-    "Receipt",
-    "RemoteError",
-    "Reply",
-    "ResponderState",
-    "Roster",
-    "RunOutcome",
-    "Runtime",
-    "SendTimeoutError",
-    "Sender",
-    "ServiceCommand",
-    "ServiceDescription",
-    "ServiceError",
-    "ServiceTimeoutError",
-    "Skill",
-    "SpawnedAgent",
-    "Status",
-    "StoreError",
-    "Tap",
-    "Target",
-    "TargetMode",
-    "TaskState",
-    "TextPart",
-    "TlsError",
-    "ToolCall",
-    "Turn",
-    "TurnCancelledError",
-    "TurnCounts",
-    "TurnState",
-    "UnknownPeerError",
-    "UsageError",
-    "ViewState",
-    "WaitReason",
-    "connect",
-    "make_converter",
-    "presence_ages",
-]
+from cotal_sync._config.options import DmOnly as DmOnly
+from cotal_sync._config.options import HandlerOptions as HandlerOptions
+from cotal_sync._config.options import Options as Options
+from cotal_sync._notebook.live import LiveView as LiveView
+from cotal_sync._rules.freshness import PresenceView as PresenceView
+from cotal_sync._rules.own_presence import PresenceWriteFailure as PresenceWriteFailure
+from cotal_sync._session.activity import Activity as Activity
+from cotal_sync._session.agents import SpawnedAgent as SpawnedAgent
+from cotal_sync._session.channels import Tap as Tap
+from cotal_sync._session.failures import FailedMessage as FailedMessage
+from cotal_sync._wire.activity import ActivityEvent as ActivityEvent
+from cotal_sync._wire.activity import ToolCall as ToolCall
+from cotal_sync._wire.daemon import AnycastStatus as AnycastStatus
+from cotal_sync._wire.daemon import Notice as Notice
+from cotal_sync._wire.grants import Grants as Grants
+from cotal_sync._wire.messages import Message as Message
+from cotal_sync._wire.messages import Receipt as Receipt
+from cotal_sync._wire.messages import Sender as Sender
+from cotal_sync._wire.parts import ArtifactPart as ArtifactPart
+from cotal_sync._wire.parts import DataPart as DataPart
+from cotal_sync._wire.parts import ExtensionPart as ExtensionPart
+from cotal_sync._wire.parts import Part as Part
+from cotal_sync._wire.parts import TextPart as TextPart
+from cotal_sync._wire.presence import Card as Card
+from cotal_sync._wire.presence import Condition as Condition
+from cotal_sync._wire.presence import Liveness as Liveness
+from cotal_sync._wire.presence import Presence as Presence
+from cotal_sync._wire.presence import PresenceAges as PresenceAges
+from cotal_sync._wire.presence import PresenceEvent as PresenceEvent
+from cotal_sync._wire.presence import Runtime as Runtime
+from cotal_sync._wire.presence import Skill as Skill
+from cotal_sync._wire.registry import ChannelConfig as ChannelConfig
+from cotal_sync._wire.registry import ChannelInfo as ChannelInfo
+from cotal_sync._wire.services.values import AgentInfo as AgentInfo
+from cotal_sync._wire.services.values import ServiceCommand as ServiceCommand
+from cotal_sync._wire.services.values import Target as Target
+from cotal_sync._wire.structure import make_converter as make_converter
+from cotal_sync.batch import Batch as Batch
+from cotal_sync.batch import BatchProgress as BatchProgress
+from cotal_sync.conversation import Conversation as Conversation
+from cotal_sync.conversation import Turn as Turn
+from cotal_sync.delivery import Delivery as Delivery
+from cotal_sync.endpoint import CotalEndpoint as CotalEndpoint
+from cotal_sync.endpoint import connect as connect
+from cotal_sync.errors import AmbiguousPeerError as AmbiguousPeerError
+from cotal_sync.errors import AuthenticationError as AuthenticationError
+from cotal_sync.errors import BadMessageError as BadMessageError
+from cotal_sync.errors import BrokerError as BrokerError
+from cotal_sync.errors import BrokerTooOldError as BrokerTooOldError
+from cotal_sync.errors import BrokerUnreachableError as BrokerUnreachableError
+from cotal_sync.errors import ConnectError as ConnectError
+from cotal_sync.errors import CotalError as CotalError
+from cotal_sync.errors import CotalTimeoutError as CotalTimeoutError
+from cotal_sync.errors import CotalWarning as CotalWarning
+from cotal_sync.errors import CredentialError as CredentialError
+from cotal_sync.errors import CredentialExpiredError as CredentialExpiredError
+from cotal_sync.errors import CustodyError as CustodyError
+from cotal_sync.errors import DaemonError as DaemonError
+from cotal_sync.errors import DaemonUnavailableError as DaemonUnavailableError
+from cotal_sync.errors import DataMismatchError as DataMismatchError
+from cotal_sync.errors import DigestMismatchError as DigestMismatchError
+from cotal_sync.errors import DmBindRefusedError as DmBindRefusedError
+from cotal_sync.errors import DmDurableMissingError as DmDurableMissingError
+from cotal_sync.errors import EndpointStoppedError as EndpointStoppedError
+from cotal_sync.errors import InheritedError as InheritedError
+from cotal_sync.errors import MeshNotFoundError as MeshNotFoundError
+from cotal_sync.errors import MessageTooLargeError as MessageTooLargeError
+from cotal_sync.errors import NoReplyError as NoReplyError
+from cotal_sync.errors import NotConnectedError as NotConnectedError
+from cotal_sync.errors import NotSentError as NotSentError
+from cotal_sync.errors import OutcomeUnknownError as OutcomeUnknownError
+from cotal_sync.errors import PeerFailedError as PeerFailedError
+from cotal_sync.errors import PermissionDeniedError as PermissionDeniedError
+from cotal_sync.errors import PresenceWriteStuckError as PresenceWriteStuckError
+from cotal_sync.errors import RemoteError as RemoteError
+from cotal_sync.errors import SendTimeoutError as SendTimeoutError
+from cotal_sync.errors import ServiceError as ServiceError
+from cotal_sync.errors import ServiceTimeoutError as ServiceTimeoutError
+from cotal_sync.errors import StoreError as StoreError
+from cotal_sync.errors import TlsError as TlsError
+from cotal_sync.errors import TurnCancelledError as TurnCancelledError
+from cotal_sync.errors import UnknownPeerError as UnknownPeerError
+from cotal_sync.errors import UsageError as UsageError
+from cotal_sync.futures import Futures as Futures
+from cotal_sync.types import ActivityType as ActivityType
+from cotal_sync.types import Attention as Attention
+from cotal_sync.types import CallOutcome as CallOutcome
+from cotal_sync.types import ChannelMode as ChannelMode
+from cotal_sync.types import ConditionCode as ConditionCode
+from cotal_sync.types import ConnectionEvent as ConnectionEvent
+from cotal_sync.types import DeliveryClass as DeliveryClass
+from cotal_sync.types import DespawnMode as DespawnMode
+from cotal_sync.types import EventName as EventName
+from cotal_sync.types import FailureReason as FailureReason
+from cotal_sync.types import Health as Health
+from cotal_sync.types import HealthState as HealthState
+from cotal_sync.types import JoinResult as JoinResult
+from cotal_sync.types import LiveStatus as LiveStatus
+from cotal_sync.types import MessageKind as MessageKind
+from cotal_sync.types import NoticeKind as NoticeKind
+from cotal_sync.types import PeerKind as PeerKind
+from cotal_sync.types import Plane as Plane
+from cotal_sync.types import PresenceChange as PresenceChange
+from cotal_sync.types import ResponderState as ResponderState
+from cotal_sync.types import RunOutcome as RunOutcome
+from cotal_sync.types import Status as Status
+from cotal_sync.types import TargetMode as TargetMode
+from cotal_sync.types import TaskState as TaskState
+from cotal_sync.types import TurnCounts as TurnCounts
+from cotal_sync.types import TurnState as TurnState
+from cotal_sync.types import ViewState as ViewState
+from cotal_sync.types import WaitReason as WaitReason
+from cotal_sync.values import AgentList as AgentList
+from cotal_sync.values import ChannelList as ChannelList
+from cotal_sync.values import History as History
+from cotal_sync.values import Reply as Reply
+from cotal_sync.values import Roster as Roster
+from cotal_sync.values import ServiceDescription as ServiceDescription
+from cotal_sync.values import presence_ages as presence_ages
