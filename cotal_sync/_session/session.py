@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._engine import (
@@ -61,7 +61,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Middleware = Callable[[Delivery], AbstractContextManager[Any]]
 
-#: For the brief jobs of turns that no thread waits for: futures, and tests by ``until``.
+#: The threads for turns that no caller's thread waits for. They settle futures, and run ``until``.
 _TURN_THREADS = 16
 
 
@@ -84,49 +84,6 @@ class Registrations:
         return any(handler.kind == "turn" for handler in self.handlers)
 
 
-class _Ask(NamedTuple):
-    """The arguments of one ask. ``schema`` is that of ``returns``."""
-
-    route: Route
-    content: str
-    deadline: float
-    returns: Any
-    schema: Json | None
-
-
-class _Answer:
-    """The outcome of an ask's future, which gets a Delivery where the loop has an attempt."""
-
-    def __init__(self, promise: Promise[Delivery], session: Session, ask: _Ask) -> None:
-        self._promise = promise
-        self._session = session
-        self._ask = ask
-        self.begin = promise.begin
-
-    def succeed(self, value: DeliveryAttempt) -> bool:
-        try:
-            return self._promise.succeed(self._session.quick_answer(value, self._ask))
-        except DataMismatchError as error:
-            return self._promise.fail(error)
-
-    def fail(self, error: BaseException) -> bool:
-        if not isinstance(error, NeedsTurn):
-            return self._promise.fail(error)
-        session, ask = self._session, self._ask
-        deliver = partial(session.turn_answer, ask)
-        start = partial(self._start_turn, error)
-        TurnFuture(self._promise, start, deliver, session.run_turn_job, ask.deadline).begin(
-            ask.route
-        )
-        return True
-
-    def _start_turn(self, needs: NeedsTurn) -> Turn | None:
-        turn = self._session.start_turn(needs, self._ask)
-        if turn is None:
-            self._session.post_ask(self._ask, self)
-        return turn
-
-
 class Session:
     """An endpoint from its first use in a process until it stops.
 
@@ -146,7 +103,7 @@ class Session:
         self.runner = make_runner(weakref.ref(self))
         self.workers = self.runner.workers
         self.emit = self.workers.emit
-        #: The engine, which may be a DM-only reader's. ``engine`` gives only an ordinary one.
+        #: The engine of either kind. The property ``engine`` refuses that of a DM-only reader.
         self.base_engine = self.runner.engine
         ctx = self.base_engine.ctx
         self.lifecycle = ctx.lifecycle
@@ -167,7 +124,7 @@ class Session:
         self._queues_ended_turns = False
         self._turn_jobs = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
         engine = self.base_engine
-        #: A DM-only reader has none.
+        #: None for a DM-only reader.
         self.follower = Follower(ctx, engine, self.store) if isinstance(engine, Engine) else None
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
         self.post = self.runner.post
@@ -239,64 +196,51 @@ class Session:
     ) -> Receipt:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("send", self.send, route, content, mentions, deadline, own_id)
-        message_id = self._entropy.uuid() if own_id is None else self._derive_id(own_id, route)
+        message_id = self._message_id(own_id, route)
         if not may_wait():
-            raise self._send_unconfirmed(message_id, route, content, mentions, deadline)
+            self._post_send(message_id, route, content, mentions, deadline)
+            raise OutcomeUnknownError(
+                f"message {message_id} is being sent, but a finalizer on one of cotal_sync's own "
+                "threads cannot wait for its receipt; use the endpoint's futures there",
+                message_id=message_id,
+            )
         self._check_integers(route, content, mentions, deadline)
         waiter: Waiter[Receipt] = Waiter()
         message = self._draft(message_id, route, content, mentions, deadline, waiter)
         return self._wait(waiter, deadline, self.engine.send, message)
 
+    def send_later(
+        self,
+        route: Route,
+        content: str,
+        mentions: tuple[str, ...],
+        deadline: float,
+        own_id: str | None = None,
+    ) -> Future[Receipt]:
+        if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
+            arguments = route, content, mentions, deadline, own_id
+            return telemetry.trace("send", self.send_later, *arguments)
+        return self._post_send(self._message_id(own_id, route), route, content, mentions, deadline)
+
     def ask(self, route: Route, content: str, deadline: float, returns: Any = None) -> Delivery:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("ask", self.ask, route, content, deadline, returns)
         check_may_wait()
-        # Try a quick ask first, which needs no store. The engine knows the roster, and answers
-        # with NeedsTurn if an agent may get the question.
-        ask = self._new_ask(route, content, deadline, returns)
-        while True:
-            waiter: Waiter[DeliveryAttempt] = Waiter()
-            question = self._question(route, content, deadline, waiter)
-            try:
-                return self.quick_answer(
-                    self._wait(waiter, deadline, self.engine.ask, *question), ask
-                )
-            except NeedsTurn as error:
-                needs = error
-            if turn := self.start_turn(needs, ask):
-                return self.turn_answer(ask, *turn._answer(deadline))
+        return _Ask(self, route, content, deadline, returns).wait()
 
-    def _new_ask(self, route: Route, content: str, deadline: float, returns: Any) -> _Ask:
-        self._consuming("ask")
-        schema = None if returns is None else json_schema(returns, self.settings.converter)
-        return _Ask(route, content, deadline, returns, schema)
+    def ask_later(
+        self, route: Route, content: str, deadline: float, returns: Any = None
+    ) -> Future[Delivery]:
+        if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
+            return telemetry.trace("ask", self.ask_later, route, content, deadline, returns)
+        return _Ask(self, route, content, deadline, returns).start()
 
-    def quick_answer(self, attempt: DeliveryAttempt, ask: _Ask) -> Delivery:
-        """A Python peer's answer to an ask that needed no store."""
-        if ask.schema is not None:
-            inbound = attempt.inbound
-            inbound.envelope = messages.with_checked_data(inbound.envelope, ask.schema)
-        return Delivery(attempt, self, ask.returns)
+    def receive(self, deadline: float) -> Delivery:
+        receive = self._consuming("receive").receive
+        waiter: Waiter[DeliveryAttempt] = Waiter()
+        return Delivery(self._wait(waiter, deadline, receive, deadline, waiter), self)
 
-    def start_turn(self, needs: NeedsTurn, ask: _Ask) -> Turn | None:
-        """Continue an ask as a turn, since an agent may answer. On None, repeat the quick ask."""
-        if needs.vacant and not self.store.is_writable():
-            # An agent could not be asked anyway, and a worker needs no store.
-            self.read(partial(self.engine.agents.note_unlisted_worker, ask.route.target))
-            return None
-        conversation = Conversation(self._turn_access(), ask.route)
-        if needs.taken:
-            record = self.turn_client(ask.deadline).adopt(needs.taken, ask.schema, ask.deadline)
-            conversation._context_id = record.context_id
-            return Turn(conversation, record, ask.returns)
-        question = Question(ask.route, ask.content, schema=ask.schema, needs_waiter=True)
-        return conversation._start(question, ask.deadline, ask.returns)
-
-    def turn_answer(self, ask: _Ask, seq: int, envelope: Json) -> Delivery:
-        """A turn's result, in the form in which an ask gives its answer."""
-        if self.successor:
-            return self.successor.turn_answer(ask, seq, envelope)
-        return Delivery(self.engine.recorded_answer(seq, envelope), self, ask.returns)
+    # Turns.
 
     def turn_client(self, deadline: float) -> TurnClient:
         if self.successor:
@@ -304,7 +248,7 @@ class Session:
         self.check_process()
         self.check_usable()
         engine = self._consuming("have a conversation")
-        # An open mesh is known by its DM stream, so the store is used only once connected.
+        # The store tells open meshes apart by their DM streams, so connect before using it.
         if not engine.has_connected:
             self.call("connecting", engine.connect, deadline)
         if not self._queues_ended_turns and self.registrations.has_turn_handler():
@@ -340,45 +284,22 @@ class Session:
             self._log_send(message.id, message.route, message.body)
         return self._wait(waiter, deadline, self.engine.send, message)
 
-    def receive(self, deadline: float) -> Delivery:
-        receive = self._consuming("receive").receive
-        waiter: Waiter[DeliveryAttempt] = Waiter()
-        return Delivery(self._wait(waiter, deadline, receive, deadline, waiter), self)
+    # The steps of a send.
 
-    def send_later(
+    def _post_send(
         self,
+        message_id: str,
         route: Route,
         content: str,
         mentions: tuple[str, ...],
         deadline: float,
-        own_id: str | None = None,
     ) -> Future[Receipt]:
-        if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
-            arguments = route, content, mentions, deadline, own_id
-            return telemetry.trace("send", self.send_later, *arguments)
-        send = self.engine.send
         self._check_integers(route, content, mentions, deadline)
-        message_id = self._entropy.uuid() if own_id is None else self._derive_id(own_id, route)
         promise: Promise[Receipt] = self._promise(content, deadline)
         message = self._draft(message_id, route, content, mentions, deadline, promise)
-        if not self.post(send, message):
+        if not self.post(self.engine.send, message):
             promise.fail(stopped_error())
         return promise.future
-
-    def ask_later(
-        self, route: Route, content: str, deadline: float, returns: Any = None
-    ) -> Future[Delivery]:
-        if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
-            return telemetry.trace("ask", self.ask_later, route, content, deadline, returns)
-        ask = self._new_ask(route, content, deadline, returns)
-        promise: Promise[Delivery] = self._promise(content, deadline)
-        self.post_ask(ask, _Answer(promise, self, ask))
-        return promise.future
-
-    def post_ask(self, ask: _Ask, outcome: Outcome) -> None:
-        question = self._question(ask.route, ask.content, ask.deadline, outcome)
-        if not self.post(self.engine.ask, *question):
-            outcome.fail(stopped_error())
 
     def _check_integers(
         self, route: Route, content: str, mentions: tuple[str, ...], deadline: float
@@ -388,33 +309,18 @@ class Session:
             check_safe_content(content)
         except ValueError as error:
             look = partial(self.engine.reaches_javascript, route, mentions)
-            # Once the deadline has passed, the send fails too, with the error of a send.
+            # If the look-up times out, go on: the send then fails with its own, clearer timeout.
             with contextlib.suppress(CotalTimeoutError):
                 if not may_wait() or self.call("looking up the recipient", look, deadline):
                     raise error
 
-    def _derive_id(self, own_id: str, route: Route) -> str:
-        # On an open mesh the process that repeats a send may have another address.
+    def _message_id(self, own_id: str | None, route: Route) -> str:
+        """A random id, or one that follows from the application's ``message_id``."""
+        if own_id is None:
+            return self._entropy.uuid()
+        # On an open mesh, the process that repeats a send may have another id but the same name.
         sender = self.sender["id" if self.base_engine.credential else "name"]
         return derive_id(own_id, sender, route)
-
-    def _send_unconfirmed(
-        self,
-        message_id: str,
-        route: Route,
-        content: str,
-        mentions: tuple[str, ...],
-        deadline: float,
-    ) -> OutcomeUnknownError:
-        """Send from a thread that must not wait, as a finalizer may. Returns the error to raise."""
-        promise = self._promise(content, deadline)
-        message = self._draft(message_id, route, content, mentions, deadline, promise)
-        self.post(self.engine.send, message)
-        return OutcomeUnknownError(
-            f"message {message.id} is being sent, but a finalizer on one of cotal_sync's own "
-            "threads cannot wait for its receipt; use the endpoint's futures there",
-            message_id=message.id,
-        )
 
     def _promise(self, content: str, deadline: float) -> Promise[Any]:
         self.engine.check_size(len(content))
@@ -432,15 +338,6 @@ class Session:
                 f"this endpoint does not consume, so it has no inbox and cannot {what}"
             )
         return engine
-
-    def _question(
-        self, route: Route, content: str, deadline: float, outcome: Outcome
-    ) -> tuple[Outgoing, str]:
-        question_id = self._entropy.uuid()
-        timeout = min(deadline - monotonic(), MAX_SECONDS)
-        context_id = self.engine.mint_context(question_id, timeout, self._entropy.hex())
-        content += f',"contextId":"{context_id}"'
-        return self._draft(question_id, route, content, (), deadline, outcome), context_id
 
     def _draft(
         self,
@@ -476,6 +373,112 @@ class Session:
             self.post(lambda: self.base_engine.abandon(waiter, waiter.peek()))
             raise
         return waiter.result()
+
+
+class _Ask:
+    """One ask. It begins as a quick ask, which needs no store.
+
+    The engine knows the roster, and fails a quick ask with ``NeedsTurn`` if an agent may get the
+    question. The ask then goes on as a turn. For a future, this object is the quick ask's
+    ``Outcome``.
+    """
+
+    _promise: Promise[Delivery]
+
+    def __init__(
+        self, session: Session, route: Route, content: str, deadline: float, returns: Any
+    ) -> None:
+        self._session = session
+        self._engine = session._consuming("ask")
+        self._route = route
+        self._content = content
+        self._deadline = deadline
+        self._returns = returns
+        self._schema = None if returns is None else json_schema(returns, session.settings.converter)
+
+    def wait(self) -> Delivery:
+        while True:
+            waiter: Waiter[DeliveryAttempt] = Waiter()
+            question = self._question(waiter)
+            try:
+                attempt = self._session._wait(waiter, self._deadline, self._engine.ask, *question)
+                return self._quick_answer(attempt)
+            except NeedsTurn as error:
+                needs = error
+            if turn := self._start_turn(needs):
+                return self._turn_answer(*turn._answer(self._deadline))
+
+    def start(self) -> Future[Delivery]:
+        self._promise = self._session._promise(self._content, self._deadline)
+        self._post()
+        return self._promise.future
+
+    def begin(self) -> bool:
+        return self._promise.begin()
+
+    def succeed(self, value: DeliveryAttempt) -> bool:
+        try:
+            return self._promise.succeed(self._quick_answer(value))
+        except DataMismatchError as error:
+            return self._promise.fail(error)
+
+    def fail(self, error: BaseException) -> bool:
+        if not isinstance(error, NeedsTurn):
+            return self._promise.fail(error)
+
+        def start_turn() -> Turn | None:
+            turn = self._start_turn(error)
+            if turn is None:
+                self._post()
+            return turn
+
+        run_job = self._session.run_turn_job
+        future = TurnFuture(self._promise, start_turn, self._turn_answer, run_job, self._deadline)
+        future.begin(self._route)
+        return True
+
+    def _post(self) -> None:
+        if not self._session.post(self._engine.ask, *self._question(self)):
+            self._promise.fail(stopped_error())
+
+    def _question(self, outcome: Outcome) -> tuple[Outgoing, str]:
+        """The quick ask's message, and its ``contextId``."""
+        session = self._session
+        question_id = session._entropy.uuid()
+        timeout = min(self._deadline - monotonic(), MAX_SECONDS)
+        context_id = self._engine.mint_context(question_id, timeout, session._entropy.hex())
+        content = f'{self._content},"contextId":"{context_id}"'
+        message = session._draft(question_id, self._route, content, (), self._deadline, outcome)
+        return message, context_id
+
+    def _quick_answer(self, attempt: DeliveryAttempt) -> Delivery:
+        if self._schema is not None:
+            inbound = attempt.inbound
+            inbound.envelope = messages.with_checked_data(inbound.envelope, self._schema)
+        return Delivery(attempt, self._session, self._returns)
+
+    def _start_turn(self, needs: NeedsTurn) -> Turn | None:
+        """On None, the quick ask must be repeated."""
+        session = self._session
+        if needs.vacant and not session.store.is_writable():
+            # With no store an agent could not be asked, so assume that a worker will take the task.
+            session.read(partial(self._engine.agents.note_unlisted_worker, self._route.target))
+            return None
+        conversation = Conversation(session._turn_access(), self._route)
+        if needs.taken:
+            client = session.turn_client(self._deadline)
+            record = client.adopt(needs.taken, self._schema, self._deadline)
+            conversation._context_id = record.context_id
+            return Turn(conversation, record, self._returns)
+        question = Question(self._route, self._content, schema=self._schema, needs_waiter=True)
+        return conversation._start(question, self._deadline, self._returns)
+
+    def _turn_answer(self, seq: int, envelope: Json) -> Delivery:
+        """A turn's result, in the form in which an ask gives its answer."""
+        session = self._session
+        while session.successor:
+            session = session.successor
+        return Delivery(session.engine.recorded_answer(seq, envelope), session, self._returns)
 
 
 def _run(job: Callable[[], None]) -> None:
