@@ -303,7 +303,8 @@ class Conversation:
         self._until = _check_until(until)
         self._marks = check_flag(marks, "marks")
         self._context_id: str | None = None
-        #: With no name, this makes the context id, so threads that send first agree on that id.
+        #: An unnamed conversation's context id is derived from this. Two threads that both send
+        #: its first question therefore get the same id.
         self._secret = os.urandom(16).hex() if name is None else None
 
     @property
@@ -446,7 +447,7 @@ class Conversation:
         return transcript.transcript(*self._read_transcript({}))
 
     def _read_transcript(self, known: dict[object, TurnText]) -> tuple[str, list[TurnText]]:
-        """``known`` keeps the turns that have ended between calls, which then read them once."""
+        """The title and the turns. ``known`` caches the ended turns from one call to the next."""
         last = self._load_turns(last=transcript.MAX_TURNS + 1)
         title = repr(self)[1:-1]
         if len(last) > transcript.MAX_TURNS:

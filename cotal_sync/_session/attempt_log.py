@@ -1,7 +1,7 @@
 """Counts the attempts at a message across processes and crashes, in the store.
 
 Only a message with earlier deliveries that this process cannot account for is recorded, so the
-usual message costs nothing. A store that fails costs only accuracy, and health reports it.
+usual message costs nothing. If the store fails, the count may be too low, and health() says so.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from cotal_sync.errors import StoreError
 
 T = TypeVar("T")
 
-#: A poll that just misses a message, or a loop that ends at one, should not touch the disk.
+#: So many deliveries to ``receive`` are not recorded. A second delivery is routine, as when a loop
+#: ends at a message, and should cost no disk write.
 _FREE_DELIVERIES = 2
 
 

@@ -168,7 +168,7 @@ class FailedMessage:
         return found[0]
 
     def _among_channel_handlers(self, handlers: list[Handler]) -> list[Handler]:
-        """A post's other handlers have had it already, and must not get it again."""
+        """The handler that failed on a post. The channel's others must not get the post again."""
         channel = self._row.envelope["channel"]
         matching = [each for each in handlers if covers(each.pattern, channel)]
         by_function = {id(each.function): each for each in reversed(matching)}
@@ -296,7 +296,7 @@ def _row_of(session: Session, attempt: DeliveryAttempt) -> FailedRow:
         matching = [h for h in handlers if h.pattern and covers(h.pattern, envelope["channel"])]
         details |= {"pattern": handler and handler.pattern, "alone": len(matching) <= 1}
         place = matching.index(handler) if handler in matching else 0
-    # Messages with no id may be alike in every way, and are separate messages still.
+    # Two messages with no id can be identical, and must still get separate rows.
     identity = envelope["id"] or os.urandom(16).hex()
     facts = inbound.kind, envelope["from"]["id"], identity, envelope.get("ts")
     key = hashlib.sha256(ascii((facts, details["handler"], place)).encode()).hexdigest()

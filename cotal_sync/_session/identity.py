@@ -38,7 +38,7 @@ class IdentityProvider:
     def __init__(self, config: Config, has_dm_handler: Callable[[], bool]) -> None:
         self._config = config
         self._has_dm_handler = has_dm_handler
-        #: Whether it takes its address from its name, which is settled when it first connects.
+        #: Whether the address comes from the name. This is fixed at the first connection.
         self._is_service = has_dm_handler()
         self._settled = False
         self._lock = new_rlock()

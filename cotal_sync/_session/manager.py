@@ -312,7 +312,7 @@ class SessionManager:
     # Handlers.
 
     def check_can_handle(self, handler: Handler, login: Login | None = None) -> None:
-        """A credential that a function gives is not known before the start, which checks again."""
+        """Raise if a handler could never run. With no login yet, ``start()`` checks it later."""
         if self.config.dm_only:
             raise UsageError("a DM-only reader has just the one handler, given in DmOnly()")
         if login := login or self._logins.known:
@@ -397,7 +397,7 @@ class SessionManager:
                 self._discard(session, error, deadline)
             raise
         if session.base_engine.credential and session.features.consume and not self.config.dm_only:
-            # Any use makes the store record this inbox, and warn if the last run had another.
+            # The store's first use records this inbox, and warns if the last run had another.
             session.store.is_writable()
 
     def _revert_to_caller(self, session: Session) -> None:
@@ -491,7 +491,7 @@ class SessionManager:
 def _call_if_alive(
     weak: weakref.ref[SessionManager], method: Callable[..., Any], *args: Any
 ) -> Any:
-    """A session must not keep alive an endpoint that the application has dropped."""
+    """Call a method through a weak reference, so that no session keeps a dropped endpoint alive."""
     sessions = weak()
     if sessions is None:
         raise stopped_error()

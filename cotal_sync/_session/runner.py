@@ -138,7 +138,8 @@ class EngineRunner:
         process.forget(self)
         self._ends_loop = shared_portal.leave()
         self.workers.close()
-        # A finalizer keeps this runner alive, and with it a session that a handler or error names.
+        # The finalizer refers to this runner, which may refer to the session through a handler or
+        # an error. The session could then never be collected.
         self._detach_finalizer()
         self.keep_alive = None
         self.closed.set()

@@ -73,7 +73,8 @@ class StoreScope:
         session = self.session()
         if session is None:
             return
-        # A running endpoint empties its old inbox, and a stopped one cannot.
+        # A known name with a new inbox means a mint. Only an endpoint that was running at the time
+        # has emptied the old inbox.
         if self._inbox in registration.added and self._names - registration.added:
             if self._earlier is None:
                 session.emit("warning", CotalWarning(_OLD_INBOX_LEFT, code="old-inbox-left"))
@@ -101,8 +102,10 @@ class StoreScope:
         return Owner(tuple(aliases), markers=(name, self._inbox))
 
     def _owner_on_open_mesh(self, stream_created: str | None) -> Owner:
-        """An open mesh has no name. Its DM stream is the same from every address, and its
-        address is the same after the broker has lost its streams.
+        """An open mesh has no account to know it by, so it gets two aliases.
+
+        One is its DM stream's creation time, which is the same from every address. The other is
+        its address, which is the same after the broker has lost its streams.
         """
         options = self._options
         who = f"{self._settings.space.token} {self._address}"
@@ -141,7 +144,7 @@ class StoreScope:
         if known or session is None:
             return known
         with contextlib.suppress(CotalError):
-            # Until the store has accepted the address alone, every use is worth a try.
+            # Once the store has found a scope by the address alone, stop asking the broker.
             if not session.store.is_bound and (info := self._ask_broker(subjects.stream_info)):
                 return str(info["created"])
         return None
@@ -182,6 +185,6 @@ def _id_of(body: bytes) -> object:
 
 
 def _slow_digest(token: str, salt: str) -> str:
-    """A digest from which a stolen store does not give a weak token away cheaply."""
+    """A digest that is slow to compute, so that a weak token is hard to guess from the store."""
     with delay_forks():
         return hashlib.pbkdf2_hmac("sha256", token.encode(), salt.encode(), 200_000).hex()

@@ -41,8 +41,8 @@ class TurnFuture:
         self._deliver = deliver
         self._run_job = run_job
         self._deadline = deadline
-        #: Taken by whichever comes first: the start, the deadline or a cancel.
-        self._unstarted = [True]
+        #: One ticket, for whichever comes first: the start, the deadline or a cancel.
+        self._ticket = [True]
         self._started = Latch()
         self._turn: Turn | None = None
         self._unwatch: Callable[[], object] = lambda: None
@@ -52,7 +52,7 @@ class TurnFuture:
     def begin(self, order_key: object) -> None:
         """Questions with the same key enter the queue in the order of these calls."""
         self._promise.future.may_cancel = self._withdraw
-        # A promise that has been cancelled counts as pending until it is told to begin.
+        # A cancelled promise counts against the limit on pending futures until begin() is called.
         self._promise.future.add_done_callback(lambda _: self._promise.begin())
         if self._deadline < math.inf:
             self._timer = self._loop.call_later(self._deadline - monotonic(), self._on_deadline)
@@ -60,7 +60,7 @@ class TurnFuture:
 
     def _take_ticket(self) -> bool:
         try:
-            return self._unstarted.pop()
+            return self._ticket.pop()  # This is atomic, and unlike a lock it is safe under gevent.
         except IndexError:
             return False
 
@@ -83,7 +83,7 @@ class TurnFuture:
             return True
         if not self._started.wait(min(self._deadline, monotonic() + _CANCEL_TIMEOUT)):
             return False  # The turn may yet be committed.
-        # While it is watched, the cancelled turn would fail the future before that is cancelled.
+        # Stop watching first. Otherwise the turn's cancellation would fail the future.
         self._unwatch()
         if self._turn is None:
             return not self._promise.future.done()
@@ -118,7 +118,7 @@ class TurnFuture:
         if turn is None or not self._promise.begin():
             return
         try:
-            with turn._carried_by_errors():
+            with turn._attach_to_errors():
                 if news is None:
                     turn._stop_wanting()
                 self._promise.succeed(self._deliver(*turn._outcome(news)))

@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-#: The most seconds that one attempt waits for a lock or a connection. The wait then shows in
-#: ``health()``, and the call tries again if its deadline allows.
+#: The most seconds that one attempt waits for a lock or a connection. The attempt then fails, so
+#: that ``health()`` can report the wait, and the call tries again if its deadline allows.
 LONGEST_WAIT = 5.0
 
 Row = tuple[Any, ...]
 
 
 class DatabaseError(Exception):
-    """A failure of either database, in words that hold no secret."""
+    """A failure of either database. Its text holds no password and no message's content."""
 
     def __init__(self, cause: str, *, is_transient: bool = False) -> None:
         super().__init__(cause)
@@ -37,7 +37,7 @@ class Cursor(Protocol):
     def has_table(self, name: str) -> bool: ...
 
     def begin_migration(self) -> None:
-        """Lift the time limits, and have new tables created beside the existing ones."""
+        """Lift the time limits, and create any new table in the schema of the existing tables."""
 
     def is_fault(self, error: Exception) -> bool:
         """Whether the database itself has failed, and not our code or a value that it was given."""
@@ -61,12 +61,13 @@ class Database(Protocol):
     ) -> AbstractContextManager[Cursor]:
         """One attempt at a transaction, which commits at the end of the block.
 
-        A transaction with a ``lock`` may write, and excludes all others with the same lock.
-        ``first_query`` costs no round trip of its own. It gives no row if its table is missing.
+        Only a transaction with a ``lock`` may write. Those with the same lock run one at a time.
+        ``first_query`` is sent along with ``BEGIN``, to save a round trip. Its row becomes the
+        cursor's ``first_row``, which is None if the query's table does not exist.
         """
 
     def scrub(self, deadline: float) -> None:
-        """Remove what is left of deleted rows, as far as a client can."""
+        """Erase the traces of deleted rows from the disk, as far as a client can."""
 
     def close(self) -> None:
         """Close the idle connections. A later transaction connects again."""

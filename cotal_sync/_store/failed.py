@@ -51,9 +51,9 @@ def update(tx: Transaction, key: str, details: dict[str, Any]) -> float:
 def claim(
     tx: Transaction, key: str, token: str, seconds: float, *, is_new: bool
 ) -> FailedRow | None:
-    """Claim a row for one retry, or renew that claim. It lapses, so that a crash cannot keep it.
+    """Claim a row for one retry, or renew that claim. A claim expires, in case its process dies.
 
-    Returns the row without the claim in its details, or None if it has gone or is another's.
+    Returns the row without the claim in its details. None if it is gone, or another call has it.
     """
     row = find(tx, key)
     if row is None:
@@ -92,7 +92,7 @@ def _select(tx: Transaction, clause: str, parameter: object) -> list[FailedRow]:
 
 
 def read_attempts(tx: Transaction, key: str) -> tuple[int, int, bool]:
-    """The attempts, the hand-backs, and whether the latest attempt is unfinished."""
+    """The counts of attempts and of planned naks, and whether the latest attempt is unfinished."""
     rows = tx.execute(
         "SELECT attempts, hand_backs, unfinished FROM cotal_attempts WHERE key = ?", [key]
     )
@@ -103,7 +103,7 @@ def read_attempts(tx: Transaction, key: str) -> tuple[int, int, bool]:
 def write_attempts(
     tx: Transaction, key: str, attempts: int, *, unfinished: bool = False, hand_backs: int = 0
 ) -> None:
-    """Set the number of attempts, and add to that of hand-backs."""
+    """Set the count of attempts, and add ``hand_backs`` to the count of planned naks."""
     tx.execute("DELETE FROM cotal_attempts WHERE updated_at < ?", [tx.now - _ATTEMPTS_KEPT])
     tx.execute(
         "INSERT INTO cotal_attempts VALUES (?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET "

@@ -36,14 +36,14 @@ class Location:
     """A store's kind and its address. A PostgreSQL address may hold a password."""
 
     kind: Literal["file", "memory", "postgres"]
-    #: An absolute path, or what libpq takes. It is empty for memory, and for the default file of
-    #: a user who has no home folder.
+    #: An absolute path, or a libpq connection string. It is empty for memory, and for the default
+    #: file of a user who has no home folder.
     address: str = field(default="", repr=False)
     is_default: bool = False
 
     @property
     def fingerprint(self) -> str:
-        """Four hex digits that processes with the same store share. It opens nothing."""
+        """Four hex digits of a hash of the store's place, by which processes compare stores."""
         if self.kind != "postgres":
             place = f"{platform.node()} {self.address or os.getpid()}"
         elif _LIBPQ_URL.match(self.address):
@@ -90,5 +90,5 @@ def _default_path() -> str:
         folder = platformdirs.user_state_dir("cotal-sync", appauthor=False)
     except (RuntimeError, KeyError, OSError):
         return ""
-    # For a user with no home, "~" stays as it is, and would become a folder of that name.
+    # For a user with no home, "~" is not expanded, and we would create a folder called "~".
     return os.path.join(folder, "store.db") if os.path.isabs(folder) else ""

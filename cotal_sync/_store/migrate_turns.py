@@ -1,6 +1,6 @@
 """The steps that take the turns of a store from format 1 to format 2.
 
-They spell out both formats, and use none of the present code, so that they never change.
+They use neither ``TurnRecord`` nor the queries, so that later changes to those cannot break them.
 """
 
 from __future__ import annotations
@@ -68,11 +68,11 @@ def _convert(old: dict[str, Any], updated_at: float) -> tuple[str, str, dict[str
     new["changed_at"] = updated_at
     new["guessed"] = bool(old.get("end_unseen"))
     if was_claimed:
-        # It went without a note, so its agent's idleness must end it.
+        # The question was sent without a note, so the turn ends as one with marks=False does.
         new |= {"marks": False, "attempts": 1, "messages": 1, "question_id": old["id"]}
         new |= {"asked": [peer] if peer else [], "sent_seq": old["after_seq"]}
     if state == "sent" and old.get("final_seq") and not new["to_agent"]:
-        # A Python peer's answer had been stored, and nobody had looked since.
+        # Format 1 stored a Python peer's answer, and ended the turn only when somebody read it.
         state, phase = "failed" if old.get("final_is_error") else "done", "closed"
         new["result_seq"] = old["final_seq"]
     if state not in ("queued", "sent"):
@@ -97,7 +97,7 @@ STEPS: tuple[str | Callable[[Cursor], None], ...] = (
             "changed_at DOUBLE PRECISION NOT NULL DEFAULT 0",
         )
     ),
-    # Format 1 did not record a conversation's ttl, so only its own identity can expire such a one.
+    # Format 1 did not record a conversation's ttl, so only its own identity expires an old row.
     "ALTER TABLE cotal_conversations ADD COLUMN ttl DOUBLE PRECISION",
     "ALTER TABLE cotal_conversations ADD COLUMN expires_at DOUBLE PRECISION",
     """CREATE TABLE cotal_cursors (

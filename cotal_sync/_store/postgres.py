@@ -1,8 +1,9 @@
 """The store in PostgreSQL, through psycopg and its pool.
 
-The pool connects in the background, only logs why it cannot, and backs off for ever longer. A
-caller needs the cause, and must go on as soon as the server is back. So a pool exists only while
-the server works: a caller connects by itself first, and a broken connection ends the whole pool.
+psycopg's pool connects in the background. When that fails, the pool only logs the cause, and waits
+longer before each retry. But a caller needs the cause, and must go on as soon as the server is
+back. So we keep a pool only while the server works: the first caller makes its own connection and
+then starts the pool, and one broken connection closes the whole pool.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
 T = TypeVar("T")
 
 _POOL_SIZE = 4
-#: Seconds for which all callers share a failure to connect, so that they do not flood the server.
+#: Seconds after a failure to connect in which callers get the same error, with no new attempt.
 _RECONNECT_INTERVAL = 0.2
 _STATEMENT_TIMEOUT = 20
 _DEFAULTS = {
@@ -48,7 +49,7 @@ _SETTINGS = f"""
     SET LOCAL statement_timeout = '{_STATEMENT_TIMEOUT}s';
     SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_WAIT:.0f}s';
     SET LOCAL extra_float_digits = 3"""
-# Every other value of this setting already flushes a commit to the server's disk.
+# Makes a commit durable. Every value of the setting but 'off' does so already, and is left alone.
 _DURABLE = """CASE current_setting('synchronous_commit')
     WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"""
 # Unlike to_regclass(), a query sees a table that was created while we waited for a lock.
@@ -56,7 +57,7 @@ _SCHEMA_OF_TABLE = """
     SELECT quote_ident(schemaname) FROM pg_tables
     WHERE tablename = ? AND schemaname = ANY (current_schemas(false))
     ORDER BY array_position(current_schemas(false), schemaname) LIMIT 1"""
-# libpq gives no error code for a failure to connect. One that is not listed is tried again.
+# libpq gives no error code for a failure to connect, so these texts tell a refusal from an outage.
 _REFUSED_LOGIN = re.compile(
     "authentication failed|no password|does not exist|pg_hba|permission denied|not permitted"
     "|invalid .*value|SSL was required|certificate|service .*not found"
@@ -66,7 +67,8 @@ _REFUSED_LOGIN = re.compile(
 class _Connection(psycopg.Connection[Row]):
     """A connection whose statements have a deadline.
 
-    A frozen server's kernel still answers keepalives, and the server's own timeouts do not run.
+    Nothing else would end the wait for a suspended server: its kernel still answers TCP keepalives,
+    and its own timeouts do not run.
     """
 
     deadline = math.inf
@@ -75,7 +77,7 @@ class _Connection(psycopg.Connection[Row]):
 
     @classmethod
     def connect(cls, *args: Any, **kwargs: Any) -> _Connection:
-        # Connecting takes the resolver's locks, and OpenSSL's.
+        # Connecting takes locks in the resolver and in OpenSSL, which a fork would leave held.
         with delay_forks(BRIEFLY):
             return super().connect(*args, **kwargs)
 
@@ -84,7 +86,10 @@ class _Connection(psycopg.Connection[Row]):
         return super().wait(self._until(deadline, gen), *args, **kwargs)
 
     def _until(self, deadline: float, steps: PQGen[T]) -> PQGen[T]:
-        """Pass on the steps of an operation, which psycopg resumes ten times a second or more."""
+        """Wrap one of psycopg's I/O generators, so that it raises at the deadline.
+
+        psycopg resumes a generator at least ten times a second, even if the socket is not ready.
+        """
         try:
             wanted = next(steps)
             while True:
@@ -98,10 +103,10 @@ class _Connection(psycopg.Connection[Row]):
 
 
 class _Pool(ConnectionPool[_Connection]):
-    """psycopg's pool, without the finalizer that joins its threads."""
+    """psycopg's pool, without its finalizer."""
 
     def __del__(self) -> None:
-        """Those threads no longer run at exit, or in a forked child."""
+        """psycopg's would wait for the pool's threads, which are gone at exit and after a fork."""
 
 
 class _Cursor:
@@ -119,9 +124,10 @@ class _Cursor:
         self._connection = connection
         connection.deadline = deadline
         connection.timeout = LONGEST_WAIT
-        # The server gives up on a lock before we give up on the server.
+        # The server's lock timeout must come before ours, so that the error names the lock.
         lock_timeout = max(0.05, min(LONGEST_WAIT - 1, deadline - monotonic() - 0.05))
-        # A writer must see what was committed while it waited for its lock. A reader must not.
+        # A writer must see what was committed while it waited for its lock. A reader takes no lock,
+        # so it needs one snapshot for all of its queries.
         statements = [
             f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if lock else 'REPEATABLE READ'}",
             f"SET LOCAL lock_timeout = {lock_timeout * 1000:.0f}",
@@ -185,7 +191,7 @@ class PostgresDatabase:
     def _reset(self) -> None:
         self._pool: _Pool | None = None
         self._connect_lock = threading.Lock()
-        #: The last failure to connect, and until when it stands.
+        #: The cause of the last failure to connect, and the time of the next attempt.
         self._connect_failure = "", 0.0
         self._connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
 
@@ -229,7 +235,7 @@ class PostgresDatabase:
                 pool.putconn(connection)
 
     def scrub(self, deadline: float) -> None:
-        """The server's files and logs are its operator's business."""
+        """A client cannot erase anything from the server's files and logs."""
 
     def close(self) -> None:
         if pool := self._pool:
@@ -296,7 +302,7 @@ class PostgresDatabase:
 
 
 def _roll_back(connection: _Connection) -> bool:
-    """Whether the connection can be used again."""
+    """Roll back, and return whether the connection can be used again."""
     if connection.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
         return False
     try:
@@ -320,7 +326,8 @@ def _first_line(error: psycopg.Error) -> str:
 def _parameters_of(address: str) -> dict[str, Any]:
     with contextlib.suppress(psycopg.ProgrammingError, UnicodeError):
         given = conninfo_to_dict(address)
-        # A password that is not escaped ends up in one of these, which errors repeat.
+        # libpq parses part of an unescaped password as the host, database, user or port. Its errors
+        # would then quote the password, so such an address is refused.
         place = " ".join(str(given.get(key, "")).lstrip("@") for key in ("host", "dbname"))
         if not (
             "@" in place
@@ -330,7 +337,7 @@ def _parameters_of(address: str) -> dict[str, Any]:
             # In a SQL_ASCII database, psycopg would otherwise give text as bytes.
             fixed = {"client_encoding": "utf8", "autocommit": True, "prepare_threshold": None}
             return _DEFAULTS | given | fixed
-    # Raised out here, since libpq's own message quotes the address.
+    # libpq's own error quotes the address, so it must not become this error's context.
     raise DatabaseError(
         "its address is not valid; check the port and the names of its settings, and "
         "percent-encode the user and the password in a URL"

@@ -31,8 +31,8 @@ _SIZES = "SELECT number, length(envelope)"
 def exchange(store: Store, request: QueueRequest, deadline: float | None = None) -> QueueResponse:
     """Make the request's changes, and claim rows for it. A poll that finds nothing only reads.
 
-    If this runs again after a commit that was not heard, the rows that the first run claimed are
-    only delayed: they come back when that claim lapses.
+    If a commit's confirmation is lost, the transaction runs again. The rows that the first run
+    claimed are then only delayed: they can be claimed again once that claim expires.
     """
     if not (request.put or request.remove or request.postpone):
         if not store.exists():
@@ -50,15 +50,15 @@ def exchange(store: Store, request: QueueRequest, deadline: float | None = None)
 def add_reader(tx: Transaction, queue: str) -> None:
     """Record that a process reads this queue.
 
-    The name ``at 3f2a`` is no queue. It records a process whose path to this store has that
-    fingerprint.
+    The same table lists the ``Location.fingerprint`` of each process that has used this store, as
+    a queue named ``at <fingerprint>``. A peer with an unlisted fingerprint has another store.
     """
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 
 def queue_ended_turn(tx: Transaction, turn: TurnRecord, conversation_id: str) -> None:
     """Queue a turn for ``on_turn``, in the transaction that ends the turn."""
-    # The row looks like an empty message, so that it is ordered, retried and listed as one.
+    # The row is an empty message, so that the code for messages can order, retry and list it.
     context = f"conversation {quoted(conversation_id)}"
     envelope = {"id": turn.id, "from": {"id": "", "name": ""}, "contextId": context, "parts": []}
     row = QueuedMessage(turn.number, int(tx.now * 1e9), jsontext.dump(envelope))

@@ -92,7 +92,7 @@ _VERSION_1 = (
 )
 
 _VERSION_2: tuple[Step, ...] = (
-    # The evidence of which login owns which rows. It is read from format 1's turns, so it is first.
+    # Which login owns which rows is read from format 1's turns, so do that before converting them.
     "ALTER TABLE cotal_scopes ADD COLUMN old_position INTEGER",
     """CREATE TABLE cotal_old_conversations (
         context_id TEXT PRIMARY KEY,

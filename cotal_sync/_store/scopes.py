@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 from cotal_sync._store.database import Cursor, DatabaseError, Row
 
-#: An address and two streams.
+#: A scope that two tenants shared has at least an address and two streams as its aliases.
 _ALIASES_OF_TWO_TENANTS = 3
 
 
@@ -37,7 +37,8 @@ class OldAliases(NamedTuple):
     #: When the login's DM stream was created. None if the broker could not be asked.
     stream_created: str | None
     has_login: bool
-    #: Asks the broker which of ``disputed_dms`` are this login's. It leaves out any it cannot tell.
+    #: Asks the broker whether each row of ``disputed_dms`` is this login's. The result is by row
+    #: number, and lacks the DMs that the broker no longer has.
     judge_dms: Callable[[list[Row]], dict[int, bool]]
 
 
@@ -52,17 +53,17 @@ class _OldScope(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """Whose rows a store gives."""
+    """The identity whose rows a ``Store`` reads and writes."""
 
-    #: The first of these that the store knows decides the scope. The others then lead there too.
+    #: The first alias that the store knows decides the scope. New aliases are mapped to that scope.
     aliases: tuple[str, ...]
-    #: Texts that the store only remembers having seen.
+    #: Texts that have no scope. The store records them, so that a later run can tell what is new.
     markers: tuple[str, ...] = ()
     old_aliases: OldAliases | None = None
 
 
 class Registration(NamedTuple):
-    """What came of recording an owner."""
+    """The result of recording an owner in the store."""
 
     scope: str
     #: The aliases and markers that the store had not seen before.
@@ -134,8 +135,8 @@ def _inherit(
     found = _find_old_scope(cursor, old)
     if found is None:
         return new_scope, None
-    # With no login, another stream at the same address is the same mesh, wiped. And a scope with
-    # a single alias has never seen a stream, so nothing can tell against the first who asks.
+    # A mesh with no login has one tenant, so a new stream there only means that it was wiped. A
+    # scope with one alias records no stream, so there is no evidence against the first claimant.
     if found.is_free and (not old.has_login or len(found.positions) == 1):
         return found.scope, None
     if old.stream_created is None and old.has_login:
@@ -146,7 +147,8 @@ def _inherit(
     is_founder = found.is_free and found.positions.get(digest(old.by_stream)) in (1, 2)
     scope = found.scope if is_founder else new_scope
 
-    # The founder keeps the old scope, so what is another tenant's has to leave that.
+    # The founder keeps the old scope, and moves other tenants' rows to the "unclaimed" scope. Any
+    # other tenant moves its own rows to its new scope, from wherever they are by then.
     unclaimed = _unclaimed(found.scope)
     query = "SELECT context_id, stream_created FROM cotal_old_conversations WHERE old_scope = ?"
     streams = cursor.execute(query, [found.scope])
@@ -173,7 +175,7 @@ def _unclaimed(old_scope: str) -> str:
 
 
 def note_format_1_owners(cursor: Cursor) -> None:
-    """The migration's step that keeps the evidence for ``_inherit``."""
+    """A step of the migration: record the aliases' order and the conversations' streams."""
     order = cursor.column_types["insertion_order"]
     counts: Counter[str] = Counter()
     positions = []
@@ -188,7 +190,7 @@ def note_format_1_owners(cursor: Cursor) -> None:
         for context_id, details in cursor.execute(query, [scope]):
             if created := json.loads(details).get("stream_created"):
                 streams[context_id].add(created)
-        # A conversation that both tenants have written in matches neither's stream.
+        # If both tenants wrote in a conversation, the joined text matches neither tenant's stream.
         cursor.execute_many(
             "INSERT INTO cotal_old_conversations VALUES (?, ?, ?)",
             [(context_id, scope, " ".join(created)) for context_id, created in streams.items()],

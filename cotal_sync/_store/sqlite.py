@@ -1,7 +1,7 @@
 """The store as a SQLite file, or in memory.
 
-It uses a rollback journal and not WAL. Between transactions a connection then holds no lock and
-no shared memory, so a forked child inherits nothing that matters.
+It uses a rollback journal and not WAL. With a rollback journal, a connection holds no file lock and
+no shared memory between transactions, so it is safe to fork then.
 """
 
 from __future__ import annotations
@@ -21,9 +21,10 @@ from cotal_sync._runtime.threads import new_rlock
 from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
 
 _SETTINGS = (
-    # Milliseconds. Forks and this process's readers wait meanwhile, so longer waits are ours.
+    # While SQLite waits for a lock, it holds up forks and this process's other threads. So it waits
+    # for only 10 ms, and _run_when_free tries again.
     "PRAGMA busy_timeout = 10",
-    # A commit is the journal's removal, and only EXTRA syncs the folder after that.
+    # SQLite commits by deleting the journal, and only EXTRA makes that deletion durable.
     "PRAGMA synchronous = EXTRA",
     # On macOS a plain fsync leaves the data in the drive's cache.
     "PRAGMA fullfsync = ON",
@@ -80,8 +81,8 @@ class SqliteDatabase:
 
     def _make_locks(self) -> None:
         self._connection_lock = new_rlock()
-        # While another program reads the file, one writer polls and the rest wait here. That
-        # leaves the connection free for this process's readers.
+        # While another program has the file locked, only the writer with this lock polls for it.
+        # If all writers polled, they would keep this process's readers from the connection.
         self._writer_lock = new_rlock()
 
     def _after_fork(self) -> None:
@@ -96,9 +97,9 @@ class SqliteDatabase:
     def transaction(
         self, deadline: float, lock: str | None = None, first_query: str = ""
     ) -> Iterator[Cursor]:
-        # A writer waits for readers at its start, so that its commit never has to.
+        # EXCLUSIVE waits for readers now. Otherwise the commit could fail after the work was done.
         begin = "BEGIN EXCLUSIVE" if lock else "BEGIN"
-        # A reader takes its lock at its first read.
+        # A plain BEGIN takes no lock until the first read, so read at once.
         query = first_query or "PRAGMA schema_version"
         with self._run_when_free([begin, query], deadline, write=bool(lock)) as cursor:
             yield cursor
@@ -108,7 +109,7 @@ class SqliteDatabase:
             pass
 
     def close(self) -> None:
-        # A stop has a deadline, which a running transaction must not use up.
+        # stop() has a deadline, so leave the connection open rather than wait for a transaction.
         if self._path is not None and self._connection_lock.acquire(timeout=0.1):
             try:
                 with delay_forks():
@@ -125,8 +126,8 @@ class SqliteDatabase:
         try:
             with _holding(self._writer_lock, deadline) if write else contextlib.nullcontext():
                 while True:
-                    # SQLite keeps one record of a file's locks for the whole process. A child that
-                    # was forked during a transaction would believe for good that it held them.
+                    # SQLite tracks a file's locks in the process's memory. A child that is forked
+                    # during a transaction would copy that record, and never get the locks itself.
                     with _holding(self._connection_lock, deadline), delay_forks():
                         if self._connection and self._connection.in_transaction:
                             raise DatabaseError("it was used from inside one of its transactions")
@@ -141,7 +142,7 @@ class SqliteDatabase:
             raise DatabaseError(self._explain(error), is_transient=_is_busy(error)) from error
 
     def _try_to_run(self, statements: list[str]) -> _Cursor | None:
-        """None if another connection has the file locked."""
+        """Run the statements that begin a transaction. None if the file is locked."""
         try:
             connection = self._connect()
             rows: list[Row] = []
@@ -229,7 +230,7 @@ def _rows_if_table_exists(connection: sqlite3.Connection, statement: str) -> lis
 
 
 def _find_or_create(path: str) -> os.stat_result:
-    """The status of the file. A new or empty one is made private to its owner."""
+    """The file's status. A file that is new or empty is made private to its owner."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -239,7 +240,7 @@ def _find_or_create(path: str) -> os.stat_result:
     if not stat.S_ISREG(status.st_mode):
         raise DatabaseError("it is a folder or a device, and not a file")
     if status.st_size == 0 and status.st_mode & 0o077:
-        with contextlib.suppress(OSError):  # It is another user's, or its disk has no modes.
+        with contextlib.suppress(OSError):  # Another user may own the file.
             os.chmod(path, status.st_mode & 0o700)
     return status
 

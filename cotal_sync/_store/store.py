@@ -1,4 +1,4 @@
-"""One owner's share of a database: its transactions, their retries, and its last failure."""
+"""Runs transactions on one identity's rows, retries them, and remembers why they last failed."""
 
 from __future__ import annotations
 
@@ -28,15 +28,15 @@ _LEAST_TIME = 0.5
 #: Seconds past the deadline in which a helper thread may still report the true cause.
 _GRACE = 0.2
 _LONGEST_PAUSE = 0.25
-#: Seconds for which a failed write is reported even though others have worked. A full disk still
-#: takes small writes, and the large one is tried again within this time.
-_FAULT_STANDS = 3.0
+#: Seconds for which a failed write is still reported after later writes have worked. A full disk
+#: takes small writes, and ``health()`` must not recover between two tries at the large write.
+_REPORT_FAULT_FOR = 3.0
 
 
 class Transaction:
     """A transaction on the rows of one ``scope``. Writers in a scope run one at a time.
 
-    Nothing inside one may wait for the broker, run users' code or use the store again.
+    Code in a transaction must not wait for the broker, run users' code or use the store again.
     """
 
     def __init__(self, cursor: Cursor, scope: str) -> None:
@@ -49,7 +49,7 @@ class Transaction:
 
 
 class _Binding(NamedTuple):
-    """An owner's scope, and the query by which each transaction checks that it still holds."""
+    """An owner's scope, and a query that shows if the store has been replaced or migrated since."""
 
     owner: Owner
     scope: str
@@ -66,7 +66,7 @@ class _WriteFault:
 
 
 class _SharedDatabase:
-    """The database at a location, and the stores that have used it since they were closed."""
+    """The database at a location, and the stores that are using it. The last to close closes it."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -96,7 +96,7 @@ class Store:
         self._shared: _SharedDatabase | None = None
         self._binding: _Binding | None = None
         self._times_closed = 0
-        #: Why the last attempt failed, until one has worked.
+        #: Why the last attempt failed, or None if it worked.
         self._failure: str | None = None
         self._write_fault: _WriteFault | None = None
 
@@ -104,7 +104,7 @@ class Store:
     def failure(self) -> str | None:
         """Why the store is not working, if it is not."""
         fault = self._write_fault
-        if fault and not (fault.has_written_since and monotonic() > fault.at + _FAULT_STANDS):
+        if fault and not (fault.has_written_since and monotonic() > fault.at + _REPORT_FAULT_FOR):
             return fault.text
         return self._failure
 
@@ -122,7 +122,8 @@ class Store:
                 return self._database().is_open
             os.stat(self.location.address)
         except PermissionError:
-            # A container's user often cannot enter its home, and may never need a store.
+            # A container's user often cannot enter its home folder, and may never need a store. A
+            # store that was asked for counts as existing, so that using it reports the permission.
             return not self.location.is_default
         except (OSError, DatabaseError):
             return False
@@ -136,8 +137,8 @@ class Store:
         """Run ``work`` in a transaction, commit durably, and return its result.
 
         An outage or a lock is waited out until the monotonic ``deadline``, which by default is the
-        endpoint's timeout away. So ``work`` must be safe to run again, even after a commit whose
-        outcome was not heard. It may run on another thread.
+        endpoint's timeout away. So ``work`` must be safe to run again, even after a commit that
+        succeeded but whose confirmation was lost. It may run on another thread.
         """
         return self._run(work, deadline, write=True)
 
@@ -150,7 +151,7 @@ class Store:
         self._retry(lambda database, until, _: database.scrub(until), deadline, write=True)
 
     def is_writable(self) -> bool:
-        """Try a write, briefly, for a caller that can do without. A failure is not recorded."""
+        """Try a write briefly. The caller can do without the store, so no failure is recorded."""
         before = self._failure, self._write_fault
         touch = "UPDATE cotal_scopes SET scope = scope WHERE scope = ?"
         try:
@@ -211,7 +212,7 @@ class Store:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _bind(self, database: Database, owner: Owner, deadline: float) -> _Binding:
-        """Find the owner's scope. Only a store that is old, or new to the owner, is written."""
+        """Find the owner's scope. This writes only to migrate the store or to add the owner."""
         with database.transaction(deadline) as cursor:
             is_current = schema.version_of(cursor) == len(schema.MIGRATIONS)
             scope = scopes.find(cursor, owner) if is_current else None
@@ -229,7 +230,7 @@ class Store:
         if registration is None:
             assert owner.old_aliases
             verdicts = owner.old_aliases.judge_dms(disputed)
-            # Asking the broker may have taken longer than the caller could wait.
+            # Asking the broker may have used up the caller's time. Keep the answers all the same.
             with database.transaction(monotonic() + self._timeout, lock="schema") as cursor:
                 registration = scopes.register(cursor, owner, verdicts)
         self._on_registered(registration)
@@ -268,8 +269,8 @@ def _attempt_on_helper(attempt: _Attempt[T], database: Database, deadline: float
     """Run an attempt on a thread of its own, and wait for it until the deadline.
 
     Ctrl-C can come between any two instructions of the main thread, so no ``finally`` there is
-    sure to end a transaction or to return a connection. A helper is never interrupted. Connecting
-    and migrating happen on one too, since neither can be cut short at a deadline.
+    sure to end a transaction or to return a connection. A helper thread is never interrupted.
+    Connecting and migrating use a helper too, since neither can be cut short at a deadline.
     """
     outcome: Waiter[T] = Waiter()
 
@@ -283,7 +284,7 @@ def _attempt_on_helper(attempt: _Attempt[T], database: Database, deadline: float
         except BaseException as error:
             outcome.fail(error)
 
-    # Under gevent, the first of these starts a greenlet and the second a real thread.
+    # gevent patches _thread to start a greenlet. A driver that blocks needs a real thread.
     start = _thread.start_new_thread if database.is_cooperative else _start_real_thread
     try:
         start(run, ())

@@ -25,7 +25,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync.types import TurnState
 
 Phase = Literal["behind", "waiting", "paused", "sending", "open", "closed"]
-#: Stands for any sender, where a task's replies can come from any holder of its role.
+#: The wildcard for the sender of a task's replies, who may be any holder of the role.
 ANY_PEER = "*.*"
 
 
@@ -57,7 +57,8 @@ class TurnRecord(Struct, kw_only=True):
     schema: Json | None = None
     #: A digest of a question that has a ``message_id``, which a repeat of the send must match.
     digest: str | None = None
-    #: For a question that is sent only while its caller waits: when that wait lapses.
+    #: An ask's question is sent only while its caller waits, so not after this time. The caller's
+    #: follower keeps extending it. None for a question from ``send()``, which needs no waiter.
     wanted_until: float | None = None
 
     # Who has it.
@@ -98,7 +99,7 @@ class TurnRecord(Struct, kw_only=True):
     #: On an open mesh: a sequence from before the question, and when the DM stream was created.
     after_seq: int | None = None
     stream_created: str | None = None
-    #: The failure that the agent's row showed when it was asked, which is not this turn's.
+    #: Any failure that the agent's row showed before it was asked. That must not fail this turn.
     asked_failure: str | None = None
 
     # What has come back.
@@ -112,7 +113,7 @@ class TurnRecord(Struct, kw_only=True):
     reminded_of_marks: bool = False
     #: The ``statusSince`` of the agent's row at that reminder, as text.
     status_at_reminder: str | None = None
-    #: A DM that was only the done mark, and its sender, whose reply before it is the result.
+    #: A DM that held only the done mark, and its sender. The result is their previous reply.
     done_seq: int | None = None
     done_by: str | None = None
     #: Since when the agent has had no roster row, or no process has been able to read ``inbox``.
@@ -121,7 +122,7 @@ class TurnRecord(Struct, kw_only=True):
 
     # How it ended.
     result_seq: int | None = None
-    #: A ``reason``, and its details. A turn that failed without this has an error as its result.
+    #: A ``reason``, and its details. If a failed turn has none, ``result_seq`` is its peer's error.
     failure: Json | None = None
     #: Whether the end was inferred from the agent's status, and not stated by the agent.
     guessed: bool = False

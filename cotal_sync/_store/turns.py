@@ -1,4 +1,8 @@
-"""The queries on conversations, turns and replies."""
+"""The queries on conversations, turns and replies.
+
+A database does not use an index for a column that is inside an expression. So ``scope || ''`` and
+``number + 0`` keep it off an index that would read many more rows than the one that we intend.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +23,8 @@ _COLUMNS = ("number", "revision", "wanted_until", "id", "context_id", "state", "
 #: The members that are copied to columns, because queries select by them.
 _COPIED = ("state", "phase", "wanted_until", "mark", "lane", "source", "not_before", "changed_at")
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, details FROM cotal_turns WHERE"
-#: The turn with the highest revision may be deleted, and its revision must not be given out again.
-#: So a revision is also no less than the store's clock, in microseconds.
+#: The highest revision plus one, or the store's clock in microseconds if that is more. Without the
+#: clock, deleting the newest turn would let its revision be used again, and hide that change.
 _NEXT_REVISION = (
     "(SELECT max(revision) FROM (SELECT max(revision) + 1 AS revision FROM cotal_turns "
     "WHERE scope = ? UNION ALL SELECT CAST(? AS BIGINT)) AS candidates)"
@@ -47,7 +51,7 @@ class Backlog(NamedTuple):
     lane: str
     phase: str
     turns: int
-    #: How many of them have not changed for long. An ask's do not count: its caller has a timeout.
+    #: How many have not changed for long. An ask's turn is never overdue, since it has a timeout.
     overdue: int
     #: The most seconds since one of them changed.
     longest_wait: float
@@ -131,7 +135,7 @@ def begin_conversation(tx: Transaction, key: ConversationKey, context_id: str, t
     )
 
 
-def rest_conversation(tx: Transaction, context_id: str) -> None:
+def finish_conversation(tx: Transaction, context_id: str) -> None:
     """Note that a conversation has no turn left to finish, so that its ``ttl`` runs from now."""
     tx.execute(
         "UPDATE cotal_conversations SET updated_at = ?, unfinished = 0, expires_at = ttl + ? "
@@ -152,7 +156,7 @@ def pinned_peer(tx: Transaction, context_id: str) -> str | None:
 
 
 def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
-    """Returns the ids of the turns that it had."""
+    """Delete a conversation with its turns and replies. Returns the ids of those turns."""
     query = "SELECT id FROM cotal_turns WHERE context_id = ?"
     turn_ids = [row[0] for row in tx.execute(query, [context_id])]
     queue.forget_turns(tx, turn_ids)
@@ -164,7 +168,7 @@ def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
 
 
 def expire(tx: Transaction, ttl: float) -> None:
-    """Delete a few conversations that are due: ours by our ``ttl``, and anybody's by their own."""
+    """Delete a few expired conversations: this scope's by ``ttl``, and others' by their own ttl."""
     select = f"SELECT context_id FROM cotal_conversations WHERE {queue.ALL_TURNS_HANDLED} AND"
     limit = f"LIMIT {_EXPIRED_AT_ONCE}"
     ours = f"{select} scope = ? AND unfinished = ? AND updated_at < ? ORDER BY updated_at {limit}"
@@ -189,7 +193,7 @@ def expire(tx: Transaction, ttl: float) -> None:
 
 
 def add(tx: Transaction, turn: TurnRecord, content: str) -> None:
-    """``content`` is the members of the question's envelope that its sender chose."""
+    """Insert a turn. ``content`` is as ``content_of`` returns it."""
     turn.created_at = turn.changed_at = tx.now
     values = [tx.scope, turn.id, turn.context_id, jsontext.to_bytes(content), *_values(turn)]
     tx.execute(
@@ -225,7 +229,7 @@ def _select(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[Turn
     records = []
     for row in tx.execute(f"{_SELECT} {where}", parameters):
         members = jsontext.load_object(bytes(row[-1])) | dict(zip(_COLUMNS, row, strict=False))
-        # This passes over any member that it does not know.
+        # msgspec ignores unknown keys, so a row from a later release can still be read.
         records.append(msgspec.convert(members, TurnRecord))
     return records
 
@@ -241,7 +245,6 @@ def get(tx: Transaction, turn_id: str) -> TurnRecord | None:
 def get_many(tx: Transaction, turn_ids: Iterable[str]) -> list[TurnRecord]:
     records = []
     for ids in _in_batches(turn_ids):
-        # The joined text keeps both databases on the index of ids, which is the narrower.
         records += _select(
             tx, f"id IN ({_placeholders(ids)}) AND scope || '' = ?", [*ids, tx.scope]
         )
@@ -302,9 +305,9 @@ def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
 
 
 def keep_wanted(tx: Transaction, seconds_by_id: Mapping[str, float]) -> None:
-    """Extend the wait for those of these questions that are sent only while somebody waits.
+    """Extend ``wanted_until`` by the given seconds from now, for the turns that have one.
 
-    A wait that its caller has ended since is 0, and stays so.
+    A ``wanted_until`` of 0 means that the caller has stopped waiting, and is left alone.
     """
     ids_by_end: defaultdict[float, list[str]] = defaultdict(list)
     for turn_id, seconds in seconds_by_id.items():
@@ -358,7 +361,7 @@ def _distinct(column: str, phase: str) -> str:
 
 
 def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
-    """The first turns in a lane that are due."""
+    """The first turns that wait in a lane, apart from retries whose delay has not passed."""
     where = "scope = ? AND phase = 'waiting' AND lane = ? AND not_before <= ?"
     order = "ORDER BY scope, phase, lane, number LIMIT ?"
     return _select(tx, f"{where} {order}", [tx.scope, lane, tx.now, limit])
@@ -366,7 +369,6 @@ def head_of(tx: Transaction, lane: str, limit: int) -> list[TurnRecord]:
 
 def backlog(tx: Transaction, overdue_before: float) -> list[Backlog]:
     overdue = "count(CASE WHEN changed_at < ? AND wanted_until IS NULL THEN 1 END)"
-    # The joined text keeps SQLite off the index of lanes, which has every finished turn too.
     rows = tx.execute(
         f"SELECT lane || '', phase, count(*), {overdue}, ? - min(changed_at) FROM cotal_turns "
         f"WHERE scope = ? AND {_UNFINISHED} AND phase <> 'paused' GROUP BY 1, 2",
@@ -449,7 +451,7 @@ def is_source_open(tx: Transaction, source: str) -> bool:
 
 
 def forget_old_cursors(tx: Transaction) -> None:
-    """Each run of a peer with a random address would otherwise leave rows behind for good."""
+    """Delete unused cursors. A peer with a random address leaves a new one with each run."""
     tx.execute(
         "DELETE FROM cotal_cursors WHERE scope = ? AND updated_at < ? AND source NOT IN "
         "(SELECT source FROM cotal_turns WHERE scope = ? AND phase IN ('sending', 'open'))",

@@ -62,7 +62,7 @@ class Question(NamedTuple):
     route: Route
     #: The members of the envelope that the application chose, as JSON text.
     content: str
-    #: The application's own id. A second question with it, in one conversation, is the first.
+    #: The application's own id. Sending it again in the same conversation gives the same turn.
     message_id: str | None = None
     retries: int = 0
     schema: Json | None = None
@@ -75,7 +75,7 @@ class Question(NamedTuple):
 
 
 class TurnClient:
-    """One session's way to the identity's turns."""
+    """Starts, reads and changes the identity's turns, through one session."""
 
     def __init__(self, session: TurnSession, follower: Follower) -> None:
         self._session = session
@@ -105,7 +105,7 @@ class TurnClient:
         content = session.with_trace(question.content)
         self._engine.check_size(len(content) + len(marks.note("", question.schema)))
         secret = os.urandom(16).hex()
-        # A repeat needs no peer, which may have left since it answered.
+        # Look for a repeat before looking for the peer, which may have left since it answered.
         if earlier := self._find_repeated(key, question, deadline):
             return earlier
         view, peer, last_seq = session.call(
@@ -163,7 +163,7 @@ class TurnClient:
         turn = self.store.read(find, deadline)
         self.follow()
         if turn and turn.wanted_until is not None and not question.needs_waiter:
-            # An ask came first. Now that a send repeats it, the question must go with no waiter.
+            # send() is repeating an ask's question, which must now be sent even if nobody waits.
             self.change(lambda changes: changes.keep_queued(_get(changes.tx, turn.id)), deadline)
         return turn
 
@@ -183,14 +183,14 @@ class TurnClient:
         return found or asking.chat_context(self._engine.shared_address, tx.scope, secret)
 
     def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
-        """Send the caller's own question here, so that the caller hears of a refusal."""
+        """Send the caller's question from its own thread, so that a refusal is raised there."""
         session = self._session
         send_by = min(deadline, monotonic() + self.settings.timeout)
         make = partial(follower.outgoing, self.settings.space.name, message, send_by)
         try:
             receipt = session.send_outgoing(make, send_by)
         except (NotSentError, PermissionDeniedError):
-            if self.change(partial(_take_out, turn=turn), None):
+            if self.change(partial(_delete_refused, turn=turn), None):
                 raise
         except CotalError:
             pass  # The turn stays claimed, and a follower sends it again.
@@ -198,7 +198,8 @@ class TurnClient:
             if turn.wanted_until is not None:
                 session.post(self._follower.note_receipt, message, receipt.seq)
                 return
-            # A script may exit now, and the next follower would then send the question again.
+            # Commit the receipt before send() returns. A script may exit then, and with no receipt
+            # the next follower would send the question again.
             with contextlib.suppress(CotalError):
                 confirm = partial(self._follower.confirm, message, receipt.seq)
                 session.call("noting the receipt", confirm, deadline)
@@ -384,7 +385,7 @@ def _get(tx: Transaction, turn_id: str) -> TurnRecord:
 def _turn_id(
     tx: Transaction, key: ConversationKey, context_id: str | None, own_id: str, content: str
 ) -> str:
-    """Only the same identity, conversation and ``own_id`` give the same id.
+    """A turn's id, which is the same for the same identity, conversation and ``own_id``.
 
     A name that is used again after a delete has a new context, so its turns get new ids and marks.
     With the old ones, the broker would drop a question as a repeat, and the old answer would count.
@@ -428,8 +429,8 @@ def _new_record(turn_id: str, context_id: str, question: Question, view: MeshVie
     )
 
 
-def _take_out(changes: TurnChanges, turn: TurnRecord) -> bool:
-    """Delete a turn whose question was refused, unless a sibling has sent it meanwhile."""
+def _delete_refused(changes: TurnChanges, turn: TurnRecord) -> bool:
+    """Delete a turn whose question was refused. False if a sibling has sent it meanwhile."""
     stored = turns.get(changes.tx, turn.id)
     if stored and stored.revision != turn.revision:
         return False

@@ -46,9 +46,9 @@ from cotal_sync.errors import (
     UsageError,
 )
 
-#: Seconds between passes: after an event, while any turn is unfinished, and while none is. The
-#: second is also the time after which unfinished turns are judged again.
+#: Seconds from an event to the next pass by the timer. Each later pause is twice as long.
 _SHORTEST_PAUSE = 0.02
+#: The longest pause while any turn is unfinished. Such turns are also judged this often.
 _BUSY_PAUSE = 0.25
 _IDLE_PAUSE = 1.0
 _SWEEP_EVERY = 1.0
@@ -77,7 +77,7 @@ class Watch:
     revision: int = UNSEEN
     #: Whether this is a wait for the answer, which keeps an ask's question in the queue.
     is_waiting: bool = True
-    #: When that wait ends. Its question is not sent later, even if this process is killed.
+    #: When that wait ends. An ask's question is not sent after it, even if this process is killed.
     deadline: float = math.inf
 
 
@@ -147,15 +147,15 @@ class Follower:
             self._write_soon()
 
     async def look(self) -> MeshView:
-        """The mesh as a new question needs to know it."""
+        """A view of the mesh whose roster is recent enough to route a new question by."""
         agents = self._agents
         await (agents.first_look() if self._engine.watches_presence else agents.refresh())
         return self._view()
 
     def take_over(self, changes: TurnChanges, *, has_planned: bool = False) -> None:
-        """Do what must follow a commit that a caller's thread has made.
+        """Send the messages that a transaction on a caller's thread has claimed.
 
-        If that commit has claimed all that can be sent, the next pass can wait for its timer.
+        ``has_planned`` says that it has claimed all that can be sent, so no pass is needed at once.
         """
         self._after_commit(changes)
         self.follow()
@@ -185,7 +185,7 @@ class Follower:
         if turn.attempts:
             self._sources_used[turn.source] = monotonic()
         if self._replies.inbox_name is None:
-            await self._next_pass()  # It names the sources to read.
+            await self._next_pass()  # On an open mesh, a pass finds out which sources to read.
         await self._replies.catch_up(_POLL_LIMIT, wait_for_siblings)
         await self._next_pass()
         if turn.id in self._verdicts_due and self._catching_up:
@@ -479,7 +479,7 @@ class Follower:
                 watch.on_news(news)
 
     def _on_stop(self) -> None:
-        """End the waits. The questions that only those waits wanted must then not be sent."""
+        """Fail the waits, and pause the unsent questions of the asks among them."""
         self._next.to_pause += filter(self._is_waited_for, self._watches)
         self._fail_watches(stopped_error())
         if self._next.to_pause or self._receipts:

@@ -13,8 +13,8 @@ from cotal_sync._wire.jsontext import Json
 
 #: How many questions of ours an agent may have, if it has gone idle on each.
 MAX_OPEN = 3
-#: How far into a lane one transaction looks. A retry may have to pass over a free holder, so the
-#: head of an agents' lane is more than one turn.
+#: How many turns of a lane one transaction reads. For agents this is in addition to one for each
+#: free agent, since a retry passes over the agent that it failed at, which a later turn can use.
 _HEAD_FOR_AGENTS = 8
 _HEAD_FOR_OTHERS = 128
 

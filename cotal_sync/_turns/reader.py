@@ -24,7 +24,7 @@ from cotal_sync._wire.schema import json_schema
 from cotal_sync.errors import CotalError, CotalTimeoutError, NoReplyError, StoreError
 from cotal_sync.values import Reply
 
-#: Seconds for the last things that a wait does once its time has run out.
+#: Seconds that a wait gets past its deadline, to look at its turn once more and to pause it.
 _LAST_LOOK = 0.25
 #: Seconds for which a list of replies waits for one that a sibling process is still storing.
 _WAIT_FOR_SIBLINGS = 1.0
@@ -140,7 +140,7 @@ class TurnReader:
     # Waiting.
 
     def _result(self, deadline: float) -> tuple[int, Json]:
-        with self._carried_by_errors():
+        with self._attach_to_errors():
             news = self._wait(deadline)
             while self._until and news and not news.record.finished:
                 self._test_replies(deadline)
@@ -179,7 +179,7 @@ class TurnReader:
     def _stream(self, deadline: float, after: int) -> Iterator[Reply]:
         first_dm, had = progress.read_seq(after)
         shown = first_dm - 1 if had else first_dm  # The last DM that has been given in full.
-        with self._carried_by_errors():
+        with self._attach_to_errors():
             news = self._wait(deadline, past=UNSEEN)
             while True:
                 record = news.record if news else self._record
@@ -213,7 +213,7 @@ class TurnReader:
         return [reply for reply in fetched if progress.read_seq(reply.seq)[0] <= last]
 
     def _answer(self, deadline: float) -> tuple[int, Json]:
-        """An ask's wait. If that ends before the question has gone, the question does not go."""
+        """Wait for an ask's result. If the wait fails, a question that is unsent is paused."""
         try:
             return self._result(deadline)
         except BaseException:
@@ -226,8 +226,8 @@ class TurnReader:
                 self._access.client().pause(self._record.id, monotonic() + _LAST_LOOK)
 
     @contextlib.contextmanager
-    def _carried_by_errors(self) -> Iterator[None]:
-        """The question is stored, so whoever gets an error must be able to wait for it again."""
+    def _attach_to_errors(self) -> Iterator[None]:
+        """Set ``turn`` on any error, so that the caller can wait for the stored question again."""
         try:
             yield
         except CotalError as error:

@@ -147,7 +147,7 @@ class TurnChanges:
             self.place(following)
             turns.save(self.tx, following)
         else:
-            turns.rest_conversation(self.tx, context_id)
+            turns.finish_conversation(self.tx, context_id)
 
     def return_to_role(self, turn: TurnRecord) -> None:
         """Queue a question for any holder, since the one that it was meant for has left."""

@@ -163,7 +163,10 @@ def _failed_holder(turn: TurnRecord, peers: Peers, now: float) -> Json | None:
 
 
 def observe(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:
-    """Note in a turn what a verdict must see last: a missing peer, or an unreadable inbox."""
+    """Record since when a turn's peer has been missing, or its inbox unreadable.
+
+    Both can be brief, so ``judge`` acts on them only once they have lasted.
+    """
     now = changes.tx.now
     _pass_to_restarted_peer(changes, view, turn)
     before = turn.to_agent, turn.missing_since, turn.stranded_since
