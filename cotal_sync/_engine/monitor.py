@@ -56,7 +56,7 @@ class WorkMonitor:
             "channel": self._posts.window.backlog,
         }
         add_problems(health, self._stuck_inbox(), *map(_overheld, self._pools.all))
-        add_problems(health, self._inbox.other_store_problem())
+        add_problems(health, self._inbox.other_stores.problem())
         for what, window in (("inbox", self._inbox.window), ("role", self._tasks.window)):
             if window.jammed:
                 add_problems(

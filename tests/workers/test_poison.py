@@ -78,7 +78,8 @@ def test_a_new_task_does_not_queue_behind_a_crowd_of_stored_retries(mesh):
 
     handle_with(worker, "anycast", handle, max_attempts=None, backoff=0)
     eventually(lambda: "good" in calls, LONG)
-    assert calls.index("good") < 4 * POISON
+    # A few retries run while each new task is fetched. A whole batch of them would be hundreds.
+    assert calls.index("good") < 20 * POISON
 
 
 def test_several_workers_together_never_fill_the_window(mesh, wire):

@@ -17,6 +17,7 @@ from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessag
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
+from cotal_sync._engine.receiving.other_stores import RECORDED_WITHIN, OtherStores
 from cotal_sync._engine.receiving.reply_queue import Dm, ReplyMatch, ReplyQueue
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
 from cotal_sync._engine.receiving.unread import DmReturner, inherit_inboxes
@@ -52,24 +53,15 @@ _SPARE_FOR_ASKS = 16
 #: Seconds for which pulling goes on after the last ask, for a listener, and after ``want_replies``.
 _LATE_REPLY_WAIT = 60.0
 _REPLY_WAIT = 1.5
-#: Seconds for which ``health()`` reports a sibling that uses another store.
-_OTHER_STORE_FOR = 300.0
-_MAX_STORES_MET = 10
 #: Seconds for which siblings with other stores are offered a DM whose mark this store does not
 #: know, and a reply that is known to be theirs, if that is crowding the inbox.
 _UNKNOWN_MARK_WAIT = 120.0
 _FOREIGN_WAIT = 3600.0
-#: Seconds after an ask by which its process has recorded its fingerprint in its store.
-_RECORDED_WITHIN = 2.5
 _LINGER = 0.05
 _STORE_POLL = 1.0
 _LONGEST_CHECK = 30.0
 _DRAIN_TIMEOUT = 2.0
 _DRAIN_STEP = 0.05
-_OTHER_STORE = (
-    "another process has this identity and a different store, so DMs and replies can be stranded "
-    "in one of them; give them all the same store="
-)
 
 
 class Inbox(DurableDispatcher):
@@ -113,13 +105,9 @@ class Inbox(DurableDispatcher):
         #: was for want of a reader.
         self._delayed: dict[int, tuple[float, bool]] = {}
         self._counted_late = RecentIds()
-        self.returner = DmReturner(ctx, consumer)
+        self.other_stores = OtherStores(self.queue)
+        self.returner = DmReturner(ctx, consumer, self.other_stores)
         self._inheriting: asyncio.Task[None] | None = None
-        #: The scopes of the stores that siblings have named, each with when that last happened.
-        self._stores_met: dict[str, float] = {}
-        #: The store fingerprints in siblings' asks that are being looked up, each since when.
-        self._fingerprints_met: dict[str, float] = {}
-        self._met_stranger_at = -math.inf
         self._crowded_at = self._asked_at = self._replies_wanted_at = -math.inf
         self._conn: Connection | None = None
         self._check_every = _LONGEST_CHECK
@@ -297,9 +285,9 @@ class Inbox(DurableDispatcher):
         with contextlib.suppress(BadMessageError):
             envelope = open_envelope("dm", self._own_subject, headers, body)
             if probe := extensions.find_part(envelope, extensions.PROBE):
-                self._note_store(probe.get("store"))
+                self.other_stores.note_scope(probe.get("store"))
             elif returned := extensions.returned_dm(envelope):
-                self._note_store(returned.store)
+                self.other_stores.note_scope(returned.store)
                 sender = returned.envelope["from"]["id"]
                 return self._ctx.space.delivery_subject("dm", sender, self._own_id), returned.body
         return self._own_subject, body
@@ -401,7 +389,7 @@ class Inbox(DurableDispatcher):
             facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
             facts.sibling_shares_store = match.asker[:4] == self._ctx.settings.store_fingerprint
             if self._is_shared and not facts.sibling_shares_store:
-                self._note_fingerprint(match.asker[:4])
+                self.other_stores.note_fingerprint(match.asker[:4])
         return facts
 
     def _on_matched(
@@ -414,7 +402,7 @@ class Inbox(DurableDispatcher):
         # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
         may_be_wanted = self._ctx.authed and bool(lease.reply)
         if reply_match is ReplyMatch.FOREIGN and self._is_shared:
-            self._note_store(scope)
+            self.other_stores.note_scope(scope)
         if reply_match is ReplyMatch.RECORDED or (
             reply_match is ReplyMatch.FOREIGN and not self._ctx.authed
         ):
@@ -581,7 +569,7 @@ class Inbox(DurableDispatcher):
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
             return None if self._is_shared else QueueRequest(name, room_for_retries=256, early=True)
         asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
-        fingerprints = [self._ctx.settings.store_fingerprint, *self._fingerprints_met]
+        fingerprints = [self._ctx.settings.store_fingerprint, *self.other_stores.fingerprints]
         request = QueueRequest(
             name, asker=asker, fingerprints=fingerprints if self._is_shared else ()
         )
@@ -592,9 +580,9 @@ class Inbox(DurableDispatcher):
             # One transaction for each receive() would be slow, so some DMs are claimed ahead.
             ahead = max(self._room(), _STORED_AHEAD) if self._receives.waiting else 0
             room, retries = ahead - len(self.parked), ahead - len(self.queue.retries)
-        elif asker or self._fingerprints_met:
+        elif asker or self.other_stores.fingerprints:
             return request
-        elif not has_found_store and monotonic() - self._asked_at < _RECORDED_WITHIN:
+        elif not has_found_store and monotonic() - self._asked_at < RECORDED_WITHIN:
             return request  # A process that only asks looks once, for DMs that others have left.
         else:
             return None
@@ -608,41 +596,12 @@ class Inbox(DurableDispatcher):
             self.returner.start()
         if self._has_slow_ask() and queue.available and self._is_crowded():
             self._recall_unread()  # The store may be working again.
-        for fingerprint, since in list(self._fingerprints_met.items()):
-            if monotonic() - since > _RECORDED_WITHIN:
-                del self._fingerprints_met[fingerprint]
-                if queue.available and queue.state and fingerprint in queue.state.strangers:
-                    self._met_stranger_at = monotonic()
-        if self.other_store_problem():
-            self._ctx.warn_once("other-store", _OTHER_STORE)
+        self.other_stores.check_fingerprints()
+        if problem := self.other_stores.problem():
+            self._ctx.warn_once("other-store", problem)
         self.consumer.refresh()
 
     # Health.
-
-    def _note_store(self, scope: object) -> None:
-        """A sibling has named its store by that store's scope, which may be ours or another's."""
-        if type(scope) is str and len(self._stores_met) < _MAX_STORES_MET:
-            if scope not in self._stores_met:
-                self.queue.exchange_soon()  # Our own store may have been created since we looked.
-            self._stores_met[scope] = monotonic()
-
-    def _note_fingerprint(self, fingerprint: str) -> None:
-        """A sibling's path to its store differs from ours, but may lead to the same file.
-
-        If so, that sibling soon records its fingerprint there, and ``_on_exchanged`` finds it.
-        """
-        if len(self._fingerprints_met) < _MAX_STORES_MET:
-            self._fingerprints_met.setdefault(fingerprint, monotonic())
-            self.queue.refresh()
-
-    def other_store_problem(self) -> str | None:
-        since = monotonic() - _OTHER_STORE_FOR
-        self._stores_met = {scope: at for scope, at in self._stores_met.items() if at > since}
-        state = self.queue.state
-        has_met = max(self.returner.met_other_store_at, self._met_stranger_at) > since
-        return (
-            _OTHER_STORE if has_met or (state and self._stores_met.keys() - {state.scope}) else None
-        )
 
     def _blocked_reason(self) -> str:
         """What is known to keep answers from arriving, if anything."""

@@ -17,6 +17,7 @@ from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.receiving import dm_durable
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.other_stores import OtherStores
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED, StoreQueue
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
@@ -63,14 +64,13 @@ class DmReturner:
     to have a reader.
     """
 
-    def __init__(self, ctx: Context, consumer: PullConsumer) -> None:
+    def __init__(self, ctx: Context, consumer: PullConsumer, other_stores: OtherStores) -> None:
         self._ctx = ctx
         self._consumer = consumer
+        self._other_stores = other_stores
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
         self._changed = Condition()
-        #: When a reader was last found to have another store.
-        self.met_other_store_at = -math.inf
 
     def start(self) -> None:
         """The store has DMs that nothing in this process reads."""
@@ -100,7 +100,7 @@ class DmReturner:
                     return
                 if info["ack_floor"]["stream_seq"] >= probe_seq:
                     if not state.has_reader:
-                        self.met_other_store_at = monotonic()
+                        self._other_stores.note_found()
                     room = MAX_CLAIMED - info["num_pending"] - info["num_ack_pending"]
                     if room > 0:
                         await self._send_back(room)
