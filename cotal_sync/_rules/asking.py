@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import re
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Final, Generic, NamedTuple, Protocol, TypeVar
 
 from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._wire.jsontext import Json
@@ -67,6 +67,10 @@ class Match(enum.Enum):
     ORDINARY = enum.auto()
     #: An answer whose ask has ended.
     LATE = enum.auto()
+
+
+#: This is read for every DM, and before Python 3.12 looking up an enum's member is slow.
+ORDINARY: Final = Match.ORDINARY
 
 
 class Sibling(NamedTuple):

@@ -10,7 +10,7 @@ import enum
 
 from msgspec import Struct
 
-from cotal_sync._rules.asking import Match, Sibling
+from cotal_sync._rules.asking import ORDINARY, Match, Sibling
 from cotal_sync._wire import extensions
 from cotal_sync._wire.jsontext import Json
 
@@ -92,7 +92,7 @@ def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decisio
     if facts.may_be_reply:
         return Action.RECORD
 
-    if facts.match is not Match.ORDINARY:  # It answers an ask.
+    if facts.match is not ORDINARY:  # It answers an ask.
         if extensions.find_part(dm, extensions.PROGRESS):
             return Action.DROP
         if facts.match is None:

@@ -27,7 +27,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import is_transient
 from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
-from cotal_sync._rules.asking import Match, Sibling
+from cotal_sync._rules.asking import ORDINARY, Match, Sibling
 from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, classify
 from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._rules.store_queue import INBOX, QueueRequest
@@ -110,6 +110,8 @@ class Inbox(DurableDispatcher):
         self._inheriting: asyncio.Task[None] | None = None
         self._crowded_at = self._asked_at = self._replies_wanted_at = -math.inf
         self._conn: Connection | None = None
+        #: How many DMs may be unacknowledged.
+        self._limit = _WINDOW
         self._check_every = _LONGEST_CHECK
         self._checkup = Timer(ctx.scope, self._check)
         self._idle_check = Timer(ctx.scope, consumer.refresh)
@@ -121,10 +123,6 @@ class Inbox(DurableDispatcher):
     @property
     def _is_shared(self) -> bool:
         return not self._ctx.identity.private
-
-    @property
-    def _limit(self) -> int:
-        return min(_WINDOW, self.window.limit)
 
     # Binding and pulling.
 
@@ -145,6 +143,10 @@ class Inbox(DurableDispatcher):
             self._reclaim_lost(conn, info)
         self._conn = conn
         return info
+
+    def _on_info(self, info: Json) -> None:
+        super()._on_info(info)
+        self._limit = min(_WINDOW, self.window.limit)
 
     def _reclaim_lost(self, conn: Connection, info: Json) -> None:
         """Nak the DMs that went down with the last connection, so that they skip the ack wait.
@@ -297,7 +299,7 @@ class Inbox(DurableDispatcher):
         is_notice = may_be_notice and self._ctx.authed and notice_in(envelope) is not None
         sender = envelope["from"]["id"]
         is_tied = "contextId" in envelope or "replyTo" in envelope
-        match = self._questions.match(envelope) if is_tied else Match.ORDINARY
+        match = self._questions.match(envelope) if is_tied else ORDINARY
         if not is_tied and (self._questions.open or self._awaits_replies()):
             self._agents.note_untied(sender)
         if inbound.may_be_marked and marks.find(envelope):
@@ -305,11 +307,11 @@ class Inbox(DurableDispatcher):
             # peer answers an open ask, a mark in its answer is only a quotation.
             may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)
         else:
-            may_be_reply = match is Match.ORDINARY and self.reply_queue.may_be_reply(envelope)
+            may_be_reply = match is ORDINARY and self.reply_queue.may_be_reply(envelope)
         self._classify(inbound, match, is_notice, may_be_reply)
 
     def _offer(self, inbound: InboundMessage) -> None:
-        self._classify(inbound, Match.ORDINARY)
+        self._classify(inbound, ORDINARY)
 
     def _classify(  # noqa: C901 (one branch for each action)
         self,
@@ -320,7 +322,7 @@ class Inbox(DurableDispatcher):
     ) -> None:
         facts = self._facts(inbound, match, is_notice, may_be_reply)
         action = classify(inbound.envelope, facts)
-        if match is not Match.ORDINARY and action in _FOR_APPLICATION:
+        if match is not ORDINARY and action in _FOR_APPLICATION:
             self._count_late(inbound)
         if action is Action.DELIVER:
             if not self._give(inbound):  # The receive() gave up just now.
@@ -374,7 +376,7 @@ class Inbox(DurableDispatcher):
             may_be_reply,
             inbound.envelope["from"]["id"] == self._own_id,
         )
-        if facts.match is None or (facts.has_reader and not is_behind and match is Match.ORDINARY):
+        if facts.match is None or (facts.has_reader and not is_behind and match is ORDINARY):
             return facts
         lease = lease_of(inbound)
         facts.can_store = self._can_store(inbound)
@@ -422,7 +424,7 @@ class Inbox(DurableDispatcher):
         elif scope and "replyTo" in inbound.envelope:
             self._classify(inbound, Match.LATE)
         else:
-            self._classify(inbound, Match.ORDINARY if isinstance(match, Ask) else match)
+            self._classify(inbound, ORDINARY if isinstance(match, Ask) else match)
         self.consumer.refresh()
 
     def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
