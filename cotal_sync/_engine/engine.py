@@ -42,6 +42,7 @@ from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
+from cotal_sync._engine.receiving.unread import inherit_inboxes
 from cotal_sync._engine.sending.outbox import Outbox, Outgoing, too_large
 from cotal_sync._engine.sending.unresolved import UnresolvedSends
 from cotal_sync._engine.services.client import ServiceClient
@@ -55,6 +56,7 @@ from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.roster import is_live
 from cotal_sync._wire.daemon import AnycastStatus
 from cotal_sync._wire.envelopes import Route
+from cotal_sync._wire.identity import shared_address
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 from cotal_sync.types import Health
@@ -91,7 +93,8 @@ class Engine(BaseEngine):
         self.unresolved = UnresolvedSends(ctx, self.resolver, self.outbox, self.agents)
         self.receives = PendingReceives(ctx, self._receives_changed)
         self.pools = HandlerRegistry(ctx)
-        self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents, self.cache)
+        self.inbox = Inbox(ctx, self.receives, self.daemon, self.agents)
+        self._inheriting: asyncio.Task[None] | None = None
         self.replies = ReplyReader(ctx, self.inbox)
         self.tasks = TaskDispatcher(ctx, self.receives, self.daemon)
         self.posts = ChannelDispatcher(ctx, self.receives)
@@ -207,7 +210,19 @@ class Engine(BaseEngine):
         self.inbox.unpark()
         self.tasks.unpark()
         if self.inbox.pool:
-            self.inbox.become_service()
+            self._become_service()
+
+    def _become_service(self) -> None:
+        """On an open mesh, a peer with a DM handler takes over the DMs of its name's earlier runs.
+
+        It also leaves its own DMs to the next run.
+        """
+        ctx = self.ctx
+        if ctx.authed or self._inheriting or not ctx.features.register_presence:
+            return
+        if ctx.identity.actor == ctx.identity.connection_id:  # The address is random.
+            self.inbox.keep_for_next_run()
+        self._inheriting = ctx.scope.spawn(inherit_inboxes(ctx, self.cache, self.inbox.queue))
 
     def _receives_changed(self) -> None:
         if not self.receives.polling:
@@ -253,7 +268,7 @@ class Engine(BaseEngine):
 
     @property
     def shared_address(self) -> str:
-        return self.inbox.shared_address
+        return shared_address(self.ctx.identity, self.settings.name)
 
     def turn_sender(self) -> Json:
         """The ``from`` of a new turn.

@@ -213,6 +213,7 @@ class PullConsumer:
         self.on_failure: Callable[[CotalError], None] = lambda _: None
         #: Given each description of the consumer that is read from the broker.
         self.on_info: Callable[[Json], None] = lambda _: None
+        self.on_recreated: Callable[[], object] = lambda: None
         self._conn: Connection | None = None
         self._puller: Puller | None = None
         self._created: str | None = None
@@ -253,6 +254,7 @@ class PullConsumer:
         if self._created not in (None, info["created"]):
             self.leases.void()
             self.cancel()
+            self.on_recreated()
         self._created = info["created"]
         self._found = True
         self.failure = None

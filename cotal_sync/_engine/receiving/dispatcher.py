@@ -208,8 +208,9 @@ class DurableDispatcher(RetryingDispatcher):
         self._handled = RecentIds()
         self._retries = Retries()
         self.window = AckWindow(ctx, consumer)
-        self._created: str | None = None
         consumer.on_info = self._on_info
+        # A stop acknowledges waiting retries, and an ack for an old consumer could settle another.
+        consumer.on_recreated = self._retries.take_all
         self.queue.on_exchanged = consumer.refresh
 
     @property
@@ -278,9 +279,6 @@ class DurableDispatcher(RetryingDispatcher):
 
     def _on_info(self, info: Json) -> None:
         self.window.note(info)
-        if info["created"] != self._created:
-            self._created = info["created"]
-            self._retries.take_all()  # An ack for the old consumer could settle another message.
 
     def _forget_if_overheld(self, inbound: InboundMessage) -> bool:
         """Past ``max_hold`` the old attempt may never end, so a new copy starts a new attempt."""

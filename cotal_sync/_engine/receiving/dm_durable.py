@@ -16,6 +16,7 @@ from cotal_sync.errors import CotalError, DmBindRefusedError, DmDurableMissingEr
 _MAX_RECLAIMED = 4096
 # A private inbox can go soon, since its own endpoint creates it again after a long outage.
 _PRIVATE_THRESHOLD = 10.0
+_LONGEST_CHECK = 30.0
 _LASTING_THRESHOLD = 24 * 3600.0
 #: A consumer that nobody reads. It starts after every DM that an evicted inbox has had.
 _EVICTION_MARK = "cotal_sync_evicted"
@@ -39,6 +40,10 @@ class DmDurable:
         #: Whether it has been found in a cluster, where it can be behind its stream.
         self.may_lag = False
         self._last_delivery = 0
+        #: The connection on which its reader last found it.
+        self.found_on: Connection | None = None
+        #: Seconds between checks of it, which must come often enough to keep it from expiring.
+        self.check_every = _LONGEST_CHECK
         #: Whether this private inbox outlives a crash, for the next run with this name to inherit.
         self.stays_for_next_run = False
         self.stream_created = self._position.stream_created
@@ -60,6 +65,8 @@ class DmDurable:
             self.start = info["config"].get("opt_start_seq", 1)
             self.ack_floor = AckFloor(self.start)
             self._position.ack_floor = self.ack_floor
+        if threshold := info["config"].get("inactive_threshold"):
+            self.check_every = min(_LONGEST_CHECK, threshold / 3e9)
         # A leaf node's greeting does not say that its hub is a cluster.
         self.may_lag = self.may_lag or jetstream.is_clustered(conn) or "cluster" in info
         floor = info["ack_floor"]["stream_seq"]

@@ -12,7 +12,6 @@ from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES
 from cotal_sync._engine.presence.agents import AgentTracker
-from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
@@ -20,7 +19,7 @@ from cotal_sync._engine.receiving.dm_durable import DmDurable
 from cotal_sync._engine.receiving.other_stores import RECORDED_WITHIN, OtherStores
 from cotal_sync._engine.receiving.reply_queue import Dm, ReplyMatch, ReplyQueue
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
-from cotal_sync._engine.receiving.unread import DmReturner, inherit_inboxes
+from cotal_sync._engine.receiving.unread import DmReturner
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._nats.connection import Connection
@@ -29,7 +28,6 @@ from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import ORDINARY, Match, Sibling
 from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, classify
-from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._rules.store_queue import INBOX, QueueRequest
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
@@ -59,7 +57,6 @@ _UNKNOWN_MARK_WAIT = 120.0
 _FOREIGN_WAIT = 3600.0
 _LINGER = 0.05
 _STORE_POLL = 1.0
-_LONGEST_CHECK = 30.0
 _DRAIN_TIMEOUT = 2.0
 _DRAIN_STEP = 0.05
 
@@ -83,7 +80,6 @@ class Inbox(DurableDispatcher):
         receives: PendingReceives,
         daemon: DaemonClient,
         agents: AgentTracker,
-        roster: RosterCache,
     ) -> None:
         self.durable = DmDurable(ctx)
         consumer = PullConsumer(ctx, self.durable.stream, self.durable.name, self, _LINGER)
@@ -91,28 +87,23 @@ class Inbox(DurableDispatcher):
         super().__init__(ctx, receives, consumer, queue, _STORE_POLL)
         self._daemon = daemon
         self._agents = agents
-        self._roster = roster
         self._handled = ctx.inbox_position.handled
         self.asks = Asks(ctx, agents, self._on_asks_changed, self._blocked_reason)
         self._questions = self.asks.questions
-        self.shared_address = shared_address(ctx.identity, ctx.settings.name)
         self._own_id = own_id = ctx.identity.id
         self._own_subject = ctx.space.delivery_subject("dm", own_id, own_id)
-        self.reply_queue = ReplyQueue(agents, asking.principal_tag(self.shared_address))
+        address = shared_address(ctx.identity, ctx.settings.name)
+        self.reply_queue = ReplyQueue(agents, asking.principal_tag(address))
         #: DMs that wait here for a reader, oldest first.
         self.parked: dict[InboundMessage, None] = {}
         #: For each sequence that was handed back with a delay: when it is due, and whether that
         #: was for want of a reader.
         self._delayed: dict[int, tuple[float, bool]] = {}
-        self._counted_late = RecentIds()
         self.other_stores = OtherStores(self.queue)
         self.returner = DmReturner(ctx, consumer, self.other_stores)
-        self._inheriting: asyncio.Task[None] | None = None
-        self._crowded_at = self._asked_at = self._replies_wanted_at = -math.inf
-        self._conn: Connection | None = None
+        self._crowded_at = self._replies_wanted_at = -math.inf
         #: How many DMs may be unacknowledged.
         self._limit = _WINDOW
-        self._check_every = _LONGEST_CHECK
         self._checkup = Timer(ctx.scope, self._check)
         self._idle_check = Timer(ctx.scope, consumer.refresh)
         consumer.on_failure = self._fail_waiters
@@ -136,12 +127,11 @@ class Inbox(DurableDispatcher):
 
     async def find(self, conn: Connection) -> Json:
         info = await self.durable.find(conn)
-        if threshold := info["config"].get("inactive_threshold"):
-            self._check_every = min(_LONGEST_CHECK, threshold / 3e9)
-        self._checkup.after(self._check_every)
-        if self._conn not in (None, conn) and info["num_ack_pending"]:
+        self._checkup.after(self.durable.check_every)
+        has_reconnected = self.durable.found_on not in (None, conn)
+        if has_reconnected and info["num_ack_pending"]:
             self._reclaim_lost(conn, info)
-        self._conn = conn
+        self.durable.found_on = conn
         return info
 
     def _on_info(self, info: Json) -> None:
@@ -195,16 +185,17 @@ class Inbox(DurableDispatcher):
         self._idle_check.at(self._replies_wanted_at + _REPLY_WAIT)
 
     def _on_asks_changed(self) -> None:
-        self._asked_at = monotonic()
         if self._questions.open:
-            self._checkup.at(self._asked_at + SLOW_ASK)
+            self._checkup.after(SLOW_ASK)
         self.consumer.refresh()
 
     def _awaits_replies(self) -> bool:
         now = monotonic()
         if now - self._replies_wanted_at < _REPLY_WAIT:
             return True
-        return now - self._asked_at < _LATE_REPLY_WAIT and self._ctx.host.listens("late-reply")
+        return now - self.asks.changed_at < _LATE_REPLY_WAIT and self._ctx.host.listens(
+            "late-reply"
+        )
 
     def _has_slow_ask(self) -> bool:
         ask = self.asks.oldest
@@ -216,7 +207,7 @@ class Inbox(DurableDispatcher):
 
     def _check(self) -> None:
         """Keep an open mesh's inbox from expiring, and learn how crowded the inbox is."""
-        self._checkup.after(min(self._check_every, 2 if self._questions.open else _LONGEST_CHECK))
+        self._checkup.after(min(self.durable.check_every, 2 if self._questions.open else math.inf))
         self.queue.refresh()
         conn = self._ctx.connections.conn
         if conn and self.durable.exists and not (self._stopping or self.consumer.failure):
@@ -249,20 +240,10 @@ class Inbox(DurableDispatcher):
             self._warn_of_unacknowledged()
         self.consumer.refresh()
 
-    def become_service(self) -> None:
-        """Note that there is a DM handler.
-
-        On an open mesh, such an endpoint takes over the DMs that earlier runs with its name have
-        left, and leaves its own to the next run.
-        """
-        ctx = self._ctx
-        if ctx.authed or self._inheriting or not ctx.features.register_presence:
-            return
-        if ctx.identity.actor == ctx.identity.connection_id:  # The address is random.
-            self.durable.stays_for_next_run = True
-            self._checkup.after(0)
-        inheriting = inherit_inboxes(ctx, self._roster, self.queue)
-        self._inheriting = ctx.scope.spawn(inheriting)
+    def keep_for_next_run(self) -> None:
+        """Have a private inbox outlive this process, for the next run with its name."""
+        self.durable.stays_for_next_run = True
+        self._checkup.after(0)
 
     def release_handler(self) -> None:
         """Give the handler nothing more. Calls that are running go on."""
@@ -323,7 +304,7 @@ class Inbox(DurableDispatcher):
         facts = self._facts(inbound, match, is_notice, may_be_reply)
         action = classify(inbound.envelope, facts)
         if match is not ORDINARY and action in _FOR_APPLICATION:
-            self._count_late(inbound)
+            self.asks.count_late_reply(inbound.key)
         if action is Action.DELIVER:
             if not self._give(inbound):  # The receive() gave up just now.
                 self._offer(inbound)
@@ -447,11 +428,6 @@ class Inbox(DurableDispatcher):
     def settled_attempt(self, inbound: InboundMessage) -> DeliveryAttempt:
         """An attempt that needs no verdict. Any thread may call this."""
         return DeliveryAttempt(inbound, self, None, settled=True)
-
-    def _count_late(self, inbound: InboundMessage) -> None:
-        if inbound.key not in self._counted_late:
-            self._counted_late.add(inbound.key)
-            self._ctx.counts["late_replies"] += 1
 
     async def _check_notice(self, inbound: InboundMessage) -> None:
         try:
@@ -584,7 +560,7 @@ class Inbox(DurableDispatcher):
             room, retries = ahead - len(self.parked), ahead - len(self.queue.retries)
         elif asker or self.other_stores.fingerprints:
             return request
-        elif not has_found_store and monotonic() - self._asked_at < RECORDED_WITHIN:
+        elif not has_found_store and monotonic() - self.asks.changed_at < RECORDED_WITHIN:
             return request  # A process that only asks looks once, for DMs that others have left.
         else:
             return None

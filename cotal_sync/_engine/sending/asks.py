@@ -9,8 +9,9 @@ the inbox ends the ask when a DM with the question's ``contextId`` arrives.
 from __future__ import annotations
 
 import copy
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from time import monotonic
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from cotal_sync._engine.sending.outbox import SWEEP_STEP, Outgoing
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.agents import Explanation
 from cotal_sync._rules.asking import Questions
+from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
 from cotal_sync._wire.names import quoted
@@ -125,6 +127,10 @@ class Asks:
             asker = ctx.settings.store_fingerprint + os.urandom(4).hex()
         self.questions: Questions[Ask] = Questions(identity.id, asker)
         self.deadlines = Timer(ctx.scope, self._expire)
+        #: When an ask last began or ended.
+        self.changed_at = -math.inf
+        self._counts = ctx.counts
+        self._late_replies = RecentIds()
 
     @property
     def oldest(self) -> Ask | None:
@@ -134,11 +140,19 @@ class Asks:
         ask = Ask(self, message, context_id, after_seq)
         message.outcome = ask
         self.questions.add(ask)
+        self.changed_at = monotonic()
         self._on_change()
 
     def end(self, ask: Ask) -> None:
         self.questions.end(ask)
+        self.changed_at = monotonic()
         self._on_change()
+
+    def count_late_reply(self, key: Hashable) -> None:
+        """Count an answer whose ask has ended, once however often it is delivered."""
+        if key not in self._late_replies:
+            self._late_replies.add(key)
+            self._counts["late_replies"] += 1
 
     def abandon(self, caller: Outcome) -> None:
         for ask in [ask for ask in self.questions.open.values() if ask.caller is caller]:
