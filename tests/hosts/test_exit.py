@@ -72,7 +72,7 @@ def test_exit_with_a_frozen_broker_ends_at_the_timeout_and_says_what_each_endpoi
     mesh.freeze()
     program.go_on()
     program.line()
-    assert program.wait(3 + PROMPT) == 0
+    assert program.wait(PROMPT) == 0
     eventually(lambda: len(program.complaints) == 4)
     assert sorted(line.partition(" not confirmed")[0] for line in program.complaints) == [
         f"the endpoint 'peer{number}' exited with 20 accepted send(s)" for number in range(4)
