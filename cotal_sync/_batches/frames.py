@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from types import NoneType
 from typing import Any
 
@@ -50,6 +50,14 @@ def library_of(table: object) -> str | None:
     """The library that a frame or a column belongs to, or None for any other value."""
     roots = (cls.__module__.partition(".")[0] for cls in type(table).__mro__)
     return next((root for root in roots if root in LIBRARIES), None)
+
+
+def snapshot(table: Any) -> Any:
+    """A frame or a column that later changes to the original do not affect."""
+    if library_of(table) != "pandas":
+        return table[:]
+    copies_on_write = int(load("pandas").__version__.partition(".")[0]) >= 3
+    return table.copy(deep=not copies_on_write)
 
 
 def _is_kept(given: Any, kept: Any) -> bool:
@@ -141,6 +149,11 @@ def from_arrow(table: Any, library: str) -> Any:
     pandas, arrow = load("pandas"), load("pyarrow")
     metadata = table.schema.pandas_metadata
     described = {each["field_name"]: each for each in (metadata or {}).get("columns", ())}
+    if not described and _is_float_matrix(table):
+        # Features and embeddings: one block is far quicker to build than each of its columns.
+        block = table.to_batches()[0].to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        labels = _column_labels(table.schema.serialize().to_pybytes())
+        return pandas.DataFrame(block, columns=labels.copy(), copy=False)
     # pyarrow would infer a dtype for Python objects, fail on a nested Arrow dtype, and make floats
     # of the integers beside a missing one. So we convert those columns, and give it placeholders.
     own_columns = {}
@@ -164,6 +177,25 @@ def from_arrow(table: Any, library: str) -> Any:
     for number, values in own_columns.items():
         frame.isetitem(number, values)
     return frame
+
+
+def _is_float_matrix(table: Any) -> bool:
+    """Whether a table is a single batch of float64 columns, or of float32 ones."""
+    arrow, (first, *others) = load("pyarrow"), table.schema.types
+    return (
+        first in (arrow.float32(), arrow.float64())
+        and all(map(first.equals, others))
+        and len(table.to_batches()) == 1
+        and hasattr(arrow.RecordBatch, "to_tensor")
+        and not (table.schema.pandas_metadata or {}).get("attributes")
+    )
+
+
+@lru_cache(maxsize=4)
+def _column_labels(schema: bytes) -> Any:
+    """The pandas labels of a serialized schema's columns, which need not be text."""
+    arrow = load("pyarrow")
+    return arrow.ipc.read_schema(arrow.py_buffer(schema)).empty_table().to_pandas().columns
 
 
 def result_to_arrow(result: Any, rows: Any) -> Any:

@@ -57,7 +57,7 @@ class Items:
             if self._prompt:
                 source = list(map(_with_whole_numbers, tables.rows_of(source)))
             else:
-                self._table = source.copy() if self.library == "pandas" else source[:]
+                self._table = frames.snapshot(source)
         elif isinstance(source, str | bytes | Mapping) or not isinstance(source, Iterable):
             raise TypeError(
                 f"items must be a list, another iterable or a frame, not {type_name(source)}; "

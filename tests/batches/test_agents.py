@@ -7,6 +7,8 @@ import re
 import threading
 import time
 from collections import Counter
+from decimal import Decimal
+from typing import Literal
 
 import numpy
 import pandas
@@ -43,6 +45,22 @@ def test_a_prompt_is_a_format_string_or_a_function(ask):
     assert ask(polars.DataFrame({"x": [2]}), prompt=lambda row: str(row["x"] + 1)) == ["3"]
     assert ask(["a", 1], prompt="Say {}, {item!r}") == ["Say a, 'a'", "Say 1, 1"]
     assert ask([Label("good")], prompt="Is it {label}?") == ["Is it good?"]
+
+
+def test_a_bare_answer_is_read_whole_and_needs_no_correction(mesh):
+    questions = []
+    mesh.agent("claude", lambda turn: questions.append(1) or turn.text.split()[0], role="labeller")
+    caller, digits = mesh.endpoint("notebook"), "0.1234567890123456789012"
+    cases = [
+        (Decimal, digits, Decimal(digits)),
+        (float, digits, float(digits)),
+        (Literal["good", "bad"], "good", "good"),
+        (str, "42", "42"),
+        (str, '"quoted"', "quoted"),
+    ]
+    for returns, text, expected in cases:
+        assert caller.map_role("labeller", [text], returns=returns)[0].value == expected
+    assert len(questions) == len(cases)
 
 
 def test_a_row_with_no_prompt_is_readable_text(ask):

@@ -171,6 +171,24 @@ def test_a_frame_larger_than_a_message_goes_in_few_calls_and_keeps_its_index(run
     assert len(calls) < 30
 
 
+@pytest.mark.parametrize("labels", [["a", "b"], [7, 8], [("a", "x"), ("a", "y")]])
+def test_a_frame_of_floats_arrives_as_it_was_at_the_call_and_can_be_changed(run, labels):
+    def score(rows):
+        seen.append(rows.copy())
+        rows.iloc[:, :] = 0
+        rows.columns.names = ["changed"] * rows.columns.nlevels
+        return [1] * len(rows)
+
+    seen = []
+    values = [[n, numpy.nan if n == 3 else numpy.inf] for n in range(9)]
+    frame = pandas.DataFrame(values, columns=pandas.Index(labels), dtype="float32")
+    expected, batch = frame.copy(), run(score, frame)
+    frame.iloc[0, 0] = 99
+    assert list(batch.to_frame(PATIENCE)["answer"]) == [1] * 9
+    arrived = pandas.concat(seen).sort_values(labels[0], ignore_index=True)
+    pandas.testing.assert_frame_equal(arrived, expected)
+
+
 @pytest.mark.parametrize("dtype", ["str", "category"])
 def test_repeated_text_goes_in_few_calls_however_large_it_is_when_spelt_out(run, dtype):
     calls = []

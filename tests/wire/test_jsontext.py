@@ -66,9 +66,9 @@ def test_whitespace_around_a_body_is_allowed():
     assert jsontext.load(b' \r\n{"a": 1}\n') == {"a": 1}
 
 
-@given(st.integers(95, 105), st.text('[]{}"\\', max_size=150))
-def test_nesting_is_measured_exactly_whatever_the_strings_hold(levels, text):
-    body = json.dumps([text, nested(levels - 1, text)]).encode()
+@given(st.integers(95, 105), st.text('[]{}"\\', max_size=150), st.sampled_from([0, 5000]))
+def test_nesting_is_measured_exactly_whatever_the_strings_hold(levels, text, padding):
+    body = json.dumps([text, "x" * padding, nested(levels - 1, text)]).encode()
     if levels <= 100:
         assert jsontext.load(body)[0] == text
     else:
