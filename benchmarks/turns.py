@@ -121,6 +121,7 @@ def _copy(database, store, turn, count):
             ("id", turn.id),
             {"context_id": "context_id || suffix", "mark": "mark || suffix"},
         ),
+        "cotal_questions": (("turn_id", turn.id), {}),
         "cotal_replies": (("turn_id", turn.id), {}),
     }
 

@@ -114,9 +114,12 @@ STEPS: tuple[str | Callable[[Cursor], None], ...] = (
         ends_at DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (scope, peer)
     )""",
+    # SQLite rewrites a whole row at each update, so a large question must not be in its turn's row.
+    "CREATE TABLE cotal_questions (turn_id TEXT PRIMARY KEY, content {bytes} NOT NULL)",
+    "INSERT INTO cotal_questions SELECT id, content FROM cotal_turns",
     _convert_turns,
-    # SQLite before 3.35 cannot drop the columns whose values have moved into the details.
-    "UPDATE cotal_turns SET role = NULL, peer = NULL, after_seq = NULL",
+    # SQLite before 3.35 cannot drop the columns whose values have moved.
+    "UPDATE cotal_turns SET role = NULL, peer = NULL, after_seq = NULL, content = ''",
     "CREATE INDEX cotal_conversations_expiry ON cotal_conversations (expires_at)",
     "CREATE INDEX cotal_turns_revision ON cotal_turns (scope, revision)",
     "CREATE INDEX cotal_turns_state ON cotal_turns (scope, state)",

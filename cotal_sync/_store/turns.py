@@ -29,6 +29,7 @@ _NEXT_REVISION = (
     "(SELECT max(revision) FROM (SELECT max(revision) + 1 AS revision FROM cotal_turns "
     "WHERE scope = ? UNION ALL SELECT CAST(? AS BIGINT)) AS candidates)"
 )
+_TABLES_BY_TURN = ("cotal_questions", "cotal_replies", "cotal_batch_tasks")
 _UNFINISHED = "state IN ('queued', 'sent')"
 _IDS_AT_ONCE = 500
 _EXPIRED_AT_ONCE = 16
@@ -160,8 +161,8 @@ def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
     query = "SELECT id FROM cotal_turns WHERE context_id = ?"
     turn_ids = [row[0] for row in tx.execute(query, [context_id])]
     queue.forget_turns(tx, turn_ids)
-    tx.execute(f"DELETE FROM cotal_replies WHERE turn_id IN ({query})", [context_id])
-    tx.execute(f"DELETE FROM cotal_batch_tasks WHERE turn_id IN ({query})", [context_id])
+    for table in _TABLES_BY_TURN:
+        tx.execute(f"DELETE FROM {table} WHERE turn_id IN ({query})", [context_id])
     tx.execute("DELETE FROM cotal_turns WHERE context_id = ?", [context_id])
     tx.execute("DELETE FROM cotal_conversations WHERE context_id = ?", [context_id])
     return turn_ids
@@ -193,14 +194,15 @@ def expire(tx: Transaction, ttl: float) -> None:
 
 
 def add(tx: Transaction, turn: TurnRecord, content: str) -> None:
-    """Insert a turn. ``content`` is as ``content_of`` returns it."""
+    """Insert a turn and its question. The turn's own ``content`` column is left from format 1."""
     turn.created_at = turn.changed_at = tx.now
-    values = [tx.scope, turn.id, turn.context_id, jsontext.to_bytes(content), *_values(turn)]
+    values = [tx.scope, turn.id, turn.context_id, b"", *_values(turn)]
     tx.execute(
         f"INSERT INTO cotal_turns (scope, id, context_id, content, {', '.join(_COPIED)}, "
         f"to_agent, details, revision) VALUES ({_placeholders(values)}, {_NEXT_REVISION})",
         [*values, tx.scope, int(tx.now * 1e6)],
     )
+    tx.execute("INSERT INTO cotal_questions VALUES (?, ?)", [turn.id, jsontext.to_bytes(content)])
 
 
 def save(tx: Transaction, turn: TurnRecord) -> None:
@@ -221,7 +223,8 @@ def _values(turn: TurnRecord) -> list[Any]:
 
 def delete(tx: Transaction, turn_id: str) -> None:
     """Delete a turn whose question never left."""
-    tx.execute("DELETE FROM cotal_batch_tasks WHERE turn_id = ?", [turn_id])
+    for table in _TABLES_BY_TURN:
+        tx.execute(f"DELETE FROM {table} WHERE turn_id = ?", [turn_id])
     tx.execute("DELETE FROM cotal_turns WHERE id = ?", [turn_id])
 
 
@@ -281,7 +284,7 @@ def is_conversation_busy(tx: Transaction, context_id: str) -> bool:
 
 def content_of(tx: Transaction, turn_id: str) -> str:
     """The members of the question's envelope that its sender chose, as JSON text."""
-    rows = tx.execute("SELECT content FROM cotal_turns WHERE id = ?", [turn_id])
+    rows = tx.execute("SELECT content FROM cotal_questions WHERE turn_id = ?", [turn_id])
     return bytes(rows[0][0]).decode()
 
 

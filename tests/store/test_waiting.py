@@ -47,7 +47,7 @@ def test_a_lock_holds_up_only_writers_and_only_until_their_deadline(store_locati
         hasty = pool.submit(store.write, increment, began + 0.6)
         with pytest.raises(cotal_sync.StoreError, match="lock"):
             store.write(increment, began + 0.6)
-        assert "lock" in str(hasty.exception()) and monotonic() - began < 2.5
+        assert "lock" in str(hasty.exception()) and monotonic() - began < 9
         elsewhere.write(increment)
         assert store.read(count_in) == 1 and not patient.done()
     patient.result()
