@@ -244,7 +244,8 @@ class Store:
         return self._shared.database
 
     def _note_failure(self, error: DatabaseError, write: bool) -> StoreError:
-        failure = f"cannot use {self.location}: {error}. Mend it, or give another as store="
+        mend = "If that lasts, mend it" if error.is_transient else "Mend it"
+        failure = f"cannot use {self.location}: {error}. {mend}, or give another as store="
         self._failure = failure
         if write and not error.is_transient:
             self._write_fault = _WriteFault(failure, monotonic())

@@ -89,7 +89,10 @@ def find_conversation(tx: Transaction, key: ConversationKey) -> str | None:
 
 def key_of(tx: Transaction, context_id: str) -> ConversationKey:
     query = "SELECT name, target FROM cotal_conversations WHERE context_id = ?"
-    [(name, target)] = tx.execute(query, [context_id])
+    return _key(*tx.execute(query, [context_id])[0])
+
+
+def _key(name: bytes | None, target: bytes) -> ConversationKey:
     return ConversationKey(None if name is None else _decode(name), _decode(target))
 
 
@@ -117,10 +120,7 @@ def conversations(
         "ORDER BY c.updated_at DESC LIMIT ?",
         [*parameters, limit or _NO_LIMIT],
     )
-    return [
-        (ConversationKey(None if name is None else _decode(name), _decode(target)), context_id)
-        for name, target, context_id in rows
-    ]
+    return [(_key(name, target), context_id) for name, target, context_id in rows]
 
 
 def begin_conversation(tx: Transaction, key: ConversationKey, context_id: str, ttl: float) -> None:
@@ -215,10 +215,19 @@ def save(tx: Transaction, turn: TurnRecord) -> None:
 
 
 def _values(turn: TurnRecord) -> list[Any]:
-    details = {
-        name: value for name, value in msgspec.structs.asdict(turn).items() if name not in _COLUMNS
-    }
-    return [*(getattr(turn, name) for name in _COPIED), int(turn.to_agent), jsontext.dump(details)]
+    members = msgspec.structs.asdict(turn)
+    columns = [members.pop(name) for name in _COLUMNS]
+    details = jsontext.dump(members)
+    # A peer chose some of the members. A row that cannot be read would fail every later pass, so
+    # fail this one step instead.
+    _record(*columns, details)
+    return [*(getattr(turn, name) for name in _COPIED), int(turn.to_agent), details]
+
+
+def _record(*row: Any) -> TurnRecord:
+    """The record in a row of ``_SELECT``. Unknown keys, as a later release may add, are ignored."""
+    members = jsontext.load_object(bytes(row[-1])) | dict(zip(_COLUMNS, row, strict=False))
+    return msgspec.convert(members, TurnRecord)
 
 
 def delete(tx: Transaction, turn_id: str) -> None:
@@ -229,20 +238,15 @@ def delete(tx: Transaction, turn_id: str) -> None:
 
 
 def _select(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[TurnRecord]:
-    records = []
-    for row in tx.execute(f"{_SELECT} {where}", parameters):
-        members = jsontext.load_object(bytes(row[-1])) | dict(zip(_COLUMNS, row, strict=False))
-        # msgspec ignores unknown keys, so a row from a later release can still be read.
-        records.append(msgspec.convert(members, TurnRecord))
-    return records
+    return [_record(*row) for row in tx.execute(f"{_SELECT} {where}", parameters)]
 
 
-def _first(records: list[TurnRecord]) -> TurnRecord | None:
-    return records[0] if records else None
+def _first(tx: Transaction, where: str, parameters: Sequence[Any]) -> TurnRecord | None:
+    return next(iter(_select(tx, f"{where} LIMIT 1", parameters)), None)
 
 
 def get(tx: Transaction, turn_id: str) -> TurnRecord | None:
-    return _first(get_many(tx, [turn_id]))
+    return _first(tx, "id = ? AND scope || '' = ?", [turn_id, tx.scope])
 
 
 def get_many(tx: Transaction, turn_ids: Iterable[str]) -> list[TurnRecord]:
@@ -268,7 +272,7 @@ def of_conversation(
 
 def first_in(tx: Transaction, context_id: str, phase: str) -> TurnRecord | None:
     where = "context_id = ? AND phase = ? AND scope || '' = ? ORDER BY context_id, phase, number"
-    return _first(_select(tx, f"{where} LIMIT 1", [context_id, phase, tx.scope]))
+    return _first(tx, where, [context_id, phase, tx.scope])
 
 
 def is_conversation_busy(tx: Transaction, context_id: str) -> bool:
@@ -444,8 +448,8 @@ def set_cursor(tx: Transaction, source: str, seq: int) -> None:
 
 
 def oldest_open_in(tx: Transaction, source: str) -> TurnRecord | None:
-    where = "scope = ? AND phase IN ('sending', 'open') AND source = ? ORDER BY number + 0 LIMIT 1"
-    return _first(_select(tx, where, [tx.scope, source]))
+    where = "scope = ? AND phase IN ('sending', 'open') AND source = ? ORDER BY number + 0"
+    return _first(tx, where, [tx.scope, source])
 
 
 def is_source_open(tx: Transaction, source: str) -> bool:

@@ -117,7 +117,8 @@ class TurnClient:
 
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
-            context = self._context_of(tx, key, context_id, context_secret or secret)
+            context = context_id if key.name is None else turns.find_conversation(tx, key)
+            context = context or self._new_context(tx, context_secret or secret)
             turn_id = _turn_id(tx, key, context, question.message_id or secret, question.content)
             if earlier := _earlier_turn(tx, turn_id, question):
                 return earlier
@@ -125,9 +126,10 @@ class TurnClient:
             turn = _new_record(turn_id, context, question, view)
             turn.peer = peer
             turn.to_agent = view.peers.is_agent(peer)
-            if peer:
-                turn.peer_name = rows[0]["card"]["name"] if rows[0] else None
-                turn.peer_name = turn.peer_name or (route.target if route.by_name else None)
+            if peer and rows[0]:
+                turn.peer_name = rows[0]["card"]["name"]
+            elif route.by_name:
+                turn.peer_name = route.target
             turn.after_seq = last_seq
             if question.needs_waiter:
                 turn.wanted_until = tx.now + min(WANTED_FOR, deadline - monotonic())
@@ -175,12 +177,8 @@ class TurnClient:
         view = await self._follower.look()
         return view, peer, None if view.inbox else await self._engine.replies.last_seq()
 
-    def _context_of(
-        self, tx: Transaction, key: ConversationKey, context_id: str | None, secret: str
-    ) -> str:
-        """The context id of a conversation that is about to have a new turn."""
-        found = context_id if key.name is None else turns.find_conversation(tx, key)
-        return found or asking.chat_context(self._engine.shared_address, tx.scope, secret)
+    def _new_context(self, tx: Transaction, secret: str) -> str:
+        return asking.chat_context(self._engine.shared_address, tx.scope, secret)
 
     def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
         """Send the caller's question from its own thread, so that a refusal is raised there."""
@@ -220,7 +218,7 @@ class TurnClient:
 
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
-            context_id = self._context_of(tx, key, None, secret)
+            context_id = self._new_context(tx, secret)
             turn_id = _turn_id(tx, key, context_id, secret, "")
             if earlier := turns.get(tx, turn_id):
                 return earlier

@@ -197,6 +197,19 @@ def test_a_question_that_cannot_be_sent_holds_up_no_other(mesh, caller, monkeypa
     assert (stuck.state, stuck.attempts) == ("queued", 0)
 
 
+def test_a_turn_is_never_saved_in_a_form_that_cannot_be_read(mesh, caller):
+    def spoil(tx):
+        record = turns.get(tx, turn.id)
+        record.last_ts = "soon"
+        turns.save(tx, record)
+
+    web = caller()
+    turn = web.conversation("local.silent").send("?")
+    with pytest.raises(ValueError, match="last_ts"):
+        web._sessions.running().store.write(spoil)
+    assert web.turn(turn.id).state == "sent"
+
+
 def test_a_message_id_gives_no_other_question_the_first_ones_answer(mesh, caller):
     mesh.agent("claude")
     chat = caller().conversation("claude", id="1")
