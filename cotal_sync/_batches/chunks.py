@@ -15,8 +15,8 @@ An error with no ``text`` asks the batch to send that item again alone, so that 
 retries apply. A ``count`` of 0 says that the chunk was redelivered after a worker died, and was not
 run.
 
-While a frame's holders are not known, each row is a plain task. Its chunk then travels too, as a
-member of the envelope, which any worker but ``on_frame``'s ignores.
+While it is not known that all holders take frames, each row goes as a plain task. That task also
+carries the row as a chunk, in a member of the envelope that only an ``on_frame`` worker reads.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ ANSWERS = "cotal-sync.answers"
 CARD_KEY = "cotal-sync.batch"
 
 
-class Offer(msgspec.Struct):
-    """What the card of a worker that takes chunks says."""
+class ChunkSupport(msgspec.Struct):
+    """The entry under ``CARD_KEY`` in the card of a worker that takes chunks."""
 
     takes: Literal["items", "frames"]
     threads: Annotated[int, msgspec.Meta(ge=1)]
@@ -94,7 +94,7 @@ def values_in(part: Chunk | Answers) -> Any:
 
 
 def read_answers(reply: Delivery, most: int) -> tuple[Answers, Any]:
-    """The checked reply to a chunk of ``most`` items, and its values."""
+    """The checked reply to a chunk that had ``most`` items, and the reply's values."""
     try:
         answers = msgspec.convert(find_part(reply._envelope, ANSWERS), Answers)
         values = values_in(answers)
@@ -116,8 +116,8 @@ def write_content(part: Json) -> str:
     return f'"parts":[{head[:-1]},"arrow":"{part["arrow"]}"}}]'
 
 
-class Fitted(NamedTuple):
-    """A part that holds the first ``items`` of those that were offered, in ``size`` bytes."""
+class EncodedPart(NamedTuple):
+    """A part with some number of ``items``, and the envelope's ``content`` of ``size`` bytes."""
 
     items: int
     part: Json
@@ -125,14 +125,14 @@ class Fitted(NamedTuple):
     size: int
 
 
-def fit(count: int, make: Callable[[int], Json], limit: int) -> Fitted:
+def fit(count: int, make: Callable[[int], Json], limit: int) -> EncodedPart:
     """Make a part for as many of ``count`` items as fit in ``limit`` bytes, and at least one."""
     while True:
         part = make(count)
         content = write_content(part)
         size = len(content) if content.isascii() else len(jsontext.to_bytes(content))
         if size <= limit or count <= 1:
-            return Fitted(count, part, content, size)
+            return EncodedPart(count, part, content, size)
         count = max(1, int(count * limit / size * 0.9))
 
 
@@ -150,14 +150,14 @@ class ItemHandler:
         self.func = check_function(function, "a handler")
 
     def __eq__(self, other: object) -> bool:
-        """It equals the user's function, which is what ``off()`` is given."""
+        """A handler equals the user's function, so that ``off(function)`` finds it."""
         return bool(self.func == getattr(other, "func", other))
 
     def __hash__(self) -> int:
         return hash(self.func)
 
     def card_meta(self, threads: int) -> dict[str, Any]:
-        """What the card of a worker with this handler says."""
+        """The card's ``meta`` entries for a worker with this handler."""
         return {CARD_KEY: {"takes": self.takes, "threads": threads}}
 
     def __call__(self, task: Delivery) -> None:
@@ -182,13 +182,15 @@ class ItemHandler:
         handler = task._attempt.handler
         may_be_retry = len(items) == 1 and handler and handler.retry_on
         if task.delivery_count > 1 and not may_be_retry:
-            # The last worker died. The batch finds out whether an item killed it, and which.
+            # A redelivery means that a worker died with this chunk. Running it again might kill
+            # this worker too, so hand it back, and let the batch find the item at fault.
             return make_part(ANSWERS, {"count": 0}, [])
         began = monotonic()
         results = []
         errors: list[ItemError] = []
         done = 0
-        # A stack of the ends of the spans that are left. A span that raises is tried by halves.
+        # The function is called on spans of items, whose ends are on this stack. A span that raises
+        # is split: if row 5 of 8 is bad, the spans are 0-8, 0-4, 4-8, 4-6, 4-5, 5-6, 6-8.
         ends = self._span_ends(len(items))
         while ends and not (done and (monotonic() > began + chunk.budget or task.stopping)):
             try:
@@ -214,6 +216,7 @@ class ItemHandler:
         return fit(done, make, chunk.limit).part
 
     def _span_ends(self, count: int) -> list[int]:
+        """The ends of the first spans, last first. Each item is a span of its own."""
         return list(range(count, 0, -1))
 
     def _call(self, task: Delivery, items: Any, library: str | None) -> Any:

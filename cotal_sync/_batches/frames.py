@@ -63,7 +63,7 @@ def snapshot(table: Any) -> Any:
 def _is_kept(given: Any, kept: Any) -> bool:
     """Whether a library's column has kept a value as it was given.
 
-    A library infers one type for a column, and bends each value to fit: a datetime beside a date
+    A library infers one type for a column, and converts each value to it: a datetime beside a date
     loses its time, and a dict gains its neighbours' keys. As in JSON, 1 may become 1.0, a tuple a
     list, and any missing value None.
     """
@@ -265,7 +265,7 @@ def _is_shuffled(*columns: Any) -> bool:
 
 
 def answers_in(table: Any) -> Any:
-    """The part of ``result_to_arrow``'s table that has one answer to a row: all, or one column."""
+    """The answers in ``result_to_arrow``'s table: its rows, or the cells of its only column."""
     return table.column(0) if _IS_COLUMN in (table.schema.metadata or {}) else table
 
 

@@ -44,7 +44,7 @@ class Items:
         self._prompt = None if prompt is None else check_function(prompt, "prompt")
         #: The library of a frame or a column.
         self.library = frames.library_of(source) if tables.is_table(source) else None
-        #: The frame or the column, unless a prompt stands for each of its rows.
+        #: The frame or the column. None for other items, and if prompts are sent for its rows.
         self._table: Any = None
         #: The index of a pandas frame or column.
         self.index = getattr(source, "index", None) if self.library == "pandas" else None
@@ -102,7 +102,7 @@ class Items:
         if self.total is not None:
             self.count = min(self.total, first + count)
             return range(first, self.count)
-        # An exception ends a generator, which must not pass for the end of the items.
+        # A generator that has raised looks exhausted. So it is put back only after a clean read.
         iterator, self._iterator = self._iterator, None
         if iterator is None:
             raise UsageError("the batch cannot go on, since its iterator failed or was interrupted")
@@ -120,12 +120,12 @@ class Items:
         return [questions[position] for position in positions]
 
     def forget(self, positions: Sequence[int]) -> None:
-        """Let go of the questions of items that have their answers."""
+        """Free the questions of items that have been answered."""
         for position in positions if self._questions else ():
             self._questions.pop(position, None)
 
     def keys(self, positions: Sequence[int], salt: bytes) -> list[bytes]:
-        """What identifies some items in any run: a digest of the salt and each one's question.
+        """The keys that identify some items in any run: digests of the salt and each question.
 
         So a stored answer is found even if its item has moved. Equal questions are numbered, and
         each gets an answer of its own.
@@ -133,7 +133,7 @@ class Items:
         unkeyed = range(len(self._keys), self.count)
         rows: Iterable[Any]
         if self.is_table and not self._keys:
-            # A row is known by its cells, which is far quicker than by its JSON.
+            # Hashing a row's cells is far quicker than making its JSON first.
             names, rows = self._cells()
             salt += _digest(self._encode(names))
         else:
@@ -156,7 +156,7 @@ class Items:
             return ascii(question).encode()
 
     def _to_plain(self, cell: Any) -> Any:
-        """What stands in a key for a value that msgpack does not know."""
+        """A plain value for msgpack to encode, in place of a cell whose type it does not know."""
         for base in (str, int, float):
             if isinstance(cell, base):  # Of a subclass, such as numpy's float64.
                 return base(cell)
@@ -223,11 +223,11 @@ def as_text(question: Any) -> str:
     """A question as text for a model to read. A row has a line for each field with a value."""
     if isinstance(question, dict):
         fields = [(name, value) for name, value in question.items() if value is not None]
-        return "\n".join(f"{name}: {_spell(value)}" for name, value in fields)
-    return "" if question is None else _spell(question)
+        return "\n".join(f"{name}: {_value_as_text(value)}" for name, value in fields)
+    return "" if question is None else _value_as_text(question)
 
 
-def _spell(value: Any) -> str:
+def _value_as_text(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.to_text(value)
 
 

@@ -34,7 +34,7 @@ _MOST_ITEMS = 500, 2000
 #: A frame's chunks take longer, since a model often has a fixed cost for each call.
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
-_BUDGET = 5
+_BUDGET_FACTOR = 5
 
 
 class Holders(NamedTuple):
@@ -42,9 +42,9 @@ class Holders(NamedTuple):
 
     live: int = 0
     agents: int = 0
-    #: The threads of all of them, if all take chunks. Otherwise 0.
+    #: The holders' handler threads in all, if every holder takes chunks. Otherwise 0.
     threads: int = 0
-    #: How many of them take frames.
+    #: How many holders have an ``on_frame`` handler.
     take_frames: int = 0
 
 
@@ -79,7 +79,7 @@ class TaskWriter:
         self.stale_at = monotonic() + _ROSTER_INTERVAL
 
     def stop_chunking(self) -> None:
-        """A holder has not understood a chunk, whatever its card said."""
+        """Send plain tasks from now on, since a holder has not understood a chunk."""
         self._chunks_refused = True
         self.stale_at = -math.inf
 
@@ -92,7 +92,7 @@ class TaskWriter:
         max_payload = session.call("max_payload", session.engine.max_payload, deadline)
         limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
         # Even a chunk that uses its whole budget must end well within the timeout.
-        longest = self._timeout / _BUDGET / 2
+        longest = self._timeout / _BUDGET_FACTOR / 2
         seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
         # Two chunks for each thread, so that the workers finish at about the same time.
         most = math.ceil((self._items.total or 0) / holders.threads / 2)
@@ -142,7 +142,7 @@ class TaskWriter:
             values = list(itertools.takewhile(lambda q: not isinstance(q, Exception), questions))
             if not values:
                 return 1, questions[0]
-        budget = size.seconds * _BUDGET
+        budget = size.seconds * _BUDGET_FACTOR
         count, _, content, length = chunks.fit(
             len(values), lambda n: self._chunk_part(values[:n], budget, size.limit), size.limit
         )
@@ -152,7 +152,7 @@ class TaskWriter:
 
 
 def _read_holders(sessions: SessionManager, role: str, timeout: float) -> Holders:
-    """The role's live holders, of which none are known while the roster cannot be read."""
+    """The role's live holders. While the roster cannot be read, the role counts as vacant."""
     try:
         roster = presence.roster(sessions, timeout)
     except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
@@ -163,11 +163,11 @@ def _read_holders(sessions: SessionManager, role: str, timeout: float) -> Holder
     if not (roster.view.fresh and metas):
         return Holders()
     holders = Holders(len(metas), sum(bool(meta.get("connector")) for meta in metas))
-    offers = []
+    support = []
     for meta in metas:
         with contextlib.suppress(msgspec.ValidationError):
-            offers.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.Offer))
+            support.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.ChunkSupport))
     return holders._replace(
-        threads=sum(offer.threads for offer in offers) if len(offers) == len(metas) else 0,
-        take_frames=sum(offer.takes == "frames" for offer in offers),
+        threads=sum(each.threads for each in support) if len(support) == len(metas) else 0,
+        take_frames=sum(each.takes == "frames" for each in support),
     )

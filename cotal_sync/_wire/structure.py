@@ -93,7 +93,7 @@ def _require(value: Any, cls: Any, *kinds: type) -> None:
 
 
 def _scalar(value: Any, cls: Any) -> Any:
-    """The hook of every class that one JSON scalar stands for, and of its subclasses."""
+    """The structure hook for each class that is sent as one JSON scalar, and its subclasses."""
     try:
         return _read_scalar(value, cls)
     except (ValueError, ArithmeticError):
@@ -134,7 +134,7 @@ def _read_member(value: Any, cls: Any) -> Any:
     member = None
     with contextlib.suppress(ValueError, TypeError):
         member = cls(value)
-    # That lookup misses a member whose value JSON changes, such as a tuple or a date.
+    # Looking up by value misses a member whose value JSON changes, such as a tuple or a date.
     return _find(value, cls, cls if member is None else [member])
 
 
@@ -325,7 +325,7 @@ def _best_reading(converter: Converter, value: Any, readings: list[Any]) -> Any:
         return (given - written).total(), (written - given).total()
 
     distances = list(map(distance, readings))
-    best = [each for each, far in zip(readings, distances, strict=True) if far == min(distances)]
+    best = [each for each, gap in zip(readings, distances, strict=True) if gap == min(distances)]
     classes = {type(each) for each in best if is_record(type(each)) or is_pydantic(type(each))}
     if len(classes) > 1:
         names = " and ".join(sorted(map(name_of, classes)))

@@ -67,7 +67,7 @@ def json_rows(
 
 
 def _sorted_set(items: Set[Any]) -> list[Any]:
-    """A set of text has another order in each process, and a batch knows an item by its JSON."""
+    """A set's items in an order that is the same in every process, as a batch's keys need."""
     try:
         return sorted(items)
     except TypeError:
@@ -108,7 +108,7 @@ def _numpy_scalar(value: Any) -> Any:
 
 
 def _make_built_in() -> cattrs.BaseConverter:
-    """A converter whose hooks each take one step, so that an error can name its path."""
+    """The built-in rules. Each hook converts one level, so that an error can name its path."""
     converter = cattrs.BaseConverter()
 
     def add(bases: Any, hook: Callable[[Any], Any]) -> None:
