@@ -33,7 +33,8 @@ from cotal_sync.errors import AmbiguousPeerError, CotalError, SendTimeoutError, 
 
 _SNAPSHOT_WAIT = 1.0
 _LOOK_AGAIN = 0.25
-#: Seconds within which a peer that has noticed an outage is back: it redials at least every 5.
+#: The most seconds of listening that a miss needs, however long the TTL. A peer that has noticed an
+#: outage is back within this time, since it redials at least every 5 s.
 _RETURN_TIME = 6.0
 #: After a wipe, peers get this many TTLs, since a silently dead link takes time to notice.
 _TTLS_AFTER_WIPE = 4
@@ -109,7 +110,7 @@ class NameResolver:
         if missing:
             why = (
                 f"{quoted(missing)} is not in the roster, and the roster is too stale or too "
-                "newly rebuilt to say that there is no such peer"
+                "newly rebuilt to say that there is no such peer; check the name, or wait longer"
             )
         elif rows and not is_live(rows[0]):
             why = (
