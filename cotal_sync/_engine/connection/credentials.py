@@ -127,9 +127,7 @@ class CredentialRefresher:
             self._ctx.credential = credential
             self._next = None
             self.failure = None
-            self._due = self._due_time()
-            self._not_before = self._rate_limited_until
-            self._rescheduled.notify_all()
+            self._schedule(self._due_time())
             self._ctx.host.emit("creds-adopted", dict(credential.claims))
 
     def refused(self, credential: Credential | None, error: CotalError) -> None:
@@ -138,6 +136,11 @@ class CredentialRefresher:
             self._failed(error)
         else:
             self._was_refused = True
+
+    def _schedule(self, due: float) -> None:
+        self._due = due
+        self._not_before = self._rate_limited_until
+        self._rescheduled.notify_all()
 
     def _due_time(self) -> float:
         credential = self._ctx.credential
