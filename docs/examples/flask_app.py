@@ -34,7 +34,7 @@ def open_ticket():
 @app.get("/health")
 def health():
     report = mesh.health()
-    return report, 200 if report["ok"] else 503
+    return report, 200 if report["ready"] else 503
 
 
 # This runs only in a process that has called start() or serve_forever(). Every process registers
