@@ -508,7 +508,9 @@ class Engine(BaseEngine):
             await best_effort(self.inbox.drain(), handled_by)
         self.lifecycle.close()
         self.inbox.stop()
-        deadline += await self._drain(handled_by, exiting=exiting)
+        extension = await self._drain(handled_by, exiting=exiting)
+        handled_by += extension
+        deadline += extension
         # After a change of creds, the store's DMs are for the session that has replaced this one.
         await self.inbox.return_unread(max(handled_by, monotonic()), keep=self.posts.is_replaced)
         await self.monitor.note_cut_off(deadline)

@@ -35,7 +35,7 @@ _pid = os.getpid()
 _reset_locks: dict[int, threading.RLock] = {}
 _hooked_pid: int | None = None
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
-_exit_hooks: set[ExitHook] = set()
+_exit_hooks: dict[ExitHook, None] = {}
 # Finalising the parent's objects could close or write to what the parent still uses.
 _inherited: list[object] = []
 
@@ -50,7 +50,7 @@ def keep_forever(inherited: object) -> None:
 
 def call_at_exit(hook: ExitHook) -> None:
     global _hooked_pid
-    _exit_hooks.add(hook)
+    _exit_hooks[hook] = None
     # A child of multiprocessing skips our atexit hook, but runs its own finalisers.
     util = sys.modules.get("multiprocessing.util")
     if util and _hooked_pid != _pid and util.process.parent_process():
@@ -59,7 +59,7 @@ def call_at_exit(hook: ExitHook) -> None:
 
 
 def forget(hook: ExitHook) -> None:
-    _exit_hooks.discard(hook)
+    _exit_hooks.pop(hook, None)
 
 
 def notice_fork() -> None:

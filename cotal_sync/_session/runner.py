@@ -51,6 +51,7 @@ class EngineRunner:
         self._stop_task: asyncio.Task[None] | None = None
         self._stop_deadline = 0.0
         self._exit_began = 0.0
+        self._sent_before_exit = 0
         self._portal = shared_portal.enter()
         self.post = self._portal.post
         workers.attach(self._portal, engine.ctx)
@@ -91,13 +92,15 @@ class EngineRunner:
         logs.flush(monotonic() + _LOG_TIMEOUT)
         self.workers.events.muted = True
         self._exit_began = monotonic()
+        self._sent_before_exit = self.engine.counts["sent"]
         self.begin_stop(_EXIT_TIMEOUT - _CLOSING, exiting=True)
 
     def await_exit(self) -> None:
         counts = self.engine.counts
         # The engine ends by itself. This limit is for a loop thread that is stuck.
         longest_silence = _EXIT_TIMEOUT + self.engine.settings.timeout
-        sent = counts["sent"]
+        # Endpoints are awaited one after another, so this deadline may have passed already.
+        sent = self._sent_before_exit
         deadline = self._exit_began + longest_silence
         while not self.closed.wait(deadline) and counts["sent"] > sent:
             sent = counts["sent"]

@@ -100,22 +100,29 @@ def test_exit_gives_a_send_its_whole_timeout_while_the_broker_is_away(run, wire,
     assert wire.state("CHAT")["messages"] == 2
 
 
-def test_exit_goes_on_flushing_while_sends_make_progress(run, wire, proxy):
+def test_exit_goes_on_flushing_each_endpoint_while_its_sends_make_progress(run, wire, proxy):
     def script(link, server):
-        mesh = cotal_sync.CotalEndpoint(link, name="job", servers=server, timeout=2.5)
-        mesh.multicast("results", "connected", timeout=60)
+        quick, slow = (
+            cotal_sync.CotalEndpoint(link, name=name, servers=server, timeout=2.5)
+            for name in ("quick", "slow")
+        )
+        for mesh in quick, slow:
+            mesh.multicast("results", "connected", timeout=60)
         print("ready")
         input()
-        for _ in range(100):
+        sends = [
             mesh.futures.multicast("results", "x" * 20_000, timeout=60)
-        return mesh
+            for mesh in [quick] * 100 + [slow] * 115
+        ]
+        atexit._run_exitfuncs()
+        print(sum(not send.done() for send in sends), "unsettled")
 
     program = run(script, proxy.url)
     program.line()
     proxy.throttle(350_000)  # So nearly 6 s, which is more than an exit gives a stalled link.
     program.go_on()
-    program.finish()
-    assert wire.state("CHAT")["messages"] == 101
+    assert program.finish() == ["0 unsettled"]
+    assert wire.state("CHAT")["messages"] == 217
 
 
 def test_exit_leaves_no_thread_behind(run):
