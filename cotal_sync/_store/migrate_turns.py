@@ -71,6 +71,7 @@ def _convert(old: dict[str, Any], updated_at: float) -> tuple[str, str, dict[str
         # The question was sent without a note, so the turn ends as one with marks=False does.
         new |= {"marks": False, "attempts": 1, "messages": 1, "question_id": old["id"]}
         new |= {"asked": [peer] if peer else [], "sent_seq": old["after_seq"]}
+        new["asked_at"] = old.get("sent_at") or updated_at
     if state == "sent" and old.get("final_seq") and not new["to_agent"]:
         # Format 1 stored a Python peer's answer, and ended the turn only when somebody read it.
         state, phase = "failed" if old.get("final_is_error") else "done", "closed"

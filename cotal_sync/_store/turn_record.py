@@ -93,6 +93,8 @@ class TurnRecord(Struct, kw_only=True):
     #: When the newest message was claimed or confirmed, and its sequence if it is a DM.
     sent_at: float = 0
     sent_seq: int | None = None
+    #: When the newest question was claimed, which is before its peer can have had it.
+    asked_at: float = 0
     #: The newest question's id, and its sequence in its own stream.
     question_id: str | None = None
     question_seq: int | None = None

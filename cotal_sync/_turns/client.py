@@ -229,6 +229,7 @@ class TurnClient:
             turn.peer_name = view.peers.rows[task.agent]["card"]["name"]
             turn.mark = marks.code_for(turn_id)
             turn.attempts = turn.messages = 1
+            turn.asked_at = tx.now
             turn.after_seq = turn.unmarked_seq = task.reply_seq
             turns.add(tx, turn, '"parts":' + jsontext.dump(sent["parts"]).decode())
             return turn

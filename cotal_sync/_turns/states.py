@@ -176,6 +176,7 @@ class TurnChanges:
         turn.has_note = has_note and turn.marks
         turn.sender = view.sender
         turn.stream_created = view.stream_created
+        turn.asked_at = self.tx.now
         turn.attempts += 1
         turn.reminders = turn.corrections = turn.unmarked_seq = 0
         turn.question_seq = turn.missing_since = turn.stranded_since = None

@@ -159,7 +159,7 @@ def _failed_holder(turn: TurnRecord, peers: Peers, now: float) -> Json | None:
         return None
     failed = [row for row in holders if failure_in(row)]
     latest = min(failed, key=peers.status_age, default=None)
-    return latest if latest and peers.status_age(latest) < now - turn.sent_at else None
+    return latest if latest and peers.status_age(latest) < now - turn.asked_at else None
 
 
 def observe(changes: TurnChanges, view: MeshView, turn: TurnRecord) -> None:

@@ -103,7 +103,8 @@ def add_note(parts: list[Json], text: str) -> list[Json]:
 
 def may_be_in(body: bytes) -> bool:
     """A quick test of a message's bytes. False means that it has neither a mark nor a note."""
-    return _ANY_MARK.search(body) is not None
+    # A mark ends within 64 bytes of its bracket, so a long run of base64 after that is not scanned.
+    return _ANY_MARK.search(body, 0, body.rfind(b"[") + 64) is not None
 
 
 def find(envelope: Json) -> list[Mark]:
