@@ -29,8 +29,9 @@ _ROSTER_INTERVAL = 1.0
 _LARGEST_CHUNK = 1024 * 1024
 #: The seconds that a chunk of items should take.
 _ITEM_CHUNK_SECONDS = 0.05
-#: The most items in a chunk: the first number for a small batch, and up to the second for a large.
-_MOST_ITEMS = 500, 2000
+#: A chunk of quick items is one thread's share of the batch, within these bounds.
+_SMALLEST_SHARE = 500
+_LARGEST_SHARE = 2000
 #: A frame's chunks take longer, since a model often has a fixed cost for each call.
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
@@ -94,12 +95,12 @@ class TaskWriter:
         # Even a chunk that uses its whole budget must end well within the timeout.
         longest = self._timeout / _BUDGET_FACTOR / 2
         seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
-        # Two chunks for each thread, so that the workers finish at about the same time.
-        most = math.ceil((self._items.total or 0) / holders.threads / 2)
+        share = math.ceil((self._items.total or 0) / holders.threads)
         if holders.take_frames and self._items.is_table:
-            most = min(most, ipc.most_rows(self._items.arrow))
+            # Two chunks for each thread, so that the workers finish at about the same time.
+            most = min(math.ceil(share / 2), ipc.most_rows(self._items.arrow))
         else:
-            most = min(max(most, _MOST_ITEMS[0]), _MOST_ITEMS[1])
+            most = min(max(share, _SMALLEST_SHARE), _LARGEST_SHARE)
         return ChunkSize(min(longest, seconds), most, limit, monotonic())
 
     def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
