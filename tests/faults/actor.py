@@ -58,6 +58,7 @@ class Actor:
         self._meter = monitor.ResourceMeter(self._name)
         self._ending = threading.Event()
         self._callers = []
+        self._started_at = 0.0
         self._worker = handlers.Worker(journal, self._name)
         self._endpoint = self._make_endpoint()
 
@@ -69,6 +70,7 @@ class Actor:
         while not self._call("start", timeout):
             timeout = min(2 * timeout, _LONGEST_WAIT)
             time.sleep(0.1)
+        self._started_at = time.monotonic()
 
     def start_traffic(self):
         self._callers = self._make_callers()
@@ -210,7 +212,9 @@ class Actor:
     def _has_newest_post(self):
         with contextlib.suppress(CotalError):
             newest = self._endpoint.channel_history("live", limit=1)
-            return all(post.data["number"] in self._worker.recent_posts for post in newest)
+            # A post that was made before the latest start will never come.
+            due = (post.data for post in newest if post.data["made_at"] > self._started_at)
+            return all(data["number"] in self._worker.recent_posts for data in due)
         return False
 
     def _has_recovered(self):

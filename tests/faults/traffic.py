@@ -194,7 +194,8 @@ class Poster(Caller):
     def _call(self):
         number, data = self._next_message()
         timeout = self._draw_timeout(_TIMEOUT)
-        deadline = time.monotonic() + timeout
+        data["made_at"] = time.monotonic()
+        deadline = data["made_at"] + timeout
         try:
             result = self._endpoint.multicast(self._channel, data=data, timeout=timeout)
         except CotalError as error:
