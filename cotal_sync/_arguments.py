@@ -57,5 +57,7 @@ def check_function(value: Any, what: str, takes: int = 1) -> Any:
     except ValueError:
         pass  # Some built-in functions have no signature.
     except TypeError as error:
-        raise TypeError(f"{what} must take {takes} argument(s): {error}") from None
+        raise TypeError(
+            f"{what} must take {takes} argument(s), and calling it so would fail with: {error}"
+        ) from None
     return value
