@@ -1,6 +1,16 @@
 """The code that runs on the loop thread. It owns every socket, timer and piece of protocol state.
 
 One thread runs all of it, so it needs no locks. Other packages import only the names below.
+These words have a fixed meaning here:
+
+- A *peer* has been started, and runs handlers. A *caller* only sends, asks and reads.
+- *Siblings* are processes with one identity. They pull from one *shared* inbox, so any of them may
+  get a DM that another is waiting for. A *private* inbox has a random name, and only one reader.
+- An *ack wait* is the time after which the broker delivers an unacknowledged message again.
+- To *hand back* a message is to nak it on purpose. To *park* a message is to keep it in memory
+  until the application reads it. Neither counts as a failed attempt.
+- A DM is *tied* to a question by its ``replyTo`` or ``contextId``. An agent's DM is *marked* with a
+  code in its text instead (``_wire/marks.py``).
 """
 
 from cotal_sync._engine.base import BaseEngine, DmOnlyEngine

@@ -88,7 +88,7 @@ class BaseEngine(abc.ABC):
         task.add_done_callback(finish)
 
     async def start(self) -> None:
-        """Become a peer. A caller's connection is replaced, since a peer binds more."""
+        """Become a peer. A caller's connection is replaced, to bind the features of a peer."""
         if self._starting is None:
             self._starting = self.ctx.scope.task(self.connections.replace())
         await shielded(self._starting)
@@ -118,7 +118,7 @@ class BaseEngine(abc.ABC):
         return health
 
     def health_from_outside(self) -> Health:
-        """What any thread can tell without the loop's help."""
+        """The health report for when the loop is too busy to answer. Any thread may ask."""
         return unresponsive(self.ctx)
 
     def is_reachable(self, attempt: DeliveryAttempt) -> bool:

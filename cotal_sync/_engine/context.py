@@ -76,13 +76,14 @@ class Context:
         #: Moves the endpoint to creds for another identity, if it can be moved. This blocks.
         self.adopt: Callable[[Credential], None] | None = None
         self.watches_creds_file = False
-        #: Whether an earlier session of this endpoint has connected, so that its address is right.
+        #: Whether an earlier session has connected, which shows that the broker's URL is right.
         self.knows_mesh = False
+        #: False on an open mesh, which has no credentials and no delivery daemon.
         self.authed = credential is not None
         #: For work that outlives a connection.
         self.scope = Scope(self.error)
         self.counts: defaultdict[str, int] = defaultdict(int)
-        #: Since when the handlers have been busy, in epoch ms, once that is worth showing.
+        #: When the roster row began to show busy handlers as ``working``, in epoch ms.
         self.working_since: int | None = None
         #: For each recurring fault that was warned of lately, its newest unreported message.
         self._recurring: dict[str, str | None] = {}

@@ -173,6 +173,7 @@ class Engine(BaseEngine):
         return self.ctx.authed
 
     def ask(self, message: Outgoing, context_id: str) -> None:
+        """Send a question. Its outcome gets the answer, by the steps in ``sending/asks.py``."""
         if self._can_receive(message.outcome):
             self.watch.need()
             message.needs_roster = True
@@ -430,7 +431,7 @@ class Engine(BaseEngine):
             except CotalError:
                 bind = again
             await asyncio.sleep(_REBIND_AGAIN_AFTER)
-        # A caller's inbox is attached only at the end of its bind, so it may have missed the start.
+        # ``activate`` may have run before a caller's inbox was attached, and so not started it.
         if conn is self.ctx.connections.conn and not self.lifecycle.draining:
             self.inbox.consumer.start()
 
@@ -558,8 +559,8 @@ class Engine(BaseEngine):
     async def _flush_backlog(self) -> float:
         """Wait for the sends that were accepted so far, and return the seconds that this took.
 
-        Nobody chose a timeout for an exit, so it ends only once the endpoint's own has passed with
-        no send stored. A send with the default timeout thus gets all of its time.
+        The application gives no timeout for an exit. So this gives up only when no send has been
+        stored for the endpoint's ``timeout``, and a send with that default gets all of its time.
         """
         began = stored_at = monotonic()
         sent = self.counts["sent"]
@@ -577,6 +578,7 @@ class Engine(BaseEngine):
             pool.return_queued()
 
     def _give_back(self, *, exiting: bool) -> None:
+        """Hand back the messages that are still held, and warn of any that nobody else will get."""
         counts = self.counts
         self._recall_queued()
         if self.ctx.identity.private:
@@ -598,6 +600,7 @@ class Engine(BaseEngine):
         await asyncio.gather(self._sign_off(conn, deadline), self._close_inbox(conn, deadline))
 
     async def _sign_off(self, conn: Connection, deadline: float) -> None:
+        """Write the offline row. If the writer needs the presence watch, that stays open for it."""
         if self.writer.learns_from_watch:
             await best_effort(
                 self.writer.say_goodbye(conn), min(deadline, monotonic() + _GOODBYE_TIMEOUT)

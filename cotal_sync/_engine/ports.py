@@ -35,7 +35,8 @@ def stopped_error() -> EndpointStoppedError:
 class Outcome(Protocol):
     """Where one call's result goes. Each method returns False if nobody wants it any more."""
 
-    def begin(self) -> bool: ...
+    def begin(self) -> bool:
+        """Called just before each write of a message. On False the message is dropped unsent."""
 
     def succeed(self, value: Any) -> bool: ...
 
@@ -68,11 +69,11 @@ class Handler:
 
 @frozen
 class Failure:
-    """How an attempt failed, as plain values: even printing an exception runs a user's code."""
+    """How an attempt failed, as plain values, since even ``str(error)`` runs a user's code."""
 
-    #: The account for the failed list.
+    #: The description that is kept in the failed list.
     error: str
-    #: The account for the asker, which must give nothing away.
+    #: The description that is sent to the asker, so it must reveal nothing private.
     public_text: str
     exception_type: str | None = None
     traceback: str = ""
@@ -91,7 +92,7 @@ class EngineStore(Protocol):
         """Commit these attempts' messages to the failed list, and tell their askers."""
 
     def note_hand_backs(self, attempts: Sequence[Any]) -> None:
-        """Record that these attempts ended by plan, so that they count as no failure."""
+        """Record that these attempts were handed back, so that none counts as a failure."""
 
 
 class WorkQueue(Protocol[T]):
@@ -120,10 +121,10 @@ class Host(Protocol):
     def listens(self, event: str) -> bool: ...
 
     def handler_queue(self, threads: int) -> WorkQueue[Any]:
-        """Threads that run the attempts submitted to them, and report to each one's dispatcher."""
+        """Threads that give each attempt to ``run_handler``, in ``_session/invoking.py``."""
 
     def in_handler(self) -> bool:
-        """Whether the calling thread is one of those."""
+        """Whether the calling thread belongs to a handler's queue."""
 
     def offload(self, function: Callable[[], T]) -> Awaitable[T]:
-        """Run a user's function somewhere other than on the loop."""
+        """Run a function that may block, such as a store transaction, on a helper thread."""

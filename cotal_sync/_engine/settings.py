@@ -36,7 +36,7 @@ class Features:
 
 @define
 class InboxPosition:
-    """What a private inbox must remember from one session to the next, since its durable goes."""
+    """A private inbox's state, kept for the next session because a stop deletes the consumer."""
 
     ack_floor: AckFloor = field(factory=lambda: AckFloor(1))
     #: When the DM stream that the floor counts in was created.
@@ -65,5 +65,6 @@ class Settings:
     timeout: float
     backfill_floor: int | None
     converter: BaseConverter | None
-    #: An agent that registers without consuming shows that its lifecycle UID is a provisioned one.
+    #: Whether a peer that does not consume must still find its inbox, as proof that its lifecycle
+    #: UID has been provisioned.
     proves_lifecycle: bool

@@ -6,7 +6,7 @@ endpoint's place, and the first stays connected until its work is done.
 
 For example, a desk has two DMs waiting and one ask open when its creds file is replaced. The
 successor logs in, and new calls go to it. The handler gets the two DMs from the old inbox, and only
-then turns to the new one. The old engine stays until the ask's answer has come, and then stops.
+then moves to the new one. The old engine stays until the ask's answer has come, and then stops.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class SessionSteps(NamedTuple):
     stop_successor: Callable[[], None]
     #: Sends the application's calls to the successor. Says whether it has ever called ``receive``.
     switch: Callable[[], bool]
-    #: Lets the handlers and ``receive`` turn to the new inbox.
+    #: Lets the handlers and ``receive`` move to the new inbox.
     resume: Callable[[], None]
     #: Whether a conversation's turn, or a still older session, needs the old engine.
     is_needed: Callable[[], Awaitable[bool]]
@@ -110,7 +110,7 @@ async def hand_over(old: Engine, new: Engine, steps: SessionSteps) -> None:
         await poll(lambda: not old.pools.load, math.inf)
         new.posts.inherit_parked(old.posts)
         # What has moved to the store is older than anything in the new inbox, so it comes first.
-        new.inbox.queue.waiting = True
+        new.inbox.queue.has_new = True
     finally:
         _take_over_posts(old, new)  # A stop may have come before the first call.
     await offload(steps.resume)

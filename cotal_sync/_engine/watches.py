@@ -46,7 +46,7 @@ class BucketWatches:
         return self._failure or (self.current.failure if self.current else None)
 
     def use(self, conn: Connection) -> None:
-        """Turn to a new connection, and forget the old connection's watches. No watch is made."""
+        """Move to a new connection, and forget the old connection's watches. No watch is made."""
         self._conn = conn
         self._failure = None
         self.current = None

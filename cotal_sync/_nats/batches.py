@@ -128,10 +128,10 @@ async def fetch(
         if out_of_bytes or status_of(headers) in (404, 408):
             return True
         # Any other status says nothing about the data, so it must not pass for its end.
-        passing = status_of(headers) in (409, 503) and "Exceeded" not in status
+        is_transient = status_of(headers) in (409, 503) and "Exceeded" not in status
         raise BrokerError(
             f"the broker answered {subject} with {status!r}",
-            err_code=NO_RESPONDERS if passing else None,
+            err_code=NO_RESPONDERS if is_transient else None,
         )
 
     request = {"batch": count, "max_bytes": max_bytes, "no_wait": True}

@@ -53,7 +53,8 @@ __all__ = [
 REQUEST_TIMEOUT = 5.0
 _PING_INTERVAL = 5.0
 _BACKLOG_WAIT = 10.0
-# Few enough that the broker works on one batch while we build the next.
+# A long burst is written in parts of this many frames, so that the broker can work on one part
+# while we build the next.
 _FRAMES_A_WRITE = 64
 _REFUSAL = re.compile(r'Permissions Violation for (Publish|Subscription) to "([^"]*)"', re.I)
 _REPLY_REFUSAL = re.compile(r'Permissions Violation for Publish with Reply of "([^"]*)"', re.I)

@@ -35,10 +35,14 @@ def parse_headers(headers: bytes) -> dict[str, str]:
 class Metadata(Struct, frozen=True, gc=False, array_like=True, forbid_unknown_fields=True):
     """What JetStream writes into the reply subject of each delivery."""
 
+    #: How often this message has been delivered, this time included.
     deliveries: int
+    #: The message's sequence in its stream.
     seq: int
+    #: The consumer's own sequence, which counts its deliveries of all messages.
     delivery: int
     stored_ns: int
+    #: How many messages the consumer has yet to deliver.
     pending: int
 
 

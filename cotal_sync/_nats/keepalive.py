@@ -7,6 +7,7 @@ from cotal_sync._nats.transport import DialledTransport
 #: If this many bytes arrive between two checks, an answer may be queued behind more of them.
 BACKLOG = 64 * 1024
 _MAX_MISSED_PONGS = 2
+#: The most missed pongs that are put down to a transfer hidden in a proxy's buffer.
 _MAX_EXCUSES = 6
 
 

@@ -20,7 +20,7 @@ OnDelivery = Callable[[Metadata, str, str, bytes, bytes], None]
 
 _EXPIRES_NS = 30 * 10**9
 _BRIEF_EXPIRES_NS = 250 * 10**6
-# Brief requests are renewed for so many seconds after a message.
+# Brief requests are renewed for this many seconds after a message. Then one long request waits.
 _BUSY_FOR = 2.0
 _LONGEST_EXPIRY_WAIT = 1.0
 
@@ -28,7 +28,8 @@ _HELD_BYTES = 32 * 1024 * 1024
 _MOST_PULL_BYTES = 8 * 1024 * 1024
 # A request's size counts each message's two subjects, which ``max_payload`` does not.
 _SUBJECT_ROOM = 16 * 1024
-# A broker cuts off a client that it cannot write to within ten seconds.
+# A broker cuts off a client that it cannot write to within ten seconds. So a request's limit in
+# bytes grows only while its messages arrive within this many seconds.
 _PULL_TIME = 1.0
 
 _LIMIT = re.compile(r"Exceeded MaxRequest(Batch|Expires|MaxBytes) of (\d+)")
@@ -37,13 +38,13 @@ _LASTING_REFUSALS = 3
 _LONGEST_PAUSE = 5.0
 
 
-class _Inbox:
-    """The subscription to which a run of requests is answered."""
+class _ReplyInbox:
+    """The subscription on which the broker answers a series of pull requests."""
 
     def __init__(self, subject: str) -> None:
         self.subject = subject
         self.sid = ""
-        #: A future while the inbox's requests are left to expire. It is done when they have.
+        #: None, except while the inbox's requests are left to expire. It is done when they have.
         self.expired: asyncio.Future[None] | None = None
         #: How many messages those requests may still bring, and the ones that they have brought.
         self.owed = 0
@@ -59,6 +60,10 @@ class Puller:
     A request can be withdrawn only by unsubscribing. Where the consumer is on another node, that
     drops the messages that are between the nodes, and they return only after the ack wait. So while
     messages flow there, requests are ``brief``, and are left to expire instead.
+
+    For example, a brief request for 10 messages has brought 4 when ``cancel`` is called. Its inbox
+    stays subscribed, and is owed 6. Two more messages come, and are held. The request then expires
+    with 4 unfilled, so nothing is owed: the inbox is closed, and the two go to ``on_message``.
     """
 
     def __init__(
@@ -78,8 +83,8 @@ class Puller:
         self._subject = subjects.next_message(stream, consumer)
         self._heartbeat = heartbeat
         self._brief = brief and bool(conn.info.get("cluster") or not conn.info.get("jetstream"))
-        self._inbox: _Inbox | None = None
-        self._expiring: list[_Inbox] = []
+        self._inbox: _ReplyInbox | None = None
+        self._expiring: list[_ReplyInbox] = []
         self._wanted = 0
         #: How many deliveries the broker has been asked for and has not sent yet.
         self.asked = 0
@@ -172,8 +177,8 @@ class Puller:
     def _byte_limit(self) -> int:
         return min(max(self._pull_bytes, self._conn.max_payload + _SUBJECT_ROOM), self._max_bytes)
 
-    def _listen(self) -> _Inbox:
-        inbox = self._inbox = _Inbox(self._conn.new_inbox())
+    def _listen(self) -> _ReplyInbox:
+        inbox = self._inbox = _ReplyInbox(self._conn.new_inbox())
         self._silent_beats = 0
         on_frame = partial(self._on_frame, inbox)
         inbox.sid = self._conn.subscribe(inbox.subject, on_frame, self._refused)
@@ -187,7 +192,7 @@ class Puller:
     # Answers.
 
     def _on_frame(
-        self, inbox: _Inbox, subject: str, reply: str, headers: bytes, body: bytes
+        self, inbox: _ReplyInbox, subject: str, reply: str, headers: bytes, body: bytes
     ) -> None:
         current = inbox is self._inbox
         if current:
@@ -276,7 +281,7 @@ class Puller:
 
     # Requests that are left to expire.
 
-    def _let_expire(self, inbox: _Inbox) -> None:
+    def _let_expire(self, inbox: _ReplyInbox) -> None:
         inbox.owed = self.asked
         inbox.expired = asyncio.get_running_loop().create_future()
         self._expiring.append(inbox)
@@ -285,7 +290,7 @@ class Puller:
             _LONGEST_EXPIRY_WAIT
         )
 
-    def _count_down(self, inbox: _Inbox, count: int) -> None:
+    def _count_down(self, inbox: _ReplyInbox, count: int) -> None:
         """Count messages off an expiring request, and pass on those that were held back.
 
         They are held while nobody wants them, because one that the owner naks would be redelivered
@@ -303,7 +308,7 @@ class Puller:
         elif self._wanted > 0:
             self._release(inbox)
 
-    def _release(self, inbox: _Inbox) -> None:
+    def _release(self, inbox: _ReplyInbox) -> None:
         while inbox.held:
             self._on_message(*inbox.held.pop(0))
 

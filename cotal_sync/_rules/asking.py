@@ -1,6 +1,7 @@
 """Which DM answers which question, when several processes may share one inbox.
 
-Every question's ``contextId`` says who asked, so that a process can recognise a sibling's answer:
+Every question's ``contextId`` says who asked, so that a process can recognise a sibling's answer.
+In it, ``principal`` is a hash of the address that siblings share, and ``asker`` names one process:
 
 - An ask: ``ask.<principal>.<asker>.<deadline>.<start of the question's id>.<secret>``
 - A conversation: ``chat.<principal>.<scope in the store>.<secret>``
@@ -18,6 +19,7 @@ from cotal_sync._wire.jsontext import Json
 
 _CONTEXT = re.compile(r"ask\.(\w{12})\.(\w{12})\.([0-9]{1,15})\.(\w{8})\.\w{32}", re.ASCII)
 _CHAT_CONTEXT = re.compile(r"chat\.(\w{12})\.(\w{12})\.\w{32}", re.ASCII)
+#: The third group of the UUID in every turn's id.
 _TURN_GROUP = "-8c5d-"
 
 
@@ -43,12 +45,12 @@ def is_question(envelope: Json) -> bool:
         return False
     if found := _CONTEXT.fullmatch(context):
         return bool(envelope["id"][:8] == found[4])
-    # An answer carries the question's context too, but it is a DM that names another message.
+    # An answer carries the question's context too, but is always a DM with a replyTo.
     return "toService" in envelope or "replyTo" not in envelope
 
 
 def turn_id_from(digits: str) -> str:
-    """A turn's id, made of 32 hex digits. It is a UUID by which ``names_turn`` knows a reply."""
+    """Make a turn's id from 32 hex digits: a UUID that ``names_turn`` can tell from others."""
     return f"{digits[:8]}-{digits[8:12]}{_TURN_GROUP}8{digits[17:20]}-{digits[20:32]}"
 
 
@@ -85,9 +87,9 @@ class Sibling(NamedTuple):
         """Whether the sibling can no longer be waiting for this answer.
 
         A sibling that waits is also pulling, so it soon gets an answer that we hand back. The
-        deadline alone cannot decide: a first ask is stamped before the broker's clock is known,
-        so it counts only after several deliveries. It also comes from a peer's message, so a
-        distant deadline must not keep the DM in circulation for ever.
+        deadline alone cannot decide. A first ask's deadline is set before the broker's clock is
+        known, and may be too early, so the DM must also have gone round a few times. And a peer can
+        put any deadline in its message, so a DM that has gone round for long counts as left over.
         """
         if broker_now * 1000 >= self.deadline:
             return age > 1 and deliveries > 5
@@ -104,7 +106,8 @@ def sibling_delay(age: float, deliveries: int) -> float:
 def unread_delay(age: float, others: int) -> float:
     """Seconds before a DM that nobody here reads is offered again.
 
-    However many ``others`` there are, they cost some twenty deliveries a second in all.
+    ``others`` is how many such DMs are waiting already. The delay grows with it, so that together
+    they cost about twenty deliveries a second.
     """
     return min(30.0, max(0.1, age / 10, others / 20))
 
@@ -147,6 +150,7 @@ class Questions(Generic[Q]):
             self._ended_ids.add(question.id)
 
     def match(self, dm: Json) -> Q | Match | Sibling:
+        """The open question that a DM answers, by its ``contextId`` or else its ``replyTo``."""
         context = dm.get("contextId")
         reply_to = dm.get("replyTo")
         if type(context) is str and context:

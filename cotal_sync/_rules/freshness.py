@@ -1,7 +1,7 @@
 """Whether the roster can be believed, and when silence says something about a peer.
 
 A silent peer goes offline only while other peers are being heard. If all of them are silent, the
-fault is probably in our own link, so the view turns stale and nobody goes offline. On a link that
+fault is probably in our own link, so the view goes stale and nobody goes offline. On a link that
 only lags, peers are judged as of the entry that the watch has reached.
 
 For example, the TTL is 6 s, and a peer's last heartbeat arrives at 10 s. If other peers' heartbeats

@@ -2,6 +2,10 @@
 
 The broker delivers nothing more, answers included, once 1,000 DMs are unacknowledged. So a DM that
 nobody here wants is parked or handed back only while there are few, and then moves to the store.
+
+An endpoint also sends two kinds of DM to itself, which the application never sees. A *barrier*
+shows that every earlier DM has arrived (``_engine/succession.py``). A *probe* finds out whether a
+sibling reads DMs (``_engine/receiving/unread.py``).
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ class Action(enum.Enum):
 
     #: Ask the delivery daemon whether it sent this notice. If it did not, classify again.
     CHECK_NOTICE = enum.auto()
-    #: Offer it to the turns. If none takes it, classify again.
+    #: Have the store match it to a turn. ``Inbox._on_matched`` goes on from the result.
     RECORD = enum.auto()
     #: End the open ask that it answers.
     ANSWER = enum.auto()
@@ -39,7 +43,7 @@ class Action(enum.Enum):
     STORE_FOR_SIBLING = enum.auto()
     #: Give it to the DM handler, or to a waiting ``receive``.
     DELIVER = enum.auto()
-    #: Keep it in this process until a reader turns up.
+    #: Keep it in this process until there is a reader.
     PARK = enum.auto()
     #: Hand it back for a reader in another process.
     HAND_BACK = enum.auto()

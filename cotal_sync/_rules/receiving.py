@@ -53,6 +53,10 @@ class AckFloor:
     It combines the broker's last report with what we have seen since. Our own record is exact only
     while we see every delivery. One that went to a sibling or a dead connection leaves a gap in the
     numbering. The floor then stays where it was (*pinned*) until the broker reports again.
+
+    For example, deliveries 1 and 2 bring sequences 10 and 14, and we acknowledge 10, so ``start``
+    is 14. The next to come is delivery 4, with sequence 20. Delivery 3 went elsewhere, and may
+    still be unacknowledged, so ``start`` stays at 14 even after we have acknowledged 14 and 20.
     """
 
     def __init__(self, start: int) -> None:
@@ -74,7 +78,7 @@ class AckFloor:
 
     @property
     def unsettled(self) -> int:
-        """How many of the messages that reached us the broker is still to deliver again."""
+        """How many of the messages that have reached us are still unacknowledged."""
         return len(self._unsettled)
 
     def saw_all(self, last_delivery: int) -> bool:

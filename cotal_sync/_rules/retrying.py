@@ -11,8 +11,8 @@ from cotal_sync._wire.jsontext import Json
 #: A question's asker is waiting, so a question gets few attempts and its failure is reported soon.
 QUESTION_ATTEMPTS = 3
 OTHER_ATTEMPTS = 20
-#: The longest chain of replies to replies that handlers are given. An ask is over at its answer,
-#: so a chain that goes on in its context is soon taken for a loop.
+#: The longest chains of replies to replies that handlers are given. An ask ends at its answer, so
+#: a chain that goes on with an ask's ``contextId`` counts as a loop much sooner than any other.
 _REPLIES_AFTER_ASK = 4
 _REPLIES_IN_CHAIN = 100
 
@@ -59,9 +59,9 @@ def earlier_attempts(failures: int, unexplained: int, record: AttemptRecord, *, 
     if task:
         # A task is pulled only for a free thread, so nearly every delivery is an attempt.
         return max(failures + elsewhere, record.attempts)
-    # Processes that share an inbox pass DMs to each other all the time, so deliveries prove
-    # nothing. But a first attempt is never recorded. So if the first recorded attempt killed its
-    # process, count the unrecorded one before it too.
+    # Siblings hand DMs back to each other all the time, so a DM's deliveries are not attempts, and
+    # the store's record is used instead. That record misses a message's very first attempt. So if
+    # the first recorded attempt killed its process, assume that the one before it did so too.
     first_was_fatal = record.unfinished and record.attempts == 1 and elsewhere > 1
     return max(failures, record.attempts + first_was_fatal)
 

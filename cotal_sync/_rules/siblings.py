@@ -46,6 +46,7 @@ class SharedRow:
         self._description: Json | None = None
         self._broker_ahead = 0.0
         self._written_at = math.inf
+        #: No sibling is dropped from the list before this time.
         self._spare_until = -math.inf
 
     def observe(self, row: Json, revision: int, stored: float, broker_ahead: float) -> bool:

@@ -25,7 +25,7 @@ class QueuedMessage(Struct, frozen=True, gc=False):
     seq: int
     stored_ns: int
     envelope: bytes
-    #: The deliveries that count as the application's. Going round unread in the broker does not.
+    #: The deliveries to the application. Those that were handed back unread are not counted.
     deliveries: int = 0
     #: How many attempts have failed. A row with any is a retry, and ``details`` is their JSON.
     failures: int = 0
@@ -74,7 +74,7 @@ class QueueResponse(NamedTuple):
     next_retry: float | None = None
     #: Whether any process has ever read the queue from this store.
     has_reader: bool = False
-    #: Those of the ``fingerprints`` that no process has recorded in this store.
+    #: Those of the request's ``fingerprints`` that no process has recorded in this store.
     strangers: Sequence[str] = ()
     #: How many rows have moved here from other queues.
     inherited: int = 0

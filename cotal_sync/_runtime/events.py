@@ -34,7 +34,7 @@ class Fault(NamedTuple):
 class EventDispatcher:
     """The queue and the thread on which listeners run.
 
-    ``present`` turns what was emitted into what listeners get, off the emitter's thread.
+    ``present`` converts what was emitted into what listeners get, off the emitter's thread.
     """
 
     def __init__(

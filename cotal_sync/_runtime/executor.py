@@ -17,9 +17,9 @@ from cotal_sync._runtime.threads import OneShotLock, ThreadBackend, new_rlock, w
 T = TypeVar("T")
 
 _DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
-# On a worker, its executor and its thread. Under gevent all workers share one thread, and only
-# the context tells them apart. A thread that a handler starts may inherit the context, as it does
-# on the free-threaded build, and then only the thread's id does.
+# Set on each worker to its executor and its thread's id, since neither a context nor an id alone
+# identifies a worker. Under gevent all workers share one thread. On the free-threaded build, a
+# thread that a handler starts inherits the handler's context.
 _worker: ContextVar[tuple[object, int] | None] = ContextVar("cotal_worker", default=None)
 
 
@@ -38,8 +38,11 @@ def reject_deferred(result: object, what: str) -> None:
 class Executor(Generic[T]):
     """A queue whose items are given to ``run``, on up to ``threads`` threads that start on demand.
 
-    Items with the same key run one at a time, in order. ``run`` must not raise. Whoever submits
-    bounds the queue, since only it knows what to do with the excess.
+    Items with the same key run one at a time, in order. ``run`` must not raise. The queue has no
+    bound, since only the code that submits knows what to do with an excess.
+
+    For example, A1, A2 and B1 are submitted with keys A, A and B. A1 and B1 go to ``_ready``, and
+    run at once on two threads. A2 waits in ``_behind``, and becomes ready when A1 has ended.
     """
 
     def __init__(
@@ -183,7 +186,8 @@ class Executor(Generic[T]):
                         self._idle.pop().release()
                     return None
                 if self._closed or not self._backend.threads_may_idle:
-                    # Counted out before the last look, since submit() reads the count with no lock.
+                    # submit() reads the count with no lock, and starts no thread if it is full. So
+                    # lower the count first, and only then look for a last item.
                     self._worker_count -= 1
                     if job := self._take():
                         self._worker_count += 1

@@ -29,7 +29,10 @@ _log = logging.getLogger("cotal_sync")
 
 
 def _take(ticket: list[bool]) -> bool:
-    """True for only the first of several threads. A pop is atomic, and cheaper than a lock."""
+    """Empty a list of one item, and return True to the only thread that gets the item.
+
+    A pop is atomic, and cheaper than a lock.
+    """
     try:
         return ticket.pop()
     except IndexError:

@@ -82,6 +82,7 @@ class Portal:
         self._logs.join(deadline)
 
     def disown(self) -> None:
+        """In a forked child: let go of the parent's loop, without closing anything."""
         self.closed = True
         self._loop.disown_sockets()
         process.keep_forever(self)

@@ -36,7 +36,8 @@ class _ThreadFacts(unpatched("threading", "local")):  # type: ignore[misc]
 
 
 this_thread = _ThreadFacts()
-#: On a worker, a condition around the lock of its queue, which the loop takes too.
+#: Set on each worker to the lock of its executor, which the loop takes too. The lock is wrapped in
+#: a condition, because only that can tell whether this thread holds it.
 worker_lock: ContextVar[threading.Condition | None] = ContextVar("cotal_worker_lock", default=None)
 
 
@@ -101,7 +102,10 @@ def _real_lock() -> OneShotLock:
 
 
 class ThreadBackend:
-    """Starts the threads that run users' code. Under gevent they are greenlets of its maker."""
+    """Starts the threads that run users' code. Under gevent they are greenlets.
+
+    Those greenlets run on the hub of the thread that made the backend.
+    """
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -149,7 +153,11 @@ class ThreadBackend:
         return _GreenLock() if self._gevent else _real_lock()
 
     def start_thread(self, name: str, target: Callable[[], None]) -> threading.Thread | None:
-        """Call this through ``run``. If gevent has patched since, we have no hub to use."""
+        """Start a worker. Call this through ``run``.
+
+        If gevent has patched only since the backend was made, the backend has no hub, and so the
+        worker is an OS thread.
+        """
         return _start_daemon(name, target) if self._gevent else start_real_thread(name, target)
 
 
@@ -184,7 +192,7 @@ def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:
 
 T = TypeVar("T")
 
-#: The loop keeps each deadline. A caller waits this much longer, in case the loop is starved.
+#: The loop enforces each deadline. A caller waits this much longer, in case the loop is starved.
 GRACE = 1.0
 # Python runs signal handlers on the main thread, but a signal that lands on another thread does
 # not interrupt the main thread's lock. So the main thread waits in slices.

@@ -226,14 +226,14 @@ class Session:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("ask", self.ask, route, content, deadline, returns)
         check_may_wait()
-        return _Ask(self, route, content, deadline, returns).wait()
+        return _AskCall(self, route, content, deadline, returns).wait()
 
     def ask_later(
         self, route: Route, content: str, deadline: float, returns: Any = None
     ) -> Future[Delivery]:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("ask", self.ask_later, route, content, deadline, returns)
-        return _Ask(self, route, content, deadline, returns).start()
+        return _AskCall(self, route, content, deadline, returns).start()
 
     def receive(self, deadline: float) -> Delivery:
         receive = self._consuming("receive").receive
@@ -375,8 +375,8 @@ class Session:
         return waiter.result()
 
 
-class _Ask:
-    """One ask. It begins as a quick ask, which needs no store.
+class _AskCall:
+    """The caller's side of one ask. It begins as a quick ask, which needs no store.
 
     The engine knows the roster, and fails a quick ask with ``NeedsTurn`` if an agent may get the
     question. The ask then goes on as a turn. For a future, this object is the quick ask's

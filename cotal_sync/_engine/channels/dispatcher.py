@@ -50,7 +50,13 @@ class _LiveAfterReplay(InboundMessage):
 
 
 class ChannelDispatcher(RetryingDispatcher):
-    """The dispatcher of channel posts, whether they come live, replayed or as durable copies."""
+    """The dispatcher of channel posts, whether they come live, replayed or as durable copies.
+
+    For example, a post comes live, with no lease, and ``accept`` makes an attempt for each of its
+    two handlers. While they run, its durable copy comes. That is a repeat, so it only gives the
+    post a lease. The first handler returns. The second raises, and is retried alone, from memory.
+    When it too has returned, ``_end_attempt`` acknowledges the copy, and remembers the post's key.
+    """
 
     def __init__(self, ctx: Context, receives: PendingReceives) -> None:
         self.durable_posts = DurablePostConsumer(ctx, self._accept_copy, self._durable_demand)
@@ -110,6 +116,7 @@ class ChannelDispatcher(RetryingDispatcher):
             self._route(inbound)
             return
         if not historical and self._was_replayed(key):
+            # Its key differs from the replay's, so that each of the two is handled once.
             live = _LiveAfterReplay("channel", envelope, (key,), size, lease)
             if live.key in self._open or live.key in self._handled:
                 key = live.key
@@ -255,7 +262,7 @@ class ChannelDispatcher(RetryingDispatcher):
             self._retry_from_memory(attempt, delay)
 
     def _name_of(self, pool: HandlerPool) -> str:
-        """A name for a handler that is the same in the next run. Lambdas differ only by place."""
+        """A name for a handler that is the same in the next run. Namesakes are numbered."""
         wanted = pool.handler.name, pool.handler.pattern
         alike = [
             each for each in self._pools if (each.handler.name, each.handler.pattern) == wanted
@@ -276,10 +283,10 @@ class ChannelDispatcher(RetryingDispatcher):
             self._give_up(failed, "stopped")
         elif self._ctx.lifecycle.draining:
             self._miss(inbound)
-        elif inbound.attempts > 1:
-            inbound.attempts -= 1
+        elif inbound.open_attempts > 1:
+            inbound.open_attempts -= 1
         else:
-            inbound.attempts = 0
+            inbound.open_attempts = 0
             self._lent.pop(inbound, None)
             self._route(inbound)
 
@@ -298,7 +305,7 @@ class ChannelDispatcher(RetryingDispatcher):
 
     def close(self, *, exiting: bool) -> None:
         for inbound in self._open.values():
-            running = inbound.attempts and inbound not in self._lent and not exiting
+            running = inbound.open_attempts and inbound not in self._lent and not exiting
             if inbound.lease:
                 (self._leases.forget if running else self._leases.nak)(inbound.lease)
 
@@ -362,7 +369,7 @@ class ChannelDispatcher(RetryingDispatcher):
             ):
                 has_overflowed = True
             else:
-                inbound.attempts += 1
+                inbound.open_attempts += 1
                 attempt = DeliveryAttempt(inbound, self, pool)
                 if inbound.lease:
                     attempt.unexplained = inbound.lease.metadata.deliveries - 1
@@ -372,7 +379,7 @@ class ChannelDispatcher(RetryingDispatcher):
         if has_overflowed:
             inbound.complete = False
             self._store_or_drop(inbound)
-        if not inbound.attempts:
+        if not inbound.open_attempts:
             self._release(inbound)
 
     def _store_or_drop(self, inbound: InboundMessage) -> None:
@@ -395,13 +402,14 @@ class ChannelDispatcher(RetryingDispatcher):
             self.count_overflow()
 
     def _lend(self, inbound: InboundMessage) -> bool:
+        """Give a post to a waiting ``receive``. False if there is none."""
         if not self._receives.waiting or self._predecessor:
             return False
         attempt = DeliveryAttempt(inbound, self, None, inbound.failures)
         attempt.number += inbound.failures
         if not self._receives.give(attempt):
             return False
-        inbound.attempts = 1
+        inbound.open_attempts = 1
         self._lent[inbound] = None
         # An application that never acknowledges what it receives must not fill the memory.
         if len(self._lent) > min(MAX_QUEUED, 1 + MAX_QUEUED_BYTES // inbound.size):
@@ -468,14 +476,15 @@ class ChannelDispatcher(RetryingDispatcher):
         self.take_back(attempt)
 
     def _miss(self, inbound: InboundMessage) -> None:
+        """End an attempt that a stop keeps from running. The post's durable copy is handed back."""
         inbound.complete = False
         if not (self._can_come_again(inbound) or inbound.historical):
             self._ctx.counts["abandoned"] += 1
         self._end_attempt(inbound)
 
     def _end_attempt(self, inbound: InboundMessage) -> None:
-        inbound.attempts -= 1
-        if inbound.attempts:
+        inbound.open_attempts -= 1
+        if inbound.open_attempts:
             return
         if inbound.lease:
             (self._leases.ack if inbound.complete else self._leases.nak)(inbound.lease)
@@ -526,7 +535,7 @@ class ChannelDispatcher(RetryingDispatcher):
         """
         if not (self._pools and self.queue.available) or self._ctx.lifecycle.draining:
             return False
-        if self.queue.waiting:
+        if self.queue.has_new:
             return True
         queued = max(len(pool.attempts) for pool in self._pools) - len(self._retrying)
         return queued >= _FAR_BEHIND and len(self._leases.held) >= self._durable_window()
@@ -535,7 +544,7 @@ class ChannelDispatcher(RetryingDispatcher):
         if dedupe_key(envelope) in self._handled or not self._copies_go_to_store():
             self.accept(envelope, size, lease)
             return
-        if not self.queue.waiting:
+        if not self.queue.has_new:
             # The broker discards the copies that we hold first, and a crash would then lose them.
             for held in self._open.values():
                 if held.lease and held.lease.reply:
@@ -549,7 +558,7 @@ class ChannelDispatcher(RetryingDispatcher):
 
         self.queue.put(_row_of(envelope, lease), 0, on_done)
 
-    def _wanted(self) -> QueueRequest | None:
+    def _to_claim(self) -> QueueRequest | None:
         lifecycle = self._ctx.lifecycle
         if lifecycle.draining or not lifecycle.peer or self._predecessor or self.is_replaced:
             return None
@@ -567,9 +576,9 @@ class ChannelDispatcher(RetryingDispatcher):
         """Ask the broker and the store for as many durable copies as there is room for."""
         self.durable_posts.consumer.refresh()
         if (
-            self.queue.waiting
+            self.queue.has_new
             and self.queue.available
-            and (wanted := self._wanted())
+            and (wanted := self._to_claim())
             and wanted.room
         ):
             self.queue.exchange_soon()
@@ -583,7 +592,7 @@ class ChannelDispatcher(RetryingDispatcher):
         if not row.failures:
             self.accept(envelope, len(row.envelope), lease)
             return
-        # A retry is for the one handler that failed, so it passes no dedupe.
+        # A retry is for the one handler that failed, so it is not checked for being a repeat.
         details = jsontext.load_object(row.details)
         pool = next((p for p in self._pools if self._name_of(p) == details["handler"]), None)
         if details["handler"] and pool is None and row.deliveries < OTHER_ATTEMPTS:
@@ -595,14 +604,14 @@ class ChannelDispatcher(RetryingDispatcher):
         inbound.failures = row.failures
         self._open[inbound.key] = inbound
         if pool:
-            inbound.attempts = 1
+            inbound.open_attempts = 1
             attempt = DeliveryAttempt(inbound, self, pool, row.failures, number=row.failures + 1)
             attempt.unexplained = row.deliveries - 1
             pool.submit(attempt)
         elif details["handler"] is None:
             self._route(inbound)
         else:
-            inbound.attempts = 1
+            inbound.open_attempts = 1
             self._give_up(last_attempt(inbound, self, row), "stopped")
 
 

@@ -31,9 +31,10 @@ _MAX_LOOK_AHEAD = 700
 
 
 def dedupe_key(envelope: Json) -> Hashable:
-    """What identifies a message: its sender too, so that no peer can suppress another's.
+    """The key by which a repeat of a message is recognised.
 
-    Messages with an empty id are all different.
+    It includes the sender, so that no peer can suppress another's message by using its id. Messages
+    with an empty id are all different.
     """
     if not envelope["id"]:
         return object()
@@ -47,16 +48,18 @@ class InboundMessage(Struct, eq=False, gc=False):
 
     kind: HandlerKind
     envelope: Json
+    #: Its ``dedupe_key``, or None if it is not checked for repeats.
     key: Hashable
     size: int
+    #: None if no verdict is sent for it, as for a live post.
     lease: Lease | None
     historical: bool = False
-    #: The subject and body as they arrived, where the application may change ``envelope``.
+    #: A DM's or task's subject and body as they arrived. The application may change ``envelope``.
     frame: tuple[str, bytes] | None = None
     #: False if the message is known to have no turn's mark or note.
     may_be_marked: bool = True
-    #: How many attempts at the message have not ended.
-    attempts: int = 0
+    #: How many attempts at the message have not ended. A post has one for each of its handlers.
+    open_attempts: int = 0
     #: For a post: False once one of its handlers has missed it.
     complete: bool = True
     #: Whether the application has been given the message.
@@ -134,7 +137,7 @@ class DeliveryAttempt(Struct, eq=False):
     settled: bool = False
     #: Which attempt this is, from 1. A hand-back is no failure, so it keeps the number.
     number: int = 1
-    #: Earlier deliveries that this process cannot account for.
+    #: Earlier deliveries that this process has not seen end. Each may have crashed a process.
     unexplained: int = 0
     #: For a task with such deliveries, how many ack waits fit into its age.
     lapses: float | None = None

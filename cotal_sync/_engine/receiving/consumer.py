@@ -95,7 +95,7 @@ class Leases:
         self._conn = None
 
     def void(self) -> None:
-        """The consumer was made anew, so an old ack could settle some other message."""
+        """Forget the broker's leases. On a new consumer, an old ack may settle a new message."""
         for lease in [lease for lease in self.held if lease.reply]:
             self.forget(lease)
         self.unsent.clear()
@@ -118,7 +118,7 @@ class Leases:
         self._settle(lease, b"+TERM")
 
     def nak(self, lease: Lease, delay: float = 0) -> None:
-        # A nak names only the message, so a late nak would disturb its new holder.
+        # The broker applies a nak to the message, whoever holds it. So a lost lease sends none.
         if not lease.lost:
             self._settle(lease, nak_body(delay), until=lease.expires_at, delay=delay)
         self.forget(lease)
@@ -176,7 +176,7 @@ class Leases:
 
 
 _HEARTBEAT = 5
-#: With more messages than this asked for, a change in the demand is not urgent.
+#: While more messages than this are asked for, a refresh may wait for the next review.
 _FEW_ASKED = 8
 
 
@@ -196,7 +196,13 @@ class ConsumerOwner(Protocol):
 class PullConsumer:
     """One durable consumer, pulled on demand through whatever connection there is.
 
-    Open pulls outlast the demand by ``linger`` seconds, in case it comes straight back.
+    Open pulls outlast the demand by ``linger`` seconds, in case it comes straight back. With a
+    ``linger``, the demand is also not worked out again while plenty of messages are asked for.
+
+    For example, the owner's demand is 100, so 100 are asked for and ``_low_water`` is 50. While
+    more than 50 have yet to come, ``refresh`` only sets the review timer. After that it tops the
+    pull up. If a review finds that the demand has fallen to under half of what is asked for, it
+    cancels the pull, so that other processes get those messages.
     """
 
     def __init__(
@@ -218,6 +224,7 @@ class PullConsumer:
         self._puller: Puller | None = None
         self._created: str | None = None
         self._is_in_cluster = False
+        #: Whether the consumer has been found on this connection, and has not been lost since.
         self._found = False
         self._pulling = False
         self._refresh_due = False
@@ -281,6 +288,7 @@ class PullConsumer:
         return self._puller.capacity if self._puller else 1
 
     def touch(self) -> None:
+        """Keep an idle consumer from expiring."""
         if self._puller and self._pulling and not self._puller.asked:
             self._puller.touch()
 
@@ -291,6 +299,7 @@ class PullConsumer:
             self._after_burst(self._refresh_now)
 
     def recover(self) -> None:
+        """Look for the consumer in the background, until it is found or there is no demand."""
         if self._conn and (self._recovery is None or self._recovery.done()):
             self._recovery = self._conn.scope.spawn(self._find_again(self._conn))
 

@@ -52,7 +52,7 @@ class RetryingDispatcher(Dispatcher):
         super().__init__(ctx)
         self._leases = leases
         self.set_aside = SetAsideQueue(ctx, self._on_saved)
-        self.queue = StoreQueue(ctx, queue, leases, interval, self._wanted, self._on_claimed)
+        self.queue = StoreQueue(ctx, queue, leases, interval, self._to_claim, self._on_claimed)
 
     @property
     def is_saving(self) -> bool:
@@ -60,7 +60,7 @@ class RetryingDispatcher(Dispatcher):
         return self.set_aside.saving or self.queue.busy
 
     @abc.abstractmethod
-    def _wanted(self) -> QueueRequest | None:
+    def _to_claim(self) -> QueueRequest | None:
         """What to claim from the store's queue, or None if nothing here reads it."""
 
     @abc.abstractmethod
@@ -124,10 +124,10 @@ class TurnDispatcher(RetryingDispatcher):
         self.pool: HandlerPool | None = None
 
     def wake(self) -> None:
-        if self._wanted():
+        if self._to_claim():
             self.queue.exchange_soon()
 
-    def _wanted(self) -> QueueRequest | None:
+    def _to_claim(self) -> QueueRequest | None:
         if self.pool is None or self._ctx.lifecycle.draining:
             return None
         room = min(MAX_CLAIMED, max(0, self.pool.room() + len(self.queue.retries)))
@@ -187,7 +187,14 @@ class TurnDispatcher(RetryingDispatcher):
 
 
 class DurableDispatcher(RetryingDispatcher):
-    """The base of the DM and task dispatchers: checks, dedupe, and one handler or ``receive``."""
+    """The base of the DM and task dispatchers: checks, dedupe, and one handler or ``receive``.
+
+    A message is in ``_open`` from ``on_message`` until one of these ends this process's hold on it:
+
+    - ``_done`` acknowledges it, and remembers its key so that a repeat is dropped;
+    - ``_release`` naks it, after a failed attempt or for ``_hand_back``;
+    - ``_on_moved`` acknowledges the broker's copy, because the store's queue has it now.
+    """
 
     kind: MessageKind
 
@@ -209,7 +216,8 @@ class DurableDispatcher(RetryingDispatcher):
         self._retries = Retries()
         self.window = AckWindow(ctx, consumer)
         consumer.on_info = self._on_info
-        # A stop acknowledges waiting retries, and an ack for an old consumer could settle another.
+        # A stop may acknowledge the retries that wait in the broker. On a recreated consumer such
+        # an ack could settle a different message, so those retries are forgotten.
         consumer.on_recreated = self._retries.take_all
         self.queue.on_exchanged = consumer.refresh
 
@@ -305,15 +313,15 @@ class DurableDispatcher(RetryingDispatcher):
             self._count_earlier(attempt, lease)
         if self.pool is None:
             return self._receives.give(attempt)
-        inbound.attempts = 1
+        inbound.open_attempts = 1
         self.pool.submit(attempt)
         return True
 
     def _count_earlier(self, attempt: DeliveryAttempt, lease: Lease) -> None:
         failures, unexplained = self._retries.earlier(lease)
         attempt.number = failures + 1
-        # After a crash a DM is redelivered only once the ack wait has passed. So the earlier
-        # deliveries of a younger DM were siblings' hand-backs, and no crashes.
+        # After a crash a DM is redelivered only once the ack wait has passed. So if the DM is
+        # younger than that, its earlier deliveries were handed back by siblings.
         if unexplained and (failures or self.window.age_of(lease) >= lease.ack_wait):
             attempt.unexplained = unexplained
 
@@ -324,7 +332,7 @@ class DurableDispatcher(RetryingDispatcher):
         self.consumer.refresh()
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
-        attempt.inbound.attempts = 0
+        attempt.inbound.open_attempts = 0
         if self._stopping:
             self._hand_back(attempt.inbound)
         else:
@@ -340,7 +348,7 @@ class DurableDispatcher(RetryingDispatcher):
         return self._stopping and not self._is_shared
 
     def _give_up(self, attempt: DeliveryAttempt, reason: FailureReason) -> None:
-        attempt.inbound.attempts = 0
+        attempt.inbound.open_attempts = 0
         super()._give_up(attempt, reason)
 
     def _on_saved(self, attempt: DeliveryAttempt) -> None:
@@ -349,7 +357,7 @@ class DurableDispatcher(RetryingDispatcher):
 
     def _retry(self, attempt: DeliveryAttempt, delay: float) -> None:
         inbound = attempt.inbound
-        inbound.attempts = 0
+        inbound.open_attempts = 0
         lease = lease_of(inbound)
         if isinstance(lease, StoredLease):
             lease.row = as_retry(lease.row, attempt)
@@ -372,7 +380,8 @@ class DurableDispatcher(RetryingDispatcher):
         elif attempt.pool and self.window.backlog:
             fair = fair_retry_delay(self._retries.work_ahead(), attempt.pool.handler.threads)
             delay = max(delay, fair)
-        if attempt.pool and self.kind == "anycast":  # A thread stands idle while a task is taken.
+        if attempt.pool and self.kind == "anycast":
+            # A thread is kept free while the daemon is asked for a task, so that time counts too.
             attempt.seconds = monotonic() - lease_of(inbound).received_at
         self._retries.add(attempt, delay)
         self._release(inbound, delay)
@@ -430,7 +439,7 @@ class DurableDispatcher(RetryingDispatcher):
         """Hand back the rest. A DM handler that outlives the endpoint keeps its lease."""
         for inbound in list(self._open.values()):
             # A task's sender is waiting for any worker, and should not wait for a whole ack wait.
-            if exiting or not inbound.attempts or self.kind == "anycast":
+            if exiting or not inbound.open_attempts or self.kind == "anycast":
                 self._hand_back(inbound)
             else:
                 self._leases.forget(lease_of(inbound))

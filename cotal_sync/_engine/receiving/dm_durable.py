@@ -14,11 +14,13 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, DmBindRefusedError, DmDurableMissingError
 
 _MAX_RECLAIMED = 4096
-# A private inbox can go soon, since its own endpoint creates it again after a long outage.
+#: The default seconds without use after which the broker deletes an inbox. A private inbox can go
+#: soon, since its own endpoint creates it again after a long outage.
 _PRIVATE_THRESHOLD = 10.0
-_LONGEST_CHECK = 30.0
 _LASTING_THRESHOLD = 24 * 3600.0
-#: A consumer that nobody reads. It starts after every DM that an evicted inbox has had.
+_LONGEST_CHECK = 30.0
+#: The name of a consumer that nobody reads, and that only records a sequence: its start is past
+#: every DM that an evicted inbox has delivered.
 _EVICTION_MARK = "cotal_sync_evicted"
 #: The key, in a private inbox's metadata, of the name whose next run inherits its DMs.
 _NEXT_RUN_NAME = "cotal-sync.heir"
@@ -40,9 +42,9 @@ class DmDurable:
         #: Whether it has been found in a cluster, where it can be behind its stream.
         self.may_lag = False
         self._last_delivery = 0
-        #: The connection on which its reader last found it.
+        #: The connection on which the inbox last found this consumer.
         self.found_on: Connection | None = None
-        #: Seconds between checks of it, which must come often enough to keep it from expiring.
+        #: Seconds between checks of the consumer. They come often enough to keep it from expiring.
         self.check_every = _LONGEST_CHECK
         #: Whether this private inbox outlives a crash, for the next run with this name to inherit.
         self.stays_for_next_run = False
@@ -150,10 +152,12 @@ class DmDurable:
         return info
 
     async def _first_missed(self, conn: Connection, stream: Json) -> int | None:
-        """For a service that starts with no inbox: the first DM that no inbox can have had.
+        """Where a service's new inbox starts, so that it gets the DMs sent while it had none.
 
-        An inbox expires only after a time without use, so it has had none that is newer than
-        that. One that was evicted has had none since the eviction mark.
+        An earlier inbox may have delivered older DMs, and those must not come again. If it expired,
+        it was unused for its ``inactive_threshold``, so it delivered no DM younger than that. If it
+        was evicted, it delivered none past the eviction mark. A binary search of the stream finds
+        the first DM that meets both conditions.
         """
         identity = self._ctx.identity
         if self.stream_created or identity.private or not identity.actor.startswith("svc_"):

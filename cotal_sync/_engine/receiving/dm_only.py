@@ -1,4 +1,8 @@
-"""The DM-only reader: one copy at a time, settled by hand, and fenced to its own connection."""
+"""The DM-only reader, which holds one DM at a time and leaves each verdict to the application.
+
+A DM is *fenced* to the connection that delivered it: once that connection has closed, the DM is
+not given to the handler, and a verdict on it raises ``NotConnectedError``.
+"""
 
 from __future__ import annotations
 
@@ -149,7 +153,7 @@ class ReaderBinding(Dispatcher):
             lease.expires_at = monotonic() + self._ack_wait
 
     def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        """The reader has no store and no backoff, so a ``with`` block that raises hands back."""
+        """A ``with`` block has raised. The reader has no store and no backoff, so it just naks."""
         self._on_nak(attempt, 0)
 
     def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:

@@ -38,23 +38,26 @@ from cotal_sync._wire.parts import read_text
 from cotal_sync.errors import BadMessageError, CotalError
 
 #: The broker's default limit on unacknowledged DMs.
-_WINDOW = 1000
+_MAX_UNACKNOWLEDGED = 1000
 #: The share of that limit at which an inbox is crowded, and for how long it then counts as such.
 _CROWDED = 0.4
 _CROWDED_FOR = 60.0
-#: The share that may be queued for a handler. An ask pulls more than the handler has room for.
+#: The share that may be queued for a handler. An open ask pulls DMs even if the handler has no room
+#: for them, and those beyond this share move to the store.
 _QUEUED_SHARE = 0.7
 #: How many DMs are claimed from the store at once for ``receive``, and may always be parked.
 _STORED_AHEAD = 32
-#: How many DMs to pull beyond one for each open ask.
+#: How many DMs to pull beyond one for each open ask, and the most that are pulled for asks.
 _SPARE_FOR_ASKS = 16
-#: Seconds for which pulling goes on after the last ask, for a listener, and after ``want_replies``.
+_MOST_FOR_ASKS = 256
+#: Seconds for which pulling goes on after the last ask, if there is a ``late-reply`` listener.
 _LATE_REPLY_WAIT = 60.0
+#: Seconds for which pulling goes on after ``want_replies``.
 _REPLY_WAIT = 1.5
-#: Seconds for which siblings with other stores are offered a DM whose mark this store does not
-#: know, and a reply that is known to be theirs, if that is crowding the inbox.
+#: Seconds for which siblings are offered a DM whose mark this store does not know.
 _UNKNOWN_MARK_WAIT = 120.0
-_FOREIGN_WAIT = 3600.0
+#: Seconds for which siblings are offered a reply in another store's turn, if the inbox is crowded.
+_FOREIGN_REPLY_WAIT = 3600.0
 _LINGER = 0.05
 _STORE_POLL = 1.0
 _DRAIN_TIMEOUT = 2.0
@@ -67,9 +70,9 @@ class Inbox(DurableDispatcher):
     A *reader* is the DM handler, or a call of ``receive``.
 
     A plain DM passes through ``on_message`` here and in the base class, which checks it and drops
-    repeats. ``_route`` and ``_classify`` then decide to deliver it, and the base class's ``_give``
-    queues it for the handler. When the handler has returned, ``finished`` leads to ``_done``, which
-    acknowledges it.
+    repeats. ``_route`` finds that it answers no question, ``_decide`` has ``classify`` choose an
+    action, and the base class's ``_give`` queues it for the handler. When the handler has returned,
+    ``finished`` leads to ``_done``, which acknowledges it.
     """
 
     kind = "dm"
@@ -103,13 +106,13 @@ class Inbox(DurableDispatcher):
         self.returner = DmReturner(ctx, consumer, self.other_stores)
         self._crowded_at = self._replies_wanted_at = -math.inf
         #: How many DMs may be unacknowledged.
-        self._limit = _WINDOW
+        self._limit = _MAX_UNACKNOWLEDGED
         self._checkup = Timer(ctx.scope, self._check)
         self._idle_check = Timer(ctx.scope, consumer.refresh)
         consumer.on_failure = self._fail_waiters
         self.queue.on_exchanged = self._on_exchanged
         self.queue.size = ctx.inbox_position.moved
-        self.queue.waiting = self._may_have_stored
+        self.queue.has_new = self._may_have_stored
 
     @property
     def _is_shared(self) -> bool:
@@ -136,7 +139,7 @@ class Inbox(DurableDispatcher):
 
     def _on_info(self, info: Json) -> None:
         super()._on_info(info)
-        self._limit = min(_WINDOW, self.window.limit)
+        self._limit = min(_MAX_UNACKNOWLEDGED, self.window.limit)
 
     def _reclaim_lost(self, conn: Connection, info: Json) -> None:
         """Nak the DMs that went down with the last connection, so that they skip the ack wait.
@@ -159,14 +162,14 @@ class Inbox(DurableDispatcher):
 
     def demand(self) -> int:
         room = self._room()
-        if room > 0 and self.queue.waiting:  # The store's DMs are older, so they come first.
+        if room > 0 and self.queue.has_new:  # The store's DMs are older, so they come first.
             self.queue.exchange_soon()
             room = 0
         # Answers sit behind whatever else is in the inbox, so an ask pulls past any backlog.
         if self._questions.open or self._awaits_replies():
-            wanted = min(len(self._questions.open) + _SPARE_FOR_ASKS, 256)
-            room = max(room, 256 if self.window.backlog > 256 else wanted)
-        return min(room, _WINDOW - len(self._leases.held))
+            wanted = min(len(self._questions.open) + _SPARE_FOR_ASKS, _MOST_FOR_ASKS)
+            room = max(room, _MOST_FOR_ASKS if self.window.backlog > _MOST_FOR_ASKS else wanted)
+        return min(room, _MAX_UNACKNOWLEDGED - len(self._leases.held))
 
     def _room(self) -> int:
         """How many more new DMs the readers could have."""
@@ -176,7 +179,7 @@ class Inbox(DurableDispatcher):
         return len(self._receives.waiting)
 
     def ask(self, message: Outgoing, context_id: str) -> None:
-        self.asks.begin(message, context_id, self.durable.ack_floor.last_seq)
+        self.asks.add(message, context_id, self.durable.ack_floor.last_seq)
 
     def want_replies(self) -> None:
         """Keep pulling for a while, on behalf of a turn."""
@@ -193,9 +196,8 @@ class Inbox(DurableDispatcher):
         now = monotonic()
         if now - self._replies_wanted_at < _REPLY_WAIT:
             return True
-        return now - self.asks.changed_at < _LATE_REPLY_WAIT and self._ctx.host.listens(
-            "late-reply"
-        )
+        has_asked = now - self.asks.changed_at < _LATE_REPLY_WAIT
+        return has_asked and self._ctx.host.listens("late-reply")
 
     def _has_slow_ask(self) -> bool:
         ask = self.asks.oldest
@@ -225,7 +227,7 @@ class Inbox(DurableDispatcher):
     # Readers that come and go.
 
     def unpark(self) -> None:
-        """Offer the parked DMs to a reader that has turned up, or hand them back if none will."""
+        """Offer the parked DMs to a new reader, or hand them back if no reader is expected."""
         may_park = not self._is_shared or self._receives.polling
         while self.parked and (self.pool or self._receives.waiting or not may_park):
             inbound = next(iter(self.parked))
@@ -276,6 +278,7 @@ class Inbox(DurableDispatcher):
         return self._own_subject, body
 
     def _route(self, inbound: InboundMessage, *, may_be_notice: bool = True) -> None:
+        """Find out whether a DM may be a notice, an ask's answer or a turn's reply, and decide."""
         envelope = inbound.envelope
         is_notice = may_be_notice and self._ctx.authed and notice_in(envelope) is not None
         sender = envelope["from"]["id"]
@@ -289,18 +292,19 @@ class Inbox(DurableDispatcher):
             may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)
         else:
             may_be_reply = match is ORDINARY and self.reply_queue.may_be_reply(envelope)
-        self._classify(inbound, match, is_notice, may_be_reply)
+        self._decide(inbound, match, is_notice, may_be_reply)
 
     def _offer(self, inbound: InboundMessage) -> None:
-        self._classify(inbound, ORDINARY)
+        self._decide(inbound, ORDINARY)
 
-    def _classify(  # noqa: C901 (one branch for each action)
+    def _decide(  # noqa: C901 (one branch for each action)
         self,
         inbound: InboundMessage,
         match: Ask | Match | Sibling,
         is_notice: bool = False,
         may_be_reply: bool = False,
     ) -> None:
+        """Have ``classify`` choose what becomes of a DM, and carry that out."""
         facts = self._facts(inbound, match, is_notice, may_be_reply)
         action = classify(inbound.envelope, facts)
         if match is not ORDINARY and action in _FOR_APPLICATION:
@@ -345,7 +349,7 @@ class Inbox(DurableDispatcher):
     ) -> Facts:
         queue, pool = self.queue, self.pool
         # Before the store has been asked, it is not known to hold anything, or even to exist.
-        is_behind = queue.waiting and queue.state is not None
+        is_behind = queue.has_new and queue.state is not None
         if pool and len(pool.attempts) > pool.handler.threads + _STORED_AHEAD:
             too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
             is_behind = is_behind or too_many or pool.bytes > MAX_QUEUED_BYTES
@@ -367,7 +371,8 @@ class Inbox(DurableDispatcher):
         facts.is_crowded = self._is_crowded()
         facts.listens_for_late = self._ctx.host.listens("late-reply")
         if isinstance(match, Sibling):
-            # The store gives out a sibling's answer only once that sibling's ask has ended.
+            # A DM with no reply subject came from the store, which gives a sibling's answer to
+            # other processes only once that sibling's ask has ended.
             now, deliveries = self.window.broker_time(), lease.metadata.deliveries
             facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
             facts.sibling_shares_store = match.asker[:4] == self._ctx.settings.store_fingerprint
@@ -378,11 +383,16 @@ class Inbox(DurableDispatcher):
     def _on_matched(
         self, inbound: InboundMessage, match: Ask | Match | Sibling, reply_match: ReplyMatch
     ) -> None:
-        """The turns have said whether a DM is one of their replies."""
+        """Go on with a DM, now that the store has said whether it is a turn's reply.
+
+        A recorded reply is acknowledged. A DM that may be for a sibling with another store is
+        handed back for a while. Any other DM is decided again, as a late reply or a plain DM.
+        """
         lease = lease_of(inbound)
         age = self.window.age_of(lease)
         scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
-        # On an open mesh the asker reads the stream. Otherwise it needs this very delivery.
+        # On an open mesh a sibling reads its replies from the stream. Under credentials it can get
+        # them only from this inbox.
         may_be_wanted = self._ctx.authed and bool(lease.reply)
         if reply_match is ReplyMatch.FOREIGN and self._is_shared:
             self.other_stores.note_scope(scope)
@@ -398,14 +408,14 @@ class Inbox(DurableDispatcher):
             (reply_match is ReplyMatch.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
             or (
                 reply_match is ReplyMatch.FOREIGN
-                and not (age > _FOREIGN_WAIT and self._is_crowded())
+                and not (age > _FOREIGN_REPLY_WAIT and self._is_crowded())
             )
         ):
             self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
         elif scope and "replyTo" in inbound.envelope:
-            self._classify(inbound, Match.LATE)
+            self._decide(inbound, Match.LATE)
         else:
-            self._classify(inbound, ORDINARY if isinstance(match, Ask) else match)
+            self._decide(inbound, ORDINARY if isinstance(match, Ask) else match)
         self.consumer.refresh()
 
     def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
@@ -423,7 +433,7 @@ class Inbox(DurableDispatcher):
         if is_taken:
             self._done(inbound)
         else:
-            self._classify(inbound, Match.LATE)
+            self._decide(inbound, Match.LATE)
 
     def settled_attempt(self, inbound: InboundMessage) -> DeliveryAttempt:
         """An attempt that needs no verdict. Any thread may call this."""
@@ -455,7 +465,10 @@ class Inbox(DurableDispatcher):
                 self._store(oldest)
 
     def _pass_on(self, inbound: InboundMessage, delay: float) -> None:
-        """Hand back a DM that somebody may be waiting for, so it is not recorded as delayed."""
+        """Hand back a DM that an ask or a turn may be waiting for.
+
+        It stays out of ``_delayed``, since ``unacknowledged`` would then vouch that it is no reply.
+        """
         self._hand_back(inbound, delay)
         self._delayed.pop(lease_of(inbound).metadata.seq, None)
 
@@ -477,7 +490,7 @@ class Inbox(DurableDispatcher):
         lease = lease_of(inbound)
         if delay and lease.reply:
             self._delayed[lease.metadata.seq] = monotonic() + delay, False
-            if len(self._delayed) > 2 * _WINDOW:
+            if len(self._delayed) > 2 * _MAX_UNACKNOWLEDGED:
                 self._still_delayed()
 
     def _still_delayed(self) -> dict[int, tuple[float, bool]]:
@@ -505,6 +518,7 @@ class Inbox(DurableDispatcher):
         return self._is_shared or self.queue.has_rows
 
     def _is_crowded(self) -> bool:
+        """Whether unacknowledged DMs may soon reach the broker's limit, and so block answers."""
         if monotonic() - self._crowded_at < _CROWDED_FOR:
             return True
         threshold = self._limit * _CROWDED
@@ -539,13 +553,17 @@ class Inbox(DurableDispatcher):
         self._recall_unread()
         self.want_replies()
 
-    def _wanted(self) -> QueueRequest | None:
+    def _to_claim(self) -> QueueRequest | None:
         name = self.queue.name
         if not self._may_have_stored:
             return None
         if self._stopping:
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
-            return None if self._is_shared else QueueRequest(name, room_for_retries=256, early=True)
+            return (
+                None
+                if self._is_shared
+                else QueueRequest(name, room_for_retries=MAX_CLAIMED, early=True)
+            )
         asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
         fingerprints = [self._ctx.settings.store_fingerprint, *self.other_stores.fingerprints]
         request = QueueRequest(
@@ -570,7 +588,7 @@ class Inbox(DurableDispatcher):
     def _on_exchanged(self) -> None:
         queue = self.queue
         self._ctx.inbox_position.moved = queue.size
-        if self._is_shared and queue.waiting and not (self.pool or self._receives.polling):
+        if self._is_shared and queue.has_new and not (self.pool or self._receives.polling):
             self.returner.start()
         if self._has_slow_ask() and queue.available and self._is_crowded():
             self._recall_unread()  # The store may be working again.
@@ -606,7 +624,7 @@ class Inbox(DurableDispatcher):
 
     @property
     def unhandled(self) -> int:
-        """How many of a private inbox's DMs are known to be waiting. Running ones are not."""
+        """How many of a private inbox's DMs are known to be waiting, apart from running ones."""
         stored = max(0, self.queue.size)
         if self.pool is None:
             return stored + len(self.parked)
@@ -633,13 +651,13 @@ class Inbox(DurableDispatcher):
                 if conn.closed or not is_transient(error):
                     raise
         await conn.flush()  # The last copies may still be on their way.
-        while self.queue.waiting:
+        while self.queue.has_new:
             await asyncio.sleep(_DRAIN_STEP)
 
     def stop(self) -> None:
         super().stop()
         self._recall_unread()
-        if self._wanted():
+        if self._to_claim():
             self.queue.exchange_soon()
 
     async def return_unread(self, deadline: float, *, keep: bool) -> None:

@@ -18,7 +18,7 @@ _PROBLEM = (
 
 
 class OtherStores:
-    """What siblings have let slip about their stores.
+    """The evidence, from siblings' messages, that one of them uses a different store.
 
     A sibling's turns and probes name its store by the *scope*, which only one store has. Its quick
     asks use no store, and carry only a *fingerprint* of the path. Two paths may lead to one file,
@@ -34,9 +34,11 @@ class OtherStores:
         self._found_at = -math.inf
 
     def note_found(self) -> None:
+        """A sibling is known to use a different store."""
         self._found_at = monotonic()
 
     def note_scope(self, scope: object) -> None:
+        """A sibling has named its store, which may be ours or a different one."""
         if type(scope) is str and len(self._scopes) < _MOST_REMEMBERED:
             if scope not in self._scopes:
                 self._queue.exchange_soon()  # Our own store may have been created since we looked.

@@ -60,7 +60,7 @@ class ReplyReader:
 
     Under credentials, replies can be had only from the inbox, which sibling processes pull too.
     On an open mesh they go to an address that may have no inbox, so they are read from the DM
-    stream, which takes nothing from anybody.
+    stream. Such a read consumes nothing, so every sibling can make it.
     """
 
     def __init__(self, ctx: Context, inbox: Inbox) -> None:
@@ -134,10 +134,11 @@ class ReplyReader:
     async def _read_inbox(
         self, conn: Connection, deadline: float, wait_for_siblings: float
     ) -> bool:
-        """A reply is acknowledged only once it is stored, so only unacknowledged DMs matter.
+        """Pull the inbox until none of the DMs that it has now can be an unrecorded reply.
 
-        The broker gives their number, and not which they are. If it counts three, and we have
-        since held or put off three that are no replies, then there is no other.
+        A reply is acknowledged only once it is stored, so only unacknowledged DMs matter. The
+        broker says how many those are, but not which. For example, it counts three. If we have
+        since held or delayed three DMs that are not replies, then no sibling is holding a reply.
         """
         goal = None
         count = math.inf

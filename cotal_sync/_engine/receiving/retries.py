@@ -41,7 +41,7 @@ class Retries:
         self._new_message_at = -math.inf
 
     def earlier(self, lease: Lease) -> tuple[int, int]:
-        """The message's known failures, and how many more earlier deliveries it has had."""
+        """The message's known failures, and its earlier deliveries that we have not seen end."""
         key = _key(lease)
         stored = lease.row.failures if isinstance(lease, StoredLease) else 0
         failures = max(stored, self.failures.get(key, 0))

@@ -36,7 +36,7 @@ class StoredLease(Lease):
 class StoreQueue:
     """A dispatcher's traffic with its queue. All that has gathered goes in one transaction.
 
-    ``wanted`` gives what to claim, or None while nothing here reads the queue. Other processes
+    ``to_claim`` gives what to claim, or None while nothing here reads the queue. Other processes
     write to the queue too, so a reader looks again every ``interval`` seconds. Where there is no
     store yet, that look costs one ``stat``.
     """
@@ -47,14 +47,14 @@ class StoreQueue:
         name: str,
         leases: Leases,
         interval: float,
-        wanted: Callable[[], QueueRequest | None],
+        to_claim: Callable[[], QueueRequest | None],
         on_claimed: Callable[[StoredLease], None],
     ) -> None:
         self._ctx = ctx
         self.name = name
         self._leases = leases
         self._interval = interval
-        self._wanted = wanted
+        self._to_claim = to_claim
         self._on_claimed = on_claimed
         #: Called after each transaction, whether or not it has worked.
         self.on_exchanged: Callable[[], None] = lambda: None
@@ -69,7 +69,7 @@ class StoreQueue:
         #: How many rows this process has added to the queue, less those that it has removed.
         self.size = 0
         #: Whether the queue may hold new messages that are due. They are older than the broker's.
-        self.waiting = False
+        self.has_new = False
         #: The store's last answer, or None before it has been asked.
         self.state: QueueResponse | None = None
         self._task: asyncio.Task[None] | None = None
@@ -97,7 +97,7 @@ class StoreQueue:
         too.
         """
         has_retries = self.state is not None and self.state.next_retry is not None
-        return self.size > 0 or self.waiting or has_retries
+        return self.size > 0 or self.has_new or has_retries
 
     @property
     def uncommitted(self) -> int:
@@ -107,7 +107,7 @@ class StoreQueue:
         """Add a row that is due after ``delay``. ``on_done`` is told whether it was committed."""
         self._puts.append((row, delay, on_done))
         self.uncommitted_bytes += len(row.envelope)
-        self.waiting = self.waiting or _is_new(row)
+        self.has_new = self.has_new or _is_new(row)
         self.exchange_soon()
 
     def inherit(self, queue: str) -> None:
@@ -133,7 +133,7 @@ class StoreQueue:
         await poll(lambda: self._task is None, deadline)
 
     def _look(self) -> None:
-        if self._settled or self._inherited or self._claims() or self._wanted():
+        if self._settled or self._inherited or self._claims() or self._to_claim():
             self.exchange_soon()
 
     def _claims(self) -> list[StoredLease]:
@@ -170,7 +170,7 @@ class StoreQueue:
         renewed = [lease for lease in self._claims() if lease.expires_at - began < seconds * 2 / 3]
         puts, settled = list(self._puts), list(self._settled)
         handed_back = [(row, delay) for row, delay in settled if delay is not None]
-        request = (self._wanted() or QueueRequest(self.name))._replace(
+        request = (self._to_claim() or QueueRequest(self.name))._replace(
             put=[(row, delay) for row, delay, _ in puts],
             remove=[row.number for row, delay in settled if delay is None],
             postpone=handed_back + [(lease.row, seconds) for lease in renewed],
@@ -191,7 +191,7 @@ class StoreQueue:
                 lease.expires_at = began + seconds
         self.size += len(puts) + state.inherited
         self.state = state
-        self.waiting = state.more or any(_is_new(row) for row, _, _ in self._puts)
+        self.has_new = state.more or any(_is_new(row) for row, _, _ in self._puts)
         for _, _, on_done in puts:
             on_done(True)
         for row in state.claimed:
@@ -206,7 +206,7 @@ class StoreQueue:
         self._ctx.warn_sparingly("store-failed", str(error))
         self._failed_at = monotonic()
         self._again = False
-        self.waiting = False
+        self.has_new = False
         self.state = self.state or QueueResponse()
         puts, self._puts = self._puts, []
         self.uncommitted_bytes = 0

@@ -1,4 +1,8 @@
-"""Pulls tasks for a role. On an authenticated mesh it takes each one before anybody sees it."""
+"""Pulls the tasks of a role.
+
+On an authenticated mesh a task must be *taken* before the application sees it: the delivery daemon
+is asked for it, and refuses if the task has been cancelled or has gone to another holder.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,8 @@ _LONGEST_RETRY = 2.0
 _FINAL_REFUSALS = ("cancelled", "taken", "gone", "mismatch")
 #: Seconds for which health() reports a failed take. Two timeouts and a retry fit into that.
 _BLOCKED_FOR = 15.0
-_REST = 5.0
+#: Seconds for which nothing is pulled after the credential has been refused a take.
+_PAUSE = 5.0
 
 
 class TaskDispatcher(DurableDispatcher):
@@ -58,8 +63,8 @@ class TaskDispatcher(DurableDispatcher):
         #: Why tasks cannot be taken at present.
         self.blocked: str | None = None
         self._unblocking = Timer(ctx.scope, self._unblock)
-        self._resting = False
-        self._waking = Timer(ctx.scope, self._wake)
+        self._paused = False
+        self._pause_timer = Timer(ctx.scope, self._end_pause)
         #: Unstarted tasks that go back to the broker once the store has recorded as much.
         self._returning: set[InboundMessage] = set()
         self._closed = False
@@ -93,8 +98,8 @@ class TaskDispatcher(DurableDispatcher):
         return str((await provision.stream_info(conn, self.consumer.stream))["created"])
 
     def demand(self) -> int:
-        # Only for free threads, since a task that waits here is withheld from other holders.
-        return 0 if self._resting else self._free() - len(self._taking) - bool(self._parked)
+        # Pull only for free threads, since a task that waits here is withheld from other holders.
+        return 0 if self._paused else self._free() - len(self._taking) - bool(self._parked)
 
     def _free(self) -> int:
         if self.pool:
@@ -102,7 +107,7 @@ class TaskDispatcher(DurableDispatcher):
             return self.pool.handler.threads - len(self.pool.attempts) + len(self.queue.retries)
         return len(self._receives.waiting)
 
-    def _wanted(self) -> QueueRequest | None:
+    def _to_claim(self) -> QueueRequest | None:
         if self._stopping or self._ctx.identity.role is None or not self._ctx.lifecycle.peer:
             return None
         if self.pool:
@@ -132,7 +137,7 @@ class TaskDispatcher(DurableDispatcher):
         super().close(exiting=exiting)
 
     def unpark(self) -> None:
-        """Offer the parked task to whoever has turned up, or hand it back if nobody will."""
+        """Offer the parked task to a new reader, or hand it back if no reader is expected."""
         inbound = self._parked
         self._parked = None
         if inbound and (self._stopping or not inbound.lease or inbound.lease.lost):
@@ -172,15 +177,17 @@ class TaskDispatcher(DurableDispatcher):
     def _unclaimed(self, inbound: InboundMessage) -> None:
         """Park or hand back a task that nobody here can start now."""
         self.consumer.cancel()
-        # Polls shorter than a round trip would otherwise pull and return the task for ever.
-        if self._receives.polling and not (self.pool or self._parked or self._resting):
+        # Without parking, receive() calls with a timeout shorter than a round trip would pull the
+        # task and hand it back for ever.
+        if self._receives.polling and not (self.pool or self._parked or self._paused):
             self._parked = inbound
         else:
             self._hand_back(inbound)
 
     def _hand_back(self, inbound: InboundMessage, delay: float = 0) -> None:
         lease = lease_of(inbound)
-        # Unless the store says otherwise, the next holder takes an old task's delivery for a crash.
+        # If a task is older than the ack wait, its next holder counts this delivery as a crash. So
+        # the hand-back is first recorded in the store.
         is_old = not lease.lost and self.window.age_of(lease) >= lease.ack_wait
         if self._closed or inbound.seen or not is_old:
             super()._hand_back(inbound, delay)
@@ -214,10 +221,10 @@ class TaskDispatcher(DurableDispatcher):
         elif self._free() <= 0:
             self._unclaimed(inbound)
         else:
-            return conn is not None and await self._ask(conn, inbound, lease)
+            return conn is not None and await self._request_take(conn, inbound, lease)
         return True
 
-    async def _ask(self, conn: Connection, inbound: InboundMessage, lease: Lease) -> bool:
+    async def _request_take(self, conn: Connection, inbound: InboundMessage, lease: Lease) -> bool:
         self._leases.renew([lease])
         epoch = self._epoch
         try:
@@ -250,12 +257,12 @@ class TaskDispatcher(DurableDispatcher):
 
     def _stand_aside(self, inbound: InboundMessage) -> None:
         """Leave the task to another holder, since it is our credential that cannot take it."""
-        self._resting = True
-        self._waking.after(_REST)
+        self._paused = True
+        self._pause_timer.after(_PAUSE)
         self._unclaimed(inbound)
 
-    def _wake(self) -> None:
-        self._resting = False
+    def _end_pause(self) -> None:
+        self._paused = False
         self.consumer.refresh()
 
     def _report_blocked(self, error: CotalError) -> None:

@@ -55,7 +55,7 @@ class DmReturner:
 
     For example, a web process asks a question while its worker is down. To reach the answer, it
     moves 1,200 unread DMs to its store. It then leaves a *probe* in the inbox: a DM to itself,
-    which only a process that reads DMs acknowledges, and only once its own store's are read. If
+    which only a reader acknowledges, and only after it has read the DMs in its own store. If
     the probe is acknowledged and the 1,200 are still there, the worker has another store. So the
     web process sends them to the inbox again, a few at a time, each wrapped in a DM to itself,
     since a credential cannot send in another peer's name.
@@ -146,14 +146,14 @@ async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) 
     owners = {info["name"]: dm_durable.previous_owner(info, ctx.settings.name) for info in found}
     await asyncio.gather(
         *(
-            _LeftInbox(ctx, stream, name).inherit(owner, roster, queue)
+            _AbandonedInbox(ctx, stream, name).inherit(owner, roster, queue)
             for name, owner in owners.items()
             if owner and owner != ctx.identity.id
         )
     )
 
 
-class _LeftInbox:
+class _AbandonedInbox:
     """Another run's inbox, whose DMs are sent on to ours in their senders' names."""
 
     def __init__(self, ctx: Context, stream: str, name: str) -> None:

@@ -17,8 +17,10 @@ from cotal_sync.errors import CotalError
 _DEFAULT_LIMIT = 1000
 #: The share of the window that messages waiting for a retry may have.
 _RETRY_SHARE = 0.75
+#: While retries are being added, the broker is asked again after this time, or this many retries.
 _READ_EVERY = 0.1
 _READ_AFTER_RETRIES = 50
+#: Seconds for which the broker's last report counts towards the window.
 _TRUSTED_FOR = 35.0
 _MANY_RETRIES = 100
 

@@ -1,9 +1,11 @@
 """Quick asks: questions that wait for their answers in memory, and never touch the store.
 
-``Engine.ask`` wraps the caller's outcome in an ``Ask``, and gives the question to the outbox. Just
-before it is written, ``Ask.begin`` checks who will get it. If that may be an agent, the ask fails
-with ``NeedsTurn``, and ``Session.ask`` repeats it as a turn. Otherwise the question is sent, and
-the inbox ends the ask when a DM with the question's ``contextId`` arrives.
+1. ``Asks.add`` makes an ``Ask``, which takes the caller's place as the outcome of the send.
+2. Just before the outbox writes the question, ``Ask.begin`` checks who will get it. If that may be
+   an agent, the ask fails with ``NeedsTurn``, and ``Session.ask`` repeats it as a turn.
+3. The broker's receipt goes to ``Ask.succeed``. The caller goes on waiting.
+4. A DM with the question's ``contextId`` arrives, and ``Inbox._answer`` gives it to the caller. If
+   the deadline comes first, ``Asks._expire`` gives the caller a ``NoReplyError``.
 """
 
 from __future__ import annotations
@@ -66,7 +68,8 @@ class Ask:
         self._asks = asks
 
     def accepts(self, sender: str) -> bool:
-        # Only a holder of the role has seen the context id. A sender's role is a mere claim.
+        """Whether this peer may answer the question."""
+        # Any sender can claim a role, but only a holder of the role has seen a task's context id.
         route = self.message.route
         if route.kind == "anycast" or sender == self.message.target:
             return True
@@ -77,8 +80,9 @@ class Ask:
 
     def begin(self) -> bool:
         """Whether to write the question. The outbox asks once it has the recipient's id."""
-        if self.message.unsure_since is None and (redirect := self._redirect()):
-            self.fail(redirect)
+        # A question that the broker may have stored must not be sent again as a turn.
+        if self.message.unsure_since is None and (needs_turn := self._needs_turn()):
+            self.fail(needs_turn)
             return False
         wanted = self.context_id in self._asks.questions.open and self.caller.begin()
         if not wanted:
@@ -86,6 +90,7 @@ class Ask:
         return wanted
 
     def succeed(self, value: Receipt) -> bool:
+        """The question is stored. From now on ``Asks``, not the outbox, enforces the deadline."""
         self.receipt = value
         self._asks.deadlines.at(self.message.deadline)
         return True
@@ -94,7 +99,7 @@ class Ask:
         self._asks.end(self)
         return self.caller.fail(error)
 
-    def _redirect(self) -> NeedsTurn | None:
+    def _needs_turn(self) -> NeedsTurn | None:
         target = self.message.target
         if self.message.route.kind == "anycast":
             if self._asks.agents.is_vacant(target):
@@ -136,7 +141,7 @@ class Asks:
     def oldest(self) -> Ask | None:
         return next(iter(self.questions.open.values()), None)
 
-    def begin(self, message: Outgoing, context_id: str, after_seq: int) -> None:
+    def add(self, message: Outgoing, context_id: str, after_seq: int) -> None:
         ask = Ask(self, message, context_id, after_seq)
         message.outcome = ask
         self.questions.add(ask)

@@ -39,7 +39,8 @@ from cotal_sync.types import MessageKind
 # but unconfirmed messages is limited.
 _MAX_IN_FLIGHT = 1024
 _MAX_IN_FLIGHT_BYTES = 8 * 1024 * 1024
-# Pings, acks and heartbeats queue behind the window, so it holds about this many seconds of data.
+# Pings, acks and heartbeats queue behind the window, so its size is adjusted to hold about this
+# many seconds of data.
 _QUEUE_TIME = 1.0
 _FIRST_WINDOW = 64 * 1024
 _RETRY_AFTER = 0.2
@@ -237,6 +238,7 @@ class Outbox:
             self._receipts.at(now + _RECEIPT_WAIT)
 
     def _resize_window(self, answered: Outgoing) -> None:
+        """Shrink the window after a slow receipt. Grow it after a quick one, if it was full."""
         size = len(answered.body)
         if monotonic() - answered.written_at > _QUEUE_TIME:
             self._window = max(self._window - size, min(self._window, _FIRST_WINDOW // 4))
@@ -280,7 +282,7 @@ class Outbox:
             message.unsure_since = message.written_at
             message.fail(BrokerError("something other than JetStream answered"))
             return
-        # Live members get a post straight from the broker, whatever the stream makes of it.
+        # Live members get a post straight from the broker, even if the stream refuses to store it.
         shown = message.route.kind == "channel" and error.err_code != jetstream.NO_RESPONDERS
         if jetstream.is_transient(error):
             if shown or error.err_code == jetstream.DUPLICATE_IN_PROGRESS:
@@ -350,6 +352,12 @@ class Outbox:
     # Stalled streams.
 
     def _stall(self, kind: MessageKind, why: CotalError) -> None:
+        """Hold back a stream's messages until the stream stores one again.
+
+        For example, the DM stream loses its leader, and refuses DMs A and B. Both wait in the
+        stall, and so does a later DM C, while posts go on. Every ``_RETRY_AFTER`` seconds A is
+        written alone. When A is stored the stall ends, and B and C are written in order.
+        """
         if kind not in self._stalls:
             unanswered = {message for message in self._in_flight if message.route.kind == kind}
             self._stalls[kind] = _Stall(why, unanswered)

@@ -1,4 +1,4 @@
-"""Turns names into ids before a message reaches the outbox, keeping each destination in order."""
+"""Resolves names to ids before a message reaches the outbox, keeping each destination in order."""
 
 from __future__ import annotations
 
