@@ -133,7 +133,7 @@ class Ledger:
             result.attempts += record.attempts - 1
             result.peer = record.peer_name
             if record.ended_at and record.attempts:
-                result.seconds = max(0, record.ended_at - record.sent_at)
+                result.seconds = max(0, record.ended_at - record.asked_at)
         if isinstance(outcome, Exception):
             if isinstance(outcome, RemoteError):
                 result.peer = outcome.reply.sender.name

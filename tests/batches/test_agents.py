@@ -63,6 +63,12 @@ def test_a_bare_answer_is_read_whole_and_needs_no_correction(mesh):
     assert len(questions) == len(cases)
 
 
+def test_a_rows_seconds_include_the_agents_work(mesh):
+    mesh.agent("claude", lambda turn: time.sleep(0.05) or "done", role="labeller")
+    back = mesh.endpoint("notebook").batch("labeller", ["a", "b", "c"]).to_frame(PATIENCE)
+    assert 0.04 < back["seconds"].min() <= back["seconds"].max() < PATIENCE
+
+
 def test_a_row_with_no_prompt_is_readable_text(ask):
     frame = pandas.DataFrame({"id": [2**60 + 1], "review": ["très bon"], "stars": [None]})
     assert ask(frame) == [f"id: {2**60 + 1}\nreview: très bon"]
