@@ -35,7 +35,7 @@ from cotal_sync._engine.presence.cache import Listing
 from cotal_sync._engine.presence.writer import RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
 from cotal_sync._engine.receiving.replies import Page
-from cotal_sync._engine.receiving.reply_queue import Dm, ReplyMatch
+from cotal_sync._engine.receiving.reply_queue import Dm
 from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.sending.asks import NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
@@ -67,7 +67,6 @@ __all__ = [
     "Outcome",
     "Outgoing",
     "Page",
-    "ReplyMatch",
     "RetryFromStore",
     "RowSource",
     "SessionSteps",

@@ -22,6 +22,24 @@ from cotal_sync._wire.jsontext import Json
 SLOW_ASK = 1.0
 #: Seconds after which anybody may drop a probe. Its sender has sent a newer one, or has ended.
 PROBE_LIFETIME = 300.0
+#: Seconds for which siblings are offered a DM whose mark this store does not know.
+_UNKNOWN_MARK_WAIT = 120.0
+#: Seconds for which siblings are offered a reply in another store's turn, if the inbox is crowded.
+_FOREIGN_REPLY_WAIT = 3600.0
+
+
+class ReplyMatch(enum.Enum):
+    """Whether a DM has been matched to a turn in the store, and if not, why not."""
+
+    #: It has been committed to its turn.
+    RECORDED = enum.auto()
+    NOT_A_REPLY = enum.auto()
+    #: The match cannot be decided yet, or the store cannot be used. Try again in a moment.
+    TRY_LATER = enum.auto()
+    #: It names a conversation of this identity's that is kept in another store.
+    FOREIGN = enum.auto()
+    #: This store has no turn with its mark, but a process with another store may have.
+    UNKNOWN_MARK = enum.auto()
 
 
 class Action(enum.Enum):
@@ -29,8 +47,12 @@ class Action(enum.Enum):
 
     #: Ask the delivery daemon whether it sent this notice. If it did not, classify again.
     CHECK_NOTICE = enum.auto()
-    #: Have the store match it to a turn. ``Inbox._on_matched`` goes on from the result.
+    #: Have the store match it to a turn. Then classify again, with the ``ReplyMatch``.
     RECORD = enum.auto()
+    #: Hand it back for a moment, since it cannot be matched to a turn now.
+    MATCH_LATER = enum.auto()
+    #: Hand it back, since it may be a reply in a turn that a sibling has in another store.
+    PASS_TO_OTHER_STORE = enum.auto()
     #: End the open ask that it answers.
     ANSWER = enum.auto()
     #: Acknowledge it unseen, since it has nothing for the application.
@@ -69,6 +91,12 @@ class Facts(Struct, gc=False):
 
     # The rest is filled in only for a DM that is not simply delivered.
 
+    #: What the store has said of it, once that has been asked.
+    reply_match: ReplyMatch | None = None
+    is_authenticated: bool = False
+    is_stopping: bool = False
+    #: False for a DM that came from the store's queue.
+    is_from_broker: bool = True
     #: Whether it came from the broker, and the store is working.
     can_store: bool = False
     #: Seconds since the broker stored it.
@@ -96,6 +124,17 @@ def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decisio
     if facts.may_be_reply:
         return Action.RECORD
 
+    if reply_match := facts.reply_match:
+        # On an open mesh a sibling reads its replies from the stream. Under credentials it can get
+        # them only from this inbox.
+        is_foreign = reply_match is ReplyMatch.FOREIGN
+        if reply_match is ReplyMatch.RECORDED or (is_foreign and not facts.is_authenticated):
+            return Action.DROP
+        if reply_match is ReplyMatch.TRY_LATER or facts.is_stopping:
+            return Action.MATCH_LATER
+        if facts.is_authenticated and facts.is_from_broker and _may_be_wanted_elsewhere(facts):
+            return Action.PASS_TO_OTHER_STORE
+
     if facts.match is not ORDINARY:  # It answers an ask.
         if extensions.find_part(dm, extensions.PROGRESS):
             return Action.DROP
@@ -119,3 +158,9 @@ def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decisio
     if facts.is_private or facts.is_polling:
         return Action.PARK
     return Action.STORE if facts.is_crowded and facts.can_store else Action.HAND_BACK
+
+
+def _may_be_wanted_elsewhere(facts: Facts) -> bool:
+    if facts.reply_match is ReplyMatch.FOREIGN:
+        return not (facts.is_crowded and facts.age > _FOREIGN_REPLY_WAIT)
+    return facts.reply_match is ReplyMatch.UNKNOWN_MARK and facts.age < _UNKNOWN_MARK_WAIT

@@ -24,11 +24,11 @@ from cotal_sync._engine import (
     Outcome,
     Outgoing,
     Page,
-    ReplyMatch,
     now_ms,
     stopped_error,
 )
 from cotal_sync._nats.scope import Condition, Timer
+from cotal_sync._rules.inbox import ReplyMatch
 from cotal_sync._store.store import Store
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import passes

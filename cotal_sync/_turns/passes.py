@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from attrs import Factory, define, field
 
-from cotal_sync._engine import Dm, Page, ReplyMatch
+from cotal_sync._engine import Dm, Page
+from cotal_sync._rules.inbox import ReplyMatch
 from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord

@@ -15,8 +15,9 @@ from __future__ import annotations
 
 from typing import TypeGuard
 
-from cotal_sync._engine import Dm, ReplyMatch
+from cotal_sync._engine import Dm
 from cotal_sync._rules import asking
+from cotal_sync._rules.inbox import ReplyMatch
 from cotal_sync._store import turns
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages

@@ -3,16 +3,29 @@
 import pytest
 
 from cotal_sync._rules.asking import Match, Sibling
-from cotal_sync._rules.inbox import Action, Facts, classify
+from cotal_sync._rules.inbox import Action, Facts, ReplyMatch, classify
 from cotal_sync._wire import extensions
 
 SIBLING = Sibling("a" * 12, 0)
 NO_READER = {"has_reader": False}
 CROWDED = NO_READER | {"is_crowded": True, "can_store": True, "age": 2}
+FOREIGN = {"reply_match": ReplyMatch.FOREIGN, "is_authenticated": True}
+UNKNOWN_MARK = {"reply_match": ReplyMatch.UNKNOWN_MARK, "is_authenticated": True}
 CASES = [
     ("text", {}, "DELIVER"),
     ("text", {"is_notice": True, "may_be_reply": True}, "CHECK_NOTICE"),
     ("text", {"may_be_reply": True, "match": None}, "RECORD"),
+    ("text", {"reply_match": ReplyMatch.RECORDED, "is_stopping": True}, "DROP"),
+    ("text", {"reply_match": ReplyMatch.NOT_A_REPLY}, "DELIVER"),
+    ("text", {"reply_match": ReplyMatch.NOT_A_REPLY, "is_stopping": True}, "MATCH_LATER"),
+    ("text", {"reply_match": ReplyMatch.TRY_LATER}, "MATCH_LATER"),
+    ("text", FOREIGN | {"age": 7200}, "PASS_TO_OTHER_STORE"),
+    ("text", FOREIGN | {"age": 7200, "is_crowded": True}, "DELIVER"),
+    ("text", FOREIGN | {"is_authenticated": False}, "DROP"),
+    ("text", FOREIGN | {"is_from_broker": False}, "DELIVER"),
+    ("text", UNKNOWN_MARK, "PASS_TO_OTHER_STORE"),
+    ("text", UNKNOWN_MARK | {"age": 180}, "DELIVER"),
+    ("text", UNKNOWN_MARK | {"is_authenticated": False}, "DELIVER"),
     ("text", {"match": None}, "ANSWER"),
     (extensions.PROGRESS, {"match": None}, "DROP"),
     (extensions.PROGRESS, {}, "DELIVER"),

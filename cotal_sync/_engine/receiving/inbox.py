@@ -17,7 +17,7 @@ from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
 from cotal_sync._engine.receiving.other_stores import RECORDED_WITHIN, OtherStores
-from cotal_sync._engine.receiving.reply_queue import Dm, ReplyMatch, ReplyQueue
+from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue
 from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
 from cotal_sync._engine.receiving.unread import DmReturner
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
@@ -27,7 +27,7 @@ from cotal_sync._nats.jetstream import is_transient
 from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import ORDINARY, Match, Sibling
-from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, classify
+from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, ReplyMatch, classify
 from cotal_sync._rules.store_queue import INBOX, QueueRequest
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
@@ -54,10 +54,6 @@ _MOST_FOR_ASKS = 256
 _LATE_REPLY_WAIT = 60.0
 #: Seconds for which pulling goes on after ``want_replies``.
 _REPLY_WAIT = 1.5
-#: Seconds for which siblings are offered a DM whose mark this store does not know.
-_UNKNOWN_MARK_WAIT = 120.0
-#: Seconds for which siblings are offered a reply in another store's turn, if the inbox is crowded.
-_FOREIGN_REPLY_WAIT = 3600.0
 _LINGER = 0.05
 _STORE_POLL = 1.0
 _DRAIN_TIMEOUT = 2.0
@@ -303,9 +299,10 @@ class Inbox(DurableDispatcher):
         match: Ask | Match | Sibling,
         is_notice: bool = False,
         may_be_reply: bool = False,
+        reply_match: ReplyMatch | None = None,
     ) -> None:
         """Have ``classify`` choose what becomes of a DM, and carry that out."""
-        facts = self._facts(inbound, match, is_notice, may_be_reply)
+        facts = self._facts(inbound, match, is_notice, may_be_reply, reply_match)
         action = classify(inbound.envelope, facts)
         if match is not ORDINARY and action in _FOR_APPLICATION:
             self.asks.count_late_reply(inbound.key)
@@ -321,6 +318,12 @@ class Inbox(DurableDispatcher):
             metadata = lease_of(inbound).metadata
             dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
             self.reply_queue.add(dm, partial(self._on_matched, inbound, match))
+        elif action is Action.MATCH_LATER:
+            delay = min(1.0, 0.1 * lease_of(inbound).metadata.deliveries)
+            self._pass_on(inbound, 0 if self._stopping else delay)
+        elif action is Action.PASS_TO_OTHER_STORE:
+            deliveries = lease_of(inbound).metadata.deliveries
+            self._hand_back(inbound, asking.sibling_delay(facts.age, deliveries))
         elif action is Action.DROP:
             self._done(inbound)
         elif action is Action.EMIT_LATE:
@@ -346,6 +349,7 @@ class Inbox(DurableDispatcher):
         match: Ask | Match | Sibling,
         is_notice: bool,
         may_be_reply: bool,
+        reply_match: ReplyMatch | None,
     ) -> Facts:
         queue, pool = self.queue, self.pool
         # Before the store has been asked, it is not known to hold anything, or even to exist.
@@ -361,9 +365,14 @@ class Inbox(DurableDispatcher):
             may_be_reply,
             inbound.envelope["from"]["id"] == self._own_id,
         )
-        if facts.match is None or (facts.has_reader and not is_behind and match is ORDINARY):
+        is_simple = facts.has_reader and not is_behind and match is ORDINARY
+        if facts.match is None or (is_simple and reply_match is None):
             return facts
         lease = lease_of(inbound)
+        facts.reply_match = reply_match
+        facts.is_authenticated = self._ctx.authed
+        facts.is_from_broker = bool(lease.reply)
+        facts.is_stopping = self._stopping
         facts.can_store = self._can_store(inbound)
         facts.age = self.window.age_of(lease)
         facts.is_private = not self._is_shared
@@ -383,39 +392,15 @@ class Inbox(DurableDispatcher):
     def _on_matched(
         self, inbound: InboundMessage, match: Ask | Match | Sibling, reply_match: ReplyMatch
     ) -> None:
-        """Go on with a DM, now that the store has said whether it is a turn's reply.
-
-        A recorded reply is acknowledged. A DM that may be for a sibling with another store is
-        handed back for a while. Any other DM is decided again, as a late reply or a plain DM.
-        """
-        lease = lease_of(inbound)
-        age = self.window.age_of(lease)
+        """Decide again, now that the store has said whether a DM is a turn's reply."""
         scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
-        # On an open mesh a sibling reads its replies from the stream. Under credentials it can get
-        # them only from this inbox.
-        may_be_wanted = self._ctx.authed and bool(lease.reply)
         if reply_match is ReplyMatch.FOREIGN and self._is_shared:
             self.other_stores.note_scope(scope)
-        if reply_match is ReplyMatch.RECORDED or (
-            reply_match is ReplyMatch.FOREIGN and not self._ctx.authed
-        ):
-            self._done(inbound)
-        elif self._stopping:
-            self._hand_back(inbound)
-        elif reply_match is ReplyMatch.TRY_LATER:
-            self._pass_on(inbound, min(1.0, 0.1 * lease.metadata.deliveries))
-        elif may_be_wanted and (
-            (reply_match is ReplyMatch.UNKNOWN_MARK and age < _UNKNOWN_MARK_WAIT)
-            or (
-                reply_match is ReplyMatch.FOREIGN
-                and not (age > _FOREIGN_REPLY_WAIT and self._is_crowded())
-            )
-        ):
-            self._hand_back(inbound, asking.sibling_delay(age, lease.metadata.deliveries))
-        elif scope and "replyTo" in inbound.envelope:
-            self._decide(inbound, Match.LATE)
-        else:
-            self._decide(inbound, ORDINARY if isinstance(match, Ask) else match)
+        if scope and "replyTo" in inbound.envelope:
+            match = Match.LATE
+        elif isinstance(match, Ask):
+            match = ORDINARY
+        self._decide(inbound, match, reply_match=reply_match)
         self.consumer.refresh()
 
     def _answer(self, ask: Ask, inbound: InboundMessage) -> None:

@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._rules import asking
+from cotal_sync._rules.inbox import ReplyMatch
 from cotal_sync._wire.jsontext import Json
-
-
-class ReplyMatch(enum.Enum):
-    """Whether a DM has been matched to a turn in the store, and if not, why not."""
-
-    #: It has been committed to its turn.
-    RECORDED = enum.auto()
-    NOT_A_REPLY = enum.auto()
-    #: The match cannot be decided yet, or the store cannot be used. Try again in a moment.
-    TRY_LATER = enum.auto()
-    #: It names a conversation of this identity's that is kept in another store.
-    FOREIGN = enum.auto()
-    #: This store has no turn with its mark, but a process with another store may have.
-    UNKNOWN_MARK = enum.auto()
 
 
 class Dm(NamedTuple):
