@@ -293,7 +293,8 @@ class TurnClient:
             elif news.record.finished or past is not None:
                 waiter.succeed(news)
 
-        unwatch = self.watch(Watch(turn_id, on_news, past or UNSEEN, deadline=deadline))
+        seen = UNSEEN if past is None else past  # A migrated turn has the revision 0.
+        unwatch = self.watch(Watch(turn_id, on_news, seen, deadline=deadline))
         try:
             return waiter.result() if waiter.wait(deadline) else None
         finally:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from cotal_sync import NoReplyError
+from cotal_sync._turns.client import TurnClient
 from tests.conversations.scripts import texts
 from tests.support import PATIENCE
 
@@ -92,6 +94,20 @@ def test_finished_turns_keep_their_results_and_the_others_finish(mesh, wire, des
     tie = {"replyTo": question.id, "contextId": question.context_id}
     wire.dm(question.sender.id, "at last", sender=question.to, **tie)
     assert unanswered.result(PATIENCE).text == "at last"
+
+
+def test_a_stream_sleeps_on_a_turn_that_has_not_changed_since_the_migration(desk, monkeypatch):
+    def counted_wait(*args, **kwargs):
+        wake_ups.append(news := wait(*args, **kwargs))
+        return news
+
+    wake_ups, wait = [], TurnClient.wait
+    monkeypatch.setattr(TurnClient, "wait", counted_wait)
+    (unanswered,) = desk.conversation("bob", id="unanswered").turns
+    with pytest.raises(NoReplyError):
+        list(unanswered.stream(0.5))
+    revisions = [news.record.revision for news in wake_ups if news]
+    assert revisions == sorted(set(revisions))
 
 
 def test_an_unknown_member_in_a_row_of_this_format_is_passed_over(mesh, caller, tmp_path):
