@@ -181,9 +181,9 @@ class SqliteDatabase:
         The message varies with the step that was refused: a journal that cannot be made gives
         "readonly database", and a journal that cannot be removed gives "disk I/O error".
         """
+        if "readonly" in str(error):
+            self.close()  # The connection would stay read-only after the file is repaired.
         if self._path and not _is_busy(error):
-            # A connection that found the file read-only would stay so after a repair.
-            self.close()
             for path in self._path, os.path.dirname(self._path), f"{self._path}-journal":
                 if os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK):
                     return f"{error}, since this user may not both read and write {path!r}"
