@@ -171,5 +171,6 @@ def test_each_import_within_a_function_delays_forks():
         for path in package.rglob("*.py")
         if any(unguarded_imports(ast.parse(path.read_text())))
     }
-    # pytest calls its plugin on the main thread, before a test has begun.
-    assert found == {"testing/plugin.py"}
+    # pytest calls its plugin on the main thread, before a test has begun. The supervisor is a
+    # process of its own, with one thread.
+    assert found == {"testing/plugin.py", "testing/_supervisor.py"}
