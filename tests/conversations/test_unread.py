@@ -33,7 +33,7 @@ def test_asks_work_behind_any_number_of_unread_dms_and_a_later_handler_gets_them
     each = (deliveries(wire, web) - before) / 100
     print(f"{each} deliveries for each ask, behind {UNREAD} unread DMs")
     assert each < 5
-    assert warnings.codes == ["inbox-crowded"] and web.health()["ok"]
+    assert warnings.codes == ["inbox-crowded"] and web.health()["ok"], list(map(str, warnings))
 
     if inbox == "shared":
         web.stop()
