@@ -321,7 +321,7 @@ class Follower:
             self._store_error = error
             self._ctx.warn_sparingly("store-failed", str(error))
             self._receipts[:0] = given.receipts
-            self._next.to_check |= given.to_check
+            self._next.to_check = given.to_check | self._next.to_check
             self._next.to_resume += given.to_resume
             self._next.to_pause += given.to_pause
             self._next.has_event = True

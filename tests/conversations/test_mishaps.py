@@ -11,6 +11,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync._store import turns
+from cotal_sync._turns import follower, passes
 from tests.conversations.scripts import Paused, Puppet, texts
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 
@@ -217,3 +218,30 @@ def test_a_message_id_gives_no_other_question_the_first_ones_answer(mesh, caller
     with pytest.raises(cotal_sync.UsageError, match="another question"):
         chat.send("second", message_id="a")
     assert chat.turns == [first] == [chat.send("first", message_id="a")]
+
+
+def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
+    mesh, caller, background, monkeypatch
+):
+    def run(store, given):
+        if given.to_check.get(turn.id, passes.UNSEEN) != passes.UNSEEN and not first_reply:
+            first_reply(background(next, turn.stream(PATIENCE)))
+            watches.wait(2)
+            raise cotal_sync.StoreError("the regular check of the watched turns has failed")
+        return run_pass(store, given)
+
+    first_reply, watches = Seen(), Seen()
+    run_pass, watch = passes.run, follower.Follower.watch
+    monkeypatch.setattr(follower.Follower, "watch", lambda *args: watches(watch(*args)))
+    monkeypatch.setattr(follower, "WANTED_FOR", 0.3)  # So that check comes often.
+    bob = mesh.connect("bob")
+    turn = caller().conversation("bob").send("?")
+    question = bob.receive(PATIENCE)
+    question.progress("on it")
+    eventually(turn.replies)
+    monkeypatch.setattr(passes, "run", run)
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(turn.result, PATIENCE)
+        assert first_reply.wait()[0].result(PATIENCE / 2).text == "on it"
+        question.reply("done")
+    assert result.result().text == "done"
