@@ -56,6 +56,8 @@ def snapshot(table: Any) -> Any:
     """A frame or a column that later changes to the original do not affect."""
     if library_of(table) != "pandas":
         return table[:]
+    if not hasattr(table, "iloc"):  # An index, or an array such as unique() gives.
+        return table.copy()
     copies_on_write = int(load("pandas").__version__.partition(".")[0]) >= 3
     return table.copy(deep=not copies_on_write)
 
@@ -117,6 +119,13 @@ def _pandas_to_arrow(frame: Any) -> Any:
     return table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 
 
+def _polars_to_arrow(frame: Any) -> Any:
+    for name, dtype in frame.schema.items():
+        if dtype == load("polars").Object:  # polars would write each object's address in memory.
+            raise TypeError(f"column {name!r} holds Python objects; give it another dtype")
+    return frame.to_arrow()
+
+
 def to_arrow(frame: Any, name: str) -> Any:
     """A frame as an Arrow table, without its index. A single column is given this name."""
     arrow, library = load("pyarrow"), library_of(frame)
@@ -137,8 +146,8 @@ def to_arrow(frame: Any, name: str) -> Any:
             return table
         if library == "pandas":
             return _pandas_to_arrow(frame)
-        return frame.to_arrow() if library == "polars" else arrow.table(frame)
-    except (arrow.ArrowException, OverflowError, TypeError) as error:
+        return _polars_to_arrow(frame) if library == "polars" else arrow.table(frame)
+    except (arrow.ArrowException, NotImplementedError, OverflowError, TypeError) as error:
         raise TypeError(f"the frame cannot travel as Arrow: {error}") from error
 
 
@@ -291,7 +300,11 @@ def take(table: Any, positions: Sequence[int]) -> Any:
         return [table[position] for position in positions]
     if isinstance(positions, range):
         return table.slice(positions.start, len(positions))
-    return table.take(positions)
+    arrow = load("pyarrow")
+    try:
+        return table.take(positions)
+    except arrow.ArrowNotImplementedError:  # As for string views.
+        return arrow.concat_tables([table.slice(position, 1) for position in positions])
 
 
 def from_columns(columns: dict[str, list[Any]], library: str) -> Any:

@@ -21,6 +21,8 @@ _PLAIN_STREAM = b"\xff" * 4
 _MOST_VALUES = 8 * _LONGEST_STREAM
 #: The most bytes in a peer's table, once each value has a copy of the bytes that it shares.
 _MOST_BYTES = 2**28
+#: The most that every slice of a table may repeat, as text. A chunk has up to a megabyte.
+_MOST_SHARED = 900_000
 #: The types in which any value may refer to any part of a child array.
 _SHARING_TYPES = ("dictionary", "list_view", "large_list_view", "run_end_encoded", "dense_union")
 
@@ -68,6 +70,22 @@ def most_rows(table: Any) -> int:
         _unshared_table_size(table) / _MOST_BYTES,
     )
     return int(0.75 * len(table) / fullness) if fullness else 1  # Rows differ in size.
+
+
+def check_shared_bytes(table: Any) -> None:
+    """Refuse a table whose rows share so many bytes that they would fill every chunk.
+
+    However few rows a slice has, it is written with all of a column's categories, and with all the
+    text that a column of views points into.
+    """
+    kinds = list(map(str, table.schema.types))
+    sharing = [n for n, kind in enumerate(kinds) if "dictionary<" in kind or "_view" in kind]
+    if sharing and len(write_table(table.select(sharing).slice(0, 1))) > _MOST_SHARED:
+        name = table.column_names[max(sharing, key=lambda n: table.column(n).nbytes)]
+        raise TypeError(
+            f"the frame cannot travel as Arrow: all the categories or viewed text of column "
+            f"{name!r} would go with every chunk, and are too large; cast it to plain strings"
+        )
 
 
 def _check_headers(stream: bytes) -> None:

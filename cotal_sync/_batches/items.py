@@ -6,6 +6,7 @@ import contextlib
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from datetime import datetime
 from hashlib import sha256
 from itertools import islice
 from numbers import Real
@@ -15,7 +16,7 @@ import msgspec
 from cattrs import BaseConverter
 
 from cotal_sync._arguments import check_function
-from cotal_sync._batches import frames
+from cotal_sync._batches import frames, ipc
 from cotal_sync._runtime.fork_gate import lazy_property
 from cotal_sync._wire import jsontext, tables
 from cotal_sync._wire.jsontext import type_name
@@ -86,7 +87,9 @@ class Items:
     @lazy_property
     def arrow(self) -> Any:
         """The frame or the column as an Arrow table."""
-        return frames.to_arrow(self._table, frames.ITEM)
+        table = frames.to_arrow(self._table, frames.ITEM)
+        ipc.check_shared_bytes(table)
+        return table
 
     @lazy_property
     def has_arrow(self) -> bool:
@@ -173,7 +176,7 @@ class Items:
             )
         except ValueError:  # Python's own times cannot hold a column's nanoseconds.
             columns = self.arrow.to_pydict()
-        return list(columns), zip(*map(_with_floats, columns.values()), strict=True)
+        return list(columns), zip(*map(_key_cells, columns.values()), strict=True)
 
     @lazy_property
     def _rows(self) -> list[Any]:
@@ -190,15 +193,25 @@ class Items:
             return error
 
 
-def _with_floats(column: list[Any]) -> list[Any]:
+def _key_cells(column: list[Any]) -> list[Any]:
     """A column's cells as they count in a key, where 2 is the same as 2.0.
 
     pandas makes floats of a whole column of integers when one row with a gap is added. The other
     rows must still be the same questions, or each would be paid for again.
     """
+    column = list(_with_utc_offsets(column))
     if int not in set(map(type, column)):
         return column
     return [float(cell) if type(cell) is int and abs(cell) < 2**53 else cell for cell in column]
+
+
+def _with_utc_offsets(value: Any) -> Any:
+    """A value with each datetime in it as text, since msgpack would drop its UTC offset."""
+    if isinstance(value, dict):
+        return {name: _with_utc_offsets(each) for name, each in value.items()}
+    if isinstance(value, list | tuple) and {datetime, dict, list, tuple} & set(map(type, value)):
+        return list(map(_with_utc_offsets, value))
+    return value.isoformat() if type(value) is datetime else value
 
 
 class _WholeNumber(int):
@@ -212,7 +225,7 @@ class _WholeNumber(int):
 
 
 def _with_whole_numbers(row: Any) -> Any:
-    """A row or a cell as a prompt gets it: 2.0 is 2, for the reason in ``_with_floats``."""
+    """A row or a cell as a prompt gets it: 2.0 is 2, for the reason in ``_key_cells``."""
     if isinstance(row, dict):
         return {name: _with_whole_numbers(cell) for name, cell in row.items()}
     is_whole = isinstance(row, float) and row.is_integer() and abs(row) < 2**53

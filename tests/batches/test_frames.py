@@ -1,6 +1,7 @@
 """``on_frame`` and ``to_frame()``: frames keep their rows, their dtypes and their index."""
 
 import base64
+import hashlib
 import io
 import struct
 from datetime import datetime, timezone
@@ -258,6 +259,14 @@ def test_a_column_keeps_its_dtype_too(run, make):
     assert [each.data for each in run(lambda rows: rows["item"], make(times)).results()] == times
 
 
+@pytest.mark.parametrize("dtype", ["string", "category"])
+def test_the_unique_values_of_a_column_are_items(run, dtype):
+    cities = pandas.Series(["Oslo", "Lima", "Oslo"], dtype=dtype).unique()
+    batch = run(lambda rows: rows["item"].str.upper(), cities)
+    cities[0] = "Lima"
+    assert list(batch.to_frame(PATIENCE)["answer"]) == ["OSLO", "LIMA"]
+
+
 @each_library
 def test_an_empty_frame_gives_an_empty_frame(run, library):
     back = run(lambda frame: frame, MAKERS[library]({"a": []})).to_frame()
@@ -269,12 +278,51 @@ def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
     with pytest.raises(TypeError, match=r"cannot travel as Arrow.*mixed"):
         run(calls.append, pandas.DataFrame({"mixed": [1, "a"]})).results()
     caller = mesh.endpoint("notebook")
+    with pytest.raises(TypeError, match=r"cannot travel as Arrow.*MultiIndex"):
+        caller.batch("scorer", pandas.MultiIndex.from_tuples([("a", 1)])).results()
     with pytest.raises(TypeError, match=r"collect\(\)"):
         caller.batch("scorer", polars.LazyFrame({"a": [1]}))
     plain = mesh.peer("plain", "ok", role="plain")
     with pytest.raises(ValueError, match=r"items\[200\]\['ratio'\]"):
         caller.batch("plain", pandas.DataFrame({"ratio": [1.0] * 200 + [numpy.inf]})).results()
     assert calls == list(plain.received) == []
+
+
+def test_a_polars_column_of_objects_never_travels_as_memory_addresses(mesh, run):
+    batch = run(lambda rows: polars.Series([object()] * len(rows)), polars.DataFrame({"n": [1]}))
+    (error,) = batch.results(PATIENCE)
+    assert isinstance(error, RemoteError) and "Python objects" in str(error)
+    frame = polars.DataFrame({"thing": polars.Series([object()])})
+    with pytest.raises(TypeError, match="'thing' holds Python objects"):
+        mesh.endpoint("other").batch("scorer", frame).results(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pandas.Categorical,
+        lambda ids: polars.Series(ids, dtype=polars.Categorical),
+        lambda ids: pyarrow.array(ids, pyarrow.string_view()),
+    ],
+    ids=["pandas", "polars", "views"],
+)
+def test_a_column_whose_rows_share_more_than_a_message_holds_is_refused_at_once(run, make):
+    ids = [hashlib.sha256(b"%d" % n).hexdigest() for n in range(20_000)]
+    calls = []
+    with pytest.raises(TypeError, match="cast it to plain strings"):
+        run(calls.append, make(ids)).results(PATIENCE)
+    assert calls == []
+
+
+def test_a_bad_row_costs_only_itself_in_a_type_that_arrow_cannot_take_from(run):
+    def score(rows):
+        assert "7" not in rows["n"].to_pylist()
+        return rows
+
+    texts = list(map(str, range(20)))
+    table = pyarrow.table({"n": pyarrow.array(texts, pyarrow.string_view())})
+    back = run(score, table).to_frame(PATIENCE)
+    assert back["n"].to_pylist() == [None if text == "7" else text for text in texts]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,13 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import numpy
 import pandas
 import polars
+import pyarrow
 import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
@@ -94,6 +97,15 @@ def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
     caller = mesh.endpoint("notebook")
     frames = [make({"x": cells})[n : n + 1] for n in (0, 1, 0)]
     assert [run(caller, frame) for frame in frames] == [[1], [2], [1]]
+
+
+@pytest.mark.parametrize("nest", [lambda time: time, lambda time: [{"at": time}]])
+def test_the_same_moment_in_another_time_zone_is_another_question(mesh, nest):
+    mesh.connect("worker", role="scorer").on_item(lambda row: [row["x"]])
+    caller = mesh.endpoint("notebook")
+    for zone in ("Europe/Oslo", "Asia/Tokyo"):
+        time = datetime.fromtimestamp(0, ZoneInfo(zone))
+        assert run(caller, pyarrow.table({"x": [nest(time)]})) == [[nest(time.isoformat())]]
 
 
 @on_both_meshes
