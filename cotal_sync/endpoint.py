@@ -124,6 +124,7 @@ _Decorator = Callable[[_Listener[P]], _Listener[P]]
 _REPLACE_TIMEOUT = 3.0
 _SNAPSHOT_TIMEOUT = 1.0
 _PROBE_TIMEOUT = 2.0
+_HANDLER_OPTIONS = (*HandlerOptions.__annotations__, "replay")
 
 _notebook_endpoints: dict[tuple[Any, ...], CotalEndpoint] = {}
 
@@ -835,7 +836,17 @@ class CotalEndpoint:
     def on_turn(self, **options: Unpack[HandlerOptions]) -> Callable[[TurnF], TurnF]: ...
 
     def on_turn(
-        self, handler: TurnF | None = None, **options: Unpack[HandlerOptions]
+        self,
+        handler: TurnF | None = None,
+        *,
+        threads: int = 1,
+        ordered: bool = True,
+        max_attempts: int | Literal["auto"] | None = "auto",
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
+        backoff: float | Callable[[int], float] | None = None,
+        expose_errors: bool = False,
+        max_hold: float | Literal["auto"] | None = "auto",
+        around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> TurnF | Callable[[TurnF], TurnF]:
         """Handle each turn that ends in a conversation with an ``id``, whichever process sent it.
 
@@ -845,9 +856,18 @@ class CotalEndpoint:
 
         Args:
             handler: A function of one ``Turn``. Leave it out to get a decorator.
-            options: The options of ``on_dm()``, such as ``threads``, ``max_attempts`` and
-                ``around``. Here ``ordered`` means that the turns of one conversation are handled
-                one at a time, ``max_attempts="auto"`` is 20, and ``expose_errors`` has no effect.
+            threads: How many calls may run at once.
+            ordered: Whether the turns of one conversation are handled one at a time.
+            max_attempts: Attempts after which a turn goes to the failed list, or None for no
+                limit. ``"auto"`` is 20.
+            retry_on: The exception types that are worth another attempt.
+            backoff: Seconds before the next attempt, or a function from the failed attempt's
+                number to seconds. The default is 0.25, doubling up to 30.
+            expose_errors: It has no effect here, since nobody waits for an answer.
+            max_hold: Seconds after which a call's turn is given to somebody else. ``"auto"`` is
+                3,600.
+            around: A function whose context manager wraps each call, such as Flask's
+                ``app.app_context``.
 
         Returns:
             The handler, or a decorator that registers one.
@@ -856,7 +876,7 @@ class CotalEndpoint:
             UsageError: There is another turn handler, or the endpoint does not consume.
             StoreError: The endpoint is a peer, and its store cannot be used.
         """
-        return self._register(handler, "turn", options)
+        return self._register(handler, "turn", "", locals())
 
     @overload
     def on_dm(self, handler: F, **options: Unpack[HandlerOptions]) -> F: ...
@@ -903,8 +923,7 @@ class CotalEndpoint:
         Raises:
             UsageError: There is another DM handler, or the endpoint does not consume.
         """
-        options = {key: value for key, value in locals().items() if key in _HANDLER_DEFAULTS}
-        return self._register(handler, "dm", options)
+        return self._register(handler, "dm", "", locals())
 
     @overload
     def on_task(self, handler: F, **options: Unpack[HandlerOptions]) -> F: ...
@@ -913,7 +932,17 @@ class CotalEndpoint:
     def on_task(self, **options: Unpack[HandlerOptions]) -> Callable[[F], F]: ...
 
     def on_task(
-        self, handler: F | None = None, **options: Unpack[HandlerOptions]
+        self,
+        handler: F | None = None,
+        *,
+        threads: int = 1,
+        ordered: bool = False,
+        max_attempts: int | Literal["auto"] | None = "auto",
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
+        backoff: float | Callable[[int], float] | None = None,
+        expose_errors: bool = False,
+        max_hold: float | Literal["auto"] | None = "auto",
+        around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> F | Callable[[F], F]:
         """Handle the tasks for this endpoint's role, taking one only when a thread is free.
 
@@ -922,8 +951,18 @@ class CotalEndpoint:
 
         Args:
             handler: A function of one ``Delivery``. Leave it out to get a decorator.
-            options: The options of ``on_dm()``, such as ``threads``, ``max_attempts`` and
-                ``around``. Here ``ordered`` is False by default.
+            threads: How many calls may run at once.
+            ordered: Whether messages with the same sender and ``context_id`` run one at a time.
+            max_attempts: Attempts after which a message goes to the failed list, or None for no
+                limit. ``"auto"`` is 3 for a question and 20 for any other message.
+            retry_on: The exception types that are worth another attempt.
+            backoff: Seconds before the next attempt, or a function from the failed attempt's
+                number to seconds. The default is 0.25, doubling up to 30.
+            expose_errors: Whether an asker is told an exception's text, and not just its type.
+            max_hold: Seconds after which a call's message is given to somebody else. ``"auto"`` is
+                3,600, and ``health()`` then expects DM calls to end within the ack wait.
+            around: A function whose context manager wraps each call, such as Flask's
+                ``app.app_context``.
 
         Returns:
             The handler, or a decorator that registers one.
@@ -932,7 +971,7 @@ class CotalEndpoint:
             UsageError: There is another task handler, or the endpoint has no role or does not
                 consume.
         """
-        return self._register(handler, "anycast", {"ordered": False, **options})
+        return self._register(handler, "anycast", "", locals())
 
     @overload
     def on_item(self, function: G, **options: Unpack[HandlerOptions]) -> G: ...
@@ -1029,7 +1068,14 @@ class CotalEndpoint:
         handler: F | None = None,
         *,
         replay: bool = False,
-        **options: Unpack[HandlerOptions],
+        threads: int = 1,
+        ordered: bool = True,
+        max_attempts: int | Literal["auto"] | None = "auto",
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] = BaseException,
+        backoff: float | Callable[[int], float] | None = None,
+        expose_errors: bool = False,
+        max_hold: float | Literal["auto"] | None = "auto",
+        around: Callable[[], AbstractContextManager[Any]] | None = None,
     ) -> F | Callable[[F], F]:
         """Join a channel, and handle its posts. A channel may have several handlers.
 
@@ -1040,8 +1086,18 @@ class CotalEndpoint:
             pattern: A channel, or a pattern with ``*`` or a final ``>``.
             handler: A function of one ``Delivery``. Leave it out to get a decorator.
             replay: Whether it also gets the posts from before the join.
-            options: The options of ``on_dm()``, such as ``threads``, ``max_attempts`` and
-                ``around``. Here ``max_attempts="auto"`` is 20.
+            threads: How many calls may run at once.
+            ordered: Whether messages with the same sender and ``context_id`` run one at a time.
+            max_attempts: Attempts after which a message goes to the failed list, or None for no
+                limit. ``"auto"`` is 20.
+            retry_on: The exception types that are worth another attempt.
+            backoff: Seconds before the next attempt, or a function from the failed attempt's
+                number to seconds. The default is 0.25, doubling up to 30.
+            expose_errors: Whether an asker is told an exception's text, and not just its type.
+            max_hold: Seconds after which a call's message is given to somebody else. ``"auto"`` is
+                3,600, and ``health()`` then expects DM calls to end within the ack wait.
+            around: A function whose context manager wraps each call, such as Flask's
+                ``app.app_context``.
 
         Returns:
             The handler, or a decorator that registers one.
@@ -1050,8 +1106,7 @@ class CotalEndpoint:
             UsageError: The endpoint does not consume.
             PermissionDeniedError: The credential may not read the channel.
         """
-        pattern = names.check_pattern(pattern)
-        return self._register(handler, "channel", options, pattern, replay=replay)
+        return self._register(handler, "channel", names.check_pattern(pattern), locals())
 
     @overload
     def on(
@@ -1945,18 +2000,10 @@ class CotalEndpoint:
         return markup.facts(f"Endpoint {sessions.config.card['name']}", facts)
 
     def _register(
-        self,
-        function: P | None,
-        kind: HandlerKind,
-        given: Mapping[str, Any],
-        pattern: str = "",
-        replay: bool = False,
+        self, function: P | None, kind: HandlerKind, pattern: str, arguments: dict[str, Any]
     ) -> P | Callable[[P], P]:
-        """Add a handler, or return a decorator that does."""
-        for key in given.keys() - _HANDLER_DEFAULTS.keys():
-            known = ", ".join(_HANDLER_DEFAULTS)
-            raise TypeError(f"a handler has no option {key!r}; its options are {known}")
-        options = {**_HANDLER_DEFAULTS, **given, "replay": replay}
+        """Add a handler, or return a decorator that does. ``arguments`` are those of ``on_*``."""
+        options = {key: arguments[key] for key in _HANDLER_OPTIONS if key in arguments}
         if function is None:
             return lambda decorated: handlers.add(self._sessions, decorated, kind, pattern, options)
         return handlers.add(self._sessions, function, kind, pattern, options)
@@ -1991,10 +2038,6 @@ class CotalEndpoint:
     def _ask(self, route: Route, content: str, returns: Any, timeout: float | None) -> Delivery:
         deadline = deadline_after(timeout, ASK_TIMEOUT)
         return self._sessions.connected(deadline).ask(route, content, deadline, returns)
-
-
-#: ``on_dm`` spells out the options that all handlers share, and so has their defaults.
-_HANDLER_DEFAULTS: dict[str, Any] = CotalEndpoint.on_dm.__kwdefaults__ or {}
 
 
 def connect(

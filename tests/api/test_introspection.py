@@ -48,16 +48,10 @@ def test_connect_and_the_endpoint_list_every_option_with_the_same_type_and_defau
     assert [name for name in options if f"{name}: " not in cotal_sync.CotalEndpoint.__doc__] == []
 
 
-def test_on_dm_lists_every_option_of_a_handler():
-    listed = keywords(cotal_sync.CotalEndpoint.on_dm).keys()
+@pytest.mark.parametrize("method", ["on_dm", "on_task", "on_channel"])
+def test_a_handler_method_lists_every_option(method):
+    listed = keywords(getattr(cotal_sync.CotalEndpoint, method)).keys() - {"replay"}
     assert listed == cotal_sync.HandlerOptions.__annotations__.keys()
-
-
-@pytest.mark.parametrize("method", ["on_task", "on_turn", "on_channel"])
-def test_an_unknown_option_of_a_handler_is_refused_with_the_known_ones(method):
-    register = getattr(cotal_sync.CotalEndpoint(name="a"), method)
-    with pytest.raises(TypeError, match=r"'thread'.*threads, ordered"):
-        register("news" if method == "on_channel" else echo, thread=2)
 
 
 def test_type_hints_resolve_on_every_public_name():
