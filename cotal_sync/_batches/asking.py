@@ -11,6 +11,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 
 from cotal_sync._batches.items import KEY_SIZE
@@ -83,7 +84,10 @@ class TurnAsk:
         self._unwatch()
         if not self._end:
             watch = Watch(self.turn.id, self.note_news, is_waiting=is_waiting)
-            self._unwatch = self.turn._access.client().watch(watch)
+            client = self.turn._access.client()
+            # This comes first, so that Ctrl-C leaves no watch that cannot be ended.
+            self._unwatch = partial(client.unwatch, watch)
+            client.watch(watch)
 
     def note_news(self, news: TurnNews | CotalError) -> None:
         if not self._end and (isinstance(news, CotalError) or news.record.finished):

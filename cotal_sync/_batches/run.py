@@ -278,9 +278,15 @@ class Run:
 
     def _add_task(self, task: Task) -> None:
         number = next(self._numbers)
-        task.ask.watch(partial(self._note_end, number))
-        self._timeouts.add(number)
-        self._tasks[number] = task
+        try:
+            task.ask.watch(partial(self._note_end, number))
+            self._timeouts.add(number)
+            self._tasks[number] = task
+        except BaseException:
+            # ``pause`` would not find this task, whose watch would have its question sent.
+            if isinstance(task.ask, TurnAsk):
+                self._stored.pause([task.ask])
+            raise
         # This comes last: if Ctrl-C strikes earlier, the next wait finds the turn in the store.
         if isinstance(task.ask, TurnAsk):
             self._stored.taken.add(task.ask.turn.id)

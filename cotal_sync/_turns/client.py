@@ -281,7 +281,10 @@ class TurnClient:
         """Returns a function that ends the watch."""
         if not self._session.post(self._follower.watch, watch):
             watch.on_news(stopped_error())
-        return partial(self._session.post, self._follower.unwatch, watch)
+        return partial(self.unwatch, watch)
+
+    def unwatch(self, watch: Watch) -> None:
+        self._session.post(self._follower.unwatch, watch)
 
     def wait(self, turn_id: str, deadline: float, *, past: int | None = None) -> TurnNews | None:
         """Wait for a turn to end, or to change from the revision ``past``. None at the deadline."""
@@ -294,11 +297,12 @@ class TurnClient:
                 waiter.succeed(news)
 
         seen = UNSEEN if past is None else past  # A migrated turn has the revision 0.
-        unwatch = self.watch(Watch(turn_id, on_news, seen, deadline=deadline))
+        watch = Watch(turn_id, on_news, seen, deadline=deadline)
         try:
+            self.watch(watch)
             return waiter.result() if waiter.wait(deadline) else None
         finally:
-            unwatch()
+            self.unwatch(watch)
 
     # Changing.
 

@@ -17,6 +17,7 @@ import pydantic
 import pytest
 
 from cotal_sync import CotalTimeoutError, DataMismatchError, NoReplyError
+from cotal_sync._turns.client import TurnClient
 from tests.support import PATIENCE, on_both_meshes
 from tests.support.kernel import Kernel
 
@@ -148,6 +149,29 @@ def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, 
     assert sorted(agent.texts) == [*"abcde", "later"]
 
 
+@pytest.mark.parametrize("call", ["map_role", "ask_role"])
+def test_ctrl_c_just_as_a_wait_begins_leaves_its_question_unsent(mesh, cleanup, monkeypatch, call):
+    release = threading.Event()
+    cleanup.callback(release.set)
+    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and "done", role="labeller")
+    caller = mesh.connect("notebook", timeout=PATIENCE)
+    caller.conversation("claude").send("first")
+    agent.wait(1)
+
+    def watch_and_interrupt(client, watch, original=TurnClient.watch):
+        original(client, watch)
+        monkeypatch.setattr(TurnClient, "watch", original)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(TurnClient, "watch", watch_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(caller, call)("labeller", ["unwanted"] if call == "map_role" else "unwanted")
+    last = caller.conversation("claude").send("last")
+    release.set()
+    last.result(PATIENCE)
+    assert agent.texts == ["first", "last"]
+
+
 def test_a_wait_that_gives_up_does_not_hold_back_another_wait(mesh):
     proceed = threading.Semaphore(1)
     mesh.agent("claude", lambda turn: proceed.acquire(timeout=PATIENCE) and "ok", role="labeller")
@@ -232,7 +256,7 @@ labelled = frame.join(job.to_frame())
 
 @on_both_meshes
 def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, tmp_path, cleanup):
-    paid = Counter()
+    paid, counting = Counter(), threading.Lock()
     refused = []
     gate = threading.Event()
     gate.set()
@@ -241,9 +265,10 @@ def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, 
 
     def healthy(turn):
         row = int(re.fullmatch(r"Label: review (\d+)", turn.text)[1])
-        paid.update([row])
-        if paid.total() in (100, 200):
-            gate.clear()  # So that the interrupt and the kill each find both agents at work.
+        with counting:
+            paid.update([row])
+            if paid.total() in (100, 200):
+                gate.clear()  # So that the interrupt and the kill each find both agents at work.
         if not gate.is_set():
             held.append(row)
             gate.wait(PATIENCE)
