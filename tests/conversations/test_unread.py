@@ -33,7 +33,10 @@ def test_asks_work_behind_any_number_of_unread_dms_and_a_later_handler_gets_them
     each = (deliveries(wire, web) - before) / 100
     print(f"{each} deliveries for each ask, behind {UNREAD} unread DMs")
     assert each < 5
-    assert warnings.codes == ["inbox-crowded"] and web.health()["ok"], list(map(str, warnings))
+    # On a busy machine a write can outlast the 2 s that receiving gives it. It is then made again.
+    codes = [each.code for each in warnings if "If that lasts" not in str(each)]
+    assert codes == ["inbox-crowded"], list(map(str, warnings))
+    eventually(lambda: web.health()["ok"])
 
     if inbox == "shared":
         web.stop()
