@@ -6,6 +6,7 @@ import time
 import pytest
 
 from cotal_sync import DmOnly, StoreError
+from cotal_sync._engine import Engine
 from cotal_sync._store import queue
 from tests.support import Seen, eventually, listen, numbers
 from tests.support.messaging import send_all
@@ -169,6 +170,21 @@ def test_with_one_store_they_stay_in_order_and_all_is_well(mesh, tmp_path, web_s
     worker.on_dm(got)
     assert [dm.text for dm in got.wait(MANY)] == list(numbers(MANY))
     assert worker.health()["problems"] == []
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_flush_at_exit_takes_no_time_from_returning_them(mesh, tmp_path, monkeypatch):
+    async def flush_for_ten_minutes(engine):
+        return 600
+
+    web, creds = crowd_the_web_process(mesh, tmp_path / "web.db")
+    monkeypatch.setattr(Engine, "_flush_backlog", flush_for_ten_minutes)
+    session = web._sessions.running()
+    session.runner.begin_stop(0, exiting=True)  # So all of its time is what the flush gives back.
+    eventually(lambda: session.closed.is_set)
+    worker, got = mesh.connect("desk", creds=creds, store=tmp_path / "worker.db"), Seen()
+    worker.on_dm(got)
+    assert sorted(dm.text for dm in got.wait(MANY)) == sorted(numbers(MANY))
 
 
 @pytest.mark.mesh(auth=True)
