@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from functools import partial
 from time import monotonic
 
@@ -190,10 +190,15 @@ class Engine(BaseEngine):
 
     def abandon(self, outcome: Outcome, unseen: object) -> None:
         super().abandon(outcome, unseen)
-        self.inbox.asks.abandon(outcome)
+        self._withdraw_sends({outcome, *self.inbox.asks.abandon(outcome)})
         self.receives.remove(outcome)
         if isinstance(unseen, DeliveryAttempt) and not unseen.settled:
             unseen.dispatcher.take_back(unseen)
+
+    def _withdraw_sends(self, ended: Container[Outcome]) -> None:
+        """Drop the unwritten messages of calls that have ended, so that no stop waits for them."""
+        self.unresolved.withdraw(ended)
+        self.outbox.withdraw(ended)
 
     def set_handlers(self, handlers: tuple[Handler, ...], channels: tuple[str, ...]) -> None:
         """``channels`` are joined at the start, along with those of the handlers."""
@@ -529,7 +534,7 @@ class Engine(BaseEngine):
 
     def _stop_intake(self) -> None:
         """Fail every waiting ask and ``receive``, and stop taking tasks, posts and turns."""
-        self.inbox.asks.fail_all(stopped_error())
+        self._withdraw_sends(self.inbox.asks.fail_all(stopped_error()))
         self.replies.on_stop()
         self.receives.fail_all(stopped_error())
         self.channels.stop()

@@ -12,6 +12,7 @@ import pytest
 import cotal_sync
 from tests.hosts.programs import PROMPT
 from tests.support import PATIENCE, Seen, eventually
+from tests.support.presence import row_of
 
 LONG = {"timeout": 600}
 
@@ -181,9 +182,34 @@ def test_a_send_that_is_interrupted_before_it_is_written_is_never_sent(mesh, pro
     proxy.cut(refuse=True)
     eventually(lambda: endpoint.health()["state"] == "reconnecting")
     interrupt(lambda: endpoint.multicast("news", "interrupted", **LONG))
+    assert endpoint.health()["pending_sends"] == 0  # Or an exit would wait for it.
     proxy.resume()
     endpoint.multicast("news", "next", timeout=PATIENCE)
     assert [message["parts"][0]["text"] for *_, message in wire.stored("CHAT")] == ["next"]
+
+
+@pytest.mark.parametrize("call", ["unicast", "ask"])
+def test_an_interrupted_wait_for_an_offline_peer_leaves_nothing_to_flush(mesh, call):
+    endpoint = offline_peer_and_script(mesh)
+    interrupt(lambda: getattr(endpoint, call)("gone", "interrupted", **LONG))
+    assert endpoint.health()["pending_sends"] == 0
+
+
+def test_a_stop_does_not_wait_for_the_unsent_question_of_an_ask_that_it_ends(mesh):
+    endpoint = offline_peer_and_script(mesh)
+    answer = endpoint.futures.ask("gone", "anybody?", **LONG)
+    began = time.monotonic()
+    endpoint.stop(timeout=PATIENCE + 10)
+    assert time.monotonic() - began < PATIENCE
+    assert isinstance(answer.exception(PATIENCE), cotal_sync.EndpointStoppedError)
+
+
+def offline_peer_and_script(mesh):
+    endpoint, gone = mesh.connect("script"), mesh.connect("gone")
+    endpoint.wait_for_peer("gone", timeout=PATIENCE)
+    gone.stop()
+    eventually(lambda: row_of(endpoint, "gone").status == "offline")
+    return endpoint
 
 
 @pytest.mark.parametrize("kind", ["dm", "channel", "anycast"])

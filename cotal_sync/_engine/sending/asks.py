@@ -159,13 +159,19 @@ class Asks:
             self._late_replies.add(key)
             self._counts["late_replies"] += 1
 
-    def abandon(self, caller: Outcome) -> None:
-        for ask in [ask for ask in self.questions.open.values() if ask.caller is caller]:
+    def abandon(self, caller: Outcome) -> list[Ask]:
+        """End a caller's asks, and return them."""
+        asks = [ask for ask in self.questions.open.values() if ask.caller is caller]
+        for ask in asks:
             self.end(ask)
+        return asks
 
-    def fail_all(self, error: CotalError) -> None:
-        for ask in list(self.questions.open.values()):
+    def fail_all(self, error: CotalError) -> set[Ask]:
+        """Fail the open asks, and return them."""
+        asks = list(self.questions.open.values())
+        for ask in asks:
             ask.fail(copy.copy(error))
+        return set(asks)
 
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
         if blocked := self._blocked_reason():

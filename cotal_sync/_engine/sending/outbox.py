@@ -9,7 +9,7 @@ import copy
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 from operator import attrgetter
 from time import monotonic
@@ -181,6 +181,12 @@ class Outbox:
         if self._conn is None:
             self._ctx.connections.need()
         self._write_waiting()
+
+    def withdraw(self, ended: Container[Outcome]) -> None:
+        for message in self._unwritten():
+            if message.outcome in ended:
+                message.deadline = 0
+        self._expire()
 
     def fail_all(self, error: CotalError) -> None:
         for message in list(self._in_flight):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from time import monotonic
 
 from cotal_sync._engine.context import Context
+from cotal_sync._engine.ports import Outcome
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.resolver import NameResolver
 from cotal_sync._engine.sending.outbox import SWEEP_STEP, Outbox, Outgoing
@@ -47,6 +48,12 @@ class UnresolvedSends:
             self._lookups[route] = self._ctx.scope.spawn(self._look_up(route))
         self._queues[route][message] = None
         self._deadlines.at(message.deadline)
+
+    def withdraw(self, ended: Container[Outcome]) -> None:
+        for message in itertools.chain(*self._queues.values()):
+            if message.outcome in ended:
+                message.deadline = 0
+        self._expire()
 
     def fail_all(self, error: CotalError) -> None:
         for route, queue in list(self._queues.items()):
