@@ -24,7 +24,6 @@ from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns.client import Question
 from cotal_sync._turns.follower import Watch
 from cotal_sync._turns.passes import TurnNews
-from cotal_sync._turns.states import TurnChanges
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.envelopes import Route
 from cotal_sync.conversation import Conversation, Turn
@@ -186,19 +185,11 @@ class StoredTasks:
     def pause(self, asks: list[TurnAsk]) -> None:
         """Send no further question for these turns, and no retry, until somebody waits again."""
         turn_ids = [ask.turn.id for ask in asks] + list(self._newest - self.taken)
-
-        def pause(changes: TurnChanges) -> None:
-            for turn in turns.get_many(changes.tx, turn_ids):
-                turn.wanted_until = 0
-                turns.save(changes.tx, turn)
-                changes.pause(turn)
-
-        # If the store fails, the turns pause anyway once their ``wanted_until`` has passed.
         with contextlib.suppress(CotalError):
             for ask in asks:
                 ask.set_waiting(is_waiting=False)
             if turn_ids:
-                self._access.client().change(pause, monotonic() + _PAUSE_TIMEOUT)
+                self._access.client().pause(turn_ids, monotonic() + _PAUSE_TIMEOUT)
 
     def delete(self) -> None:
         self._access.client().delete(lambda tx: batches.context_ids(tx, self._name))

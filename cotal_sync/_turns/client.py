@@ -311,9 +311,16 @@ class TurnClient:
         self._session.post(self._follower.take_over, changes)
         return result
 
-    def pause(self, turn_id: str, deadline: float) -> None:
-        """Keep a question from being sent, if it has not been, until somebody waits for it."""
-        self.change(lambda changes: changes.pause(_get(changes.tx, turn_id)), deadline)
+    def pause(self, turn_ids: list[str], deadline: float) -> None:
+        """Send no question or retry for these turns, until somebody waits for them."""
+
+        def pause(changes: TurnChanges) -> None:
+            for turn in turns.get_many(changes.tx, turn_ids):
+                changes.pause(turn)
+
+        # If the store is busy until the deadline, the follower pauses them before it sends more.
+        self._session.post(self._follower.pause, turn_ids)
+        self.change(pause, deadline)
 
     def accept(self, turn_id: str, seq: int, reply: Json, deadline: float) -> None:
         """End a turn at the reply that the application's ``until`` has passed.

@@ -215,6 +215,10 @@ class Follower:
             if not self._watches[watch.turn_id]:
                 del self._watches[watch.turn_id]
 
+    def pause(self, turn_ids: list[str]) -> None:
+        self._next.to_pause += turn_ids
+        self._write_soon()
+
     def note_deleted(self, turn_ids: list[str]) -> None:
         self._next.to_check.update((each, UNSEEN) for each in turn_ids if each in self._watches)
         self.follow()

@@ -223,7 +223,7 @@ class TurnReader:
     def _stop_wanting(self) -> None:
         if not self._record.finished:
             with contextlib.suppress(CotalError):
-                self._access.client().pause(self._record.id, monotonic() + _LAST_LOOK)
+                self._access.client().pause([self._record.id], monotonic() + _LAST_LOOK)
 
     @contextlib.contextmanager
     def _attach_to_errors(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
+import sqlite3
 import threading
 import time
 from collections import Counter
@@ -170,6 +171,25 @@ def test_ctrl_c_just_as_a_wait_begins_leaves_its_question_unsent(mesh, cleanup, 
     release.set()
     last.result(PATIENCE)
     assert agent.texts == ["first", "last"]
+
+
+def test_no_more_is_sent_even_if_the_store_was_busy_when_the_wait_ended(mesh, cleanup, tmp_path):
+    proceed = threading.Semaphore(1)
+    cleanup.callback(proceed.release, 3)
+    agent = mesh.agent(
+        "claude", lambda turn: proceed.acquire(timeout=PATIENCE) and "ok", role="labeller"
+    )
+    caller = mesh.connect("notebook", store=tmp_path / "busy.db", timeout=PATIENCE)
+    caller.wait_for_peer("claude")
+    answers = caller.batch("labeller", list("abc")).as_completed(PATIENCE)
+    next(answers)
+    agent.wait(2)
+    with contextlib.closing(sqlite3.connect(tmp_path / "busy.db", timeout=PATIENCE)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        answers.close()
+    proceed.release(3)
+    caller.ask_role("labeller", "later", timeout=PATIENCE)
+    assert agent.texts == ["a", "b", "later"]
 
 
 def test_a_wait_that_gives_up_does_not_hold_back_another_wait(mesh):
