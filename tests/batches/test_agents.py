@@ -275,6 +275,7 @@ labelled = frame.join(job.to_frame())
 
 
 @on_both_meshes
+@pytest.mark.mesh(ack_wait=10)  # The broker may give an answer to the kernel that has just died.
 def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, tmp_path, cleanup):
     paid, counting = Counter(), threading.Lock()
     refused = []
@@ -298,16 +299,17 @@ def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, 
         refused.append(turn.text)
         turn.fail("rate_limit", "429")
 
-    for name, script in {"ann": healthy, "ben": healthy, "cy": limited}.items():
-        mesh.agent(name, script, role="labeller")
+    ann, ben = (mesh.agent(name, healthy, role="labeller") for name in ("ann", "ben"))
+    mesh.agent("cy", limited, role="labeller")
     creds = str(mesh.mint().path) if mesh.auth else None
     code = CELL.format(link=mesh.link, creds=creds, rows=ROWS)
 
     def release_and_see_that_no_more_is_sent():
-        count = paid.total()
+        # An agent that was slow to start on a row may hold another, which it has not begun.
+        count = len(ann.received) + len(ben.received)
         gate.set()
         time.sleep(0.5)
-        assert paid.total() == count
+        assert len(ann.received) + len(ben.received) == count
 
     with contextlib.closing(Kernel(tmp_path)) as kernel:
         cell = kernel.start(code)

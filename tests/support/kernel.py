@@ -65,7 +65,8 @@ class Kernel:
 
     def start(self, code):
         self._await_reply()
-        self._unanswered = self._client.execute(code)
+        # By default a kernel drops the requests that reach it just after a cell has raised.
+        self._unanswered = self._client.execute(code, stop_on_error=False)
         cell = self._cells[self._unanswered] = Cell()
         return cell
 
