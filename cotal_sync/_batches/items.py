@@ -135,9 +135,10 @@ class Items:
         """
         unkeyed = range(len(self._keys), self.count)
         rows: Iterable[Any]
-        if self.is_table and not self._keys:
+        if self.is_table and len(self._keys) < len(self._table):
             # Hashing a row's cells is far quicker than making its JSON first.
             names, rows = self._cells()
+            rows = islice(rows, len(self._keys), None)  # Ctrl-C may have left some with keys.
             salt += _digest(self._encode(names))
         else:
             rows = self.questions(unkeyed) if unkeyed else ()

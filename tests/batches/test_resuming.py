@@ -99,6 +99,26 @@ def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
     assert [run(caller, frame) for frame in frames] == [[1], [2], [1]]
 
 
+def test_ctrl_c_while_a_frames_rows_get_their_keys_changes_no_key(mesh, monkeypatch):
+    calls = []
+    mesh.connect("worker", role="scorer").on_item(calls.append)
+    caller, frame = mesh.endpoint("notebook"), pandas.DataFrame({"n": [1, 2, 3]})
+    run(caller, frame)
+
+    class Interrupted(list):
+        def append(self, key):
+            super().append(key)
+            if len(self) == 1:
+                raise KeyboardInterrupt
+
+    batch = caller.batch("scorer", frame, id="job")
+    monkeypatch.setattr(batch._run.items, "_keys", Interrupted())
+    with pytest.raises(KeyboardInterrupt):
+        batch.results(PATIENCE)
+    batch.results(PATIENCE)
+    assert len(calls) == 3
+
+
 @pytest.mark.parametrize("nest", [lambda time: time, lambda time: [{"at": time}]])
 def test_the_same_moment_in_another_time_zone_is_another_question(mesh, nest):
     mesh.connect("worker", role="scorer").on_item(lambda row: [row["x"]])
