@@ -288,6 +288,18 @@ def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
     assert calls == list(plain.received) == []
 
 
+@pytest.mark.parametrize("labels", [[False, True], [["n", "n"], [False, True]]])
+def test_a_column_labelled_false_never_arrives_as_true(run, labels):
+    batch = run(lambda rows: rows, pandas.DataFrame([[1, 2]], columns=labels))
+    with pytest.raises(TypeError, match="True or False"):
+        batch.results(PATIENCE)
+
+
+def test_a_frame_whose_columns_are_labelled_by_categories_keeps_its_labels(run):
+    frame = pandas.get_dummies(pandas.Series([1, 2], dtype="category"))
+    assert list(run(lambda rows: rows[2], frame).to_frame(PATIENCE)["answer"]) == [False, True]
+
+
 def test_a_polars_column_of_objects_never_travels_as_memory_addresses(mesh, run):
     batch = run(lambda rows: polars.Series([object()] * len(rows)), polars.DataFrame({"n": [1]}))
     (error,) = batch.results(PATIENCE)
