@@ -27,6 +27,7 @@ from cotal_sync.errors import (
     PermissionDeniedError,
     UsageError,
 )
+from cotal_sync.values import Roster
 
 #: Seconds of silence after which we check for a reconnect, and that the agent is still there.
 _CHECK_INTERVAL = 1.0
@@ -73,7 +74,7 @@ class Activity:
         self._id = route.target
         if route.by_name:
             look_up = partial(session.engine.resolve_name, route.target)
-            self._id = session.call(f"looking for {route.target!r}", look_up, deadline)
+            self._id = session.call(f"waiting for {route.target!r} to be online", look_up, deadline)
         self._sessions = sessions
         self._subject = activity.channel_subject(session.settings.space, self._id)
         self._payload_subject = activity.payload_subject(session.settings.space, self._id)
@@ -138,7 +139,7 @@ class Activity:
         return f"<Activity of {self._id}{', closed' if self._closed else ''}>"
 
     def _check_publishes(self, deadline: float) -> None:
-        for peer in presence.roster(self._sessions, _left(deadline)):
+        for peer in self._read_roster(deadline):
             if peer.card.id == self._id and (peer.card.meta or {}).get(activity.SWITCH) == "off":
                 raise UsageError(
                     f"{names.quoted(peer.card.name)} publishes no events; spawn it again without "
@@ -230,12 +231,18 @@ class Activity:
             # The agent may have lost its connection too, and needs time to write its row again.
             self._check_at = monotonic() + session.settings.presence_ttl
             return
-        roster = presence.roster(self._sessions, _left(deadline))
+        roster = self._read_roster(deadline)
         is_live = any(peer.card.id == self._id and peer.status != "offline" for peer in roster)
         # The agent's last frames may have arrived while the roster was being read.
         if roster.view.fresh and not is_live and not self._arrived:
             self._events.extend(self._reader.end_open_runs())
             self.close()
+
+    def _read_roster(self, deadline: float) -> Roster:
+        """The roster as it is now. Under ``read_once``, ``roster()`` gives the one of the start."""
+        if self._sessions.config.settings.read_once:
+            return presence.read_once(self._sessions.connected(deadline), deadline)
+        return presence.roster(self._sessions, _left(deadline))
 
     def _read_history(self, deadline: float) -> None:
         channel = activity.channel_of(self._id)

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.support import on_both_meshes
+from tests.support import PATIENCE, on_both_meshes
 from tests.support.events import Publisher, delta, event, finish, start, tool, tool_result
 
 
@@ -37,6 +37,18 @@ def test_watch_prints_words_before_their_line_ends_and_stops_at_ctrl_c(mesh, wir
     assert process.stdout.read(7) == "    Hel"
     process.send_signal(signal.SIGINT)
     assert process.wait() == 0
+
+
+@on_both_meshes
+def test_watch_ends_when_the_agent_leaves_in_the_middle_of_a_run(mesh, wire, spawn):
+    claude = Publisher(mesh, wire)
+    login = ["--creds", mesh.mint(read=["events.>"])] if mesh.auth else []
+    process = spawn("watch", mesh.link, *login, "claude")
+    assert "Watching" in process.stderr.readline()
+    claude.send(start())
+    assert process.stdout.readline() == "run started\n"
+    claude.endpoint.stop()
+    assert process.communicate(timeout=PATIENCE) == ("run lost\n", "The agent has left the mesh.\n")
 
 
 @pytest.mark.mesh(auth=True)
