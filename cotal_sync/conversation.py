@@ -419,16 +419,20 @@ class Conversation:
         key = f"{self._key.target} {self.id or id(self)}"
         return self._access.show_live(LiveTranscript(key, read, ends=False))
 
-    def delete(self) -> None:
+    def delete(self) -> bool:
         """Remove the conversation from the store, with all of its text.
 
         Its queued questions are never sent. The broker keeps its DMs until they expire, and an
         agent keeps what it has read.
 
+        Returns:
+            Whether the store had the conversation. The same ``id`` with another peer or role is
+            another conversation, which stays.
+
         Raises:
             StoreError: The store cannot be used.
         """
-        self._access.client().delete(lambda tx: list(filter(None, [self._find_context(tx)])))
+        return self._access.client().delete(lambda tx: list(filter(None, [self._find_context(tx)])))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Conversation) or self._key != other._key:

@@ -108,9 +108,8 @@ class TurnClient:
         # Look for a repeat before looking for the peer, which may have left since it answered.
         if earlier := self._find_repeated(key, question, deadline):
             return earlier
-        view, peer, last_seq = session.call(
-            f"looking for {route.target!r}", partial(self._prepare, route), deadline
-        )
+        step = f"waiting for {route.target!r} to be online" if route.by_name else "reading presence"
+        view, peer, last_seq = session.call(step, partial(self._prepare, route), deadline)
         rows = [view.peers.rows.get(peer, {})] if peer else view.peers.holders(route.target)
         if any(map(is_agent, rows)):
             check_safe_content(content)
@@ -365,22 +364,23 @@ class TurnClient:
         except CotalError:
             return False
 
-    def delete(self, find: Callable[[Transaction], list[str]]) -> None:
-        """Delete the conversations whose context ids ``find`` gives."""
+    def delete(self, find: Callable[[Transaction], list[str]]) -> bool:
+        """Delete the conversations whose context ids ``find`` gives, and say if there were any."""
 
         def delete(tx: Transaction) -> tuple[list[TurnRecord], list[str]]:
             contexts = find(tx)
             sent = [turn for each in contexts if (turn := turns.first_in(tx, each, "open"))]
-            return sent, [
-                turn_id for each in contexts for turn_id in turns.delete_conversation(tx, each)
-            ]
+            gone = [turn_id for each in contexts for turn_id in turns.delete_conversation(tx, each)]
+            return sent, gone
 
-        if self.store.exists():
-            sent, turn_ids = self.store.write(delete)
-            self._session.post(self._follower.note_deleted, turn_ids)
-            for turn in sent:
-                self._withdraw_task(turn)
-            self.store.scrub()
+        if not self.store.exists():
+            return False
+        sent, turn_ids = self.store.write(delete)
+        self._session.post(self._follower.note_deleted, turn_ids)
+        for turn in sent:
+            self._withdraw_task(turn)
+        self.store.scrub()
+        return bool(turn_ids)
 
 
 def key_for(route: Route, name: str | None) -> ConversationKey:

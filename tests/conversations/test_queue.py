@@ -226,7 +226,8 @@ def test_delete_leaves_no_text_and_ends_a_wait(mesh, caller, tmp_path, backgroun
     turns = [chat.send("secret " * size) for size in (2000, 1)]
     waiting = background(turns[1].result)
     script.began.wait()
-    caller().conversation("claude", id="secret-id").delete()
+    assert not caller().conversation(role="support", id="secret-id").delete()
+    assert caller().conversation("claude", id="secret-id").delete()
     assert isinstance(waiting.exception(PATIENCE), cotal_sync.UsageError)
     script.go.set()
     assert web.ask("claude", "other").text == "answer to: other"
