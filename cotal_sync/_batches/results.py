@@ -184,8 +184,8 @@ def _answer_frame(results: list[Result], count: int, library: str) -> Any:
         for row, position in enumerate(chain.from_iterable(each.positions for each in results)):
             rows[position] = row
     if results and all(not isinstance(each.values, list | None) for each in results):
-        # Chunks whose columns have different types are joined as Python values instead.
-        with contextlib.suppress(frames.load("pyarrow").ArrowException, TypeError):
+        # Chunks whose columns or labels have different types are joined as Python values instead.
+        with contextlib.suppress(frames.load("pyarrow").ArrowException, TypeError, ValueError):
             table = frames.join_tables([result.values for result in results])
             return frames.from_arrow(table if rows is None else table.take(rows), library)
     values = [value for result in results for value in _cells(result)]

@@ -394,6 +394,16 @@ def test_a_column_that_arrow_would_change_is_refused(mesh):
     assert calls == []
 
 
+def test_slices_may_answer_with_labels_of_different_types(run):
+    def score(rows):
+        if len(rows) > 1:
+            raise ValueError("one row at a time")
+        return pandas.DataFrame({0 if rows["n"][0] == 1 else "even": rows["n"]})
+
+    frame = run(score, pandas.DataFrame({"n": [1, 2]})).to_frame()
+    assert (frame["0"][0], frame["even"][1]) == (1, 2)
+
+
 def test_answers_do_not_gain_each_others_keys(run):
     batch = run(
         lambda rows: [{f"k{n % 2}": n} for n in rows["n"]], pandas.DataFrame({"n": range(12)})
