@@ -3,6 +3,7 @@
 ``POISON=10000 pytest -s`` runs it at full scale, and prints the times.
 """
 
+import contextlib
 import os
 import time
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.support import PATIENCE, Seen, eventually, listen, numbers
 from tests.support.messaging import lasting, send_all
+from tests.support.slow_link import SlowLink
 
 #: More than the broker's window of 1,000 unacknowledged messages.
 POISON = int(os.environ.get("POISON", 1100))
@@ -109,6 +111,21 @@ def test_retries_that_are_always_due_leave_time_for_new_messages(mesh, kind):
 
     handle_with(worker, kind, handle, max_attempts=None, backoff=0.01)
     assert good.wait()[0].text == "good"
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_retries_leave_time_for_new_tasks_over_a_slow_link(mesh, cleanup, count):
+    link = cleanup.enter_context(contextlib.closing(SlowLink(mesh.port, round_trip=0.03)))
+    web, worker = mesh.connect("web"), mesh.connect("worker", role="r", servers=link.url)
+    send_many, good = sender_of(web, "anycast", worker), Seen()
+    send_many("bad", count), send_many("good", 10)
+
+    def handle(task):
+        assert task.text == "good"
+        good(task)
+
+    handle_with(worker, "anycast", handle, max_attempts=None, backoff=0)
+    assert len(good.wait(10)) == 10
 
 
 def test_one_slow_failure_among_many_quick_ones_is_not_put_off_for_long(mesh):

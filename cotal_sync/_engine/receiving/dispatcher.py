@@ -381,8 +381,9 @@ class DurableDispatcher(RetryingDispatcher):
             fair = fair_retry_delay(self._retries.work_ahead(), attempt.pool.handler.threads)
             delay = max(delay, fair)
         if attempt.pool and self.kind == "anycast":
-            # A thread is kept free while the daemon is asked for a task, so that time counts too.
-            attempt.seconds = monotonic() - lease_of(inbound).received_at
+            # A thread is kept free while its task is pulled, and while the daemon is asked for it.
+            # So those times count as the task's too.
+            attempt.seconds = self.window.round_trip + monotonic() - lease_of(inbound).received_at
         self._retries.add(attempt, delay)
         self._release(inbound, delay)
 

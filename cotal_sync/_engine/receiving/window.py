@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
+from statistics import median_low
 from time import monotonic, time
 
 from cotal_sync._engine.context import Context
@@ -48,6 +49,7 @@ class AckWindow:
         self._read_at = -math.inf
         self._broker_time: float | None = None
         self._reading: asyncio.Task[None] | None = None
+        self._read_times = deque([0.0], maxlen=5)
 
     def note(self, info: Json) -> None:
         """Record the broker's description of the consumer."""
@@ -95,6 +97,11 @@ class AckWindow:
         self._retried_since.discard(lease.metadata.seq)
         return False
 
+    @property
+    def round_trip(self) -> float:
+        """The seconds that a request to the consumer takes: the median of the latest reads."""
+        return median_low(self._read_times)
+
     def broker_time(self) -> float:
         """Epoch seconds by the broker's clock, or by ours until that has been read."""
         if self._broker_time is None:
@@ -107,5 +114,7 @@ class AckWindow:
 
     async def _read(self) -> None:
         subject = subjects.consumer_info(self._consumer.stream, self._consumer.name)
+        began = monotonic()
         with contextlib.suppress(CotalError):  # The consumer reports its own failures.
             self.note(await jetstream.api(self._ctx.connections.connected(), subject))
+            self._read_times.append(monotonic() - began)
