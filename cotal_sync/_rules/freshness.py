@@ -122,7 +122,7 @@ class Freshness:
             return UNPOPULATED
         if self._lost_at is not None:
             return PresenceView("stale", self._lost_at)
-        if self.is_empty or now < self._last_heard + self._ttl:
+        if self.is_empty or (self._last_heard and now < self._last_heard + self._ttl):
             return CURRENT
         return PresenceView(
             "stale", self._last_heard + self._ttl if self._last_heard else self._connected_at

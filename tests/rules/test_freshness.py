@@ -33,6 +33,13 @@ def test_the_view_is_unpopulated_until_the_snapshot_is_in():
     assert freshness.heard_until(T0) is None
 
 
+@pytest.mark.parametrize("uptime", [1, T0])
+def test_a_view_that_has_heard_nothing_is_stale_however_lately_the_machine_booted(uptime):
+    freshness = connected(uptime)
+    freshness.populated = True
+    assert freshness.view(uptime) == PresenceView("stale", uptime)
+
+
 def test_the_view_turns_stale_after_a_ttl_of_silence_and_recovers(following):
     assert following.view(T0 + TTL - 1).fresh
     view = following.view(T0 + TTL)

@@ -139,7 +139,7 @@ class HistoryReader:
         self._slots = itertools.cycle(range(_READER_SLOTS))
         self._pull_bytes = _LEAST_PULL_BYTES
         #: When the latest request was sent whose answer showed that the consumer is ours.
-        self._confirmed_at = 0.0
+        self._confirmed_at = -math.inf
         #: The creation time and delivery count of another process's consumer under our name, and
         #: when either last changed.
         self._other_progress: tuple[str, int] | None = None
