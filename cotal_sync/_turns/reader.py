@@ -110,7 +110,10 @@ class TurnReader:
         if self._until is None:
             return
         client = self._access.client()
-        with self._testing:
+        wait = min(max(_LAST_LOOK, deadline - monotonic()), threading.TIMEOUT_MAX)
+        if not self._testing.acquire(timeout=wait):
+            raise self._no_reply(client)
+        try:
             record, rows = client.load_replies(self._record.id, self._tested_seq, deadline)
             for seq, envelope in rows:
                 if record.finished and seq >= (record.result_seq or 0):
@@ -123,6 +126,8 @@ class TurnReader:
                         client.accept(self._record.id, seq, result, deadline)
                         return
                 self._tested_seq = seq
+        finally:
+            self._testing.release()
 
     def _keep_testing(self, client: TurnClient) -> None:
         """Run ``until`` as replies come, so that the turn ends although nobody waits for it."""

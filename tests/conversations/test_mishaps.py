@@ -16,6 +16,23 @@ from tests.conversations.scripts import Paused, Puppet, texts
 from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
 
 
+def test_a_wait_keeps_its_timeout_while_another_thread_is_held_up_in_until(mesh, caller):
+    mesh.agent("claude", script := Paused())
+    testing, finish = threading.Event(), threading.Event()
+
+    def until(reply):
+        testing.set()
+        return finish.wait(PATIENCE)
+
+    turn = caller().conversation("claude", until=until).send("?")
+    assert testing.wait(PATIENCE)
+    with pytest.raises(cotal_sync.NoReplyError):
+        turn.result(timeout=0.1)
+    finish.set()
+    assert turn.result(PATIENCE).text == "on it"
+    script.go.set()
+
+
 def test_until_tests_the_replies_of_a_retry(mesh, caller):
     def handle(dm):
         calls(dm)
