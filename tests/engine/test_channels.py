@@ -17,8 +17,8 @@ def test_posts_arrive_between_a_join_and_a_leave_only(mesh, wire):
     assert (joined.joined, joined.backfilled, joined.durable) == (True, 0, mesh.auth)
     assert me.join_channel("team.a") == attrs.evolve(joined, joined=False)
     assert me.joined_channels() == ["other", "team.a"]
-    me.multicast("team.a", "my own")
     wire.post("team.a", "inside")
+    me.multicast("team.a", "my own")  # Its receipt follows the earlier post on the connection.
     assert me.leave_channel("team.a") is True
     assert me.leave_channel("team.a") is False
     wire.post("team.a", "after")
