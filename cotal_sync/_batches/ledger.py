@@ -138,8 +138,7 @@ class Ledger:
             if isinstance(outcome, RemoteError):
                 result.peer = outcome.reply.sender.name
                 # A worker with max_attempts also gives up on the items that ran beside the bad one.
-                is_crash = task.is_chunk and str(outcome) == CRASHED.public_text
-                if is_crash and not self.is_suspect(task):
+                if task.is_chunk and str(outcome) == CRASHED.public_text:
                     self._note_crash(task, result, outcome.reply)
                     return
             self._note_failure(task, replace(result, error=outcome))
