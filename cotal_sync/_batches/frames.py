@@ -98,12 +98,13 @@ def _check_kept(name: str, given: Iterable[Any], column: Any) -> None:
 
 def _pandas_to_arrow(frame: Any) -> Any:
     arrow = load("pyarrow")
-    # pyarrow stores a label as text. It cannot read categories back, and reads "False" as True.
+    # pyarrow stores a label as text. It cannot read categories or intervals back, and reads
+    # "False" as True.
     if frame.columns.dtype.name == "category":
         frame = frame.set_axis(list(frame.columns), axis=1)
     levels = map(frame.columns.get_level_values, range(frame.columns.nlevels))
-    if any(level.inferred_type == "boolean" for level in levels):
-        raise TypeError("its columns are labelled True or False; use rename(columns=str)")
+    if any(level.inferred_type in ("boolean", "interval") for level in levels):
+        raise TypeError("its column labels are booleans or intervals; use rename(columns=str)")
     # preserve_index=False would also forget that the column labels are not text.
     table = arrow.Table.from_pandas(frame.reset_index(drop=True), nthreads=1)
     for number, (field, dtype) in enumerate(zip(table.schema, frame.dtypes, strict=True)):

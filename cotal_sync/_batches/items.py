@@ -164,6 +164,9 @@ class Items:
         for base in (str, int, float):
             if isinstance(cell, base):  # Of a subclass, such as numpy's float64.
                 return base(cell)
+        # An array may hold what JSON cannot, and its repr leaves out the middle of a long array.
+        if getattr(cell, "ndim", 0):
+            return _with_utc_offsets(cell.tolist())
         return to_plain(cell, "item", DEPTH, self._converter)
 
     def _cells(self) -> tuple[list[str], Iterable[Any]]:

@@ -288,10 +288,12 @@ def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
     assert calls == list(plain.received) == []
 
 
-@pytest.mark.parametrize("labels", [[False, True], [["n", "n"], [False, True]]])
-def test_a_column_labelled_false_never_arrives_as_true(run, labels):
+@pytest.mark.parametrize(
+    "labels", [[False, True], [["n", "n"], [False, True]], pandas.cut([1, 2], 2)]
+)
+def test_column_labels_that_arrow_cannot_read_back_are_refused(run, labels):
     batch = run(lambda rows: rows, pandas.DataFrame([[1, 2]], columns=labels))
-    with pytest.raises(TypeError, match="True or False"):
+    with pytest.raises(TypeError, match="booleans or intervals"):
         batch.results(PATIENCE)
 
 

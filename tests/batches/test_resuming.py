@@ -87,8 +87,18 @@ def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
         [numpy.arange(2000), numpy.where(numpy.arange(2000) == 1000, 0, numpy.arange(2000))],
         [numpy.r_[numpy.nan, 0.1], numpy.r_[numpy.nan, 0.1 + 1e-12]],
         [b"a", b"b"],
+        [numpy.array([b"a"] * 600 + [each] + [b"a"] * 600, object) for each in (b"a", b"b")],
     ],
-    ids=["pandas times", "polars times", "infinities", "integers", "arrays", "NaN", "bytes"],
+    ids=[
+        "pandas times",
+        "polars times",
+        "infinities",
+        "integers",
+        "arrays",
+        "NaN",
+        "bytes",
+        "blobs",
+    ],
 )
 def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
     calls = []
