@@ -68,7 +68,9 @@ def clone(value: T) -> T:
 
 def load(body: bytes) -> Any:
     """Parse a peer's bytes, or raise BadMessageError."""
-    if _has_many_brackets(body) and _too_deep(body):
+    # replace() finds a byte with memchr(), and so is several times as quick as count().
+    brackets = len(body) - len(body.replace(b"{", b"").replace(b"[", b""))
+    if brackets > MAX_DEPTH and _too_deep(body):
         raise BadMessageError(f"the body nests over {MAX_DEPTH} levels", reason="malformed-json")
     try:
         return _parse_quickly(body)
@@ -86,19 +88,6 @@ def load_object(body: bytes) -> Json:
     if type(value) is not dict:
         raise BadMessageError("the body is not a JSON object", reason="malformed-json")
     return value
-
-
-def _has_many_brackets(body: bytes) -> bool:
-    """Whether a body opens more arrays and objects than may nest."""
-    if len(body) < 4096:
-        return body.count(b"{") + body.count(b"[") > MAX_DEPTH
-    # find() passes over a long string some twenty times as fast as count().
-    found = 0
-    for bracket in b"{[":
-        position = -1
-        while found <= MAX_DEPTH and (position := body.find(bracket, position + 1)) >= 0:
-            found += 1
-    return found > MAX_DEPTH
 
 
 def _too_deep(body: bytes) -> bool:
