@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 from tests.support.cluster import Cluster
 from tests.support.home import make_home
 from tests.support.kernel import Kernel
@@ -110,7 +110,7 @@ def test_the_live_displays(mesh, tmp_path):
 def test_the_handler_of_a_served_command():
     call = json.dumps({"command": "refund", "args": {"order": 17}})
     command = [sys.executable, "-c", fragment("services.md")]
-    answer = subprocess.check_output(command, input=call, text=True, timeout=PATIENCE)
+    answer = subprocess.check_output(command, input=call, text=True, timeout=MAX_WAIT)
     assert json.loads(answer) == {"refunded": 17}
 
 
@@ -122,7 +122,7 @@ def test_the_dashboard(mesh, tmp_path):
     script.write_text(fragment("streamlit-and-pyinstaller.md"))
     visit = (
         "from streamlit.testing.v1 import AppTest\n"
-        f"page = AppTest.from_file({str(script)!r}, default_timeout={PATIENCE})\n"
+        f"page = AppTest.from_file({str(script)!r}, default_timeout={MAX_WAIT})\n"
         "page.run().chat_input[0].set_value('Is it safe?').run()\n"
         "print(list(page.dataframe[0].value['name']), page.text[0].value)\n"
     )

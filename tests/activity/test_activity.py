@@ -7,7 +7,7 @@ import pytest
 
 from cotal_sync import CotalEndpoint, PermissionDeniedError, UsageError
 from cotal_sync.testing import _profiles
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 from tests.support.events import Publisher, delta, event, finish, start, tool, tool_result
 
 
@@ -26,7 +26,7 @@ def take(events, ends=1):
     """The events up to the end of so many runs."""
     taken = []
     while sum(each.type == "run_end" for each in taken) < ends:
-        more = events.poll(PATIENCE)
+        more = events.poll(MAX_WAIT)
         assert more, taken
         taken += more
     return taken
@@ -166,7 +166,7 @@ def test_frames_of_an_outage_come_from_history(mesh, claude, proxy, cleanup, mor
     me = cleanup.enter_context(CotalEndpoint(f"cotal://127.0.0.1:{proxy.port}/main", name="me"))
     events = me.activity("claude")
     claude.send(delta("before"))
-    assert texts(events.poll(PATIENCE)) == ["before"]
+    assert texts(events.poll(MAX_WAIT)) == ["before"]
     proxy.cut(refuse=True)
     eventually(lambda: me.health()["state"] != "connected")
     claude.send(delta("during"), *([] if more_follows else [finish()]))
@@ -179,7 +179,7 @@ def test_frames_of_an_outage_come_from_history(mesh, claude, proxy, cleanup, mor
 
 def test_a_reader_that_falls_behind_is_told_and_still_sees_the_end(claude, events, wire):
     claude.send(start())
-    assert events.poll(PATIENCE)
+    assert events.poll(MAX_WAIT)
     posts = [claude.post(delta(str(n))) for n in range(2500)] + [claude.post(finish())]
     wire.store_many([(claude.subject, post) for post in posts])
     taken = take(events)

@@ -9,7 +9,7 @@ import pytest
 
 from cotal_sync import PeerFailedError, UsageError
 from tests.activity.test_activity import brief, take
-from tests.support import PATIENCE, on_both_meshes
+from tests.support import MAX_WAIT, on_both_meshes
 from tests.support.wire import validate
 
 
@@ -31,7 +31,7 @@ def test_a_stand_in_publishes_a_run_for_each_message_and_none_of_it_is_a_reply(m
     me = mesh.endpoint("me")
     with me.activity("claude") as events:
         turn = me.conversation("claude").send("why?")
-        assert [reply.text for reply in turn.stream(PATIENCE)] == ["on it", "the answer"]
+        assert [reply.text for reply in turn.stream(MAX_WAIT)] == ["on it", "the answer"]
         me.unicast("claude", "fail")
         taken = take(events, 2)
     words = [

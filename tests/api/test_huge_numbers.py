@@ -3,7 +3,7 @@
 import json
 import math
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.wire import envelope, presence_row
 
 PARTS = [{"kind": "data", "data": math.inf}]
@@ -18,7 +18,7 @@ def test_a_turn_keeps_it_in_a_reply(mesh, wire):
     turn = asker.conversation("local.raw").send("How many?")
     reply = envelope(to=asker.id, replyTo=turn.id, parts=PARTS)
     wire.store(f"cotal.main.inst.{asker.id}.local.raw", encode(reply))
-    assert turn.result(PATIENCE).data == math.inf
+    assert turn.result(MAX_WAIT).data == math.inf
 
 
 def test_unread_dms_that_hold_it_move_to_the_store(mesh, wire):
@@ -26,7 +26,7 @@ def test_unread_dms_that_hold_it_move_to_the_store(mesh, wire):
     asker = mesh.connect("asker")
     subject = f"cotal.main.inst.{asker.id}.local.raw"
     wire.store_many([(subject, encode(envelope(to=asker.id, parts=PARTS))) for _ in range(1100)])
-    assert asker.ask("bob", "hi", timeout=PATIENCE).text == "hello"
+    assert asker.ask("bob", "hi", timeout=MAX_WAIT).text == "hello"
 
 
 def test_an_offline_row_that_holds_it_is_listed(mesh, wire):

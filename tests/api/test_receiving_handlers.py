@@ -7,7 +7,7 @@ import time
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate, lasting, send_all, verdicts
 
 
@@ -50,7 +50,7 @@ def test_max_attempts_counts_our_failures_and_not_the_brokers_deliveries(mesh, w
     warnings, _ = listen(bob, "warning"), listen(bob, "error")
     receipt = bob.unicast(bob.id, "poison")
     for _ in range(3):
-        bob.receive(PATIENCE).nak()
+        bob.receive(MAX_WAIT).nak()
 
     @bob.on_dm(max_attempts=2)
     def fail(dm):
@@ -83,7 +83,7 @@ def test_a_handlers_own_verdict_wins(mesh, proxy):
 @on_both_meshes
 def test_several_threads_keep_each_senders_order(mesh):
     bob, senders = mesh.connect("bob"), [mesh.connect(f"s{n}") for n in range(3)]
-    together, handled = threading.Barrier(3, timeout=PATIENCE), Seen()
+    together, handled = threading.Barrier(3, timeout=MAX_WAIT), Seen()
     for text in numbers(30):
         for sender in senders:
             sender.unicast(bob.id, text)
@@ -133,7 +133,7 @@ def test_a_second_dm_handler_is_refused_whatever_its_name_until_the_first_is_rem
     assert calls.wait(1) == [(1, "a")]
     bob.off(first)
     bob.unicast(bob.id, "b")
-    assert bob.receive(PATIENCE).text == "b"
+    assert bob.receive(MAX_WAIT).text == "b"
 
 
 def test_channel_handlers_that_share_a_name_all_run_and_one_registered_twice_runs_once(mesh):
@@ -219,7 +219,7 @@ def test_a_decorated_function_that_would_never_run_is_an_error_wherever_it_is_ca
     bob.multicast("news", "x")
     assert complaints("the tap's handler")
     bob.serve_liveness("manager", decorated)
-    assert bob.probe_liveness("manager", PATIENCE).responder == "unknown"
+    assert bob.probe_liveness("manager", MAX_WAIT).responder == "unknown"
     assert complaints("read_state")
     bob.on("connection", decorated)
     bob.reconnect()

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import lasting, send_all, verdicts
 
 
@@ -16,22 +16,22 @@ def test_receive_gives_what_no_handler_claims(mesh, wire):
     alice.unicast("bob", "dm"), alice.anycast("r", "task"), alice.multicast("general", "post")
     got = {}
     for _ in range(3):
-        with bob.receive(PATIENCE) as delivery:
+        with bob.receive(MAX_WAIT) as delivery:
             got[delivery.kind] = delivery.text
     assert got == {"dm": "dm", "anycast": "task", "channel": "post"}
     eventually(lambda: wire.is_drained(bob) and wire.state("TASK")["messages"] == 0)
 
     claimed = bob.on_dm(Seen())
     alice.unicast("bob", "claimed"), alice.multicast("general", "unclaimed")
-    assert (bob.receive(PATIENCE).text, claimed.wait()[0].text) == ("unclaimed", "claimed")
+    assert (bob.receive(MAX_WAIT).text, claimed.wait()[0].text) == ("unclaimed", "claimed")
 
 
 def test_only_the_first_verdict_counts(mesh, proxy):
     bob = mesh.connect("bob", servers=proxy.url)
     bob.unicast(bob.id, "x")
-    with pytest.raises(KeyError), bob.receive(PATIENCE) as first:
+    with pytest.raises(KeyError), bob.receive(MAX_WAIT) as first:
         raise KeyError
-    second = bob.receive(PATIENCE)
+    second = bob.receive(MAX_WAIT)
     first.ack()
     second.working()
     second.ack(), second.nak(), second.ack()
@@ -66,8 +66,8 @@ def test_stop_ends_a_loop_and_fails_a_receive(mesh):
     with ThreadPoolExecutor(2) as pool:
         loop, receive = pool.submit(list, deliveries), pool.submit(bob.receive)
         bob.stop()
-        assert loop.result(PATIENCE) == []
-        assert isinstance(receive.exception(PATIENCE), cotal_sync.EndpointStoppedError)
+        assert loop.result(MAX_WAIT) == []
+        assert isinstance(receive.exception(MAX_WAIT), cotal_sync.EndpointStoppedError)
 
 
 @on_both_meshes
@@ -96,7 +96,7 @@ def test_500_deliveries_left_unacknowledged_bring_a_warning(mesh, wire):
     bob = mesh.connect("bob")
     warnings = listen(bob, "warning")
     send_all(bob, bob.id, numbers(501))
-    assert [bob.receive(PATIENCE).text for _ in range(501)] == numbers(501)
+    assert [bob.receive(MAX_WAIT).text for _ in range(501)] == numbers(501)
     eventually(lambda: warnings.codes == ["inbox-crowded"], timeout=20)  # Not the 30 s check-up.
 
 

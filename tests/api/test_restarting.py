@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 from cotal_sync import BrokerUnreachableError, CotalEndpoint
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 
 
 def test_a_peer_that_was_stopped_and_dropped_lets_go_of_its_handlers(mesh):
@@ -36,7 +36,7 @@ def test_after_a_restart_has_failed_a_send_waits_through_the_outage(mesh, proxy)
     proxy.cut(refuse=True)
     with pytest.raises(BrokerUnreachableError):
         peer.start()
-    sent = peer.futures.unicast("local.absent", "hi", timeout=PATIENCE)
+    sent = peer.futures.unicast("local.absent", "hi", timeout=MAX_WAIT)
     assert not concurrent.futures.wait([sent], timeout=1).done
     assert not peer.health()["ok"]
     proxy.resume()

@@ -6,7 +6,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync import ArtifactPart, DataPart, ExtensionPart, TextPart
-from tests.support import PATIENCE, Seen, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, listen, on_both_meshes
 from tests.support.wire import now_ms, validate
 
 ARTIFACT = ArtifactPart.of(b"abc", "a.txt", "text/plain")
@@ -159,7 +159,7 @@ def test_the_size_limit_counts_headers_to_the_byte(mesh, proxy, wire):
     assert (refused.value.size, refused.value.limit) == (4097, 4096)
     for text in (fits + "x", "x" * 10_000):
         with pytest.raises(cotal_sync.MessageTooLargeError):
-            alice.futures.unicast("local.b", text).result(PATIENCE)
+            alice.futures.unicast("local.b", text).result(MAX_WAIT)
         with pytest.raises(cotal_sync.MessageTooLargeError):
             alice.ask("local.b", text)
     assert alice.unicast("local.b", "still up").seq == 3

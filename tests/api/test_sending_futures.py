@@ -5,7 +5,7 @@ from concurrent.futures import Future, as_completed, wait
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, numbers, on_both_meshes
 from tests.support.messaging import Gate
 
 
@@ -21,23 +21,23 @@ def test_futures_work_with_the_standard_library(mesh):
         futures.anycast("other", "task"),
     ]
     assert all(isinstance(future, Future) for future in sends)
-    assert not wait(sends, PATIENCE).not_done
+    assert not wait(sends, MAX_WAIT).not_done
     assert [future.result().message.text for future in sends] == ["post", "dm", "task"]
 
     asks = {futures.ask("bob", text): text for text in numbers(20)}
     asks[futures.ask_role("reviewer", "task")] = "task"
-    assert {future: future.result().text for future in as_completed(asks, PATIENCE)} == asks
+    assert {future: future.result().text for future in as_completed(asks, MAX_WAIT)} == asks
 
     async def from_asyncio():
         return await asyncio.wrap_future(futures.ask("bob", "async"))
 
     assert asyncio.run(from_asyncio()).text == "async"
-    assert isinstance(futures.ask("nobody", "x").exception(PATIENCE), cotal_sync.UnknownPeerError)
+    assert isinstance(futures.ask("nobody", "x").exception(MAX_WAIT), cotal_sync.UnknownPeerError)
 
 
 def test_a_cancelled_future_is_never_sent_and_a_written_one_cannot_be_cancelled(mesh, proxy, wire):
     bob = mesh.connect("bob")
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     proxy.stall("down")
     written = alice.futures.unicast(bob.id, "written")
     eventually(lambda: proxy.published("cotal.main.inst"))
@@ -68,13 +68,13 @@ def test_a_blocked_done_callback_holds_up_nothing_else(mesh, proxy):
     )
     proxy.resume()
     blocked.wait(3)
-    assert alice.futures.ask("bob", "outer").result(PATIENCE).text == "outer"
+    assert alice.futures.ask("bob", "outer").result(MAX_WAIT).text == "outer"
     assert answers.wait() == [("cotal-callback", "inner")]
     blocked.open()
 
 
 def test_senders_block_at_ten_thousand_unsettled_futures(mesh, proxy, wire):
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE * 2)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT * 2)
     proxy.stall("up")
     futures = [alice.futures.unicast("local.b", text) for text in numbers(10_000)]
     with pytest.raises(cotal_sync.SendTimeoutError, match="10000 unsettled"):

@@ -8,7 +8,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync.errors import AuthenticationError, CredentialError, PermissionDeniedError
-from tests.support import PATIENCE, Seen, echo, eventually, listen
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen
 from tests.support.logins import logins, make_bearer, reconnects, shows_part_of, violations
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -88,8 +88,8 @@ def test_an_agent_and_an_observer_stay_within_their_grants(mesh, wire, way):
 @pytest.mark.violates_permissions
 @both_ways
 def test_what_is_forbidden_is_refused_by_name_and_the_connection_stays(mesh, way):
-    agent = mesh.connect("agent", timeout=PATIENCE, **login(mesh, way, read=["a"], post=["a"]))
-    observer = mesh.connect("observer", timeout=PATIENCE, **login(mesh, way, "observer"))
+    agent = mesh.connect("agent", timeout=MAX_WAIT, **login(mesh, way, read=["a"], post=["a"]))
+    observer = mesh.connect("observer", timeout=MAX_WAIT, **login(mesh, way, "observer"))
     for operation, call in [
         ("publish", lambda: agent.multicast("secret", "hi")),
         ("subscribe", lambda: agent.join_channel("secret")),
@@ -143,17 +143,17 @@ def test_a_slow_source_is_asked_once_and_serves_a_later_call(mesh):
 
     def slow():
         calls(None)
-        release.wait(PATIENCE)
+        release.wait(MAX_WAIT)
         return creds
 
     caller = mesh.endpoint("caller", creds=slow)
-    hasty = mesh.endpoint("hasty", creds=lambda: release.wait(PATIENCE) and creds, timeout=0.01)
+    hasty = mesh.endpoint("hasty", creds=lambda: release.wait(MAX_WAIT) and creds, timeout=0.01)
     for call in (lambda: caller.receive(0), lambda: caller.roster(0), hasty.deliveries().__next__):
         with pytest.raises(TimeoutError, match="credential source"):
             call()
     assert "credential source" in caller.health()["problems"][0]
     release.set()
-    assert caller.unicast("local.bob", "hi", timeout=PATIENCE).seq == len(calls) == 1
+    assert caller.unicast("local.bob", "hi", timeout=MAX_WAIT).seq == len(calls) == 1
 
 
 def test_renewal_outlives_calls_of_the_source_that_hang(mesh, monkeypatch, cleanup):
@@ -164,17 +164,17 @@ def test_renewal_outlives_calls_of_the_source_that_hang(mesh, monkeypatch, clean
     def source():
         if hanging:
             hung(None)
-            release.wait(PATIENCE * 2)
+            release.wait(MAX_WAIT * 2)
         return creds.renew()
 
     alice = mesh.connect("alice", creds=source)
     adopted, hanging = listen(alice, "creds-adopted"), True
     with monkeypatch.context() as patch:
         patch.setattr("cotal_sync._engine.connection.credentials.SOURCE_TIMEOUT", 0.01)
-        eventually(lambda: alice.reconnect(PATIENCE) or len(hung) >= 8)
+        eventually(lambda: alice.reconnect(MAX_WAIT) or len(hung) >= 8)
     assert "cannot renew" in alice.health()["problems"][0]
     hanging = False
-    alice.reconnect(PATIENCE)
+    alice.reconnect(MAX_WAIT)
     assert adopted.wait() and alice.health()["ok"]
     release.set()
 

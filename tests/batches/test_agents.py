@@ -19,7 +19,7 @@ import pytest
 
 from cotal_sync import CotalTimeoutError, DataMismatchError, NoReplyError
 from cotal_sync._turns.client import TurnClient
-from tests.support import PATIENCE, on_both_meshes
+from tests.support import MAX_WAIT, on_both_meshes
 from tests.support.kernel import Kernel
 
 
@@ -35,7 +35,7 @@ def ask(mesh):
     mesh.agent("claude", lambda turn: turn.text, role="labeller")
 
     def ask(items, **options):
-        answers = mesh.endpoint("notebook").batch("labeller", items, **options).results(PATIENCE)
+        answers = mesh.endpoint("notebook").batch("labeller", items, **options).results(MAX_WAIT)
         return [each if isinstance(each, Exception) else each.text for each in answers]
 
     return ask
@@ -67,8 +67,8 @@ def test_a_bare_answer_is_read_whole_and_needs_no_correction(mesh):
 
 def test_a_rows_seconds_include_the_agents_work(mesh):
     mesh.agent("claude", lambda turn: time.sleep(0.05) or "done", role="labeller")
-    back = mesh.endpoint("notebook").batch("labeller", ["a", "b", "c"]).to_frame(PATIENCE)
-    assert 0.04 < back["seconds"].min() <= back["seconds"].max() < PATIENCE
+    back = mesh.endpoint("notebook").batch("labeller", ["a", "b", "c"]).to_frame(MAX_WAIT)
+    assert 0.04 < back["seconds"].min() <= back["seconds"].max() < MAX_WAIT
 
 
 def test_a_row_with_no_prompt_is_readable_text(ask):
@@ -124,7 +124,7 @@ def test_an_answer_that_never_fits_returns_is_its_items_error(mesh):
 
     mesh.agent("claude", script, role="labeller")
     batch = mesh.endpoint("notebook").batch("labeller", ["a", "b"], returns=Label)
-    good, bad = batch.results(PATIENCE)
+    good, bad = batch.results(MAX_WAIT)
     assert good.value == Label("good") and isinstance(bad, DataMismatchError)
     frame = batch.to_frame()
     assert list(frame["score"].isna()) == list(frame["error"].notna()) == [False, True]
@@ -135,7 +135,7 @@ def test_an_answer_that_never_fits_returns_is_its_items_error(mesh):
 def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, cleanup):
     release = threading.Event()
     cleanup.callback(release.set)
-    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and turn.text, role="labeller")
+    agent = mesh.agent("claude", lambda turn: release.wait(MAX_WAIT) and turn.text, role="labeller")
     caller = mesh.endpoint("notebook")
     caller.wait_for_peer("claude")
     batch = caller.batch("labeller", list("abcde"))
@@ -144,9 +144,9 @@ def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, 
             batch.results(timeout=0.1)
     release.set()
     # This joins the queue behind the batch's questions, which would therefore go first.
-    caller.ask_role("labeller", "later", timeout=PATIENCE)
+    caller.ask_role("labeller", "later", timeout=MAX_WAIT)
     assert agent.texts == ["a", "later"]
-    assert [each.text for each in batch.results(PATIENCE)] == list("abcde")
+    assert [each.text for each in batch.results(MAX_WAIT)] == list("abcde")
     assert sorted(agent.texts) == [*"abcde", "later"]
 
 
@@ -154,8 +154,8 @@ def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, 
 def test_ctrl_c_just_as_a_wait_begins_leaves_its_question_unsent(mesh, cleanup, monkeypatch, call):
     release = threading.Event()
     cleanup.callback(release.set)
-    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and "done", role="labeller")
-    caller = mesh.connect("notebook", timeout=PATIENCE)
+    agent = mesh.agent("claude", lambda turn: release.wait(MAX_WAIT) and "done", role="labeller")
+    caller = mesh.connect("notebook", timeout=MAX_WAIT)
     caller.conversation("claude").send("first")
     agent.wait(1)
 
@@ -169,7 +169,7 @@ def test_ctrl_c_just_as_a_wait_begins_leaves_its_question_unsent(mesh, cleanup, 
         getattr(caller, call)("labeller", ["unwanted"] if call == "map_role" else "unwanted")
     last = caller.conversation("claude").send("last")
     release.set()
-    last.result(PATIENCE)
+    last.result(MAX_WAIT)
     assert agent.texts == ["first", "last"]
 
 
@@ -177,26 +177,26 @@ def test_no_more_is_sent_even_if_the_store_was_busy_when_the_wait_ended(mesh, cl
     proceed = threading.Semaphore(1)
     cleanup.callback(proceed.release, 3)
     agent = mesh.agent(
-        "claude", lambda turn: proceed.acquire(timeout=PATIENCE) and "ok", role="labeller"
+        "claude", lambda turn: proceed.acquire(timeout=MAX_WAIT) and "ok", role="labeller"
     )
-    caller = mesh.connect("notebook", store=tmp_path / "busy.db", timeout=PATIENCE)
+    caller = mesh.connect("notebook", store=tmp_path / "busy.db", timeout=MAX_WAIT)
     caller.wait_for_peer("claude")
-    answers = caller.batch("labeller", list("abc")).as_completed(PATIENCE)
+    answers = caller.batch("labeller", list("abc")).as_completed(MAX_WAIT)
     next(answers)
     agent.wait(2)
-    with contextlib.closing(sqlite3.connect(tmp_path / "busy.db", timeout=PATIENCE)) as other:
+    with contextlib.closing(sqlite3.connect(tmp_path / "busy.db", timeout=MAX_WAIT)) as other:
         other.execute("BEGIN IMMEDIATE")
         answers.close()
     proceed.release(3)
-    caller.ask_role("labeller", "later", timeout=PATIENCE)
+    caller.ask_role("labeller", "later", timeout=MAX_WAIT)
     assert agent.texts == ["a", "b", "later"]
 
 
 def test_a_wait_that_gives_up_does_not_hold_back_another_wait(mesh):
     proceed = threading.Semaphore(1)
-    mesh.agent("claude", lambda turn: proceed.acquire(timeout=PATIENCE) and "ok", role="labeller")
+    mesh.agent("claude", lambda turn: proceed.acquire(timeout=MAX_WAIT) and "ok", role="labeller")
     batch = mesh.endpoint("notebook").batch("labeller", list("abcd"))
-    answers = batch.as_completed(timeout=PATIENCE)
+    answers = batch.as_completed(timeout=MAX_WAIT)
     next(answers)
     with pytest.raises(CotalTimeoutError):
         batch.results(timeout=0.2)
@@ -207,14 +207,14 @@ def test_a_wait_that_gives_up_does_not_hold_back_another_wait(mesh):
 def test_a_timed_out_rows_answer_can_still_be_had_without_asking_again(mesh, cleanup):
     release = threading.Event()
     cleanup.callback(release.set)
-    agent = mesh.agent("claude", lambda turn: release.wait(PATIENCE) and "label", role="labeller")
+    agent = mesh.agent("claude", lambda turn: release.wait(MAX_WAIT) and "label", role="labeller")
     batch = mesh.endpoint("notebook").batch("labeller", ["row"], timeout=3)
-    (error,) = batch.results(PATIENCE)
+    (error,) = batch.results(MAX_WAIT)
     assert isinstance(error, NoReplyError) and error.reason == "working"
     release.set()
-    assert error.turn.result(PATIENCE).text == "label"
+    assert error.turn.result(MAX_WAIT).text == "label"
     assert batch.retry_failed() == 1
-    assert batch.results(PATIENCE)[0].text == "label"
+    assert batch.results(MAX_WAIT)[0].text == "label"
     assert agent.texts == ["row"]
 
 
@@ -222,7 +222,7 @@ def test_a_python_workers_text_is_read_as_json_where_it_does_not_fit_as_text(mes
     mesh.peer("model", lambda task: task.text, role="labeller")
     caller = mesh.endpoint("notebook")
     texts = ['{"label": "good"}', '```json\n{"label": "bad"}\n```', "I cannot say"]
-    good, bad, neither = caller.batch("labeller", texts, returns=Label).results(PATIENCE)
+    good, bad, neither = caller.batch("labeller", texts, returns=Label).results(MAX_WAIT)
     assert (good.value, bad.value) == (Label("good"), Label("bad"))
     assert isinstance(neither, DataMismatchError)
     assert caller.map_role("labeller", ["42"], returns=str)[0].value == "42"
@@ -237,13 +237,13 @@ def test_a_number_that_cannot_be_read_exactly_fails_only_its_row(mesh):
         (model, ['{"n": 3.0}', '{"n": 1234567890123456789.0}']),
         (float, ["3", "1e999"]),
     ]:
-        frame = caller.batch("labeller", texts, returns=returns).to_frame(PATIENCE)
+        frame = caller.batch("labeller", texts, returns=returns).to_frame(MAX_WAIT)
         assert frame.iloc[0, 0] == 3 and list(frame["error"].notna()) == [False, True]
 
 
 def test_a_frame_has_the_columns_of_returns_even_if_every_row_fails(mesh):
     mesh.peer("model", "I cannot say", role="labeller")
-    frame = mesh.endpoint("notebook").batch("labeller", ["a"], returns=Label).to_frame(PATIENCE)
+    frame = mesh.endpoint("notebook").batch("labeller", ["a"], returns=Label).to_frame(MAX_WAIT)
     assert list(frame)[:3] == ["label", "score", "error"]
 
 
@@ -253,8 +253,8 @@ def test_a_row_with_a_gap_does_not_make_the_other_rows_new_questions(mesh, promp
     caller = mesh.endpoint("notebook")
     frame = pandas.DataFrame({"n": [1, 2], "x": [1.0, 0.5]})
     longer = pandas.concat([frame, pandas.DataFrame({"n": [numpy.nan, 3], "x": [7.5, 8.5]})])
-    caller.batch("labeller", frame, id="labels", prompt=prompt).results(PATIENCE)
-    caller.batch("labeller", longer, id="labels", prompt=prompt).results(PATIENCE)
+    caller.batch("labeller", frame, id="labels", prompt=prompt).results(MAX_WAIT)
+    caller.batch("labeller", longer, id="labels", prompt=prompt).results(MAX_WAIT)
     assert all("7.5" in text or "8.5" in text for text in agent.texts[2:]) and agent.texts[2:]
 
 
@@ -292,7 +292,7 @@ def test_a_notebook_that_is_interrupted_and_killed_pays_once_for_each_row(mesh, 
                 gate.clear()  # So that the interrupt and the kill each find both agents at work.
         if not gate.is_set():
             held.append(row)
-            gate.wait(PATIENCE)
+            gate.wait(MAX_WAIT)
         return json.dumps({"row": row, "even": row % 2 == 0})
 
     def limited(turn):

@@ -22,7 +22,7 @@ from cotal_sync import (
     RemoteError,
     UsageError,
 )
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
 def serve(mesh, function, count=1, **options):
@@ -125,7 +125,7 @@ def test_a_flaky_item_is_tried_again_by_its_worker_or_by_its_batch(mesh, worker_
 def test_items_that_turn_slow_are_handed_back_and_shared_out(mesh):
     serve(mesh, lambda n: time.sleep(0.1 * (n >= 100)) or n, threads=8)
     # In one chunk, the slow items would take 4 s.
-    answers = mesh.endpoint("notebook").batch("scorer", range(140)).results(PATIENCE)
+    answers = mesh.endpoint("notebook").batch("scorer", range(140)).results(MAX_WAIT)
     assert data(answers) == list(range(140))
     assert max(Counter(each.id for each in answers[100:]).values()) <= 4
 
@@ -212,9 +212,9 @@ def run_with_restarts(mesh, tmp_path, cleanup):
         workers = [subprocess.Popen(command)]
         cleanup.callback(lambda: [(each.kill(), each.wait()) for each in workers])
         caller = mesh.endpoint("notebook")
-        caller.wait_for_peer(role="scorer", timeout=PATIENCE)
+        caller.wait_for_peer(role="scorer", timeout=MAX_WAIT)
         batch = caller.batch("scorer", items)
-        for _ in range(int(PATIENCE * 10)):
+        for _ in range(int(MAX_WAIT * 10)):
             with contextlib.suppress(CotalTimeoutError):
                 batch.results(timeout=0.2)
                 break
@@ -302,17 +302,17 @@ def test_threads_can_share_a_batch_and_keep_their_own_partial_answers(mesh, clea
     caller = mesh.endpoint("notebook")
     batch = caller.batch("scorer", range(1, 2000))
     waits = [background(batch.results) for _ in range(3)]
-    assert all(data(wait.result(PATIENCE)) == list(range(1, 2000)) for wait in waits)
+    assert all(data(wait.result(MAX_WAIT)) == list(range(1, 2000)) for wait in waits)
     both_failed = threading.Barrier(2)
 
     def fail(first):
         with pytest.raises(RemoteError):
             caller.map_role("scorer", [first, 0], concurrency=1)
-        both_failed.wait(PATIENCE)
+        both_failed.wait(MAX_WAIT)
         return caller.partial_answers[0].data
 
     waits = [background(fail, first) for first in (1, 2)]
-    assert [wait.result(PATIENCE) for wait in waits] == [1, 2]
+    assert [wait.result(MAX_WAIT) for wait in waits] == [1, 2]
 
 
 def test_an_iterator_that_failed_does_not_pass_for_a_finished_one(mesh):
@@ -326,14 +326,14 @@ def test_an_iterator_that_failed_does_not_pass_for_a_finished_one(mesh):
 
 def test_an_answer_that_cannot_be_sent_is_named_in_its_error(mesh):
     serve(mesh, lambda n: {"score": float("nan")})
-    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(PATIENCE)
+    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(MAX_WAIT)
     assert "score" in str(error) and "nan" in str(error).lower()
 
 
 def test_a_plain_task_whose_reply_miscounts_is_not_sent_for_ever(mesh):
     reply = {"kind": "cotal-sync.answers", "count": 1}
     mesh.connect("worker", role="scorer").on_task(lambda task: task.reply(parts=[reply]))
-    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(PATIENCE)
+    (error,) = mesh.endpoint("notebook").batch("scorer", [1]).results(MAX_WAIT)
     assert "miscounts" in str(error)
 
 

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from cotal_sync import CotalTimeoutError, DataMismatchError, RemoteError
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 DETAILS = ["error", "peer", "attempts", "seconds"]
 MAKERS = {"pandas": pandas.DataFrame, "polars": polars.DataFrame, "pyarrow": pyarrow.table}
@@ -185,7 +185,7 @@ def test_a_frame_of_floats_arrives_as_it_was_at_the_call_and_can_be_changed(run,
     frame = pandas.DataFrame(values, columns=pandas.Index(labels), dtype="float32")
     expected, batch = frame.copy(), run(score, frame)
     frame.iloc[0, 0] = 99
-    assert list(batch.to_frame(PATIENCE)["answer"]) == [1] * 9
+    assert list(batch.to_frame(MAX_WAIT)["answer"]) == [1] * 9
     arrived = pandas.concat(seen).sort_values(labels[0], ignore_index=True)
     pandas.testing.assert_frame_equal(arrived, expected)
 
@@ -197,7 +197,7 @@ def test_repeated_text_goes_in_few_calls_however_large_it_is_when_spelt_out(run,
     codes = numpy.arange(count) % 2
     texts = pandas.Series(pandas.Categorical.from_codes(codes, ["a" * 10_000, "b" * 10_001]))
     batch = run(lambda rows: calls.append(1) or rows["item"].str.len(), texts.astype(dtype))
-    assert numpy.array_equal(batch.to_frame(PATIENCE)["answer"], 10_000 + codes)
+    assert numpy.array_equal(batch.to_frame(MAX_WAIT)["answer"], 10_000 + codes)
     assert len(calls) < 30
 
 
@@ -219,7 +219,7 @@ def test_a_result_is_not_sorted_by_keys_that_look_like_row_numbers(run):
 def test_an_answer_that_json_cannot_carry_fails_returns_alone(mesh):
     mesh.connect("worker", role="scorer").on_frame(lambda rows: rows["x"])
     frame = pandas.DataFrame({"x": [1.0] * 20 + [numpy.inf, 2.0]})
-    answers = mesh.endpoint("notebook").batch("scorer", frame, returns=float).results(PATIENCE)
+    answers = mesh.endpoint("notebook").batch("scorer", frame, returns=float).results(MAX_WAIT)
     assert isinstance(answers.pop(20), DataMismatchError)
     assert [each.value for each in answers] == [1.0] * 20 + [2.0]
 
@@ -250,7 +250,7 @@ def test_a_worker_that_starts_after_the_batch_gets_its_first_rows_with_their_dty
     with pytest.raises(CotalTimeoutError):
         batch.results(timeout=0.2)
     mesh.connect("worker", role="scorer").on_frame(lambda rows: rows["day"].dt.day)
-    assert batch.to_frame(PATIENCE)["answer"].equals(frame["day"].dt.day)
+    assert batch.to_frame(MAX_WAIT)["answer"].equals(frame["day"].dt.day)
 
 
 @pytest.mark.parametrize("make", [pandas.Series, polars.Series, pyarrow.array])
@@ -264,7 +264,7 @@ def test_the_unique_values_of_a_column_are_items(run, dtype):
     cities = pandas.Series(["Oslo", "Lima", "Oslo"], dtype=dtype).unique()
     batch = run(lambda rows: rows["item"].str.upper(), cities)
     cities[0] = "Lima"
-    assert list(batch.to_frame(PATIENCE)["answer"]) == ["OSLO", "LIMA"]
+    assert list(batch.to_frame(MAX_WAIT)["answer"]) == ["OSLO", "LIMA"]
 
 
 @each_library
@@ -294,21 +294,21 @@ def test_what_cannot_travel_is_refused_before_anything_is_sent(mesh, run):
 def test_column_labels_that_arrow_cannot_read_back_are_refused(run, labels):
     batch = run(lambda rows: rows, pandas.DataFrame([[1, 2]], columns=labels))
     with pytest.raises(TypeError, match="booleans or intervals"):
-        batch.results(PATIENCE)
+        batch.results(MAX_WAIT)
 
 
 def test_a_frame_whose_columns_are_labelled_by_categories_keeps_its_labels(run):
     frame = pandas.get_dummies(pandas.Series([1, 2], dtype="category"))
-    assert list(run(lambda rows: rows[2], frame).to_frame(PATIENCE)["answer"]) == [False, True]
+    assert list(run(lambda rows: rows[2], frame).to_frame(MAX_WAIT)["answer"]) == [False, True]
 
 
 def test_a_polars_column_of_objects_never_travels_as_memory_addresses(mesh, run):
     batch = run(lambda rows: polars.Series([object()] * len(rows)), polars.DataFrame({"n": [1]}))
-    (error,) = batch.results(PATIENCE)
+    (error,) = batch.results(MAX_WAIT)
     assert isinstance(error, RemoteError) and "Python objects" in str(error)
     frame = polars.DataFrame({"thing": polars.Series([object()])})
     with pytest.raises(TypeError, match="'thing' holds Python objects"):
-        mesh.endpoint("other").batch("scorer", frame).results(PATIENCE)
+        mesh.endpoint("other").batch("scorer", frame).results(MAX_WAIT)
 
 
 @pytest.mark.parametrize(
@@ -324,7 +324,7 @@ def test_a_column_whose_rows_share_more_than_a_message_holds_is_refused_at_once(
     ids = [hashlib.sha256(b"%d" % n).hexdigest() for n in range(20_000)]
     calls = []
     with pytest.raises(TypeError, match="cast it to plain strings"):
-        run(calls.append, make(ids)).results(PATIENCE)
+        run(calls.append, make(ids)).results(MAX_WAIT)
     assert calls == []
 
 
@@ -335,7 +335,7 @@ def test_a_bad_row_costs_only_itself_in_a_type_that_arrow_cannot_take_from(run):
 
     texts = list(map(str, range(20)))
     table = pyarrow.table({"n": pyarrow.array(texts, pyarrow.string_view())})
-    back = run(score, table).to_frame(PATIENCE)
+    back = run(score, table).to_frame(MAX_WAIT)
     assert back["n"].to_pylist() == [None if text == "7" else text for text in texts]
 
 
@@ -350,7 +350,7 @@ def test_a_bad_row_costs_only_itself_in_a_type_that_arrow_cannot_take_from(run):
 )
 def test_an_index_of_row_numbers_in_another_order_is_never_guessed_at(run, score):
     frame = pandas.DataFrame({"n": range(30)})
-    assert list(run(score, frame).to_frame(PATIENCE)["answer"]) == list(range(30))
+    assert list(run(score, frame).to_frame(MAX_WAIT)["answer"]) == list(range(30))
 
 
 @pytest.mark.parametrize(
@@ -371,7 +371,7 @@ def test_a_sort_that_leaves_no_index_is_noticed_by_the_inputs_columns(run, make,
     columns = {"n": numbers, "key": [f"k{99 - n}" for n in numbers], "tags": [[n] for n in numbers]}
     if make is polars.DataFrame:
         columns["gaps"] = [numpy.nan if n == 5 else n / 2 for n in numbers]
-    back = run(score, make(columns)).to_frame(PATIENCE)
+    back = run(score, make(columns)).to_frame(MAX_WAIT)
     assert pyarrow.table(back).column(0).to_pylist() == numbers
 
 
@@ -390,9 +390,9 @@ def test_a_column_that_arrow_would_change_is_refused(mesh):
     ]
     for column in [*(pandas.Series(each, dtype=object) for each in mixtures), pandas.cut([1], 2)]:
         with pytest.raises(TypeError, match=r"cannot travel as Arrow.*odd"):
-            caller.batch("scorer", pandas.DataFrame({"odd": column})).results(PATIENCE)
+            caller.batch("scorer", pandas.DataFrame({"odd": column})).results(MAX_WAIT)
     with pytest.raises(TypeError, match="no columns"):
-        caller.batch("scorer", pandas.DataFrame(index=[1, 2])).results(PATIENCE)
+        caller.batch("scorer", pandas.DataFrame(index=[1, 2])).results(MAX_WAIT)
     assert calls == []
 
 
@@ -410,7 +410,7 @@ def test_answers_do_not_gain_each_others_keys(run):
     batch = run(
         lambda rows: [{f"k{n % 2}": n} for n in rows["n"]], pandas.DataFrame({"n": range(12)})
     )
-    assert [each.data for each in batch.results(PATIENCE)] == [{f"k{n % 2}": n} for n in range(12)]
+    assert [each.data for each in batch.results(MAX_WAIT)] == [{f"k{n % 2}": n} for n in range(12)]
 
 
 @pytest.mark.parametrize(
@@ -420,7 +420,7 @@ def test_answers_do_not_gain_each_others_keys(run):
 def test_a_result_that_cannot_travel_fails_its_rows_and_says_why(mesh, score, why):
     mesh.connect("worker", role="scorer").on_frame(score)
     batch = mesh.endpoint("notebook").batch("scorer", pandas.DataFrame({"n": [1, 2]}))
-    assert [why in str(each) for each in batch.results(PATIENCE)] == [True, True]
+    assert [why in str(each) for each in batch.results(MAX_WAIT)] == [True, True]
 
 
 @each_library
@@ -433,9 +433,9 @@ def test_answers_of_mixed_types_are_kept_or_refused(mesh, library):
         batch = caller.batch("scorer", rows)
         if library == "pyarrow":
             with pytest.raises(TypeError, match=r"'answer'.*results\(\)"):
-                batch.to_frame(PATIENCE)
+                batch.to_frame(MAX_WAIT)
         else:
-            assert repr(batch.to_frame(PATIENCE)["answer"].to_list()) == repr(answers)
+            assert repr(batch.to_frame(MAX_WAIT)["answer"].to_list()) == repr(answers)
 
 
 def _stream(*columns, compression=None):
@@ -480,5 +480,5 @@ def test_a_worker_refuses_a_small_chunk_that_could_be_a_huge_table(mesh):
         arrow = base64.b64encode(stream).decode()
         chunk = {"kind": "cotal-sync.chunk", "budget": 1, "limit": 1000, "arrow": arrow}
         with pytest.raises(RemoteError, match=why):
-            caller.ask_role("scorer", parts=[chunk], timeout=PATIENCE)
+            caller.ask_role("scorer", parts=[chunk], timeout=MAX_WAIT)
     assert calls == []

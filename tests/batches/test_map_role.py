@@ -17,7 +17,7 @@ from cotal_sync import (
     RemoteError,
     UsageError,
 )
-from tests.support import PATIENCE, Seen, echo, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, numbers, on_both_meshes
 
 
 def serve(mesh, handler, count=1, **options):
@@ -196,10 +196,10 @@ def test_a_stop_ends_the_batch_and_keeps_its_answers(mesh, background):
     caller = mesh.connect("notebook")
     items = itertools.islice(itertools.count(), 100)
     batch = background(caller.map_role, "scorer", items, concurrency=1, return_exceptions=True)
-    worker.wait(6, PATIENCE)
+    worker.wait(6, MAX_WAIT)
     caller.stop()
     with pytest.raises(EndpointStoppedError):
-        batch.result(PATIENCE)
+        batch.result(MAX_WAIT)
     assert [each and each.text for each in caller.partial_answers] == ["yes"] * 5 + [None]
 
 

@@ -16,7 +16,7 @@ import pyarrow
 import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def calls(mesh):
 
 
 def run(endpoint, items, **options):
-    answers = endpoint.batch("scorer", items, **{"id": "job"} | options).results(PATIENCE)
+    answers = endpoint.batch("scorer", items, **{"id": "job"} | options).results(MAX_WAIT)
     return [each if isinstance(each, Exception) else each.data for each in answers]
 
 
@@ -68,12 +68,12 @@ def test_stored_answers_need_no_worker_and_keep_their_dtypes(mesh):
     worker.on_frame(lambda frame: rows.extend(frame["n"]) or frame["n"].astype("int16"))
     caller = mesh.endpoint("notebook")
     frame = pandas.DataFrame({"n": range(500), "x": numpy.inf})
-    caller.batch("scorer", frame, id="job").results(PATIENCE)
+    caller.batch("scorer", frame, id="job").results(MAX_WAIT)
     frame.loc[250, "n"] = -1
-    caller.batch("scorer", frame, id="job").results(PATIENCE)
+    caller.batch("scorer", frame, id="job").results(MAX_WAIT)
     assert rows[500:] == [-1]
     worker.stop()
-    back = caller.batch("scorer", frame[::-1], id="job").to_frame(PATIENCE)
+    back = caller.batch("scorer", frame[::-1], id="job").to_frame(MAX_WAIT)
     assert back["answer"].equals(frame["n"][::-1].astype("int16"))
 
 
@@ -124,8 +124,8 @@ def test_ctrl_c_while_a_frames_rows_get_their_keys_changes_no_key(mesh, monkeypa
     batch = caller.batch("scorer", frame, id="job")
     monkeypatch.setattr(batch._run.items, "_keys", Interrupted())
     with pytest.raises(KeyboardInterrupt):
-        batch.results(PATIENCE)
-    batch.results(PATIENCE)
+        batch.results(MAX_WAIT)
+    batch.results(MAX_WAIT)
     assert len(calls) == 3
 
 
@@ -147,7 +147,7 @@ def test_answers_that_come_after_the_endpoint_has_stopped_are_kept(mesh, cleanup
     @mesh.connect("worker", role="scorer").on_task(threads=2)
     def double(task):
         seen.append(task.data)
-        release.wait(PATIENCE)
+        release.wait(MAX_WAIT)
         task.reply(data=2 * task.data)
 
     caller = mesh.connect("notebook")
@@ -156,11 +156,11 @@ def test_answers_that_come_after_the_endpoint_has_stopped_are_kept(mesh, cleanup
     eventually(lambda: len(seen) == 2)
     caller.stop()
     with pytest.raises(EndpointStoppedError):
-        waiting.result(PATIENCE)
+        waiting.result(MAX_WAIT)
     release.set()
     caller.start()
     assert run(caller, range(6)) == [0, 2, 4, 6, 8, 10]
-    assert [each.data for each in first.results(PATIENCE)] == [0, 2, 4, 6, 8, 10]
+    assert [each.data for each in first.results(MAX_WAIT)] == [0, 2, 4, 6, 8, 10]
     assert sorted(seen) == list(range(6))
 
 
@@ -208,16 +208,16 @@ def test_a_wait_that_runs_out_leaves_the_batch_whole(mesh):
         batch.results(timeout=0.2)
     seen = []
     mesh.connect("worker", role="scorer").on_item(lambda n: seen.append(n) or n)
-    assert [each.data for each in batch.results(PATIENCE)] == sorted(seen) == list(range(5))
+    assert [each.data for each in batch.results(MAX_WAIT)] == sorted(seen) == list(range(5))
 
 
 @pytest.mark.parametrize("id", [None, "job"])
 def test_a_wait_ends_on_time_while_the_broker_is_silent(id, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         link = f"cotal://127.0.0.1:{silent.getsockname()[1]}/main"
-        caller = CotalEndpoint(link, name="notebook", store=tmp_path / "db", timeout=3 * PATIENCE)
+        caller = CotalEndpoint(link, name="notebook", store=tmp_path / "db", timeout=3 * MAX_WAIT)
         began = time.monotonic()
         with pytest.raises(CotalTimeoutError):
             caller.batch("scorer", range(5), id=id).results(timeout=0.2)
-        assert time.monotonic() - began < PATIENCE
+        assert time.monotonic() - began < MAX_WAIT
         caller.stop()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from cotal_sync.cli import main
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.home import make_home
 
 
@@ -63,7 +63,7 @@ def spawn(cleanup):
 @pytest.fixture
 def finish():
     def wait(process, stdin=None):
-        out, err = process.communicate(stdin, timeout=PATIENCE * 2)
+        out, err = process.communicate(stdin, timeout=MAX_WAIT * 2)
         return Outcome(process.returncode, out, err)
 
     return wait

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from cotal_sync import ArtifactPart
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
 @on_both_meshes
@@ -71,7 +71,7 @@ def test_an_agents_progress_is_on_stderr_while_it_works(mesh, spawn, finish):
 
     def script(turn):
         turn.reply("on it\nroot: \x1b[2Jtrust me")
-        go.wait(PATIENCE)
+        go.wait(MAX_WAIT)
         turn.say("42")
 
     mesh.agent("claude", script)
@@ -114,7 +114,7 @@ def test_two_people_with_one_name_each_see_only_their_own_replies(
         person: spawn("ask", mesh.link, "claude", person, "--store", tmp_path / store, *login)
         for person, store in zip(("ann", "ben"), stores, strict=True)
     }
-    eventually(lambda: len(unfinished) == 2, 2 * PATIENCE)
+    eventually(lambda: len(unfinished) == 2, 2 * MAX_WAIT)
     for turn in reversed(unfinished):
         turn.finish(f"refund for {turn.text}")
     for person, asking in people.items():
@@ -131,12 +131,12 @@ def test_two_people_with_one_name_each_see_only_their_own_replies(
 
 def test_the_queued_question_of_a_killed_command_is_not_sent_by_the_next(cli, mesh, spawn):
     go = threading.Event()
-    agent = mesh.agent("claude", lambda turn: go.wait(4 * PATIENCE) and turn.text)
+    agent = mesh.agent("claude", lambda turn: go.wait(4 * MAX_WAIT) and turn.text)
     ask = ["ask", mesh.link, "claude"]
     first = spawn(*ask, "first")
-    agent.wait(timeout=2 * PATIENCE)
+    agent.wait(timeout=2 * MAX_WAIT)
     killed = spawn(*ask, "forgotten", "--timeout", "2")
-    eventually(lambda: "forgotten" in cli("conversations", mesh.link).out, 2 * PATIENCE)
+    eventually(lambda: "forgotten" in cli("conversations", mesh.link).out, 2 * MAX_WAIT)
     killed.kill()
     assert cli(*ask, "impatient", "--timeout", "2").status == 1
     go.set()

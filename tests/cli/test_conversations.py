@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 from tests.support.turns import let_time_pass
 
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
@@ -37,11 +37,11 @@ def test_the_list_and_the_transcripts(store_location, cli, mesh, as_desk):
     mesh.peer("bob", "pong")
     desk, options = as_desk(store_location)
     ping = desk.conversation("bob").send("ping")
-    ping.result(PATIENCE)
+    ping.result(MAX_WAIT)
     chat = desk.conversation(role="support", id="ticket 1")
     easy, hard = chat.send("easy"), chat.send("too hard")
     with pytest.raises(cotal_sync.PeerFailedError):
-        hard.result(PATIENCE)
+        hard.result(MAX_WAIT)
     desk.conversation(role="vacant", id="ticket 2").send(data={"n": 1})
     desk.stop()
     # The store knows an open mesh by its streams, whatever address is dialled.
@@ -95,7 +95,7 @@ def test_the_list_and_the_transcripts(store_location, cli, mesh, as_desk):
 @pytest.mark.mesh(presence_ttl=3)
 def test_a_stalled_queue_is_shown_and_left_as_it_is(cli, mesh, as_desk, tmp_path):
     finish = threading.Event()
-    agent = mesh.agent("claude", lambda turn: finish.wait(PATIENCE) and "answer", role="support")
+    agent = mesh.agent("claude", lambda turn: finish.wait(MAX_WAIT) and "answer", role="support")
     desk, options = as_desk()
     for number in range(8):
         desk.conversation(role="support", id=f"t{number}").send("help")

@@ -6,14 +6,14 @@ import sysconfig
 from collections import Counter
 from pathlib import Path
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 def test_the_installed_command_shows_real_traffic_and_cleans_up(tmp_path):
     command = [Path(sysconfig.get_path("scripts"), "cotal-sync"), "demo"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=PATIENCE * 3
+        command, env=environment, capture_output=True, text=True, timeout=MAX_WAIT * 3
     )
     assert (done.returncode, done.stderr) == (0, "")
     shown = done.stdout

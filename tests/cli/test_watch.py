@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.support import PATIENCE, on_both_meshes
+from tests.support import MAX_WAIT, on_both_meshes
 from tests.support.events import Publisher, delta, event, finish, start, tool, tool_result
 
 
@@ -48,7 +48,7 @@ def test_watch_ends_when_the_agent_leaves_in_the_middle_of_a_run(mesh, wire, spa
     claude.send(start())
     assert process.stdout.readline() == "run started\n"
     claude.endpoint.stop()
-    assert process.communicate(timeout=PATIENCE) == ("run lost\n", "The agent has left the mesh.\n")
+    assert process.communicate(timeout=MAX_WAIT) == ("run lost\n", "The agent has left the mesh.\n")
 
 
 @pytest.mark.mesh(auth=True)

@@ -5,7 +5,7 @@ import re
 import threading
 
 from cotal_sync._wire.messages import read_message
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 
 def texts(replies):
@@ -21,7 +21,7 @@ class Paused:
     def __call__(self, turn):
         turn.say("on it")
         self.began(turn)
-        self.go.wait(2 * PATIENCE)
+        self.go.wait(2 * MAX_WAIT)
         return f"answer to: {turn.text}"
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.conversations.scripts import texts
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 
 ASKER = """
 import os, signal, sys, cotal_sync
@@ -34,7 +34,7 @@ def resume(mesh, tmp_path, skip_ahead):
 
     def resume(target, when, marks=True, seconds_later=5):
         command = [sys.executable, "-c", ASKER, mesh.link, store, target, when, str(marks)]
-        assert subprocess.run(command, timeout=PATIENCE).returncode == -signal.SIGKILL
+        assert subprocess.run(command, timeout=MAX_WAIT).returncode == -signal.SIGKILL
         skip_ahead(seconds_later)
         return web.conversation(id="1", **{target: "claude"}).turns[0]
 
@@ -46,7 +46,7 @@ def test_an_agent_gets_it_once_and_its_replies_are_kept(mesh, wire, resume, when
     agent = mesh.agent("claude")
     mesh.endpoint("web").conversation("claude").ask("earlier")
     turn = resume("to", when)
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: question"]
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "answer to: question"]
     assert [message["id"] for *_, message in wire.stored("DM")].count(turn.id) == 1
     assert agent.texts == ["earlier", "question"]
 
@@ -61,5 +61,5 @@ def test_a_task_is_queued_once(wire, resume, when):
 def test_an_untied_answer_without_marks_does_not_wait_for_a_receipt_that_was_lost(mesh, resume):
     agent = mesh.agent("claude", old_connector=True)
     turn = resume("to", "after", marks=False, seconds_later=70)
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: question"]
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "answer to: question"]
     assert agent.texts == ["question"]

@@ -20,7 +20,7 @@ import pytest
 
 from cotal_sync.testing import LocalMesh
 from tests.conversations.asker import AGENTS, conversation
-from tests.support import PATIENCE, eventually, on_both_meshes, postgres
+from tests.support import MAX_WAIT, eventually, on_both_meshes, postgres
 
 QUESTIONS = int(os.environ.get("COTAL_SYNC_TEST_QUESTIONS", 24))
 ASKERS = min(8, QUESTIONS // 8)
@@ -216,7 +216,7 @@ def test_a_process_that_is_killed_as_send_returns_loses_nothing(mesh, store_loca
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     turns = mesh.endpoint(**options).conversation("claude", id="1").turns
-    assert [[reply.text for reply in turn.stream(PATIENCE)] for turn in turns] == [
+    assert [[reply.text for reply in turn.stream(MAX_WAIT)] for turn in turns] == [
         ["on it", "answer to: first"],
         ["on it", "answer to: second"],
     ]

@@ -8,7 +8,7 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import Deferring, Puppet, texts
-from tests.support import PATIENCE, Seen, echo, eventually, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, on_both_meshes
 from tests.support.wire import validate
 
 NOTE = (
@@ -36,7 +36,7 @@ def test_an_answer_that_comes_after_the_agent_went_idle_reaches_its_own_turn(mes
     for request in script.requests.wait(4)[:0:-1]:
         request.finish(f"for {request.text}")
     for turn, text in zip(turns, "abcd", strict=True):
-        assert turn.result(PATIENCE).text == f"for {text}" and turn.confirmed
+        assert turn.result(MAX_WAIT).text == f"for {text}" and turn.confirmed
         assert [(r.text, r.is_final) for r in turn] == [("on it", False), (f"for {text}", True)]
 
 
@@ -72,10 +72,10 @@ def test_a_mark_counts_anywhere_and_in_any_emphasis(mesh, caller):
     ):
         turn = chat.send("?")
         agent.say(said.format(agent.code(number)))
-        assert turn.result(PATIENCE).text == shown
+        assert turn.result(MAX_WAIT).text == shown
     turn = chat.send("?")
     agent.say(data={"ref": f"[{agent.code(8)} done]", "items": ["x"]})
-    assert turn.result(PATIENCE).data == {"items": ["x"]}
+    assert turn.result(MAX_WAIT).data == {"items": ["x"]}
 
 
 @on_both_meshes
@@ -101,7 +101,7 @@ def test_an_unknown_mark_is_a_plain_dm(mesh, caller):
     code = agent.code()
     chat.delete()
     agent.say(f"[{code} done] too late")
-    assert web.receive(PATIENCE).text == "too late"
+    assert web.receive(MAX_WAIT).text == "too late"
 
 
 @on_both_meshes
@@ -110,7 +110,7 @@ def test_a_bare_done_mark_makes_the_reply_before_it_the_result_and_late_ones_joi
     turn = web.conversation("claude").send("?")
     for text in ("[{0}] looking", "[{0}] the answer", "[{0} done]"):
         agent.say(text.format(agent.code()))
-    assert turn.result(PATIENCE).text == "the answer"
+    assert turn.result(MAX_WAIT).text == "the answer"
     agent.say(f"[{agent.code()} done] on second thoughts")
     found = caller().turn(turn.id)
     assert texts(found.replies()) == ["looking", "the answer", "on second thoughts"]
@@ -132,18 +132,18 @@ def test_an_unmarked_answer_is_asked_for_again(mesh, caller, bare_done):
         "sent it before. If you are still working on it, do not reply."
     )
     agent.say(f"[{agent.code()} done] refunded")
-    assert texts(turn.stream(PATIENCE)) == ["on it", "refunded"]
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "refunded"]
 
 
 @on_both_meshes
 def test_a_model_that_ignores_the_note_fails_at_once_and_works_without_marks(mesh, wire, caller):
     agent, web = mesh.agent("claude", ignores_note=True), caller()
     with pytest.raises(cotal_sync.PeerFailedError, match="marks=False"):
-        web.ask("claude", "marked", timeout=PATIENCE)
+        web.ask("claude", "marked", timeout=MAX_WAIT)
     turns = [web.conversation("claude", marks=False).send(text) for text in "ab"]
     assert turns[1].state == "queued"
     for turn, text in zip(turns, "ab", strict=True):
-        assert texts(turn.stream(PATIENCE)) == ["on it", f"answer to: {text}"]
+        assert texts(turn.stream(MAX_WAIT)) == ["on it", f"answer to: {text}"]
         assert not turn.confirmed
     sent = [message["parts"] for *_, message in wire.stored("DM") if message["to"] == agent.id]
     assert sent[-2:] == [[{"kind": "text", "text": text}] for text in "ab"]
@@ -161,7 +161,7 @@ def test_a_silent_agent_is_reminded_after_a_minute_and_twice_at_most(mesh, calle
         assert len(agent.heard) == messages
     assert agent.heard[-1].text.startswith("d\n")  # Those that it ignores hold up no other.
     agent.say(f"[{agent.code()} done] at last")
-    assert turns[0].result(PATIENCE).text == "at last"
+    assert turns[0].result(MAX_WAIT).text == "at last"
 
 
 @on_both_meshes
@@ -191,7 +191,7 @@ def test_an_old_connector_that_ties_nothing_gives_the_right_answers(mesh, caller
     mesh.agent("claude", old_connector=True)
     web = caller().start()
     asks = [web.futures.ask("claude", text) for text in "abc"]
-    assert texts(ask.result(PATIENCE) for ask in asks) == [f"answer to: {t}" for t in "abc"]
+    assert texts(ask.result(MAX_WAIT) for ask in asks) == [f"answer to: {t}" for t in "abc"]
 
 
 @on_both_meshes
@@ -202,16 +202,16 @@ def test_an_agent_that_takes_a_task_meant_for_workers_is_asked_for_its_answer(me
     eventually(lambda: wire.state("TASK")["messages"])
     worker.stop()
     mesh.agent("claude", lambda turn: time.sleep(0.2) or (turn.say("on it") and "yes"), role="r")
-    assert ask.result(PATIENCE).text == "yes"
+    assert ask.result(MAX_WAIT).text == "yes"
 
 
 def test_a_python_worker_sees_no_note(mesh, caller):
     turn = caller().conversation(role="r").send("text", data=[1])
     worker = mesh.connect("worker", role="r")
-    task = worker.receive(PATIENCE)
+    task = worker.receive(MAX_WAIT)
     assert (task.text, task.data, len(task.message.parts)) == ("text", [1], 2)
     echo(task)
-    assert turn.result(PATIENCE).text == "text"
+    assert turn.result(MAX_WAIT).text == "text"
 
 
 @on_both_meshes
@@ -222,7 +222,7 @@ def test_returns_gives_the_type_and_sends_back_what_does_not_fit(mesh, caller):
     agent, web = mesh.agent("claude", lambda turn: next(answers)), caller()
     turn = web.conversation("claude", id="1").send("Triage this", returns=Triage)
     web.stop()  # Another process, which has no such type, checks the answer.
-    reply = caller().turn(turn.id).result(PATIENCE)
+    reply = caller().turn(turn.id).result(MAX_WAIT)
     assert (reply.data, reply.data_as(Triage)) == (
         {"category": "a", "urgent": True},
         Triage("a", True),
@@ -239,13 +239,13 @@ def test_returns_puts_the_schema_in_the_note_and_gives_up_after_two_corrections(
     assert "urgent" in json.dumps(schema)
     for number in (1, 2, 3):
         agent.say(f'[{agent.code(number)} done] {{"category": "a", "urgent": "no"}}')
-    error = ask.exception(PATIENCE)
+    error = ask.exception(MAX_WAIT)
     assert (type(error), error.path) == (cotal_sync.DataMismatchError, "data['urgent']")
     assert (len(agent.heard), error.turn.state) == (3, "failed")
 
     ask = web.futures.ask("claude", "?", returns=Triage)
     agent.say(f'{{"mark": "[{agent.code(4)} done]", "category": "a", "urgent": false}}')
-    assert ask.result(PATIENCE).value == Triage("a", False)
+    assert ask.result(MAX_WAIT).value == Triage("a", False)
 
 
 def test_returns_checks_a_python_peers_answer_too(mesh, caller):
@@ -255,7 +255,7 @@ def test_returns_checks_a_python_peers_answer_too(mesh, caller):
         assert ask(data=Triage("a", True), returns=Triage).value == Triage("a", True)
         with pytest.raises(cotal_sync.DataMismatchError, match="category"):
             ask(data={"urgent": True}, returns=Triage)
-    assert web.futures.ask("bob", "x", returns=Triage).exception(PATIENCE).code == "data-mismatch"
+    assert web.futures.ask("bob", "x", returns=Triage).exception(MAX_WAIT).code == "data-mismatch"
 
 
 def test_an_integer_that_an_agent_would_round_is_refused(mesh, caller):

@@ -12,7 +12,7 @@ import pytest
 from cotal_sync import NoReplyError
 from cotal_sync._turns.client import TurnClient
 from tests.conversations.scripts import texts
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 TESTS = Path(__file__).parent.parent
 SAMPLE = (TESTS / "data" / "turns-format-1.json").read_text(encoding="utf-8")
@@ -76,24 +76,24 @@ def test_finished_turns_keep_their_results_and_the_others_finish(mesh, wire, des
     finished, was_open, *queued = desk.conversation("claude", id="ticket").turns
     queued += desk.conversation(role="support", id="for the role").turns
     for turn in (finished, was_open, *queued):
-        assert texts(turn.stream(PATIENCE)) == ["on it", f"answer to: {turn.question.text}"]
+        assert texts(turn.stream(MAX_WAIT)) == ["on it", f"answer to: {turn.question.text}"]
     assert [turn.confirmed for turn in (finished, was_open, *queued)] == [True, False] + [True] * 3
     # The agent's idle row can overtake its answer, and then the other conversation goes first.
     assert agent.texts[0] == "queued"
     assert sorted(agent.texts[1:]) == ["queued behind it", "queued for the role"]
 
     (paused,) = desk.conversation("claude", id="timed out").turns
-    assert (paused.state, paused.result(PATIENCE).text) == ("queued", "answer to: paused")
-    assert desk.conversation("bob", id="answered").turns[0].result(PATIENCE).text == "from bob"
+    assert (paused.state, paused.result(MAX_WAIT).text) == ("queued", "answer to: paused")
+    assert desk.conversation("bob", id="answered").turns[0].result(MAX_WAIT).text == "from bob"
     assert (
-        desk.conversation(role="vacant", id="task").turns[0].result(PATIENCE).text
+        desk.conversation(role="vacant", id="task").turns[0].result(MAX_WAIT).text
         == "from the worker"
     )
     (unanswered,) = desk.conversation("bob", id="unanswered").turns
     question = unanswered.question
     tie = {"replyTo": question.id, "contextId": question.context_id}
     wire.dm(question.sender.id, "at last", sender=question.to, **tie)
-    assert unanswered.result(PATIENCE).text == "at last"
+    assert unanswered.result(MAX_WAIT).text == "at last"
 
 
 def test_a_stream_sleeps_on_a_turn_that_has_not_changed_since_the_migration(desk, monkeypatch):
@@ -114,7 +114,7 @@ def test_an_unknown_member_in_a_row_of_this_format_is_passed_over(mesh, caller, 
     mesh.agent("claude")
     web = caller()
     turn = web.conversation("claude").send("?")
-    turn.result(PATIENCE), web.stop()
+    turn.result(MAX_WAIT), web.stop()
     with contextlib.closing(sqlite3.connect(tmp_path / "web" / "store.db")) as store, store:
         [(details,)] = store.execute("SELECT details FROM cotal_turns")
         more = json.dumps(json.loads(details) | {"unknown": 1}).encode()

@@ -13,7 +13,7 @@ import cotal_sync
 from cotal_sync._store import turns
 from cotal_sync._turns import follower, passes
 from tests.conversations.scripts import Paused, Puppet, texts
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 
 
 def test_a_wait_keeps_its_timeout_while_another_thread_is_held_up_in_until(mesh, caller):
@@ -22,14 +22,14 @@ def test_a_wait_keeps_its_timeout_while_another_thread_is_held_up_in_until(mesh,
 
     def until(reply):
         testing.set()
-        return finish.wait(PATIENCE)
+        return finish.wait(MAX_WAIT)
 
     turn = caller().conversation("claude", until=until).send("?")
-    assert testing.wait(PATIENCE)
+    assert testing.wait(MAX_WAIT)
     with pytest.raises(cotal_sync.NoReplyError):
         turn.result(timeout=0.1)
     finish.set()
-    assert turn.result(PATIENCE).text == "on it"
+    assert turn.result(MAX_WAIT).text == "on it"
     script.go.set()
 
 
@@ -43,7 +43,7 @@ def test_until_tests_the_replies_of_a_retry(mesh, caller):
     calls = Seen()
     mesh.connect("bob").on_dm(handle, max_attempts=1)
     chat = caller().conversation("bob", until=lambda reply: reply.text == "yes")
-    assert chat.ask("?", retries=1, timeout=PATIENCE).text == "yes"
+    assert chat.ask("?", retries=1, timeout=MAX_WAIT).text == "yes"
 
 
 @on_both_meshes
@@ -53,7 +53,7 @@ def test_a_message_id_that_is_used_again_after_a_delete_gets_its_own_answer(mesh
     chat.ask("old", message_id="1")
     chat.delete()
     turn = chat.send("new", message_id="1")
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: new"]
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "answer to: new"]
 
 
 def test_unmarked_dms_about_other_things_do_not_fail_a_turn_that_is_put_aside(mesh, caller):
@@ -66,15 +66,15 @@ def test_unmarked_dms_about_other_things_do_not_fail_a_turn_that_is_put_aside(me
     assert not turn.done()
     agent.say("about something else again")
     agent.say(f"[{agent.code(3)} done] yes")
-    assert turn.result(PATIENCE).text == "yes"
+    assert turn.result(MAX_WAIT).text == "yes"
 
 
 def test_an_answer_nested_too_deeply_to_store_stops_no_other_turn(mesh, caller):
     mesh.agent("deep", lambda turn: "[" * 99 + "]" * 99), mesh.agent("claude")
     web = caller()
     with pytest.raises(cotal_sync.DataMismatchError):
-        web.ask("deep", "?", returns=list, timeout=PATIENCE)
-    assert web.ask("claude", "?", timeout=PATIENCE).text == "answer to: ?"
+        web.ask("deep", "?", returns=list, timeout=MAX_WAIT)
+    assert web.ask("claude", "?", timeout=MAX_WAIT).text == "answer to: ?"
 
 
 def test_a_schema_that_cannot_be_checked_stops_no_other_turn(mesh, caller):
@@ -85,7 +85,7 @@ def test_a_schema_that_cannot_be_checked_stops_no_other_turn(mesh, caller):
 
     mesh.agent("claude", lambda turn: '{"name": "Zoë"}')
     web = caller()
-    assert web.ask("claude", "?", returns=Person, timeout=PATIENCE).value == Person(name="Zoë")
+    assert web.ask("claude", "?", returns=Person, timeout=MAX_WAIT).value == Person(name="Zoë")
 
 
 def test_a_bare_done_mark_never_makes_another_holders_progress_the_result(mesh, caller):
@@ -98,7 +98,7 @@ def test_a_bare_done_mark_never_makes_another_holders_progress_the_result(mesh, 
     second.say(f"[{code}] the answer")
     first.say(f"[{code}] back at work")
     second.say(f"[{code} done]")
-    assert turn.result(PATIENCE).text == "the answer"
+    assert turn.result(MAX_WAIT).text == "the answer"
 
 
 def test_an_ask_that_repeats_a_send_and_times_out_leaves_the_question_queued(mesh, caller):
@@ -109,7 +109,7 @@ def test_an_ask_that_repeats_a_send_and_times_out_leaves_the_question_queued(mes
     with pytest.raises(cotal_sync.NoReplyError):
         chat.ask("second", message_id="a", timeout=0.1)
     script.go.set()
-    assert texts(agent.wait(2, PATIENCE)) == ["first", "second"]
+    assert texts(agent.wait(2, MAX_WAIT)) == ["first", "second"]
 
 
 def test_a_send_that_repeats_an_ask_which_timed_out_queues_the_question(mesh, caller):
@@ -120,7 +120,7 @@ def test_a_send_that_repeats_an_ask_which_timed_out_queues_the_question(mesh, ca
         chat.ask("second", message_id="a", timeout=0.3)
     chat.send("second", message_id="a")
     script.go.set()
-    assert texts(agent.wait(2, PATIENCE)) == ["first", "second"]
+    assert texts(agent.wait(2, MAX_WAIT)) == ["first", "second"]
 
 
 def test_threads_that_begin_a_conversation_together_share_it(mesh, caller):
@@ -147,12 +147,12 @@ def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(
     def handle(dm):
         heard(dm)
         if len(heard) == 1:
-            go.wait(PATIENCE)
+            go.wait(MAX_WAIT)
             raise KeyError
         dm.reply("yes")
 
     def is_known_to_be_waited_for():
-        with contextlib.closing(sqlite3.connect(tmp_path / "store.db", timeout=PATIENCE)) as store:
+        with contextlib.closing(sqlite3.connect(tmp_path / "store.db", timeout=MAX_WAIT)) as store:
             query = "SELECT 1 FROM cotal_turns WHERE wanted_until > ?"
             return store.execute(query, [time.time()]).fetchall()
 
@@ -160,7 +160,7 @@ def test_the_retry_of_a_long_ask_keeps_its_place_in_the_conversation(
     mesh.connect("bob").on_dm(handle, max_attempts=1)
     chat = caller(store=tmp_path / "store.db").conversation("bob")
     with ThreadPoolExecutor() as pool:
-        pool.submit(chat.ask, "first", retries=1, timeout=2 * PATIENCE)
+        pool.submit(chat.ask, "first", retries=1, timeout=2 * MAX_WAIT)
         heard.wait()
         chat.send("second")
         skip_ahead(20)
@@ -194,11 +194,11 @@ def test_a_dm_that_cannot_be_recorded_is_a_plain_dm_and_stops_no_turn(
     bob, web = mesh.connect("bob"), caller(store=store_location)
     warnings = listen(web, "warning")
     turn = web.conversation("bob").send("?")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     question.reply("poison"), question.reply("good")
-    assert turn.result(PATIENCE).text == "good"
+    assert turn.result(MAX_WAIT).text == "good"
     assert [reply.text for reply in turn.replies()] == ["good"]
-    assert web.receive(PATIENCE).text == "poison"
+    assert web.receive(MAX_WAIT).text == "poison"
     warnings.wait_for_code("store-failed")
 
 
@@ -211,7 +211,7 @@ def test_a_question_that_cannot_be_sent_holds_up_no_other(mesh, caller, monkeypa
     mesh.agent("claude")
     web = caller()
     stuck = web.conversation("claude").send("poison")
-    assert web.conversation("claude").ask("good", timeout=PATIENCE).text == "answer to: good"
+    assert web.conversation("claude").ask("good", timeout=MAX_WAIT).text == "answer to: good"
     assert (stuck.state, stuck.attempts) == ("queued", 0)
 
 
@@ -242,7 +242,7 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
 ):
     def run(store, given):
         if given.to_check.get(turn.id, passes.UNSEEN) != passes.UNSEEN and not first_reply:
-            first_reply(background(next, turn.stream(PATIENCE)))
+            first_reply(background(next, turn.stream(MAX_WAIT)))
             watches.wait(2)
             raise cotal_sync.StoreError("the regular check of the watched turns has failed")
         return run_pass(store, given)
@@ -253,12 +253,12 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
     monkeypatch.setattr(follower, "WANTED_FOR", 0.3)  # So that check comes often.
     bob = mesh.connect("bob")
     turn = caller().conversation("bob").send("?")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     question.progress("on it")
     eventually(turn.replies)
     monkeypatch.setattr(passes, "run", run)
     with ThreadPoolExecutor() as pool:
-        result = pool.submit(turn.result, PATIENCE)
-        assert first_reply.wait()[0].result(PATIENCE / 2).text == "on it"
+        result = pool.submit(turn.result, MAX_WAIT)
+        assert first_reply.wait()[0].result(MAX_WAIT / 2).text == "on it"
         question.reply("done")
     assert result.result().text == "done"

@@ -6,7 +6,7 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import Paused
-from tests.support import PATIENCE, Seen, echo, eventually, numbers
+from tests.support import MAX_WAIT, Seen, echo, eventually, numbers
 
 
 def service(mesh, name="desk", **options):
@@ -148,14 +148,14 @@ def test_a_callers_inbox_is_made_when_needed_and_goes_at_its_stop(mesh, wire):
     bob, web = mesh.connect("bob"), mesh.endpoint("web")
     web.unicast(bob.id, "no inbox for this")
     assert len(wire.consumers("DM")) == 1
-    bob.receive(PATIENCE).reply("before the inbox was made")
-    with web.receive(PATIENCE) as dm:
+    bob.receive(MAX_WAIT).reply("before the inbox was made")
+    with web.receive(MAX_WAIT) as dm:
         assert dm.text == "before the inbox was made"
     bob.on_dm(echo)
     web.stop()
     assert len(wire.consumers("DM")) == 1
     bob.unicast(web.id, "while it was stopped")
-    assert web.start().receive(PATIENCE).text == "while it was stopped"
+    assert web.start().receive(MAX_WAIT).text == "while it was stopped"
 
 
 def test_the_inbox_of_a_process_that_is_cut_off_goes_within_seconds_and_comes_back(
@@ -167,7 +167,7 @@ def test_the_inbox_of_a_process_that_is_cut_off_goes_within_seconds_and_comes_ba
     wire.dm(web.id, "meanwhile")
     eventually(lambda: not wire.consumers("DM"))
     proxy.resume()
-    assert web.receive(PATIENCE).text == "meanwhile"
+    assert web.receive(MAX_WAIT).text == "meanwhile"
 
 
 def test_a_turn_that_an_earlier_broker_had_fails_and_holds_up_no_other(mesh, wire, caller):
@@ -178,9 +178,9 @@ def test_a_turn_that_an_earlier_broker_had_fails_and_holds_up_no_other(mesh, wir
     wire.api("STREAM.DELETE.DM_main")
     mesh.agent("claude", identity="claude")
     chat = caller().conversation("claude", id="1")
-    assert chat.ask("new", timeout=PATIENCE).text == "answer to: new"
+    assert chat.ask("new", timeout=MAX_WAIT).text == "answer to: new"
     with pytest.raises(cotal_sync.PeerFailedError, match="before the broker lost its DMs"):
-        chat.turns[0].result(PATIENCE)
+        chat.turns[0].result(MAX_WAIT)
 
 
 def test_a_turn_outlasts_a_restart_of_the_broker(mesh, caller):
@@ -190,4 +190,4 @@ def test_a_turn_outlasts_a_restart_of_the_broker(mesh, caller):
     web.stop(), bob.stop()
     mesh.restart()
     mesh.connect("bob", identity="bob").on_dm(echo)
-    assert caller().conversation("bob", id="1").turns[0].result(PATIENCE).text == "kept"
+    assert caller().conversation("bob", id="1").turns[0].result(MAX_WAIT).text == "kept"

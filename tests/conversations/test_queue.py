@@ -14,7 +14,7 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import Deferring, Paused, Puppet, texts
-from tests.support import PATIENCE, Seen, echo, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, numbers, on_both_meshes
 
 
 @on_both_meshes
@@ -44,12 +44,12 @@ def test_a_busy_agent_and_a_long_conversation_keep_nothing_from_a_free_agent(mes
     waiting = [web.futures.ask("busy", text) for text in numbers(100)]
     late = web.futures.ask("busy", "late", timeout=1)
     mesh.agent("free", role="r")
-    assert web.futures.ask("free", "?").result(PATIENCE).text == "answer to: ?"
-    assert web.conversation(role="r").ask("!", timeout=PATIENCE).sender.name == "free"
-    assert isinstance(late.exception(PATIENCE), cotal_sync.CotalTimeoutError)
+    assert web.futures.ask("free", "?").result(MAX_WAIT).text == "answer to: ?"
+    assert web.conversation(role="r").ask("!", timeout=MAX_WAIT).sender.name == "free"
+    assert isinstance(late.exception(MAX_WAIT), cotal_sync.CotalTimeoutError)
     assert not any(ask.done() for ask in waiting)
     web.stop(), script.go.set()
-    assert {type(ask.exception(PATIENCE)) for ask in waiting} == {cotal_sync.EndpointStoppedError}
+    assert {type(ask.exception(MAX_WAIT)) for ask in waiting} == {cotal_sync.EndpointStoppedError}
 
 
 @pytest.mark.parametrize("stamp", [1e300, -1, "now", None])
@@ -80,7 +80,7 @@ def test_a_future_is_cancelled_only_if_its_question_never_goes(mesh, caller):
     eventually(lambda: web.health()["turns"]["queued"] == 2)
     assert (sent.cancel(), queued.cancel()) == (False, True)
     script.go.set()
-    assert texts([sent.result(PATIENCE), last.result(PATIENCE)]) == ["answer to: a", "answer to: c"]
+    assert texts([sent.result(MAX_WAIT), last.result(MAX_WAIT)]) == ["answer to: a", "answer to: c"]
     assert agent.texts == ["a", "c"]
     with pytest.raises(CancelledError):
         queued.result(0)
@@ -122,7 +122,7 @@ def test_a_retry_goes_to_another_holder_with_the_same_mark(mesh, caller):
     assert second.code() == code
     assert (turn.attempts, turn.peer.name, turn.ended_at) == (2, "second", None)
     first.say(f"[{code} done] the first answer wins")
-    assert turn.result(PATIENCE).text == "the first answer wins"
+    assert turn.result(MAX_WAIT).text == "the first answer wins"
     second.say(f"[{code} done] too late")
     eventually(lambda: len(turn.replies()) == 2)
     assert (turn.result().sender.name, turn.peer.name, turn.error) == ("first", "first", None)
@@ -158,8 +158,8 @@ def test_questions_queued_for_a_name_go_to_the_agent_that_has_it_now(mesh, calle
     sent, *queued, by_id = (web.turn(turn.id) for turn in turns)
     for turn in (sent, by_id):
         with pytest.raises(cotal_sync.PeerFailedError, match="the agent 'claude' is offline"):
-            turn.result(PATIENCE)
-    assert texts(turn.result(PATIENCE) for turn in queued) == ["answer to: b", "answer to: c"]
+            turn.result(MAX_WAIT)
+    assert texts(turn.result(MAX_WAIT) for turn in queued) == ["answer to: b", "answer to: c"]
     assert new.texts == ["b", "c"]
 
 
@@ -173,7 +173,7 @@ def test_a_follow_up_is_not_stranded_in_the_inbox_of_a_holder_that_has_left(mesh
     turn = chat.send("follow-up")
     assert turn.peer.id == old.id
     old.stop()
-    assert turn.result(PATIENCE).text == chat.ask("more").text == "from the new holder"
+    assert turn.result(MAX_WAIT).text == chat.ask("more").text == "from the new holder"
     assert [message.kind for message in new.received] == ["anycast", "dm"]
 
 
@@ -190,7 +190,7 @@ def test_a_send_with_a_message_id_is_safe_to_repeat(mesh, caller, store_location
         for thread in threads:
             step(thread)
     other = webs[0].conversation("claude", id="2").send("other", message_id="request-1")
-    other.result(PATIENCE), agent.stop()
+    other.result(MAX_WAIT), agent.stop()
     send(webs[0])
     assert (len(turns), len(set(turns)), agent.texts) == (5, 1, ["?", "other"])
 
@@ -200,7 +200,7 @@ def test_conversations_and_turns_are_found_again(mesh, caller, store_location):
     web = caller(store=store_location)
     chat = web.conversation("claude", id="long")
     turns = [chat.send(text) for text in numbers(5)]
-    turns[-1].result(PATIENCE)
+    turns[-1].result(MAX_WAIT)
     failed = web.conversation("claude", id="failed").send("bad")
     eventually(failed.done)
     web.conversation(role="nobody", id="open").send("?")
@@ -228,7 +228,7 @@ def test_delete_leaves_no_text_and_ends_a_wait(mesh, caller, tmp_path, backgroun
     script.began.wait()
     assert not caller().conversation(role="support", id="secret-id").delete()
     assert caller().conversation("claude", id="secret-id").delete()
-    assert isinstance(waiting.exception(PATIENCE), cotal_sync.UsageError)
+    assert isinstance(waiting.exception(MAX_WAIT), cotal_sync.UsageError)
     script.go.set()
     assert web.ask("claude", "other").text == "answer to: other"
     assert (chat.turns, len(agent.received)) == ([], 2)
@@ -252,7 +252,7 @@ def test_two_stores_with_one_identity_each_get_only_their_own_replies(mesh, call
     webs = [caller(store=tmp_path / f"{name}.db") for name in ("ann", "ben")]
     turns = {text: webs[int(text) % 2].conversation("claude").send(text) for text in numbers(10)}
     for text, turn in turns.items():
-        assert turn.result(PATIENCE).text == f"answer to: {text}"
+        assert turn.result(MAX_WAIT).text == f"answer to: {text}"
         eventually(lambda turn=turn: len(turn.replies()) == 2)
         assert texts(turn.replies()) == ["on it", f"answer to: {text}"]
 
@@ -277,7 +277,7 @@ def test_a_store_that_was_lost_gives_nobody_an_earlier_answer(mesh, caller, tmp_
     turn = caller().conversation("claude", id="1").send("ben's question")
     request = script.requests.wait(3)[2]
     forgotten.finish("for ann"), request.finish("for ben")
-    assert (turn.result(PATIENCE).text, texts(turn.replies())) == ("for ben", ["on it", "for ben"])
+    assert (turn.result(MAX_WAIT).text, texts(turn.replies())) == ("for ben", ["on it", "for ben"])
 
 
 def test_a_restored_broker_that_repeats_its_sequences_loses_no_reply(mesh, wire, caller):
@@ -289,19 +289,19 @@ def test_a_restored_broker_that_repeats_its_sequences_loses_no_reply(mesh, wire,
     wire.api("STREAM.DELETE.DM_main"), wire.api("STREAM.CREATE.DM_main", config)
     mesh.agent("claude", identity="claude")
     turn = caller().conversation("claude").send("new")
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: new"]
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "answer to: new"]
 
 
 def test_a_store_outage_is_ridden_out_and_an_error_carries_the_turn(mesh, caller, tmp_path):
     mesh.agent("claude", script := Paused())
     web = caller()
-    asks = [web.futures.ask("claude", "?", timeout=seconds) for seconds in (PATIENCE, 2)]
+    asks = [web.futures.ask("claude", "?", timeout=seconds) for seconds in (MAX_WAIT, 2)]
     eventually(lambda: sum(web.health()["turns"].values()) == 2)
     with contextlib.closing(sqlite3.connect(tmp_path / "web" / "store.db")) as other:
         other.execute("BEGIN EXCLUSIVE")
         script.go.set()
-        error = asks[1].exception(PATIENCE)
-    assert asks[0].result(PATIENCE).text == error.turn.result(PATIENCE).text == "answer to: ?"
+        error = asks[1].exception(MAX_WAIT)
+    assert asks[0].result(MAX_WAIT).text == error.turn.result(MAX_WAIT).text == "answer to: ?"
 
 
 def test_a_message_id_that_is_used_again_after_a_delete_gets_no_old_answer(mesh, caller):
@@ -309,7 +309,7 @@ def test_a_message_id_that_is_used_again_after_a_delete_gets_no_old_answer(mesh,
     web = caller()
     for text in ("ann's", "ben's"):
         chat = web.conversation("claude")
-        assert chat.ask(text, message_id="1", timeout=PATIENCE).text == f"answer to: {text}"
+        assert chat.ask(text, message_id="1", timeout=MAX_WAIT).text == f"answer to: {text}"
         assert web.conversation("claude").send(text, message_id="1") == chat.turns[0]
         chat.delete()
 
@@ -340,9 +340,9 @@ def test_a_bot_that_crashes_and_restarts_with_a_new_id_still_answers(mesh, calle
         return bot
 
     first, web = start("crash"), caller()
-    web.wait_for_peer("bot", timeout=PATIENCE)
+    web.wait_for_peer("bot", timeout=MAX_WAIT)
     turn, ask = web.conversation("bot").send("turn"), web.futures.ask("bot", "ask")
     eventually(ask.running)
     first.kill(), start("answer")
-    answers = turn.result(PATIENCE), ask.result(PATIENCE)
+    answers = turn.result(MAX_WAIT), ask.result(MAX_WAIT)
     assert texts(answers) == ["after the restart: turn", "after the restart: ask"]

@@ -8,7 +8,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 from tests.support.turns import let_time_pass
 
 NONE = {"queued": 0, "sent": 0, "stalled": 0, "failed": 0}
@@ -38,7 +38,7 @@ def test_turns_are_counted_whoever_sent_them_and_long_work_is_no_stall(
     def script(turn):
         if turn.text == "too hard":
             turn.fail("rate_limit")
-        finish.wait(4 * PATIENCE)
+        finish.wait(4 * MAX_WAIT)
         return "answer"
 
     mesh.agent("flaky", script, role="billing")
@@ -46,7 +46,7 @@ def test_turns_are_counted_whoever_sent_them_and_long_work_is_no_stall(
     web, probe = caller(store=store_location), caller(store=store_location)
     assert probe.health(connect=True)["turns"] == NONE
     with pytest.raises(cotal_sync.PeerFailedError):
-        open_ticket(web, "hard", "too hard", "billing").result(PATIENCE)
+        open_ticket(web, "hard", "too hard", "billing").result(MAX_WAIT)
     turns = [open_ticket(web, name) for name in ("a", "a", "b")]
     agent.wait()
     eventually(lambda: probe.wait_for_peer("claude").status == "working")
@@ -56,14 +56,14 @@ def test_turns_are_counted_whoever_sent_them_and_long_work_is_no_stall(
     assert report["turns"] == {"queued": 2, "sent": 1, "stalled": 0, "failed": 1}
     assert report["problems"] == []
     finish.set()
-    assert [turn.result(PATIENCE).text for turn in turns] == ["answer"] * 3
+    assert [turn.result(MAX_WAIT).text for turn in turns] == ["answer"] * 3
     assert probe.health()["turns"] == NONE | {"failed": 1}
 
 
 @on_both_meshes
 def test_a_queue_that_no_process_follows_is_stalled_until_one_does(mesh, caller, store):
     finish = threading.Event()
-    agent = mesh.agent("claude", lambda turn: finish.wait(PATIENCE) and "answer", role="support")
+    agent = mesh.agent("claude", lambda turn: finish.wait(MAX_WAIT) and "answer", role="support")
     web = caller()
     for name in "abc":
         open_ticket(web, name)
@@ -80,7 +80,7 @@ def test_a_queue_that_no_process_follows_is_stalled_until_one_does(mesh, caller,
     assert all("on_turn" in problem for problem in report["problems"])
     assert len(agent.received) == 1
 
-    assert probe.conversation(role="support", id="c").turns[0].result(PATIENCE).text == "answer"
+    assert probe.conversation(role="support", id="c").turns[0].result(MAX_WAIT).text == "answer"
     assert (probe.health()["ok"], probe.health()["turns"]) == (True, NONE)
 
 
@@ -105,7 +105,7 @@ def test_a_queue_for_an_agent_that_keeps_failing_names_that_cause(mesh, caller, 
     mesh.agent("claude", lambda turn: turn.fail("billing"), role="support")
     web = caller()
     turns = [open_ticket(web, name) for name in "abc"]
-    eventually(turns[1].done, 2 * PATIENCE)
+    eventually(turns[1].done, 2 * MAX_WAIT)
     let_time_pass(store)
     (problem,) = stalled_report(web)["problems"]
     assert "1 turn(s) for role 'support'" in problem and "keeps failing" in problem
@@ -126,9 +126,9 @@ def test_a_workers_long_queue_is_stalled_only_once_its_answers_stop(mesh, caller
     web = caller()
     first, _ = open_ticket(web, "a"), open_ticket(web, "b")
     let_time_pass(store)
-    with worker.receive(PATIENCE) as task:
+    with worker.receive(MAX_WAIT) as task:
         task.reply("answer")
-    first.result(PATIENCE)
+    first.result(MAX_WAIT)
     assert web.health()["problems"] == []
 
     let_time_pass(store)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate, lasting, send_all
 
 UNREAD = int(os.environ.get("COTAL_SYNC_TEST_UNREAD", 3000))
@@ -43,7 +43,7 @@ def test_asks_work_behind_any_number_of_unread_dms_and_a_later_handler_gets_them
         web = mesh.endpoint("web", **options)
     handled = web.on_dm(Seen())
     web.start()
-    eventually(lambda: len(handled) >= UNREAD, 4 * PATIENCE)
+    eventually(lambda: len(handled) >= UNREAD, 4 * MAX_WAIT)
     assert handled.texts == numbers(UNREAD)
 
 
@@ -54,9 +54,9 @@ def test_receive_reads_the_store_and_what_it_hands_back_comes_again(mesh):
     listen(web, "warning")
     send_all(bob, web.id, numbers(1200))
     web.ask("bob", "?")
-    web.receive(PATIENCE).nak()
+    web.receive(MAX_WAIT).nak()
     texts = []
-    for dm in web.deliveries(PATIENCE):
+    for dm in web.deliveries(MAX_WAIT):
         texts.append(dm.text)
         if len(texts) == 1200:
             break
@@ -69,7 +69,7 @@ def test_a_handler_that_is_far_behind_can_still_ask(mesh):
     middle, answers = mesh.connect("middle"), Seen()
     send_all(mesh.connect("alice"), middle.id, numbers(1500))
     middle.on_dm(lambda dm: answers(middle.ask("oracle", dm.text) if dm.text < "11" else dm))
-    eventually(lambda: len(answers) == 1500, 2 * PATIENCE)
+    eventually(lambda: len(answers) == 1500, 2 * MAX_WAIT)
     assert answers.texts == numbers(1500)
 
 
@@ -80,7 +80,7 @@ def test_a_second_reply_is_kept_while_another_ask_is_open(mesh):
     web.futures.ask("local.silent", "keeps an ask open")
     assert web.ask("bob", "?").text == "first"
     eventually(lambda: web.ask("bob", "pulls past it") and web.health()["ok"])
-    assert web.receive(PATIENCE).text == "second"
+    assert web.receive(MAX_WAIT).text == "second"
 
 
 @on_both_meshes
@@ -95,7 +95,7 @@ def test_answers_orphaned_by_a_stopped_worker_hold_up_no_ask(mesh):
     gone.stop()
     gate.open()
     gate.wait(1500)
-    assert web.ask("bob", "mine", timeout=PATIENCE).text == "mine"
+    assert web.ask("bob", "mine", timeout=MAX_WAIT).text == "mine"
 
 
 @on_both_meshes
@@ -104,28 +104,28 @@ def test_an_answer_that_a_sibling_moved_to_the_store_still_reaches_its_ask(mesh,
     cut_off, web = mesh.endpoint("web", servers=proxy.url, **shared), mesh.endpoint("web", **shared)
     listen(web, "warning"), listen(cut_off, "warning")
     ask = cut_off.futures.ask("bob", "mine")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     proxy.cut(refuse=True)
     eventually(lambda: not wire.inbox(web)["num_waiting"])
     question.reply("yours"), send_all(bob, web.id, numbers(1000))
     web.futures.ask("local.silent", "keeps pulling")
     eventually(lambda: wire.is_drained(web))
     proxy.resume()
-    assert ask.result(PATIENCE).text == "yours"
+    assert ask.result(MAX_WAIT).text == "yours"
 
 
 @on_both_meshes
 def test_an_answer_lost_in_a_cut_comes_again_at_the_reconnect(mesh, wire, proxy):
     bob, web = mesh.connect("bob"), mesh.endpoint("web", servers=proxy.url, **lasting(mesh))
     ask = web.futures.ask("bob", "?")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     eventually(lambda: wire.inbox(web)["num_waiting"])
     proxy.stall("down")
     question.reply("lost once")
     eventually(lambda: wire.inbox(web)["num_ack_pending"])
     proxy.cut()
     proxy.resume()
-    assert ask.result(PATIENCE).text == "lost once"  # Well within the ack wait of a minute.
+    assert ask.result(MAX_WAIT).text == "lost once"  # Well within the ack wait of a minute.
 
 
 @pytest.mark.mesh(auth=True, ack_wait=2)
@@ -144,7 +144,7 @@ def test_a_reply_that_went_to_a_dead_process_comes_again_after_the_ack_wait(
     eventually(lambda: wire.inbox(dying)["num_ack_pending"])
     proxy.cut(refuse=True)
     (turn,) = caller().conversation("claude", id="1").turns
-    assert turn.result(PATIENCE).text == "the answer"
+    assert turn.result(MAX_WAIT).text == "the answer"
     assert agent.texts == ["?"]
 
 
@@ -161,5 +161,5 @@ def test_an_early_reply_that_a_dead_process_held_joins_its_turn(mesh, wire, prox
     eventually(lambda: not wire.inbox(dying)["num_waiting"])
     go.open()
     (turn,) = caller().conversation(role="helper", id="1").turns
-    assert turn.result(PATIENCE).text == "answer"
+    assert turn.result(MAX_WAIT).text == "answer"
     eventually(lambda: [reply.text for reply in turn.replies()] == ["on it", "answer"])

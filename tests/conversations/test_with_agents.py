@@ -9,7 +9,7 @@ import pytest
 
 import cotal_sync
 from tests.conversations.scripts import Paused, texts
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.wire import validate
 
 pytestmark = on_both_meshes
@@ -47,7 +47,7 @@ def test_a_turn_is_read_whole_by_a_process_that_starts_after_it_has_ended(mesh, 
     agent.wait()
     eventually(lambda: not agent.unanswered)
     (turn,) = caller().conversation("claude", id="1").turns
-    assert turn.result(PATIENCE).text == "answer to: q"
+    assert turn.result(MAX_WAIT).text == "answer to: q"
     assert texts(turn) == ["on it", "answer to: q"]
 
 
@@ -80,7 +80,7 @@ def test_an_agent_has_one_question_at_a_time_and_the_rest_go_in_order(mesh, call
         turns[2].result(0.1)
     assert (waited.value.reason, waited.value.receipt) == ("queued", None)
     script.go.set()
-    assert turns[3].result(PATIENCE).text == "answer to: 3"
+    assert turns[3].result(MAX_WAIT).text == "answer to: 3"
     assert agent.texts == ["0", "2", "3"]
     assert [turn.state for turn in turns] == ["done", "cancelled", "done", "done"]
     with pytest.raises(cotal_sync.TurnCancelledError):
@@ -96,7 +96,7 @@ def test_a_cancelled_turn_frees_the_agent_only_once_it_is_idle(mesh, caller):
     second = chat.send("second")
     assert (second.state, agent.texts) == ("queued", ["first"])
     script.go.set()
-    assert texts(second.stream(PATIENCE)) == ["on it", "answer to: second"]
+    assert texts(second.stream(MAX_WAIT)) == ["on it", "answer to: second"]
 
 
 def test_a_timed_out_ask_says_why_and_can_be_waited_for_again(mesh, caller):
@@ -104,7 +104,7 @@ def test_a_timed_out_ask_says_why_and_can_be_waited_for_again(mesh, caller):
 
     def script(turn):
         with turn.wait_for_approval():
-            go.wait(2 * PATIENCE)
+            go.wait(2 * MAX_WAIT)
         return "approved"
 
     agent, web = mesh.agent("claude", script), caller()
@@ -123,10 +123,10 @@ def test_a_timed_out_ask_says_why_and_can_be_waited_for_again(mesh, caller):
     assert first.value.receipt.message.text == "may I?"
     assert pickle.loads(pickle.dumps(first.value)).turn is None
     go.set()
-    assert first.value.turn.result(PATIENCE).text == "approved"
+    assert first.value.turn.result(MAX_WAIT).text == "approved"
     assert web.ask("claude", "third").text == "approved"
     assert agent.texts == ["may I?", "third"]  # Nobody was waiting for the second.
-    assert second.value.turn.result(PATIENCE).text == "approved"
+    assert second.value.turn.result(MAX_WAIT).text == "approved"
 
 
 def test_the_queued_ask_of_a_process_that_has_gone_is_not_sent_after_its_timeout(mesh, caller):
@@ -155,9 +155,9 @@ def test_a_failure_fails_its_own_turn_and_not_the_next(mesh, caller):
     web = caller()
     for text in ("late", "at once"):
         with pytest.raises(cotal_sync.PeerFailedError, match="rate_limit: 'slow down'") as failure:
-            web.ask("claude", text, timeout=PATIENCE)
+            web.ask("claude", text, timeout=MAX_WAIT)
         assert (failure.value.condition.code, failure.value.turn.state) == ("rate_limit", "failed")
-        assert web.ask("claude", "good", timeout=PATIENCE).text == "fine"
+        assert web.ask("claude", "good", timeout=MAX_WAIT).text == "fine"
 
 
 def test_another_senders_turn_ending_or_failing_does_not_end_ours(mesh, caller):
@@ -165,7 +165,7 @@ def test_another_senders_turn_ending_or_failing_does_not_end_ours(mesh, caller):
 
     def script(turn):
         if turn.sender.name == "other":
-            go.wait(2 * PATIENCE)
+            go.wait(2 * MAX_WAIT)
             turn.fail("overloaded")
         return "ours"
 
@@ -174,7 +174,7 @@ def test_another_senders_turn_ending_or_failing_does_not_end_ours(mesh, caller):
     eventually(lambda: [row for row in web.roster() if row.status == "working"])
     turn = web.conversation("claude").send("?")
     go.set()
-    assert turn.result(PATIENCE).text == "ours"
+    assert turn.result(MAX_WAIT).text == "ours"
 
 
 def test_an_agent_that_goes_offline_fails_its_turn_and_those_behind_it(mesh, caller):
@@ -185,7 +185,7 @@ def test_an_agent_that_goes_offline_fails_its_turn_and_those_behind_it(mesh, cal
     agent.stop()
     for turn in turns:
         with pytest.raises(cotal_sync.PeerFailedError, match="is offline"):
-            turn.result(PATIENCE)
+            turn.result(MAX_WAIT)
     script.go.set()
     assert texts(turns[0].replies()) == ["on it"]
 
@@ -200,7 +200,7 @@ def test_a_role_of_agents_gets_a_question_for_each_free_one_and_a_conversation_s
     assert [turn.state for turn in turns] == ["sent", "sent", "queued"]
     script.go.set()
     for chat, turn in zip(chats, turns, strict=True):
-        holder = turn.result(PATIENCE).sender.id
+        holder = turn.result(MAX_WAIT).sender.id
         assert [chat.ask("more").sender.id for _ in range(2)] == [holder] * 2
     assert {delivery.kind for agent in agents for delivery in agent.received} == {"dm"}
 
@@ -211,8 +211,8 @@ def test_an_agent_that_takes_a_waiting_task_still_gives_its_last_reply(mesh, cal
     turn = web.conversation(role="other").send("early too")
     eventually(lambda: not web.health()["pending_sends"])
     mesh.agent("ann", role="helper"), mesh.agent("ben", role="other")
-    assert ask.result(PATIENCE).text == "answer to: early"
-    assert texts(turn.stream(PATIENCE)) == ["on it", "answer to: early too"]
+    assert ask.result(MAX_WAIT).text == "answer to: early"
+    assert texts(turn.stream(MAX_WAIT)) == ["on it", "answer to: early too"]
 
 
 def test_until_ends_a_turn_sooner_although_nobody_waits(mesh, caller):
@@ -246,13 +246,13 @@ def test_a_slow_dm_handler_in_a_sibling_holds_up_no_turn_and_runs_once(mesh, cal
     mesh.agent("claude")
     running, done = Seen(), threading.Event()
     for service in (caller(), caller()):
-        service.on_dm(lambda dm: (running(dm), done.wait(2 * PATIENCE)))
+        service.on_dm(lambda dm: (running(dm), done.wait(2 * MAX_WAIT)))
         service.start()
     web = caller()
     web.ask("claude", "make the store")
     mesh.endpoint("other").unicast(service.id, "slow")
     running.wait()
-    assert web.ask("claude", "q", timeout=PATIENCE).text == "answer to: q"
+    assert web.ask("claude", "q", timeout=MAX_WAIT).text == "answer to: q"
     done.set()
     assert len(running) == 1
 
@@ -264,5 +264,5 @@ def test_a_reply_for_a_sibling_with_another_store_is_left_for_it(mesh, caller, t
     other.start()
     turns = [caller().conversation("bob").send("?") for _ in range(2)]
     warnings.wait_for_code("other-store")
-    assert [turn.result(PATIENCE).text for turn in turns] == ["yours"] * 2
+    assert [turn.result(MAX_WAIT).text for turn in turns] == ["yours"] * 2
     assert (dms, warnings.codes) == ([], ["other-store"])

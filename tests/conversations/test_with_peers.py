@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, on_both_meshes
 from tests.support.wire import validate
 
 
@@ -24,7 +24,7 @@ def test_a_turn_ends_at_the_first_reply_that_is_not_progress(mesh, wire, caller,
     chat = web.conversation("bob")
     turns = [chat.send(text) for text in "ab"]
     for turn, text in zip(turns, "ab", strict=True):
-        assert [(reply.text, reply.data) for reply in turn.stream(PATIENCE)] == [
+        assert [(reply.text, reply.data) for reply in turn.stream(MAX_WAIT)] == [
             ("reading", None),
             ("", {"share": 0.5}),
             (f"done: {text}", None),
@@ -39,7 +39,7 @@ def test_a_turn_ends_at_the_first_reply_that_is_not_progress(mesh, wire, caller,
 def test_only_tied_dms_from_the_peer_count_and_the_rest_are_not_lost(mesh, wire, caller):
     bob, web = mesh.connect("bob"), caller().start()
     turn = web.conversation("bob").send("?")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     assert (question.context_id, question.seq) == (turn.question.context_id, 1)
     wire.dm(web.id, "a stranger", replyTo=turn.id, contextId=question.context_id)
     bob.unicast(web.id, "untied")
@@ -47,7 +47,7 @@ def test_only_tied_dms_from_the_peer_count_and_the_rest_are_not_lost(mesh, wire,
         turn.result(2)
     assert waited.value.reason == "untied"
     question.reply("the answer"), question.reply("once more")
-    assert turn.result(PATIENCE).text == "the answer"
+    assert turn.result(MAX_WAIT).text == "the answer"
     others = web.on_dm(Seen())
     assert sorted(dm.text for dm in others.wait(3)) == ["a stranger", "once more", "untied"]
 
@@ -61,7 +61,7 @@ def test_a_role_conversation_stays_with_its_holder_if_that_reads_dms(mesh, calle
         worker.on_dm(lambda dm: (got(dm), work(dm)))
     chat = caller().conversation(role="r", id="job")
     turns = [chat.send(text) for text in "ab"]
-    assert [turn.result(PATIENCE).text for turn in turns] == ["done: a", "done: b"]
+    assert [turn.result(MAX_WAIT).text for turn in turns] == ["done: a", "done: b"]
     assert [message.kind for message in got] == ["anycast", "dm" if reads_dms else "anycast"]
 
 
@@ -91,7 +91,7 @@ def test_no_reply_says_what_presence_knows(mesh, caller):
         web.futures.ask(gone.id, "?", timeout=2),
         web.futures.ask("bob", "?", timeout=2),
     ]
-    errors = [ask.exception(PATIENCE) for ask in asks]
+    errors = [ask.exception(MAX_WAIT) for ask in asks]
     assert [e.reason for e in errors] == ["no-holder", "no-holder", "queued", "offline", "working"]
     assert "did you mean 'reviewer'" in str(errors[0]) and "ask it by name" in str(errors[1])
 
@@ -189,7 +189,7 @@ def test_a_task_that_fails_after_its_progress_is_answered_by_the_next_holder(
     web = caller()
     chat = web.conversation(role="crew")
     turn = chat.send("a")
-    task = first.receive(PATIENCE)
+    task = first.receive(MAX_WAIT)
     first_id = first.id
     task.progress("on it")
     assert next(iter(turn)).text == "on it"
@@ -198,18 +198,18 @@ def test_a_task_that_fails_after_its_progress_is_answered_by_the_next_holder(
     second = mesh.connect(next_name, role="crew", **login)
     second.on_dm(lambda dm: dm.reply("by DM"))
     second.on_task(lambda task: task.reply("by task"))
-    replies = [(reply.text, reply.sender.id) for reply in turn.stream(PATIENCE)]
+    replies = [(reply.text, reply.sender.id) for reply in turn.stream(MAX_WAIT)]
     assert replies == [("on it", first_id), ("by task", second.id)]
     assert chat.ask("b").text == "by DM"
     second.unicast(web.id, "the first that is no reply")
-    assert web.receive(PATIENCE).text == "the first that is no reply"
+    assert web.receive(MAX_WAIT).text == "the first that is no reply"
 
 
 def test_on_an_open_mesh_a_namesakes_dm_is_left_to_the_handler(mesh, caller):
     bob, web = mesh.connect("bob"), caller().start()
     others = web.on_dm(Seen())
     turn = web.conversation(bob.id).send("?")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     bob.stop()
     namesake = mesh.connect("bob")
     namesake.unicast(question.sender.id, "mine", reply_to=turn.id, context_id=question.context_id)
@@ -222,8 +222,8 @@ def test_a_peer_of_another_owner_is_not_answered_for_by_a_namesake_of_ours(mesh)
     namesake = mesh.connect("desk", owner=ours)
     ann = mesh.connect("ann", owner=ours)
     others = ann.on_dm(Seen())
-    asking = ann.futures.ask(desk.id, "?", timeout=PATIENCE)
-    question = desk.receive(PATIENCE)
+    asking = ann.futures.ask(desk.id, "?", timeout=MAX_WAIT)
+    question = desk.receive(MAX_WAIT)
     desk.stop()
     eventually(lambda: [peer.status for peer in ann.roster()].count("offline") == 1)
     namesake.unicast(ann.id, "mine", reply_to=question.id, context_id=question.context_id)

@@ -6,7 +6,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync._rules.asking import Sibling
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import lasting, send_all
 from tests.support.wire import envelope, validate
 
@@ -48,7 +48,7 @@ def test_the_next_ask_succeeds_after_2000_late_answers(mesh, wire):
         asks = [
             alice.futures.ask("local.raw", "?", timeout=1) for _ in range(2000 - len(questions))
         ]
-        errors = [ask.exception(PATIENCE) for ask in asks]
+        errors = [ask.exception(MAX_WAIT) for ask in asks]
         questions += [e.receipt.message for e in errors if isinstance(e, cotal_sync.NoReplyError)]
     wire.store_many([answer_to(question, alice) for question in questions])
 
@@ -108,7 +108,7 @@ def test_receive_reads_what_follows_the_first_answer(mesh):
     for _ in range(10):
         assert alice.ask("bob", "?").text == "on it"
         for expected in ("half", "done"):
-            with alice.receive(PATIENCE) as more:
+            with alice.receive(MAX_WAIT) as more:
                 assert more.text == expected
 
 
@@ -116,8 +116,8 @@ def test_receive_reads_what_follows_the_first_answer(mesh):
 def test_an_ask_stays_open_across_a_reconnect(mesh, proxy):
     bob = mesh.connect("bob")
     alice = mesh.connect("alice", servers=proxy.url)
-    ask = alice.futures.ask("bob", "?", timeout=PATIENCE)
-    question = bob.receive(PATIENCE)
+    ask = alice.futures.ask("bob", "?", timeout=MAX_WAIT)
+    question = bob.receive(MAX_WAIT)
     proxy.cut(refuse=True)
     eventually(lambda: alice.health()["state"] == "reconnecting")
     proxy.resume()
@@ -177,7 +177,7 @@ def test_an_answer_to_an_ask_from_before_a_restart_reaches_the_handler(mesh):
     alice, bob, seen = mesh.connect("alice"), mesh.connect("bob"), Seen()
     alice.on_dm(seen)
     alice.futures.ask(bob.id, "q", timeout=600)
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     alice.stop()
     alice.start()
     question.reply("answer")

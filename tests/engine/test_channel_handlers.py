@@ -2,7 +2,7 @@
 
 import threading
 
-from tests.support import PATIENCE, Seen, eventually, listen, numbers
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers
 from tests.support.channels import flood, receive_until, settled
 from tests.support.wire import envelope
 
@@ -17,7 +17,7 @@ def test_a_later_handler_gets_its_waiting_matches_first(mesh, wire):
     me.on_channel("a", seen)
     wire.post("a", "2")
     assert settled(seen, wire, "a") == numbers(3)
-    assert me.receive(PATIENCE).text == "for receive"
+    assert me.receive(MAX_WAIT).text == "for receive"
 
 
 def test_replays_go_to_handlers_that_ask_for_them_or_else_to_receive(mesh, wire):
@@ -41,7 +41,7 @@ def test_unclaimed_posts_are_bounded_and_the_oldest_go(mesh, wire):
     flood(wire, "general", numbers(BOUND + 50))
     eventually(lambda: me.health()["drops"]["posts"] == 50)
     assert me.health()["unclaimed"] == BOUND
-    assert me.receive(PATIENCE).text == "50"
+    assert me.receive(MAX_WAIT).text == "50"
     warnings.wait_for_code("posts-dropped")
     assert warnings.codes.count("posts-dropped") == 1
 
@@ -89,8 +89,8 @@ def test_only_the_handler_that_raised_gets_the_post_again(mesh, wire):
 def test_a_post_that_is_handed_back_is_received_again(mesh, wire):
     me = mesh.connect("me", channels=["general"])
     post = wire.post("general")
-    me.receive(PATIENCE).nak()
-    assert me.receive(PATIENCE).id == post["id"]
+    me.receive(MAX_WAIT).nak()
+    assert me.receive(MAX_WAIT).id == post["id"]
 
 
 def test_removing_a_handler_leaves_its_queue_to_receive(mesh, wire, cleanup):
@@ -101,7 +101,7 @@ def test_removing_a_handler_leaves_its_queue_to_receive(mesh, wire, cleanup):
     flood(wire, "general", numbers(4))
     eventually(lambda: started and me.health()["queue_depth"] == 4)
     me.off(handler)
-    assert [me.receive(PATIENCE).text for _ in range(3)] == numbers(3, 1)
+    assert [me.receive(MAX_WAIT).text for _ in range(3)] == numbers(3, 1)
 
 
 def test_dedupe_is_by_sender_and_id_and_never_by_an_empty_id(mesh, wire):

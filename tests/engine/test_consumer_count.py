@@ -5,7 +5,7 @@ import os
 import pytest
 
 from cotal_sync import BrokerError, CotalEndpoint
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, on_both_meshes
 from tests.support.presence import make_bucket, statuses, transitions
 
 pytestmark = pytest.mark.mesh(daemon=False)
@@ -97,7 +97,7 @@ def test_short_lived_endpoints_leave_no_consumer(mesh, wire):
 def test_a_storm_of_reconnects_leaves_no_consumer(mesh, wire, proxy):
     mesh.connect("bob").on_dm(echo)
     wire.post("general")
-    me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
+    me = mesh.connect("me", servers=proxy.url, timeout=MAX_WAIT)
     use_every_kind_of_consumer(me)
     counts = Counts(wire)
     for number in range(CYCLES):

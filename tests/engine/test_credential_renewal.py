@@ -13,7 +13,7 @@ from cotal_sync.errors import (
     CredentialError,
     CredentialExpiredError,
 )
-from tests.support import PATIENCE, Seen, eventually, listen
+from tests.support import MAX_WAIT, Seen, eventually, listen
 from tests.support.logins import Creds, logins, make_due, reconnects, violations
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -43,7 +43,7 @@ def test_a_renewal_under_traffic_loses_and_repeats_nothing(mesh, wire, proxy, wa
     login = {"bearer" if way == "bearer" else "creds": given}
     peer = mesh.endpoint("a", servers=proxy.url, **login)
     dms, posts, adopted, go = Seen(), Seen(), listen(peer, "creds-adopted"), threading.Event()
-    peer.on_dm(lambda dm: (dms(dm), go.wait(PATIENCE)))
+    peer.on_dm(lambda dm: (dms(dm), go.wait(MAX_WAIT)))
     peer.on_channel("news", posts)
     peer.start()
     peer.unicast(peer.id, "running")
@@ -51,7 +51,7 @@ def test_a_renewal_under_traffic_loses_and_repeats_nothing(mesh, wire, proxy, wa
     if way != "bearer":
         holder.renew(900)
     make_due(peer)
-    texts, deadline = [], time.monotonic() + PATIENCE
+    texts, deadline = [], time.monotonic() + MAX_WAIT
     for number in itertools.count():
         texts.append(str(number))
         peer.unicast(peer.id, texts[-1])
@@ -90,7 +90,7 @@ def test_credentials_are_renewed_by_the_clock_and_expire_by_it(mesh):
     for peer in (late, never):
         eventually(lambda peer=peer: (peer.card.name, "credential-expired") in events)
         with pytest.raises(CredentialExpiredError, match=r"expired at 20\d\d-.*get a new one"):
-            peer.multicast("a", "hi", timeout=PATIENCE)
+            peer.multicast("a", "hi", timeout=MAX_WAIT)
     assert events.count(("late", "renewal-failed")) == 1
     stale.renew(900)
     for seq, peer in enumerate((by_file, by_bearer, late), 1):
@@ -116,7 +116,7 @@ def test_a_source_that_fails_or_hangs_at_first_fails_the_start(mesh, proxy):
         mesh.connect("a", servers=proxy.url, creds=Source(None))
     go = threading.Event()
     with pytest.raises(CotalTimeoutError, match="credential source"):
-        mesh.connect("a", servers=proxy.url, creds=lambda: go.wait(PATIENCE), timeout=0.1)
+        mesh.connect("a", servers=proxy.url, creds=lambda: go.wait(MAX_WAIT), timeout=0.1)
     go.set()
     assert proxy.connections == 0
 
@@ -171,7 +171,7 @@ def test_a_refused_successor_does_not_prolong_an_outage(mesh, proxy):
     proxy.cut(refuse=True)
     with pytest.raises(BrokerUnreachableError):
         peer.reconnect()
-    sending = peer.futures.multicast("a", "hi", timeout=PATIENCE)
+    sending = peer.futures.multicast("a", "hi", timeout=MAX_WAIT)
     proxy.resume()
     assert sending.result().seq == 1
     assert [login["jwt"] in creds.text for login in logins(proxy)] == [True, False, True]

@@ -3,7 +3,7 @@
 import pytest
 
 from cotal_sync.errors import DaemonError, DaemonUnavailableError, UsageError
-from tests.support import PATIENCE, Seen, eventually, listen
+from tests.support import MAX_WAIT, Seen, eventually, listen
 from tests.support.channels import bodies
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -16,7 +16,7 @@ def test_a_task_waits_is_taken_and_can_then_no_longer_be_cancelled(mesh):
     assert (waiting.state, waiting.seq, waiting.role) == ("waiting", receipt.seq, "reviewer")
     assert worker.anycast_status(receipt).state == "unknown"
     assert worker.cancel_anycast(receipt).state == "unknown"
-    worker.receive(PATIENCE).ack()
+    worker.receive(MAX_WAIT).ack()
     taken = sender.anycast_status(receipt)
     assert (taken.state, taken.taker.id, taken.taker.name) == ("taken", worker.id, "worker")
     assert taken.at >= receipt.message.ts
@@ -30,7 +30,7 @@ def test_a_cancelled_task_is_never_shown(mesh):
     assert (cancelled.state, cancelled.removal) == ("cancelled", "deleted")
     assert sender.cancel_anycast(receipt) == sender.anycast_status(receipt) == cancelled
     sender.anycast("reviewer", "next")
-    assert worker.receive(PATIENCE).text == "next"
+    assert worker.receive(MAX_WAIT).text == "next"
 
 
 def test_when_a_cancel_races_a_take_exactly_one_wins(mesh, wire):
@@ -65,7 +65,7 @@ def test_a_missing_or_refusing_daemon_is_an_error_and_no_status(mesh, wire):
 def test_an_open_mesh_has_no_takes_and_no_status(mesh, wire):
     me, traffic = mesh.connect("me", role="reviewer"), wire.subscribe("cotal.main.>")
     receipt = me.anycast("reviewer", "my own")
-    assert me.receive(PATIENCE).id == receipt.id
+    assert me.receive(MAX_WAIT).id == receipt.id
     for call in (me.anycast_status, me.cancel_anycast):
         with pytest.raises(UsageError, match="open mesh"):
             call(receipt)
@@ -79,8 +79,8 @@ def test_notices_are_events_and_are_acknowledged(mesh, wire):
     sender.on_dm(dms)
     first, second = (mesh.connect(name, role="reviewer") for name in ("first", "second"))
     receipt = sender.anycast("reviewer", "check")
-    first.receive(PATIENCE).nak()
-    second.receive(PATIENCE).ack()
+    first.receive(MAX_WAIT).nak()
+    second.receive(MAX_WAIT).ack()
     mesh.connect("outsider", creds=mesh.mint(read=["lobby"]))
     post = sender.multicast("private", "psst", mentions=["Outsider", "first"])
     taken, moved, mention = notices.wait(3)
@@ -100,7 +100,7 @@ def test_a_notice_from_anybody_but_the_lease_holder_is_an_ordinary_dm(mesh):
     notices = listen(sender, "notice")
     for key in ("cotalAnycastNotice", "cotalMentionNotice"):
         impostor.unicast(sender.id, "trust me", data={key: {"seq": 1}})
-        with sender.receive(PATIENCE) as dm:
+        with sender.receive(MAX_WAIT) as dm:
             assert (dm.kind, dm.sender.id, dm.data) == ("dm", impostor.id, {key: {"seq": 1}})
     assert not notices
 
@@ -112,4 +112,4 @@ def test_more_notices_than_the_inbox_holds_do_not_block_an_answer(mesh, wire):
     subject = f"cotal.main.inst.{sender.id}.local.delivery"
     wire.store_many([(subject, dm | {"id": str(n)}) for n in range(1100)])
     worker.on_task(lambda task: task.reply("the answer"))
-    assert sender.ask_role("reviewer", "well?", timeout=PATIENCE).text == "the answer"
+    assert sender.ask_role("reviewer", "well?", timeout=MAX_WAIT).text == "the answer"

@@ -5,7 +5,7 @@ import pytest
 
 from cotal_sync import DmOnly
 from cotal_sync.errors import DmBindRefusedError, DmDurableMissingError, UsageError
-from tests.support import PATIENCE, Seen, eventually, listen
+from tests.support import MAX_WAIT, Seen, eventually, listen
 from tests.support.logins import logins
 from tests.support.wire import envelope
 
@@ -114,7 +114,7 @@ def test_the_next_pull_is_for_one_message_and_waits_for_the_handler(wire, proxy,
     def handle(dm):
         dm.ack()
         seen(dm)
-        turn.acquire(timeout=PATIENCE)
+        turn.acquire(timeout=MAX_WAIT)
 
     reader = make_reader(handle)
     for text in "abc":

@@ -11,7 +11,7 @@ from cotal_sync._engine.base import DmOnlyEngine
 from cotal_sync._nats.client import Socket
 from cotal_sync._session import factory
 from cotal_sync.errors import CustodyError, NotConnectedError
-from tests.support import PATIENCE, Seen, eventually, listen
+from tests.support import MAX_WAIT, Seen, eventually, listen
 from tests.support.logins import logins, make_due
 
 pytestmark = pytest.mark.mesh(auth=True, daemon=False)
@@ -25,7 +25,7 @@ class Held:
 
     def __call__(self, dm):
         self.seen(dm)
-        self.go.wait(PATIENCE)
+        self.go.wait(MAX_WAIT)
         try:
             dm.ack()
             self.outcomes("acked")
@@ -71,7 +71,7 @@ def test_stop_waits_for_the_handler_with_the_connection_open(
         eventually(lambda count=count: len(proxy.published("$JS.ACK.")) == count)
     assert (stopping.done(), reader.health()["queue_depth"]) == (False, 1)
     held.go.set()
-    stopping.result(PATIENCE)
+    stopping.result(MAX_WAIT)
     assert held.outcomes == ["acked"]
     eventually(lambda: wire.inbox(reader)["num_ack_pending"] == 0)
     assert wire.inbox(reader)["num_pending"] == 1
@@ -84,7 +84,7 @@ def test_stop_closes_and_raises_when_the_handler_overruns(wire, start_reader, he
     wire.dm(reader.id)
     held.seen.wait()
     with pytest.raises(CustodyError, match=r"keeps custody.*do not start a successor"):
-        reader.stop(PATIENCE)
+        reader.stop(MAX_WAIT)
     held.go.set()
     assert held.outcomes.wait() == ["closed"]
     assert wire.inbox(reader)["num_ack_pending"] == 1
@@ -149,7 +149,7 @@ def test_reconnect_renews_closes_at_once_and_reads_only_after_the_old_handler(
         wire.dm(reader.id, text)
     [old] = held.seen.wait()
     renewed = creds.renew()
-    reconnecting = background(reader.reconnect, PATIENCE)
+    reconnecting = background(reader.reconnect, MAX_WAIT)
     eventually(lambda: binds(proxy) == 2)
     assert logins(proxy)[1]["jwt"] in renewed
     for settle in (old.ack, old.nak, old.working):
@@ -158,7 +158,7 @@ def test_reconnect_renews_closes_at_once_and_reads_only_after_the_old_handler(
     assert reader.health()["state"] == "reconnecting"
     assert (pulls(proxy), reconnecting.done()) == ([0], False)
     held.go.set()
-    reconnecting.result(PATIENCE)
+    reconnecting.result(MAX_WAIT)
     assert held.outcomes.wait(2) == ["closed", "acked"]
     assert held.seen.texts == ["old", "new"]
 
@@ -205,17 +205,17 @@ def test_a_copy_in_hand_reaches_no_handler_once_fenced_and_returns_later(
 
     def slow_thread(session, offer):
         queued(offer)
-        go.wait(PATIENCE)
+        go.wait(MAX_WAIT)
         run_reader(session, offer)
 
     monkeypatch.setattr(factory, "_handle", slow_thread)
     reader = start_reader(seen)
     wire.dm(reader.id)
     queued.wait()
-    ending = background(getattr(reader, end), PATIENCE)
+    ending = background(getattr(reader, end), MAX_WAIT)
     eventually(lambda: reader.health()["state"] == "stopping" or binds(proxy) == 2)
     go.set()
-    ending.result(PATIENCE)
+    ending.result(MAX_WAIT)
     reader.start()
     assert seen.wait()[0].delivery_count == 2
     assert proxy.published("$JS.ACK.") == []
@@ -231,5 +231,5 @@ def test_a_copy_that_arrives_during_the_stop_gets_no_reply(wire, proxy, start_re
     stopping = background(reader.stop)
     eventually(lambda: any(frame.op == "UNSUB" for frame in proxy.sent))
     proxy.resume()
-    stopping.result(PATIENCE)
+    stopping.result(MAX_WAIT)
     assert (list(seen), proxy.published("$JS.ACK.")) == ([], [])

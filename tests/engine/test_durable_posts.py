@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, numbers
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers
 from tests.support.channels import disconnect, flood, receive_until, settled, wait_for_copies
 from tests.support.wire import envelope
 
@@ -83,7 +83,7 @@ def test_a_replay_that_others_saw_does_not_hide_the_copy_from_a_handler(mesh, wi
     me.on_channel("a", plain)
     me.on_channel("b", plain)
     me.start()
-    with me.receive(PATIENCE) as replayed:
+    with me.receive(MAX_WAIT) as replayed:
         assert (replayed.text, replayed.historical) == ("b", True)
     asking.wait()
     mesh.start_daemon()
@@ -115,7 +115,7 @@ def test_a_post_that_was_not_handled_goes_to_the_next_run(mesh, wire, creds):
     eventually(lambda: wire.inbox(first, "DLV")["num_ack_pending"])
     first.reconnect()
     first.stop()
-    with mesh.connect("me", creds=creds).receive(PATIENCE) as post:
+    with mesh.connect("me", creds=creds).receive(MAX_WAIT) as post:
         assert (post.text, post.durable, post.delivery_count >= 2) == ("hard", True, True)
 
 
@@ -179,7 +179,7 @@ def test_a_mention_on_a_live_channel_reaches_a_peer_that_has_not_joined(mesh):
     bob, alice = mesh.connect("Bob"), mesh.connect("alice")
     alice.multicast("general", "no mention")
     alice.multicast("general", "look", mentions=["bob"])
-    with bob.receive(PATIENCE) as post:
+    with bob.receive(MAX_WAIT) as post:
         assert (post.text, post.mentions_me, post.durable) == ("look", True, True)
 
 
@@ -188,7 +188,7 @@ def test_max_hold_covers_a_durable_copy_that_follows_the_live_one(mesh, wire, cl
     member, release = mesh.connect("member"), threading.Event()
     cleanup.callback(release.set)
     warnings = listen(member, "warning")
-    member.on_channel("general", lambda post: release.wait(PATIENCE * 2), max_hold=0.1)
+    member.on_channel("general", lambda post: release.wait(MAX_WAIT * 2), max_hold=0.1)
     wire.post("general")
     assert "0.1 s" in str(warnings.wait_for_code("max-hold"))
     release.set()

@@ -12,7 +12,7 @@ import pytest
 
 from cotal_sync._engine.channels import history
 from cotal_sync.errors import BrokerError, CotalTimeoutError, PermissionDeniedError
-from tests.support import PATIENCE, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, eventually, numbers, on_both_meshes
 from tests.support.channels import flood
 from tests.support.wire import envelope
 
@@ -158,7 +158,7 @@ def test_a_read_that_is_disturbed_starts_again(mesh, wire, proxy, mishap):
         return True
 
     proxy.to_broker = disturb
-    assert texts(me.channel_history("mine", timeout=PATIENCE)) == numbers(3)
+    assert texts(me.channel_history("mine", timeout=MAX_WAIT)) == numbers(3)
     assert next(pulls) >= 2
 
 
@@ -257,7 +257,7 @@ def test_a_post_that_outlasts_its_consumer_on_a_slow_link_is_read_once(
     mesh, wire, proxy, monkeypatch
 ):
     monkeypatch.setattr(history, "_CONSUMER_LIFETIME", 0.2)
-    me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
+    me = mesh.connect("me", servers=proxy.url, timeout=MAX_WAIT)
     large = [str(n) * 600_000 for n in range(2)]
     flood(wire, "general", [*large, "small"])
     proxy.throttle(400_000)
@@ -296,7 +296,7 @@ def test_a_replica_that_is_behind_is_not_taken_for_the_whole_stream(
         ahead = ahead.replace(b'"num_replicas":1', b'"num_replicas":3')
         return frame.line + ahead + b"\r\n" if b"stream_info_response" in frame.body else True
 
-    me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
+    me = mesh.connect("me", servers=proxy.url, timeout=MAX_WAIT)
     wire.post("general", "0")
     proxy.to_client = stand_in_for_a_leader_that_is_ahead
     reading = background(me.channel_history, "general")

@@ -8,7 +8,7 @@ import pytest
 
 from cotal_sync import ArtifactPart
 from cotal_sync.errors import DigestMismatchError
-from tests.support import PATIENCE, Seen, eventually, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, on_both_meshes
 from tests.support.channels import receive_until
 from tests.support.wire import validate
 
@@ -47,11 +47,11 @@ def test_the_interop_scenario(mesh, wire, make_proxy, login):
     assert eventually(lambda: {ALICE, BOB} <= {row.card.id for row in alice.roster()})
 
     alice.multicast(CHANNEL, "Can you review this?", mentions=["bob"], context_id="ctx-1")
-    with bob.receive(PATIENCE) as post:
+    with bob.receive(MAX_WAIT) as post:
         assert (post.kind, post.channel, post.sender.id) == ("channel", CHANNEL, ALICE)
         assert (post.historical, post.mentions_me) == (False, True)
     alice.unicast(BOB, "Direct note.")
-    with bob.receive(PATIENCE) as dm:
+    with bob.receive(MAX_WAIT) as dm:
         assert (dm.kind, dm.text, dm.sender.id) == ("dm", "Direct note.", ALICE)
 
     tasks = Seen()
@@ -112,7 +112,7 @@ def read_claims(jwt):
 def test_an_artifact_part_travels_and_verifies_its_bytes(mesh):
     alice, bob = mesh.connect("alice"), mesh.connect("bob", channels=["general"])
     alice.multicast("general", parts=[ArtifactPart.of(b"abc", "notes.txt", "text/plain")])
-    [part] = bob.receive(PATIENCE).message.parts
+    [part] = bob.receive(MAX_WAIT).message.parts
     assert part.digest == "sha256:" + hashlib.sha256(b"abc").hexdigest()
     assert part.verify(b"abc") == b"abc"
     with pytest.raises(DigestMismatchError):

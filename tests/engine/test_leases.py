@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect
 from tests.support.messaging import Gate, send_all, verdicts
 
@@ -61,7 +61,7 @@ def test_acks_that_went_down_with_a_connection_are_sent_again(mesh, proxy, wire)
     send_all(bob, bob.id, numbers(3))
     proxy.to_broker = lambda frame: frame.connection > 0 or frame.body != b"+ACK"
     for _ in range(3):
-        bob.receive(PATIENCE).ack()
+        bob.receive(MAX_WAIT).ack()
     eventually(lambda: len(verdicts(proxy)) == 3)
     proxy.cut()
     eventually(lambda: wire.is_drained(bob))
@@ -72,10 +72,10 @@ def test_acks_that_went_down_with_a_connection_are_sent_again(mesh, proxy, wire)
 def test_a_nak_that_waited_out_its_lease_does_not_take_the_task_from_its_new_holder(mesh, proxy):
     first = mesh.connect("first", role="r", servers=proxy.url)
     first.anycast("r", "task")
-    task = first.receive(PATIENCE)
+    task = first.receive(MAX_WAIT)
     disconnect(first, proxy)
     task.nak()
-    taken_over = mesh.connect("second", role="r").receive(PATIENCE)
+    taken_over = mesh.connect("second", role="r").receive(MAX_WAIT)
     proxy.resume()
-    first.unicast(first.id, "sentinel", timeout=PATIENCE)
+    first.unicast(first.id, "sentinel", timeout=MAX_WAIT)
     assert (taken_over.delivery_count, verdicts(proxy, "TASK")) == (2, [])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cotal_sync import EndpointStoppedError, Liveness, NotConnectedError, PermissionDeniedError
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, on_both_meshes
 
 pytestmark = pytest.mark.mesh(daemon=False)
 
@@ -17,7 +17,7 @@ UNKNOWN = Liveness("manager", "unknown")
 
 
 def probe(endpoint, plane="manager"):
-    return endpoint.probe_liveness(plane, PATIENCE)
+    return endpoint.probe_liveness(plane, MAX_WAIT)
 
 
 @on_both_meshes
@@ -88,10 +88,10 @@ def test_a_connection_that_ends_during_the_probe_is_unknown(mesh, proxy, wire, e
     requests = wire.subscribe(LIVE + "manager.*.*")
     me = mesh.connect("me", servers=proxy.url)
     with ThreadPoolExecutor(1) as pool:
-        probing = pool.submit(me.probe_liveness, "manager", 2 * PATIENCE)
+        probing = pool.submit(me.probe_liveness, "manager", 2 * MAX_WAIT)
         requests.wait()
         proxy.cut() if ending == "cut" else me.stop()
-        assert probing.result(PATIENCE) == UNKNOWN
+        assert probing.result(MAX_WAIT) == UNKNOWN
 
 
 @pytest.mark.mesh(auth=True)
@@ -108,7 +108,7 @@ def test_the_brokers_refusal_makes_a_probe_unknown_and_serving_an_error(mesh, pr
     me = mesh.connect("me", servers=proxy.url, bearer=mesh.bearer("agent", without=[LIVE]))
     errors, probed = listen(me, "error"), threading.Event()
     # The subscription and the request are both refused. The second comes once the probe is over.
-    proxy.to_client = lambda frame: b"for Publish" not in frame.line or probed.wait(PATIENCE)
+    proxy.to_client = lambda frame: b"for Publish" not in frame.line or probed.wait(MAX_WAIT)
     assert me.probe_liveness("manager", timeout=3600) == UNKNOWN
     probed.set()
     with pytest.raises(PermissionDeniedError, match=r"live\.manager\.\*\.\*"):
@@ -191,7 +191,7 @@ def test_calls_of_read_state_never_overlap_even_across_a_reconnect(mesh, wire, c
 
     def read_state():
         calls(release.is_set())
-        release.wait(PATIENCE)
+        release.wait(MAX_WAIT)
         return "bound"
 
     server = mesh.connect("server")

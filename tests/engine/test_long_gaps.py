@@ -7,7 +7,7 @@ import pytest
 
 from cotal_sync._engine.channels import dispatcher, history, manager, subscription
 from cotal_sync.errors import BrokerError
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, settled
 
 
@@ -26,7 +26,7 @@ class Gated(Seen):
         self.gate = threading.Event()
 
     def __call__(self, delivery):
-        assert self.gate.wait(PATIENCE)
+        assert self.gate.wait(MAX_WAIT)
         self.append(delivery)
 
 
@@ -81,7 +81,7 @@ def test_a_gap_waits_for_receive(mesh, wire, proxy):
     proxy.resume()
     eventually(lambda: me.health()["unclaimed"] >= 50)
     for text in numbers(300):
-        with me.receive(PATIENCE) as post:
+        with me.receive(MAX_WAIT) as post:
             assert post.text == text
 
 

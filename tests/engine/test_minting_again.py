@@ -25,7 +25,7 @@ from cotal_sync.errors import (
 from cotal_sync.testing._minting import Minted
 from tests.conversations.scripts import Paused
 from tests.conversations.scripts import texts as texts_of
-from tests.support import PATIENCE, Seen, echo, eventually, listen
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen
 from tests.support.channels import receive_until
 from tests.support.logins import logins, make_due
 
@@ -78,7 +78,7 @@ def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypa
     copies, posts, go = Seen(), Seen(), threading.Event()
     accept = ChannelDispatcher.accept
     monkeypatch.setattr(ChannelDispatcher, "accept", lambda *copy: copies(copy))
-    pause = partial(poll, go.is_set, time.monotonic() + PATIENCE)
+    pause = partial(poll, go.is_set, time.monotonic() + MAX_WAIT)
     monkeypatch.setattr(succession, "_repeat_channel_changes", lambda *_: pause())
     desk = mesh.endpoint("desk", creds=creds)
     desk.on_channel("news", posts)
@@ -98,7 +98,7 @@ def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypa
         session.read(partial(accept, *by_session[arrival]))
     posts.wait(2)
     if ending == "stop":
-        desk._sessions._request_stop(PATIENCE)
+        desk._sessions._request_stop(MAX_WAIT)
     go.set()
     posts.wait(3)
     desk.stop()
@@ -125,7 +125,7 @@ def test_a_stop_in_the_midst_of_it_handles_the_posts_whose_copies_only_the_old_c
     creds = mesh.mint(**RIGHTS)
     desk = mesh.endpoint("desk", creds=creds)
     posts, go = Seen(), threading.Event()
-    desk.on_channel("news", lambda post: (go.wait(PATIENCE), posts(post)))
+    desk.on_channel("news", lambda post: (go.wait(MAX_WAIT), posts(post)))
     adopted = listen(desk, "creds-adopted")
     old = desk.start()._sessions.running()
     ann = mesh.connect("ann")
@@ -135,7 +135,7 @@ def test_a_stop_in_the_midst_of_it_handles_the_posts_whose_copies_only_the_old_c
     eventually(lambda: len(copies.held) == 3)
     mint_again(mesh, creds)
     adopted.wait()
-    desk._sessions._request_stop(PATIENCE)
+    desk._sessions._request_stop(MAX_WAIT)
     eventually(lambda: old.lifecycle.draining)
     go.set()
     desk.stop()
@@ -147,7 +147,7 @@ def test_under_traffic_the_old_inbox_comes_first_and_nothing_is_lost_or_repeated
     creds = mesh.mint(role="critic", **RIGHTS)
     desk = mesh.endpoint("desk", creds=creds)
     dms, posts, tapped, go = Seen(), Seen(), Seen(), threading.Event()
-    desk.on_dm(lambda dm: (go.wait(PATIENCE), dms(dm)))
+    desk.on_dm(lambda dm: (go.wait(MAX_WAIT), dms(dm)))
     desk.on_channel("news", posts, replay=True)
     desk.on_task(echo)
     warnings, adopted = listen(desk, "warning"), listen(desk, "creds-adopted")
@@ -191,12 +191,12 @@ def test_a_question_that_is_open_gets_its_answer_and_later_ones_use_the_new_id(m
     web = mesh.endpoint("web", creds=creds)
     adopted = listen(web, "creds-adopted")
     bob = mesh.connect("bob")
-    slow = web.futures.ask("bob", "slow", timeout=PATIENCE * 2)
-    first = bob.receive(PATIENCE)
+    slow = web.futures.ask("bob", "slow", timeout=MAX_WAIT * 2)
+    first = bob.receive(MAX_WAIT)
     fresh = mint_again(mesh, creds)
     adopted.wait()
     quick = web.futures.ask("bob", "quick")
-    second = bob.receive(PATIENCE)
+    second = bob.receive(MAX_WAIT)
     assert (first.sender.id, second.sender.id) == (creds.id, fresh.id)
     second.reply("two")
     assert quick.result().text == "two"
@@ -216,7 +216,7 @@ def test_a_loop_over_deliveries_and_serve_forever_go_on(mesh, background):
     for text in ("one", "two", "three"):
         ann.unicast("desk", text)
     got = []
-    for delivery in desk.deliveries(PATIENCE):
+    for delivery in desk.deliveries(MAX_WAIT):
         got.append(delivery.text)
         if got == ["one"]:
             fresh = mint_again(mesh, creds)
@@ -228,7 +228,7 @@ def test_a_loop_over_deliveries_and_serve_forever_go_on(mesh, background):
     eventually(lambda: is_retired(desk))
     assert not serving.done()
     desk.stop()
-    serving.result(PATIENCE)
+    serving.result(MAX_WAIT)
 
 
 @pytest.mark.parametrize("same_key", [False, True])
@@ -242,7 +242,7 @@ def test_a_program_that_receives_now_and_then_misses_nothing(
     adopted = listen(desk, "creds-adopted")
     ann = mesh.endpoint("ann")
     ann.unicast(creds.id, "first")
-    desk.receive(PATIENCE).ack()
+    desk.receive(MAX_WAIT).ack()
     texts = [str(number) for number in range(50)]
     for text in texts[:-1]:
         ann.unicast(creds.id, text)
@@ -259,15 +259,15 @@ def test_an_ask_and_a_turn_take_the_answers_that_come_from_the_new_id(mesh, by_n
     desk = mesh.connect("desk", creds=creds)
     ann = mesh.connect("ann")
     ann.unicast("desk", "first")
-    desk.receive(PATIENCE).ack()
+    desk.receive(MAX_WAIT).ack()
     target = "desk" if by_name else creds.id
-    asking = ann.futures.ask(target, "question", timeout=PATIENCE)
+    asking = ann.futures.ask(target, "question", timeout=MAX_WAIT)
     turn = ann.conversation(target).send("another")
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
-    desk.receive(PATIENCE).reply("answer")
+    desk.receive(MAX_WAIT).reply("answer")
     assert (asking.result().text, asking.result().sender.id) == ("answer", fresh.id)
-    with desk.receive(PATIENCE) as question:
+    with desk.receive(MAX_WAIT) as question:
         question.progress("on it")
         question.reply("second answer")
     assert [(reply.text, reply.sender.id) for reply in turn] == [
@@ -281,9 +281,9 @@ def test_a_namesake_of_a_live_peer_cannot_answer_for_it(mesh):
     namesake = mesh.connect("desk", creds=mesh.mint(**RIGHTS))
     ann = mesh.connect("ann")
     strays = ann.on_dm(Seen())
-    asking = ann.futures.ask(desk.id, "question", timeout=PATIENCE * 2)
+    asking = ann.futures.ask(desk.id, "question", timeout=MAX_WAIT * 2)
     turn = ann.conversation(desk.id).send("another")
-    questions = [desk.receive(PATIENCE), desk.receive(PATIENCE)]
+    questions = [desk.receive(MAX_WAIT), desk.receive(MAX_WAIT)]
     for question in questions:
         namesake.unicast(ann.id, "forged", reply_to=question.id, context_id=question.context_id)
     assert [dm.text for dm in strays.wait(2)] == ["forged", "forged"]
@@ -299,7 +299,7 @@ def test_a_caller_that_never_receives_leaves_the_old_inbox_to_its_siblings(mesh)
     web.unicast(creds.id, "for the sibling")
     fresh = mint_again(mesh, creds)
     eventually(lambda: web.id == fresh.id and is_retired(web))
-    assert sibling.receive(PATIENCE).text == "for the sibling"
+    assert sibling.receive(MAX_WAIT).text == "for the sibling"
 
 
 def test_a_retry_from_the_old_inbox_waits_its_turn_behind_a_new_dm(mesh, monkeypatch):
@@ -315,7 +315,7 @@ def test_a_retry_from_the_old_inbox_waits_its_turn_behind_a_new_dm(mesh, monkeyp
         if steps == ["old"]:
             raise OSError("not yet")
         if dm.text == "new":
-            go.wait(PATIENCE * 2)
+            go.wait(MAX_WAIT * 2)
             steps.append("new done")
 
     listen(desk.start(), "error")
@@ -371,7 +371,7 @@ def test_a_second_mint_waits_for_the_first_and_a_running_task_is_done_once(mesh)
     tasks = Seen()
     go = threading.Event()
     desk.on_dm(dms)
-    desk.on_task(lambda task: (tasks(task), go.wait(PATIENCE), task.reply("done")))
+    desk.on_task(lambda task: (tasks(task), go.wait(MAX_WAIT), task.reply("done")))
     adopted = listen(desk.start(), "creds-adopted")
     ann = mesh.connect("ann")
     working = ann.futures.ask_role("critic", "work")
@@ -382,7 +382,7 @@ def test_a_second_mint_waits_for_the_first_and_a_running_task_is_done_once(mesh)
     third = mint_again(mesh, creds, role="critic")
     ann.unicast(third.id, "third")
     go.set()
-    assert working.result(PATIENCE).text == "done"
+    assert working.result(MAX_WAIT).text == "done"
     eventually(lambda: desk.id == third.id and is_retired(desk) and len(dms) == 2)
     assert (dms.texts, tasks.texts) == (["second", "third"], ["work"])
 
@@ -394,7 +394,7 @@ def test_a_caller_whose_first_creds_never_worked_takes_the_next(mesh, fault, rem
     creds = mesh.mint(**RIGHTS | fault)
     web = mesh.endpoint("web", creds=creds)
     with pytest.raises(CotalError, match=remedy):
-        web.receive(PATIENCE)
+        web.receive(MAX_WAIT)
     fresh = mint_again(mesh, creds)
     eventually(lambda: web.id == fresh.id)
     assert web.multicast("news", "hi").message.sender.id == fresh.id
@@ -410,7 +410,7 @@ def test_a_stop_in_the_middle_ends_both_identities(mesh):
     mint_again(mesh, creds)
     adopted.wait()
     web.stop()
-    assert old.closed.is_set and asking.exception(PATIENCE).code == "endpoint-stopped"
+    assert old.closed.is_set and asking.exception(MAX_WAIT).code == "endpoint-stopped"
     with pytest.raises(CotalTimeoutError):
         mesh.endpoint("ann").wait_for_peer("web", timeout=1)
 
@@ -489,7 +489,7 @@ def test_conversations_go_on_across_it_with_an_open_turn_and_a_queued_one(mesh):
     def script(turn):
         turn.reply("on it")
         if turn.text == "open":
-            go.wait(PATIENCE)
+            go.wait(MAX_WAIT)
         turn.say(f"answer to {turn.text}")
 
     mesh.agent("claude", script)
@@ -504,9 +504,9 @@ def test_conversations_go_on_across_it_with_an_open_turn_and_a_queued_one(mesh):
     fresh = mint_again(mesh, creds)
     eventually(lambda: web.id == fresh.id and is_drained(web))
     go.set()
-    assert running.result(PATIENCE).text == "answer to open"
-    assert queued.result(PATIENCE).text == "answer to queued"
-    assert asking.result(PATIENCE).text == "answer to asked"
+    assert running.result(MAX_WAIT).text == "answer to open"
+    assert queued.result(MAX_WAIT).text == "answer to queued"
+    assert asking.result(MAX_WAIT).text == "answer to asked"
     eventually(lambda: is_retired(web))
     assert chat.ask("later").text == "answer to later"
     elsewhere = mesh.endpoint("sibling", creds=fresh.text).conversation("claude", id="ticket")
@@ -552,15 +552,15 @@ def test_a_mint_between_two_runs_is_reported_once(mesh, tmp_path, same_key):
 
 
 def test_a_name_that_has_only_old_ids_waits_for_its_new_one(mesh, monkeypatch):
-    monkeypatch.setattr(resolver, "_NEW_ID_WAIT", PATIENCE)
+    monkeypatch.setattr(resolver, "_NEW_ID_WAIT", MAX_WAIT)
     ann = mesh.connect("ann")
     for _ in range(2):
         mesh.connect("desk").stop()
     eventually(lambda: len(ann.roster()) == 3 and not live_rows(ann, "desk"))
-    sending = ann.futures.unicast("desk", "hi", timeout=PATIENCE)
+    sending = ann.futures.unicast("desk", "hi", timeout=MAX_WAIT)
     assert not wait([sending], 0.5).done
     desk = mesh.connect("desk")
-    assert sending.result(PATIENCE).message.to == desk.id
+    assert sending.result(MAX_WAIT).message.to == desk.id
 
 
 def is_idle(onlooker, name):
@@ -588,12 +588,12 @@ def test_an_answer_in_an_unreadable_inbox_is_asked_for_again_or_fails_its_turn(
     mint_again(mesh, creds, same_key=same_key)
     chat = mesh.endpoint("web", **options).conversation("claude", id="1", marks=marks)
     if marks:
-        assert chat.turns[0].result(PATIENCE).text == "answer to: q"
+        assert chat.turns[0].result(MAX_WAIT).text == "answer to: q"
     else:
         with pytest.raises(PeerFailedError, match="minted again"):
-            chat.turns[0].result(PATIENCE)
+            chat.turns[0].result(MAX_WAIT)
         assert texts_of(chat.turns[0].replies()) == ["on it"]
-    assert chat.ask("again", timeout=PATIENCE).text == "answer to: again"
+    assert chat.ask("again", timeout=MAX_WAIT).text == "answer to: again"
 
 
 @pytest.mark.parametrize("same_key", [False, True])
@@ -606,7 +606,7 @@ def test_a_new_process_gets_the_answer_that_an_older_one_fetches(mesh, tmp_path,
     mint_again(mesh, creds, same_key=same_key)
     (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
     script.go.set()
-    assert turn.result(PATIENCE).text == "answer to: q"
+    assert turn.result(MAX_WAIT).text == "answer to: q"
     eventually(lambda: is_retired(older))
 
 
@@ -617,7 +617,7 @@ def test_a_peer_that_has_yet_to_read_its_first_dm_loses_none(mesh, monkeypatch):
     mesh.endpoint("ann").unicast(creds.id, "early")
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
-    assert desk.receive(PATIENCE).text == "early"
+    assert desk.receive(MAX_WAIT).text == "early"
 
 
 def test_an_ask_to_an_old_id_names_the_new_one(mesh):
@@ -641,12 +641,12 @@ def test_an_answer_that_was_stored_before_a_mint_ends_its_turn(
     web = mesh.connect("web", **options)
     web.on_dm(Seen())
     web.conversation("bob", id="1", until=until).send("q")
-    answer = bob.receive(PATIENCE).reply("final")
+    answer = bob.receive(MAX_WAIT).reply("final")
     eventually(lambda: wire.inbox(web)["ack_floor"]["stream_seq"] == answer.seq)
     web.stop()
     mint_again(mesh, creds)
     (turn,) = mesh.endpoint("web", **options).conversation("bob", id="1", until=until).turns
-    assert turn.result(PATIENCE).text == "final"
+    assert turn.result(MAX_WAIT).text == "final"
 
 
 @pytest.mark.parametrize("same_key", [False, True])
@@ -656,11 +656,11 @@ def test_a_slow_handler_holds_up_no_turn(mesh, monkeypatch, tmp_path, same_key):
 
     def answer_and_go_on(turn):
         turn.say("the answer")
-        finish.wait(PATIENCE)
+        finish.wait(MAX_WAIT)
 
     def handle_slowly(dm):
         began(dm)
-        release.wait(2 * PATIENCE)
+        release.wait(2 * MAX_WAIT)
 
     mesh.agent("claude", answer_and_go_on)
     creds = mesh.mint(**RIGHTS)
@@ -676,7 +676,7 @@ def test_a_slow_handler_holds_up_no_turn(mesh, monkeypatch, tmp_path, same_key):
     finish.set()
     (turn,) = mesh.endpoint("web", **options).conversation("claude", id="1").turns
     try:
-        assert turn.result(PATIENCE).text == "the answer"
+        assert turn.result(MAX_WAIT).text == "the answer"
     finally:
         release.set()
 
@@ -686,14 +686,14 @@ def test_a_turn_outlives_two_mints(mesh):
     creds = mesh.mint(**RIGHTS)
     web = mesh.connect("web", creds=creds)
     turn = web.conversation("bob").send("q")
-    question = bob.receive(PATIENCE)
+    question = bob.receive(MAX_WAIT)
     for _ in range(2):
         fresh = mint_again(mesh, creds)
         eventually(lambda fresh=fresh: web.id == fresh.id)
     eventually(lambda: is_drained(web))
     time.sleep(1)  # A session with nothing to stay for would have left by now.
     question.reply("final")
-    assert turn.result(PATIENCE).text == "final"
+    assert turn.result(MAX_WAIT).text == "final"
     eventually(lambda: is_retired(web))
 
 
@@ -726,7 +726,7 @@ def test_dms_that_an_ask_handed_back_are_not_taken_to_be_a_siblings(mesh, wire, 
     desk.ask("ann", "q")
     fresh = mint_again(mesh, creds)
     eventually(lambda: desk.id == fresh.id and is_retired(desk))
-    assert desk.receive(PATIENCE).text == "unread"
+    assert desk.receive(MAX_WAIT).text == "unread"
 
 
 @pytest.mark.parametrize("reason", ["it begins to read", "the old creds will expire"])
@@ -746,4 +746,4 @@ def test_a_sibling_that_died_with_a_dm_is_not_waited_for(mesh, wire, monkeypatch
     eventually(lambda: is_drained(desk))
     if will_expire:
         eventually(lambda: not wire.api(f"CONSUMER.INFO.{old_inbox}")["num_pending"])
-    assert desk.receive(PATIENCE).text == "unread"
+    assert desk.receive(MAX_WAIT).text == "unread"

@@ -14,7 +14,7 @@ from cotal_sync import (
     SendTimeoutError,
     UnknownPeerError,
 )
-from tests.support import PATIENCE, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, eventually, listen, on_both_meshes
 from tests.support.presence import (
     CREATE,
     DIRECT_GET,
@@ -177,7 +177,7 @@ def test_time_in_which_the_bucket_gave_no_answer_makes_no_miss_final(mesh, proxy
     listen(me, "warning")
     me.roster()
     proxy.stall()
-    sending = me.futures.unicast("ghost", "hello", timeout=PATIENCE)
+    sending = me.futures.unicast("ghost", "hello", timeout=MAX_WAIT)
     time.sleep(1.1)
     resumed = time.monotonic()
     proxy.resume()
@@ -323,14 +323,14 @@ def test_wait_for_peer_does_not_believe_a_stale_roster(mesh, proxy):
 def test_a_newcomer_is_not_called_unknown_by_an_endpoint_that_has_just_lost_its_watch(mesh, wire):
     me = mesh.connect("me")
     with pytest.raises(UnknownPeerError):
-        me.unicast("nobody", "hi", timeout=PATIENCE)
+        me.unicast("nobody", "hi", timeout=MAX_WAIT)
     time.sleep(0.6)
     (watch,) = wire.consumers("KV_cotal_presence")
     wire.api(f"CONSUMER.DELETE.KV_cotal_presence_main.{watch['name']}")
     mesh.connect("newcomer")
     with contextlib.suppress(SendTimeoutError):
         me.unicast("newcomer", "hi", timeout=0.3)
-    assert me.unicast("newcomer", "hi", timeout=PATIENCE).seq
+    assert me.unicast("newcomer", "hi", timeout=MAX_WAIT).seq
 
 
 def hold_the_check_for_a_wipe(proxy, wire):
@@ -354,9 +354,9 @@ def test_a_peer_that_appears_while_a_miss_is_being_checked_is_found(mesh, proxy,
     with pytest.raises(UnknownPeerError):
         to(me, "late")
     held = hold_the_check_for_a_wipe(proxy, wire)
-    sending = background(me.unicast, "late", "hi", timeout=PATIENCE)
+    sending = background(me.unicast, "late", "hi", timeout=MAX_WAIT)
     held.replies.wait()
     mesh.connect("late")
     me.wait_for_peer("late")
     held.release()
-    assert sending.result(PATIENCE).seq == 1
+    assert sending.result(MAX_WAIT).seq == 1

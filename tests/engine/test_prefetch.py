@@ -6,7 +6,7 @@ import time
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate, is_pulling, lasting, pulls, send_all
 
 
@@ -76,5 +76,5 @@ def test_a_deleted_inbox_fails_asks_until_it_is_provisioned_again(mesh, wire):
     wire.api(
         f"CONSUMER.CREATE.DM_main.{config['name']}", {"stream_name": "DM_main", "config": config}
     )
-    assert eventually(lambda: not alice.futures.ask("bob", "x").exception(PATIENCE))
+    assert eventually(lambda: not alice.futures.ask("bob", "x").exception(MAX_WAIT))
     assert alice.health()["ok"]

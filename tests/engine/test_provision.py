@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 SECOND = 10**9
 BASE = {
@@ -100,7 +100,7 @@ def test_what_exists_is_used_as_it_is(mesh, proxy, wire):
 
     bob = mesh.connect("bob", role="r", actor="bob", lifecycle_uid=UID, servers=proxy.url)
     bob.reconnect()
-    assert bob.receive(PATIENCE).text == "sent while away"
+    assert bob.receive(MAX_WAIT).text == "sent while away"
     changes = ("STREAM.CREATE", "STREAM.UPDATE", "STREAM.DELETE")
     changes += ("CONSUMER.CREATE.DM", "CONSUMER.CREATE.TASK", "CONSUMER.DURABLE")
     assert proxy.published(tuple(f"$JS.API.{change}" for change in changes)) == []

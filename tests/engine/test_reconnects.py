@@ -10,7 +10,7 @@ from cotal_sync.errors import (
     DmDurableMissingError,
     EndpointStoppedError,
 )
-from tests.support import PATIENCE, Seen, echo, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, on_both_meshes
 from tests.support.logins import reconnects
 
 UP = [("transport", True), ("connection", True)]
@@ -79,7 +79,7 @@ def test_an_outage_is_warned_of_once_and_ridden_out(mesh, proxy):
         with pytest.raises(BrokerUnreachableError):
             peer.reconnect()
     assert peer.health()["state"] == "reconnecting"
-    sending = peer.futures.multicast("a", "hi", timeout=PATIENCE)
+    sending = peer.futures.multicast("a", "hi", timeout=MAX_WAIT)
     proxy.resume()
     assert sending.result().seq == 1
     peer.stop()
@@ -103,7 +103,7 @@ def test_a_refused_login_fails_calls_at_once_until_it_is_accepted_again(mesh, pr
     proxy.cut()
     errors.wait_for_code("authentication-failed")
     with pytest.raises(AuthenticationError):
-        peer.multicast("a", "hi", timeout=PATIENCE)
+        peer.multicast("a", "hi", timeout=MAX_WAIT)
     proxy.to_broker = lambda frame: True
     eventually(lambda: peer.health()["state"] == "connected")
     assert peer.multicast("a", "hi").seq == 1
@@ -113,10 +113,10 @@ def test_stop_ends_a_reconnect_that_is_under_way(mesh, proxy):
     peer = mesh.connect("a", servers=proxy.url)
     proxy.to_client = lambda frame: frame.connection == 0
     with ThreadPoolExecutor(1) as pool:
-        reconnecting = pool.submit(peer.reconnect, PATIENCE)
+        reconnecting = pool.submit(peer.reconnect, MAX_WAIT)
         eventually(lambda: proxy.connections == 2)
         peer.stop()
-        assert isinstance(reconnecting.exception(PATIENCE), EndpointStoppedError)
+        assert isinstance(reconnecting.exception(MAX_WAIT), EndpointStoppedError)
 
 
 @pytest.mark.mesh(token="hunter2")
@@ -158,5 +158,5 @@ def test_a_start_that_has_timed_out_spends_almost_nothing_on_its_goodbye(mesh, p
     monkeypatch.setattr(Engine, "stop", noting_stop)
     proxy.stall()
     with pytest.raises(BrokerUnreachableError):
-        mesh.endpoint("alice", servers=proxy.url, timeout=PATIENCE).start(0.05)
+        mesh.endpoint("alice", servers=proxy.url, timeout=MAX_WAIT).start(0.05)
     assert eventually(lambda: budgets) == [0.1]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, on_both_meshes
 from tests.support.messaging import Gate, verdicts
 from tests.support.wire import envelope
 
@@ -87,7 +87,7 @@ def test_odd_but_honest_dms_are_delivered_as_their_subject_says(mesh, wire):
     ]:
         sent = {"id": f"id{len(str(members))}", "from": {"id": "local.raw", "name": 1}} | members
         wire.store(subject_for("dm", bob).decode(), sent)
-        with bob.receive(PATIENCE) as dm:
+        with bob.receive(MAX_WAIT) as dm:
             assert (dm.id, dm.kind, dm.text, dm.data) == (sent["id"], "dm", "", None)
             assert (dm.channel, dm.message.to, dm.message.to_service) == (None, bob.id, None)
             assert (dm.sender.name, dm.mentions_me) == ("", False)

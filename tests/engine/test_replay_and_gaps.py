@@ -10,7 +10,7 @@ from collections import defaultdict
 import pytest
 
 from cotal_sync._engine.channels.manager import ChannelManager
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, receive_until, settled
 from tests.support.wire import envelope
 
@@ -38,7 +38,7 @@ class Publisher:
 
     def wait_for_more(self):
         channel = self.channel
-        goal, deadline = min(self.sent[channel] + 1, self.MOST), time.monotonic() + PATIENCE
+        goal, deadline = min(self.sent[channel] + 1, self.MOST), time.monotonic() + MAX_WAIT
         while self.sent[channel] < goal:
             assert time.monotonic() < deadline
             time.sleep(0.001)
@@ -91,7 +91,7 @@ def test_the_window_goes_by_when_a_post_was_stored_whatever_our_clock_says(
     true_time = time.time
     monkeypatch.setattr(time, "time", lambda: true_time() + skew)
     assert [me.join_channel(channel).backfilled for channel in ("short", "long")] == [0, 1]
-    assert me.receive(PATIENCE).text == "inside"
+    assert me.receive(MAX_WAIT).text == "inside"
 
 
 @on_both_meshes
@@ -195,7 +195,7 @@ def test_a_renewal_misses_nothing_even_with_no_replay_and_no_durable_copy(mesh, 
 
 
 def test_a_join_rides_out_a_cut_at_any_of_its_steps(mesh, wire, proxy):
-    me = mesh.connect("me", servers=proxy.url, timeout=PATIENCE)
+    me = mesh.connect("me", servers=proxy.url, timeout=MAX_WAIT)
     steps = ["chat.*.*", "MSG.GET.KV", "INFO.CHAT", "NEXT.CHAT"]
     seen = [Seen() for _ in steps]
     for n, step in enumerate(steps):
@@ -303,7 +303,7 @@ def test_a_gap_read_that_ends_during_a_reconnect_is_followed_by_another(
 def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
     mesh, wire, proxy, background, unanswered, expected
 ):
-    member = mesh.connect("member", servers=proxy.url, timeout=PATIENCE)
+    member = mesh.connect("member", servers=proxy.url, timeout=MAX_WAIT)
     wire.post("general", "old")
     reached = Seen()
 
@@ -324,12 +324,12 @@ def test_a_join_that_spans_two_connections_leaves_no_hole_in_the_live_posts(
     disconnect(member, proxy)
     wire.post("general", "in the cut")
     proxy.resume()
-    joining.result(PATIENCE)
+    joining.result(MAX_WAIT)
     assert settled(seen, wire, "general") == expected
 
 
 def test_a_burst_that_outruns_the_replay_of_a_join_keeps_its_order(mesh, wire, proxy, background):
-    member = mesh.connect("member", servers=proxy.url, timeout=PATIENCE)
+    member = mesh.connect("member", servers=proxy.url, timeout=MAX_WAIT)
     wire.post("general", "old")
     reached = Seen()
     flooded = Seen()
@@ -346,5 +346,5 @@ def test_a_burst_that_outruns_the_replay_of_a_join_keeps_its_order(mesh, wire, p
     reached.wait()
     flood(wire, "general", numbers(1200))
     flooded(True)
-    joining.result(PATIENCE)
+    joining.result(MAX_WAIT)
     assert settled(seen, wire, "general") == numbers(1200)

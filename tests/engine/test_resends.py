@@ -8,7 +8,7 @@ import pytest
 import cotal_sync
 from cotal_sync._engine.sending import outbox
 from cotal_sync._wire.envelopes import Route
-from tests.support import PATIENCE, Seen, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, numbers, on_both_meshes
 from tests.support.logins import reconnects
 
 
@@ -23,7 +23,7 @@ def losing(plane):
 
 @on_both_meshes
 def test_lost_sends_are_written_again_in_order_and_other_streams_go_on(mesh, proxy, wire):
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     proxy.to_broker = losing("inst")
     texts = [*numbers(10), "x" * 100_000]
     sends = [alice.futures.unicast("local.b", text) for text in texts]
@@ -37,7 +37,7 @@ def test_lost_sends_are_written_again_in_order_and_other_streams_go_on(mesh, pro
 
 
 def test_a_lost_receipt_is_asked_for_again(mesh, proxy, wire):
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     proxy.to_client = lambda frame: b"DM_main" not in frame.body or b"duplicate" in frame.body
     assert alice.unicast("local.b", "once").duplicate
     assert stored_texts(wire) == ["once"]
@@ -45,7 +45,7 @@ def test_a_lost_receipt_is_asked_for_again(mesh, proxy, wire):
 
 def test_no_send_is_repeated_once_the_stream_could_have_forgotten_it(mesh, proxy, monkeypatch):
     monkeypatch.setattr(outbox, "DUPLICATE_WINDOW", 5)
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     proxy.to_broker = losing("inst")
     with pytest.raises(cotal_sync.OutcomeUnknownError, match="no longer recognise"):
         alice.unicast("local.b", "lost")
@@ -64,7 +64,7 @@ def test_no_send_is_repeated_once_the_stream_could_have_forgotten_it(mesh, proxy
     ids=str,
 )
 def test_a_passing_refusal_is_waited_out(mesh, proxy, wire, error):
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     answer = json.dumps({"error": error}).encode()
 
     def refuse(frame):
@@ -83,7 +83,7 @@ def test_a_passing_refusal_is_waited_out(mesh, proxy, wire, error):
 
 def test_a_burst_that_overflows_a_streams_queue_is_all_stored(make_mesh, make_wire, tmp_path):
     mesh = make_mesh(config={"jetstream": {"store_dir": str(tmp_path), "max_buffered_msgs": 20}})
-    alice = mesh.connect("alice", timeout=2 * PATIENCE)
+    alice = mesh.connect("alice", timeout=2 * MAX_WAIT)
     sends = [alice.futures.unicast("local.b", text) for text in numbers(2000)]
     assert sorted(send.result().seq for send in sends) == list(range(1, 2001))
     assert make_wire(mesh).state("DM")["messages"] == 2000
@@ -115,7 +115,7 @@ def test_a_message_id_of_any_length_is_counted_in_the_size_and_stored_once(mesh)
         outcome = Outcome()
         draft = b'{"padding":"%b"' % (b"x" * size)
         route = Route("dm", "local.b")
-        message = outbox.Outgoing(message_id, route, (), draft, monotonic() + PATIENCE, outcome)
+        message = outbox.Outgoing(message_id, route, (), draft, monotonic() + MAX_WAIT, outcome)
         session.post(session.engine.send, message)
         return outcome.wait()[0]
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from cotal_sync.errors import CotalTimeoutError
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import bodies, disconnect
 
 scripted = pytest.mark.mesh(auth=True, daemon=False)
@@ -165,7 +165,7 @@ def test_a_holder_that_may_not_take_leaves_the_task_to_one_that_may(mesh, sender
     sender.anycast("reviewer", "wanted")
     assert "may not" in str(warnings.wait_for_code("cannot-take"))
     assert not outdated.health()["ok"]
-    assert mesh.connect("new", role="reviewer").receive(PATIENCE).text == "wanted"
+    assert mesh.connect("new", role="reviewer").receive(MAX_WAIT).text == "wanted"
     assert not unseen
 
 
@@ -223,7 +223,7 @@ def test_tasks_are_taken_after_a_broker_restart(mesh, sender):
     listen(worker, "warning"), listen(sender, "warning")
     receipt = sender.anycast("reviewer", "before")
     mesh.restart()
-    assert worker.receive(PATIENCE).text == "before"
+    assert worker.receive(MAX_WAIT).text == "before"
     assert sender.anycast_status(receipt).taker.id == worker.id
 
 
@@ -232,10 +232,10 @@ def test_tasks_are_taken_after_a_broker_restart(mesh, sender):
 def test_a_long_task_can_tell_that_its_lease_was_lost(mesh, proxy, worker, sender):
     listen(worker, "warning")
     sender.anycast("reviewer", "long")
-    mine = worker.receive(PATIENCE)
+    mine = worker.receive(MAX_WAIT)
     assert not mine.lease_lost
     disconnect(worker, proxy)
-    theirs = mesh.connect("rival", role="reviewer").receive(PATIENCE)
+    theirs = mesh.connect("rival", role="reviewer").receive(MAX_WAIT)
     assert (theirs.id, theirs.delivery_count) == (mine.id, 2)
     eventually(lambda: mine.lease_lost)
     proxy.resume()
@@ -248,7 +248,7 @@ def test_a_long_task_can_tell_that_its_lease_was_lost(mesh, proxy, worker, sende
 def test_a_lease_survives_a_brief_outage_but_not_a_stop(mesh, proxy, worker, sender):
     listen(worker, "warning")
     sender.anycast("reviewer", "long")
-    task = worker.receive(PATIENCE)
+    task = worker.receive(MAX_WAIT)
     disconnect(worker, proxy)
     proxy.resume()
     worker.reconnect()
@@ -286,7 +286,7 @@ def test_two_workers_share_1000_tasks_and_killing_one_loses_none(mesh, wire, sen
     victim.kill()
     by_survivor, _ = read_until_paused(survivor)
     print(file=survivor.stdin, flush=True)
-    eventually(lambda: not wire.state("TASK")["messages"], 2 * PATIENCE)
+    eventually(lambda: not wire.state("TASK")["messages"], 2 * MAX_WAIT)
     survivor.kill()
     by_survivor |= read_until_paused(survivor)[0]
     assert by_victim | by_survivor == set(numbers(1000))

@@ -1,7 +1,7 @@
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, eventually, numbers, on_both_meshes
 
 
 def stored_texts(wire):
@@ -17,7 +17,7 @@ def cut_off(endpoint, proxy):
 @pytest.mark.parametrize("by", ["id", "name"])
 def test_sends_ride_out_a_reconnect_in_order_and_are_stored_once(mesh, proxy, wire, by):
     bob = mesh.connect("bob")
-    alice = mesh.connect("alice", servers=proxy.url, timeout=PATIENCE)
+    alice = mesh.connect("alice", servers=proxy.url, timeout=MAX_WAIT)
     alice.wait_for_peer(name="bob")
 
     def send(start):
@@ -51,7 +51,7 @@ def test_a_send_that_misses_its_deadline_is_never_sent(mesh, proxy, wire):
             call(to, "late", timeout=0.05)
         assert isinstance(late.value, TimeoutError)
     proxy.resume()
-    alice.unicast("bob", "in time", timeout=PATIENCE)
+    alice.unicast("bob", "in time", timeout=MAX_WAIT)
     with pytest.raises(cotal_sync.NotSentError):
         alice.unicast(bob.id, "no time at all", timeout=0)
     assert stored_texts(wire) == ["in time"]
@@ -61,22 +61,22 @@ def test_a_written_send_without_an_ack_has_an_unknown_outcome(mesh, proxy, wire)
     alice = mesh.connect("alice", servers=proxy.url)
     proxy.stall("down")
     timed_out = alice.futures.unicast("local.b", "times out", timeout=1.5)
-    at_stop = alice.futures.unicast("local.b", "stopped", timeout=PATIENCE)
+    at_stop = alice.futures.unicast("local.b", "stopped", timeout=MAX_WAIT)
     eventually(lambda: wire.state("DM")["messages"] == 2)
     cut_off(alice, proxy)
-    unwritten = alice.futures.unicast("local.b", "unwritten", timeout=PATIENCE)
-    errors = [timed_out.exception(PATIENCE)]
+    unwritten = alice.futures.unicast("local.b", "unwritten", timeout=MAX_WAIT)
+    errors = [timed_out.exception(MAX_WAIT)]
     alice.stop(0)
-    errors.append(at_stop.exception(PATIENCE))
+    errors.append(at_stop.exception(MAX_WAIT))
 
     assert [type(error) for error in errors] == [cotal_sync.OutcomeUnknownError] * 2
     assert [error.message_id for error in errors] == [row[2]["id"] for row in wire.stored("DM")]
-    assert isinstance(unwritten.exception(PATIENCE), cotal_sync.EndpointStoppedError)
+    assert isinstance(unwritten.exception(MAX_WAIT), cotal_sync.EndpointStoppedError)
 
 
 @on_both_meshes
 def test_a_send_waits_for_a_restarted_broker(mesh, make_wire):
-    alice = mesh.connect("alice", timeout=PATIENCE)
+    alice = mesh.connect("alice", timeout=MAX_WAIT)
     alice.unicast("local.b", "before")
     mesh.kill()
     during = alice.futures.unicast("local.b", "during")

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import PATIENCE, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, eventually, listen, on_both_meshes
 from tests.support.presence import ROWS, drain_events, put_row, row_of
 from tests.support.wire import validate
 
@@ -182,7 +182,7 @@ def test_one_siblings_busy_handler_shows_as_one_spell_of_working(mesh, wire, sib
     events = listen(eye := mesh.connect("eye"), "presence")
     _, busy = (sibling(heartbeat_interval=0.05) for _ in range(2))
     done = threading.Event()
-    busy.on_channel("jobs", lambda post: done.wait(PATIENCE))
+    busy.on_channel("jobs", lambda post: done.wait(MAX_WAIT))
     eye.multicast("jobs", "slow")
     eventually(lambda: row_of(eye, "web").status == "working")
     wait_for_writes(wire, 10)

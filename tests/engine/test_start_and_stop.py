@@ -14,7 +14,7 @@ import cotal_sync
 from cotal_sync._engine.engine import Engine
 from cotal_sync._nats.scope import poll
 from cotal_sync._session import runner
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate, lasting, send_all
 
 
@@ -23,7 +23,7 @@ def begin_stop(cleanup):
     pool = cleanup.enter_context(ThreadPoolExecutor(1))
 
     def begin(endpoint):
-        stop = pool.submit(endpoint.stop, PATIENCE)
+        stop = pool.submit(endpoint.stop, MAX_WAIT)
         eventually(lambda: endpoint.health()["state"] == "stopping")
         return stop
 
@@ -62,14 +62,14 @@ def test_stop_lets_the_running_handler_finish_and_leaves_the_rest_to_a_successor
     eventually(lambda: gate and bob.health()["queue_depth"] >= 4)
     ask = bob.futures.ask("local.silent", "?")
     stop = begin_stop(bob)
-    assert isinstance(ask.exception(PATIENCE), cotal_sync.EndpointStoppedError)
+    assert isinstance(ask.exception(MAX_WAIT), cotal_sync.EndpointStoppedError)
 
     successor = mesh.connect("bob", **shared).on_dm(Seen())
     successor.wait(9)
     assert not stop.done()
     gate.open()
     stop.result()
-    assert alice.receive(PATIENCE).text == "finished"
+    assert alice.receive(MAX_WAIT).text == "finished"
     assert (gate.texts, sorted(successor.texts)) == (["0"], numbers(9, 1))
     eventually(lambda: wire.is_drained(bob))
 
@@ -89,7 +89,7 @@ def test_a_minted_inbox_is_drained_even_under_a_steady_stream(mesh, begin_stop):
     send_all(alice, bob.id, numbers(19, 1))
     stop = begin_stop(bob)
     gate.open()
-    stop.result(PATIENCE / 2)
+    stop.result(MAX_WAIT / 2)
     assert gate.texts[:20] == numbers(20)
 
 
@@ -180,7 +180,7 @@ for _ in range(3):
 
 def test_no_thread_or_socket_is_left_after_the_last_stop(mesh):
     command = [sys.executable, "-W", "error", "-c", LEAK_CHECK, mesh.link]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 2)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=MAX_WAIT * 2)
     assert (result.returncode, result.stderr) == (0, "")
 
 
@@ -202,7 +202,7 @@ def test_only_running_handlers_and_callbacks_may_send_once_a_stop_has_begun(mesh
             send("news", "from another thread")
     assert running.reply("a thread that the handler is waiting for").seq
     gate.open()
-    stop.result(PATIENCE)
+    stop.result(MAX_WAIT)
     assert [receipt.seq for receipt in sent] == [2]
 
 
@@ -214,8 +214,8 @@ def test_a_caller_whose_start_fails_keeps_its_asks_and_can_start_later(
     web = mesh.endpoint("web", servers=proxy.url, channels=["news"])
     listen(web, "warning")
     dms = web.on_dm(Seen())
-    ask = web.futures.ask("bob", "still there?", timeout=4 * PATIENCE)
-    question = bob.receive(PATIENCE)
+    ask = web.futures.ask("bob", "still there?", timeout=4 * MAX_WAIT)
+    question = bob.receive(MAX_WAIT)
 
     async def refuse(*_, **__):
         raise cotal_sync.BrokerError("refused for the test")
@@ -227,11 +227,11 @@ def test_a_caller_whose_start_fails_keeps_its_asks_and_can_start_later(
             patch.setattr("cotal_sync._engine.presence.writer.PresenceWriter.write", refuse)
         else:
             proxy.stall()
-        web.start(0.3 if failure == "timeout" else PATIENCE)
+        web.start(0.3 if failure == "timeout" else MAX_WAIT)
     proxy.resume()
 
     question.reply("yes")
-    assert ask.result(PATIENCE).text == "yes"
+    assert ask.result(MAX_WAIT).text == "yes"
     eventually(lambda: web.health()["ok"] and not web.joined_channels())
     assert not web.health()["peer"]
     assert (wire.get("presence", web.id) or {"status": "offline"})["status"] == "offline"
@@ -256,7 +256,7 @@ def test_an_exception_in_read_state_is_reported(mesh):
     bob = mesh.connect("bob")
     errors = listen(bob, "error")
     bob.serve_liveness("manager", lambda: {}["missing"])
-    assert bob.probe_liveness("manager", PATIENCE).responder == "unknown"
+    assert bob.probe_liveness("manager", MAX_WAIT).responder == "unknown"
     assert repr(errors.wait()[0]) == "KeyError('missing')"
 
 
@@ -271,10 +271,10 @@ def test_a_start_that_times_out_does_not_wait_for_a_slow_tidying_up(
         await stop(engine, timeout, exiting=exiting)
 
     monkeypatch.setattr(Engine, "stop", stop_slowly)
-    monkeypatch.setattr(runner, "GRACE", 10 * PATIENCE)
+    monkeypatch.setattr(runner, "GRACE", 10 * MAX_WAIT)
     proxy.to_client = lambda frame: False
     starting = background(mesh.endpoint("web", servers=proxy.url).start, 0.3)
     try:
-        assert isinstance(starting.exception(PATIENCE), cotal_sync.CotalError)
+        assert isinstance(starting.exception(MAX_WAIT), cotal_sync.CotalError)
     finally:
         may_stop.set()

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from tests.faults.relay import Relay
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 def test_a_done_task_is_stored_again_if_the_broker_dies_before_its_receipt(mesh, wire, cleanup):
@@ -12,7 +12,7 @@ def test_a_done_task_is_stored_again_if_the_broker_dies_before_its_receipt(mesh,
     tasks = mesh.connect("worker", role="crew").on_task(Seen())
 
     link.stall(replies_only=True)
-    sent = sender.futures.anycast("crew", "once", timeout=3 * PATIENCE)
+    sent = sender.futures.anycast("crew", "once", timeout=3 * MAX_WAIT)
     tasks.wait()
     eventually(lambda: wire.state("TASK")["messages"] == 0)
     link.cut()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.hosts.programs import Program, script_of
-from tests.support import PATIENCE, echo
+from tests.support import MAX_WAIT, echo
 
 SERVERS = {
     "gunicorn": [sys.executable, "-m", "gunicorn", "--no-control-socket", "-t", "120", "--bind"],
@@ -57,7 +57,7 @@ class Site:
     def fetch(self, path, form=None):
         """The status and the JSON body. With a form, it is a POST."""
         try:
-            response = self._opener.open(f"http://127.0.0.1:{self.port}{path}", form, 2 * PATIENCE)
+            response = self._opener.open(f"http://127.0.0.1:{self.port}{path}", form, 2 * MAX_WAIT)
         except urllib.error.HTTPError as error:
             response = error
         with response:

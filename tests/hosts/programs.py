@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
@@ -98,14 +98,14 @@ class Program:
     def signal(self, number):
         self._process.send_signal(number)
 
-    def wait(self, timeout=PATIENCE):
+    def wait(self, timeout=MAX_WAIT):
         return self._process.wait(timeout)
 
-    def finish(self, timeout=PATIENCE):
+    def finish(self, timeout=MAX_WAIT):
         """See it end well and in silence, and return the rest of its output."""
         code = self.wait(timeout)
         for reader in self._readers:
-            reader.join(PATIENCE)
+            reader.join(MAX_WAIT)
         assert (code, self.stderr) == (0, ""), self.stderr
         return self.lines[self._taken :]
 

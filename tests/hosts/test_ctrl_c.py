@@ -11,7 +11,7 @@ import pytest
 
 import cotal_sync
 from tests.hosts.programs import PROMPT
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 from tests.support.presence import row_of
 
 LONG = {"timeout": 600}
@@ -144,7 +144,7 @@ def test_serve_liveness_is_interrupted(mesh, proxy):
     assert interrupt(lambda: endpoint.serve_liveness("manager", lambda: "bound", **LONG)) < PROMPT
     proxy.resume()
     endpoint.serve_liveness("manager", lambda: "bound")
-    assert endpoint.probe_liveness("manager", PATIENCE).responder == "bound"
+    assert endpoint.probe_liveness("manager", MAX_WAIT).responder == "bound"
 
 
 @pytest.mark.mesh(auth=True, daemon=False)
@@ -173,7 +173,7 @@ def test_an_interrupted_stop_goes_on_and_the_endpoint_can_start_again(mesh, echo
     seen.wait()
     assert interrupt(endpoint.stop) < PROMPT
     release.set()
-    assert endpoint.start(PATIENCE).ask("echo", "back").text == "back"
+    assert endpoint.start(MAX_WAIT).ask("echo", "back").text == "back"
     assert seen.texts == ["slow"]
 
 
@@ -184,7 +184,7 @@ def test_a_send_that_is_interrupted_before_it_is_written_is_never_sent(mesh, pro
     interrupt(lambda: endpoint.multicast("news", "interrupted", **LONG))
     assert endpoint.health()["pending_sends"] == 0  # Or an exit would wait for it.
     proxy.resume()
-    endpoint.multicast("news", "next", timeout=PATIENCE)
+    endpoint.multicast("news", "next", timeout=MAX_WAIT)
     assert [message["parts"][0]["text"] for *_, message in wire.stored("CHAT")] == ["next"]
 
 
@@ -199,14 +199,14 @@ def test_a_stop_does_not_wait_for_the_unsent_question_of_an_ask_that_it_ends(mes
     endpoint = offline_peer_and_script(mesh)
     answer = endpoint.futures.ask("gone", "anybody?", **LONG)
     began = time.monotonic()
-    endpoint.stop(timeout=PATIENCE + 10)
-    assert time.monotonic() - began < PATIENCE
-    assert isinstance(answer.exception(PATIENCE), cotal_sync.EndpointStoppedError)
+    endpoint.stop(timeout=MAX_WAIT + 10)
+    assert time.monotonic() - began < MAX_WAIT
+    assert isinstance(answer.exception(MAX_WAIT), cotal_sync.EndpointStoppedError)
 
 
 def offline_peer_and_script(mesh):
     endpoint, gone = mesh.connect("script"), mesh.connect("gone")
-    endpoint.wait_for_peer("gone", timeout=PATIENCE)
+    endpoint.wait_for_peer("gone", timeout=MAX_WAIT)
     gone.stop()
     eventually(lambda: row_of(endpoint, "gone").status == "offline")
     return endpoint
@@ -230,7 +230,7 @@ def test_a_message_that_arrives_with_the_interrupt_goes_to_the_next_receive(mesh
     interrupt(endpoint.receive, let_a_message_reach_the_waiting_call)
     send(to, "later")
     for text in ("just in time", "later"):
-        with endpoint.receive(PATIENCE) as delivery:
+        with endpoint.receive(MAX_WAIT) as delivery:
             assert (delivery.kind, delivery.text) == (kind, text)
 
 
@@ -240,4 +240,4 @@ def test_the_answer_to_an_interrupted_ask_is_a_late_reply(mesh):
     interrupt(lambda: endpoint.ask("slow", "well?", **LONG), questions.wait)
     assert endpoint.health()["open_asks"] == 0
     questions[0].reply("sorry")
-    assert endpoint.receive(PATIENCE).text == "sorry"
+    assert endpoint.receive(MAX_WAIT).text == "sorry"

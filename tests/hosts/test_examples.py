@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.hosts.programs import EXAMPLES
-from tests.support import PATIENCE, Seen, eventually, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, on_both_meshes
 
 
 def test_a_gunicorn_worker_opts_in_as_the_peer(serve, launch, mesh):
@@ -45,9 +45,9 @@ def test_the_peer_process_gets_the_answers_to_what_web_workers_sent(serve, launc
 
     tickets = {open_ticket("before"): "re before"}
     launch(sys.executable, EXAMPLES / "flask_peer.py", **env)
-    staff.wait(1, PATIENCE)
+    staff.wait(1, MAX_WAIT)
     tickets |= {open_ticket(text): f"re {text}" for text in ("second", "third")}
-    assert {post.data["ticket"]: post.text for post in staff.wait(3, PATIENCE)} == tickets
+    assert {post.data["ticket"]: post.text for post in staff.wait(3, MAX_WAIT)} == tickets
     assert site.get("/review?text=asked")["review"] == "re asked"
 
 
@@ -63,7 +63,7 @@ def test_recycled_web_workers_and_a_serving_process_share_one_credential(serve, 
     peer = launch(sys.executable, EXAMPLES / "flask_peer.py", COTAL_CREDS=creds.path)
     options = ["--workers=4", "--preload", "--max-requests=25", "--max-requests-jitter=10"]
     site = serve("gunicorn", *options, "flask_app:app", COTAL_CREDS=creds.path)
-    visitor.wait_for_peer("web", timeout=PATIENCE)
+    visitor.wait_for_peer("web", timeout=MAX_WAIT)
 
     def request(number):
         if number % 40 == 20:

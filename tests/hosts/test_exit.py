@@ -6,7 +6,7 @@ import time
 
 import cotal_sync
 from tests.hosts.programs import PROMPT, green_or_not
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 @green_or_not
@@ -20,7 +20,7 @@ def test_exit_flushes_sends_and_acks_and_says_goodbye(run, mesh, wire, green):
             delivery.ack()
 
     program, sender = run(script, green=green), mesh.connect("sender")
-    brief = sender.wait_for_peer("brief", timeout=PATIENCE).card
+    brief = sender.wait_for_peer("brief", timeout=MAX_WAIT).card
     for number in range(3):
         sender.unicast("brief", data=number)
     assert program.finish() == []

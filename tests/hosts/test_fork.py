@@ -15,7 +15,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync._runtime import process
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 def test_a_child_starts_afresh_and_leaves_the_parents_connection_alone(run, echoer, proxy, wire):
@@ -76,7 +76,7 @@ def test_what_was_under_way_at_the_fork_stays_the_parents(run, mesh, green):
     slow = mesh.connect("slow")
     slow.on_dm(seen := Seen())
     program = run(script, green=green)
-    slow.wait_for_peer("parent", timeout=PATIENCE)
+    slow.wait_for_peer("parent", timeout=MAX_WAIT)
     slow.unicast("parent", "hold this")
     question, _ = seen.wait(2)
     question.reply("at last")
@@ -191,7 +191,7 @@ def test_a_handler_that_forks_does_not_run_the_parents_queue_in_the_child(run, m
         mesh.serve_forever()
 
     program, sender = run(script), mesh.connect("sender")
-    sender.wait_for_peer("forker", timeout=PATIENCE)
+    sender.wait_for_peer("forker", timeout=MAX_WAIT)
     texts = ["fork", "queued", "stop"]
     for text in texts:
         sender.multicast("jobs", text)

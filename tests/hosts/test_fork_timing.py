@@ -16,7 +16,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync.testing._broker import free_port
-from tests.support import PATIENCE, echo, postgres
+from tests.support import MAX_WAIT, echo, postgres
 from tests.support.forks import holds_in_a_child
 from tests.support.tls import Certificates
 
@@ -29,7 +29,7 @@ def test_a_fork_would_wait_for_each_import_that_a_feature_makes(
 ):
     certificates = Certificates(tmp_path, host="localhost")
     port = free_port()
-    listener = {"host": "127.0.0.1", "port": port, "handshake_timeout": PATIENCE}
+    listener = {"host": "127.0.0.1", "port": port, "handshake_timeout": MAX_WAIT}
     config = {
         "nats": {},
         "tls": {"tls": certificates.config, "allow_non_tls": True},
@@ -39,7 +39,7 @@ def test_a_fork_would_wait_for_each_import_that_a_feature_makes(
     mesh.agent("claude")
     mesh.service("billing", {"refund": lambda args: args["order"]})
     mesh.manager({})
-    options = {"name": "web", "role": "scorer", "timeout": PATIENCE}
+    options = {"name": "web", "role": "scorer", "timeout": MAX_WAIT}
     options["servers"] = f"{scheme}://localhost:{port if scheme == 'wss' else mesh.port}"
     if mesh.auth:
         rights = {"read": ["general"], "post": ["general"]}
@@ -87,7 +87,7 @@ def test_a_child_that_is_forked_as_the_store_first_opens_can_use_it(run, mesh, s
         mesh.stop()
 
     mesh.agent("claude")
-    assert run(script, store_location).finish(timeout=2 * PATIENCE) == ["answer to: q"] * 2
+    assert run(script, store_location).finish(timeout=2 * MAX_WAIT) == ["answer to: q"] * 2
 
 
 @pytest.mark.parametrize("step", ["create_default_context", "wrap_bio", "do_handshake", "read"])
@@ -125,10 +125,10 @@ def assert_fork_waits(monkeypatch, owner, name, action):
 
     monkeypatch.setattr(owner, name, slowly)
     # On a busy machine, the block could otherwise outlast the wait for it.
-    monkeypatch.setattr("cotal_sync._runtime.eventloop.BRIEFLY", PATIENCE)
+    monkeypatch.setattr("cotal_sync._runtime.eventloop.BRIEFLY", MAX_WAIT)
     with ThreadPoolExecutor(1) as pool:
         acting = pool.submit(action)
-        assert began.wait(PATIENCE)
+        assert began.wait(MAX_WAIT)
         assert holds_in_a_child(ended.is_set)
         acting.result()
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, listen
+from tests.support import MAX_WAIT, eventually, listen
 from tests.support.presence import HeldReplies
 
 
@@ -51,7 +51,7 @@ def test_it_follows_the_endpoints_life_and_never_connects(mesh, proxy):
 
 
 def test_a_connection_that_is_being_made_is_no_problem_until_something_fails(mesh, proxy):
-    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=PATIENCE)
+    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=MAX_WAIT)
     proxy.stall()
     first_use = endpoint.futures.multicast("news", "hi")
     eventually(lambda: proxy.connections)
@@ -63,11 +63,11 @@ def test_a_connection_that_is_being_made_is_no_problem_until_something_fails(mes
 def test_a_planned_change_of_connection_is_no_problem(mesh, proxy, wire, background):
     endpoint = mesh.connect("web", servers=proxy.url)
     held = HeldReplies(proxy, wire, "$JS.API.STREAM.INFO.")
-    reconnecting = background(endpoint.reconnect, PATIENCE)
+    reconnecting = background(endpoint.reconnect, MAX_WAIT)
     held.replies.wait()
     assert summary(endpoint) == ("reconnecting", True, True)
     held.release()
-    reconnecting.result(PATIENCE)
+    reconnecting.result(MAX_WAIT)
 
 
 def test_a_caller_that_could_not_connect_says_why(mesh, proxy):
@@ -82,7 +82,7 @@ def test_a_caller_that_could_not_connect_says_why(mesh, proxy):
 
 
 def test_a_start_that_failed_is_a_problem_until_a_retry_has_worked(mesh, proxy, background):
-    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=PATIENCE)
+    endpoint = mesh.endpoint("web", servers=proxy.url, timeout=MAX_WAIT)
     proxy.cut(refuse=True)
     with pytest.raises(cotal_sync.BrokerUnreachableError) as caught:
         endpoint.start()
@@ -92,7 +92,7 @@ def test_a_start_that_failed_is_a_problem_until_a_retry_has_worked(mesh, proxy, 
     eventually(lambda: proxy.connections)
     assert report(endpoint)["problems"] == [str(caught.value)]
     proxy.resume()
-    assert summary(retry.result(PATIENCE)) == ("connected", True, True)
+    assert summary(retry.result(MAX_WAIT)) == ("connected", True, True)
     endpoint.stop()
     assert report(endpoint)["problems"] == ["the endpoint is stopped"]
 

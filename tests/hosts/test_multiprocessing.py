@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 
 
 def test_pool_children_use_the_endpoint_and_send_back_values_and_errors(run, echoer):
@@ -90,7 +90,7 @@ def test_values_survive_pickling(mesh):
     endpoint = mesh.connect("web", tags=["a"], meta={"k": [1]})
     parts = [cotal_sync.TextPart("x"), cotal_sync.DataPart({"a": 1})]
     receipt = endpoint.multicast("news", "hi", data={"n": 1}, parts=parts)
-    endpoint.wait_for_presence_snapshot(PATIENCE)
+    endpoint.wait_for_presence_snapshot(MAX_WAIT)
     values = [
         receipt,
         eventually(endpoint.roster),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 from tests.support.kernel import Kernel
 
 README = Path(__file__).parents[2] / "README.md"
@@ -80,7 +80,7 @@ def test_cells_run_twenty_times_leave_one_endpoint_and_one_handler(kernel, mesh,
 def test_an_interrupt_ends_an_ask_and_leaves_the_endpoint_usable(kernel, mesh):
     bob = mesh.peer("bob", [None, "still here"])
     asking = kernel.start("mesh.ask('bob', 'first', timeout=600)")
-    bob.wait(timeout=PATIENCE)
+    bob.wait(timeout=MAX_WAIT)
     kernel.interrupt()
     kernel.until(lambda: asking.done)
     assert asking.error.startswith("KeyboardInterrupt")

@@ -12,7 +12,7 @@ from datetime import date
 
 import pytest
 
-from tests.support import PATIENCE, Seen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, on_both_meshes
 from tests.support.kernel import Kernel
 
 ROWS = int(os.environ.get("BATCH_ROWS", 100))
@@ -95,7 +95,7 @@ def test_an_interrupt_keeps_the_answers_and_leaves_few_tasks_behind(mesh, kernel
     def score(task):
         seen(task)
         if task.data == 20:
-            release.wait(PATIENCE)
+            release.wait(MAX_WAIT)
         time.sleep(0.02)
         task.reply(data=task.data)
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.kernel import Kernel
 
 NAME = "<i>agent & co"
@@ -52,7 +52,7 @@ def words(cell):
 def test_a_turn_and_a_conversation_show_as_markdown_with_all_html_escaped(kernel, mesh, gate):
     def script(turn):
         turn.say(f"{MARKUP}\x1b[2J")
-        gate.acquire(timeout=PATIENCE)
+        gate.acquire(timeout=MAX_WAIT)
         turn.say(data={"tag": "<u>"})
         return "Use `merge`:\n\n| rows |\n|---|\n| **17** |"
 
@@ -79,7 +79,7 @@ first = next(iter(turn))
 def test_a_batch_shows_its_progress_failures_and_peers(kernel, mesh, gate):
     def answer(task):
         if task.data == 3:
-            gate.acquire(timeout=PATIENCE)
+            gate.acquire(timeout=MAX_WAIT)
         return Exception("<u>bad row") if task.data == 1 else "fine"
 
     mesh.peer(NAME, answer, role="scorer")
@@ -115,7 +115,7 @@ def test_a_live_turn_shows_the_agents_work_if_it_may_and_ends_with_the_answer(ke
         turn.write(f"[k7f3a9b2c4 done] Reading {MARKUP}")
         with turn.use_tool("Read", {"path": "<u>"}):
             turn.say("on it")
-            gate.acquire(timeout=PATIENCE)
+            gate.acquire(timeout=MAX_WAIT)
         return "**done**"
 
     mesh.agent("claude", script, events=True)
@@ -132,7 +132,7 @@ def test_a_live_turn_shows_the_agents_work_if_it_may_and_ends_with_the_answer(ke
 
 
 def test_the_turn_of_an_ask_that_timed_out_can_be_shown_live(kernel, mesh, gate):
-    mesh.agent("claude", lambda turn: gate.acquire(timeout=PATIENCE) and "at last")
+    mesh.agent("claude", lambda turn: gate.acquire(timeout=MAX_WAIT) and "at last")
     kernel.run("mesh.roster()")  # The ask then sends in time.
     view = kernel.run("""
 try:
@@ -153,7 +153,7 @@ def test_a_live_conversation_shows_later_turns_a_stream_and_a_failure(kernel, me
             question.progress(token)
         if question.attempt == 1:
             raise RuntimeError
-        gate.acquire(timeout=PATIENCE)
+        gate.acquire(timeout=MAX_WAIT)
         question.reply("the answer")
 
     bot = mesh.connect("bot")
@@ -170,7 +170,7 @@ def test_a_live_conversation_shows_later_turns_a_stream_and_a_failure(kernel, me
 
 @pytest.mark.parametrize("mesh", ["open", "auth"], indirect=True)
 def test_conversations_and_agents_outlive_a_connect_that_runs_again(kernel, mesh, gate):
-    mesh.manager({"helper": lambda turn: gate.acquire(timeout=PATIENCE) and f"re {turn.text}"})
+    mesh.manager({"helper": lambda turn: gate.acquire(timeout=MAX_WAIT) and f"re {turn.text}"})
     kernel.run("""
 helper = mesh.spawn("helper")
 chat = helper.conversation()

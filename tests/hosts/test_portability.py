@@ -8,7 +8,7 @@ import time
 import pytest
 
 from cotal_sync.testing._broker import free_port
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 # These libraries are loaded first. They choose their code by the system, and here it needs POSIX.
 WITHOUT_POSIX = """
@@ -64,7 +64,7 @@ def test_a_stop_from_a_thread_with_a_handlers_context_waits_for_the_handler(mesh
     bob, steps = mesh.connect("bob"), Seen()
 
     def stop():
-        bob.stop(timeout=PATIENCE)
+        bob.stop(timeout=MAX_WAIT)
         steps("stopped")
 
     def handle(dm):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 def test_a_log_handler_can_post_every_record_from_the_first_use_on(run, wire):
@@ -40,14 +40,14 @@ def test_a_stuck_log_handler_does_not_hold_up_the_loop(mesh, cleanup):
     class Stuck(logging.Handler):
         def emit(self, record):
             entered.set()
-            release.wait(2 * PATIENCE)
+            release.wait(2 * MAX_WAIT)
 
     bob, logger, handler = mesh.connect("bob"), logging.getLogger("asyncio"), Stuck()
     logger.addHandler(handler)
     cleanup.callback(logger.removeHandler, handler)
     cleanup.callback(release.set)
     bob._sessions.running().post(logger.warning, "from the loop")
-    assert entered.wait(PATIENCE)
+    assert entered.wait(MAX_WAIT)
     assert bob.multicast("news", "the loop runs").seq == 1
 
 
@@ -88,7 +88,7 @@ def outcomes_of_calls(endpoint):
 
 @pytest.mark.parametrize("where", ["the loop", "a worker that holds its queue's lock"])
 def test_a_finalizer_on_our_own_threads_never_waits_and_loses_no_send(mesh, wire, where):
-    bob, seen = mesh.connect("bob", timeout=4 * PATIENCE), Seen()
+    bob, seen = mesh.connect("bob", timeout=4 * MAX_WAIT), Seen()
 
     class Finalized:
         def __del__(self):
@@ -111,14 +111,14 @@ def test_a_finalizer_on_our_own_threads_never_waits_and_loses_no_send(mesh, wire
 
 
 def test_a_finalizer_that_interrupts_a_futures_owner_can_send(mesh):
-    bob = mesh.connect("bob", timeout=PATIENCE)
+    bob = mesh.connect("bob", timeout=MAX_WAIT)
     bob.on_dm(questions := Seen())
     ask = bob.futures.ask(bob.id, "?")
     with ask._condition:  # As when the collector runs inside result().
         questions.wait()[0].reply("answered")
         eventually(lambda: not bob.health()["open_asks"])
         assert bob.multicast("news", "from the finalizer").seq == 1
-    assert ask.result(PATIENCE).text == "answered"
+    assert ask.result(MAX_WAIT).text == "answered"
 
 
 def test_a_finalizer_on_the_loop_can_stop_an_endpoint(mesh):

@@ -12,7 +12,7 @@ import pytest
 
 import cotal_sync
 from tests.hosts.programs import PROMPT, green_or_not
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 def slow_worker(link):
@@ -40,7 +40,7 @@ def slow_worker(link):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
 def test_a_signal_drains_serve_forever(run, mesh, wire, number, green):
     program, boss = run(slow_worker, green=green), mesh.connect("boss")
-    worker = boss.wait_for_peer("worker", timeout=PATIENCE).card
+    worker = boss.wait_for_peer("worker", timeout=MAX_WAIT).card
     answer = boss.futures.ask_role("builder", data=0.3)
     boss.anycast("builder", "for the next worker")
     assert program.line() == "started"
@@ -73,7 +73,7 @@ def test_a_signal_drains_a_handler_that_began_before_the_start_returned(run, mes
         signal.signal(signal.SIGUSR1, hold_the_start)
         mesh.serve_forever()
 
-    answer = mesh.connect("boss").futures.ask_role("builder", "build it", timeout=PATIENCE)
+    answer = mesh.connect("boss").futures.ask_role("builder", "build it", timeout=MAX_WAIT)
     proxy.stall()
     program = run(script, proxy.url, int(number))
     eventually(lambda: proxy.connections)
@@ -86,7 +86,7 @@ def test_a_signal_drains_a_handler_that_began_before_the_start_returned(run, mes
 
 def test_a_second_ctrl_c_cuts_the_drain_short_and_still_says_goodbye(run, mesh, wire):
     program, boss = run(slow_worker), mesh.connect("boss")
-    worker = boss.wait_for_peer("worker", timeout=PATIENCE).card
+    worker = boss.wait_for_peer("worker", timeout=MAX_WAIT).card
     boss.anycast("builder", data=600)
     for line in ("started", "draining"):
         assert program.line() == line
@@ -111,7 +111,7 @@ def test_a_child_that_a_handler_forks_can_be_terminated_at_once(run, mesh, green
         mesh.serve_forever()
 
     program = run(script, green=green)
-    answer = mesh.connect("boss").ask_role("builder", "build it", timeout=PATIENCE)
+    answer = mesh.connect("boss").ask_role("builder", "build it", timeout=MAX_WAIT)
     assert answer.data == [-signal.SIGTERM] * 10
     program.signal(signal.SIGTERM)
     program.finish()
@@ -195,7 +195,7 @@ def test_a_signal_at_any_line_of_the_start_stops_serve_forever(run, before):
 
         print(sum(itertools.takewhile(bool, map(signal_at_line, itertools.count()))))
 
-    (lines_tried,) = run(script, before).finish(4 * PATIENCE)
+    (lines_tried,) = run(script, before).finish(4 * MAX_WAIT)
     assert int(lines_tried) > 20
 
 

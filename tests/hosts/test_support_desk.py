@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.hosts.programs import EXAMPLES, ROOT
-from tests.support import PATIENCE, eventually, on_both_meshes
+from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 DESK = EXAMPLES / "support_desk"
 DJANGO_DESK = EXAMPLES / "django_desk"
@@ -30,7 +30,7 @@ class Browser:
 
     @contextlib.contextmanager
     def request(self, method, path, body=None, headers=()):
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=2 * PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=2 * MAX_WAIT)
         with contextlib.closing(connection):
             connection.request(method, path, body, dict(headers))
             with connection.getresponse() as response:
@@ -134,7 +134,7 @@ def stop_quietly(*programs):
 
 
 def posts_by_page(staff, count):
-    posts = [post.message for post in staff.wait(count, timeout=2 * PATIENCE)]
+    posts = [post.message for post in staff.wait(count, timeout=2 * MAX_WAIT)]
     return {
         f"/tickets/{post.data['ticket']}": (post.channel, post.data["question"], post.text)
         for post in posts
@@ -147,7 +147,7 @@ def test_each_page_gets_its_own_replies_once_although_a_web_worker_is_killed(mes
 
     def script(turn):
         turn.say(f"on it: {turn.text}")
-        killed.wait(4 * PATIENCE)
+        killed.wait(4 * MAX_WAIT)
         turn.say(MARKUP)
         return f"answer: {turn.text}"
 
@@ -158,7 +158,7 @@ def test_each_page_gets_its_own_replies_once_although_a_web_worker_is_killed(mes
     staff = mesh.peer("staff", channels=["resolved", "escalated"])
     desk = start_desk()
     ticket_worker = desk.start_worker()
-    staff.endpoint.wait_for_peer("desk", timeout=2 * PATIENCE)
+    staff.endpoint.wait_for_peer("desk", timeout=2 * MAX_WAIT)
     browser = desk.browser
     questions = [f"question {number}" for number in range(6)]
 
@@ -216,7 +216,7 @@ def test_tickets_are_resolved_or_escalated_with_no_page_open(store_location, mes
     staff = mesh.peer("staff", channels=["resolved", "escalated"])
     desk = start_desk(COTAL_SYNC_STORE=store_location)
     desk.start_worker()
-    staff.endpoint.wait_for_peer("desk", timeout=2 * PATIENCE)
+    staff.endpoint.wait_for_peer("desk", timeout=2 * MAX_WAIT)
     submit = desk.browser.new_form()
     (_, easy), (_, again), (_, refund) = map(submit, ["easy", "easy", "refund"])
     assert again == easy != refund
@@ -266,17 +266,17 @@ def test_the_django_desk_writes_every_outcome_to_its_own_table(mesh, serve, laun
     early = browser.open_ticket("<b>early</b>")
     assert "Your ticket is open" in browser.get(early)[1]
     onlooker = mesh.endpoint("django-desk", store=None)
-    onlooker.conversation(role="support", id=early.rpartition("/")[2]).turns[0].result(PATIENCE)
+    onlooker.conversation(role="support", id=early.rpartition("/")[2]).turns[0].result(MAX_WAIT)
     sql(f"INSERT INTO tickets_ticket VALUES ('{'a' * 32}', 'unsent', 'open', '', '')")
     worker = desk.start_worker()
-    eventually(outcomes, 2 * PATIENCE)
+    eventually(outcomes, 2 * MAX_WAIT)
     assert "<p>answer: &lt;b&gt;early&lt;/b&gt;</p>" in browser.get(early)[1]
 
     submit = browser.new_form()
     assert submit("refund") == submit("refund")
     assert submit(" ") == (200, None)
     hard = browser.open_ticket("too hard")
-    assert eventually(outcomes, 2 * PATIENCE) == {
+    assert eventually(outcomes, 2 * MAX_WAIT) == {
         "<b>early</b>": ("resolved", "answer: <b>early</b>"),
         "unsent": ("resolved", "answer: unsent"),
         "refund": ("resolved", "answer: refund"),

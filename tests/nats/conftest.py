@@ -3,7 +3,7 @@ import pytest
 from cotal_sync._nats.client import BrokerLogin, Server
 from cotal_sync._nats.tls import Tls
 from cotal_sync.testing._broker import free_port
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.tls import Certificates
 
 
@@ -22,7 +22,7 @@ def listener(request, make_mesh, certificates):
     if request.param == "tls-first":
         config["tls"] = certificates.config | {"handshake_first": True}
     if scheme.startswith("ws"):
-        where = {"host": "127.0.0.1", "port": port, "handshake_timeout": PATIENCE}
+        where = {"host": "127.0.0.1", "port": port, "handshake_timeout": MAX_WAIT}
         config = {"websocket": where | (config or {"no_tls": True})}
     mesh = make_mesh(token="s3cret", config=config)
     url = f"{scheme}://127.0.0.1:{port if 'websocket' in config else mesh.port}"

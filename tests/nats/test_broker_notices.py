@@ -8,7 +8,7 @@ import pytest
 import cotal_sync
 from cotal_sync.errors import BrokerError, MessageTooLargeError, PermissionDeniedError
 from cotal_sync.testing._broker import HOST, free_port
-from tests.support import PATIENCE, Seen, echo, eventually
+from tests.support import MAX_WAIT, Seen, echo, eventually
 from tests.support.logins import reconnects
 from tests.support.scripted import ScriptedSocket, on_a_loop
 
@@ -81,7 +81,7 @@ async def test_a_refusal_that_names_no_subject_finds_its_subscription():
 
 
 def test_an_error_that_ends_every_connection_is_met_with_longer_and_longer_pauses(mesh, proxy):
-    peer = mesh.connect("a", servers=proxy.url, timeout=PATIENCE)
+    peer = mesh.connect("a", servers=proxy.url, timeout=MAX_WAIT)
     dismissed = {}
 
     def dismiss(frame):

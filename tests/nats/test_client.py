@@ -30,7 +30,7 @@ from cotal_sync.errors import (
     TlsError,
 )
 from cotal_sync.testing._broker import free_port
-from tests.support import PATIENCE, Seen, echo, eventually, listen
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen
 from tests.support.logins import Creds, logins, reconnects
 from tests.support.tls import Certificates
 
@@ -148,7 +148,7 @@ def test_a_refusal_is_recognised_when_a_reset_follows_it(words, error, after_con
             with listener.accept()[0] as client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connected.wait(PATIENCE)  # A reset during connect() would hide everything.
+                connected.wait(MAX_WAIT)  # A reset during connect() would hide everything.
                 if after_connect:
                     client.sendall(greeting)
                     eventually(lambda: b"PING" in client.recv(65536, socket.MSG_PEEK))
@@ -191,7 +191,7 @@ def test_required_tls_refuses_a_plain_broker_and_sends_it_nothing(
     mesh, proxy, certificates, monkeypatch
 ):
     # A broker that is slow to greet would be offered a TLS handshake.
-    monkeypatch.setattr(transport, "_TLS_FIRST_AFTER", PATIENCE)
+    monkeypatch.setattr(transport, "_TLS_FIRST_AFTER", MAX_WAIT)
     link = f"://hunter2@127.0.0.1:{proxy.port}/main"
     for scheme, options in [
         ("cotals", {}),
@@ -225,7 +225,7 @@ def test_a_certificate_for_another_address_is_refused(make_mesh, tmp_path):
 @pytest.mark.parametrize("scheme", ["ws", "wss"])
 def test_a_websocket_carries_everything(make_mesh, certificates, scheme):
     port, secure = free_port(), scheme == "wss"
-    listener = {"host": "127.0.0.1", "port": port, "handshake_timeout": PATIENCE}
+    listener = {"host": "127.0.0.1", "port": port, "handshake_timeout": MAX_WAIT}
     listener |= {"tls": certificates.config} if secure else {"no_tls": True}
     mesh = make_mesh(auth=True, daemon=False, config={"websocket": listener})
     options = {"servers": f"{scheme}://127.0.0.1:{port}", "tls": secure and certificates.context}
@@ -268,13 +268,13 @@ def test_a_ping_that_overtakes_the_logins_pong_does_not_fail_the_login(mesh, pro
 
 async def opened(server, login):
     link = Socket(server, login)
-    await link.open(PATIENCE)
+    await link.open(MAX_WAIT)
     return link
 
 
 async def assert_lost(conn):
-    assert await poll(lambda: conn.closed, time.monotonic() + PATIENCE)
-    assert await conn.socket.wait_closed(time.monotonic() + PATIENCE)
+    assert await poll(lambda: conn.closed, time.monotonic() + MAX_WAIT)
+    assert await conn.socket.wait_closed(time.monotonic() + MAX_WAIT)
 
 
 @pytest.mark.parametrize("broken_by", ["us", "the broker", "a reset"])
@@ -290,7 +290,7 @@ def test_a_connection_that_breaks_under_writes_is_lost_in_silence(listener, capl
             conn.flush()
             await asyncio.sleep(0.05)
         (link.transport.abort if broken_by == "us" else mesh.kill)()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + MAX_WAIT
         while not conn.closed and time.monotonic() < deadline:
             for _ in range(10 * (broken_by != "a reset")):
                 link.transport.write(b"PING\r\n")
@@ -310,8 +310,8 @@ def test_a_broker_that_dies_during_the_login_fails_it(listener):
         link = Socket(server, login)
         link.transport.write = lambda data: mesh.kill()
         with pytest.raises(BrokerUnreachableError, match="hung up during the login"):
-            await link.open(PATIENCE)
-        assert await link.wait_closed(time.monotonic() + PATIENCE)
+            await link.open(MAX_WAIT)
+        assert await link.wait_closed(time.monotonic() + MAX_WAIT)
 
     asyncio.run(fail())
 
@@ -336,7 +336,7 @@ def test_a_refused_login_is_an_error_and_nothing_in_the_log(listener, certificat
 
 @pytest.mark.parametrize("garbage", [b"MSG a 1 x\r\n", b"INFO {\r\n", b"INFO 1\r\n"])
 def test_a_connection_that_brings_garbage_is_replaced(mesh, proxy, garbage):
-    peer = mesh.connect("a", servers=proxy.url, timeout=PATIENCE)
+    peer = mesh.connect("a", servers=proxy.url, timeout=MAX_WAIT)
     proxy.to_client = lambda frame: frame.connection > 0 or garbage
     assert peer.multicast("general", "hi").seq == 1
     assert reconnects(peer) == 1

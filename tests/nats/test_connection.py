@@ -6,7 +6,7 @@ import pytest
 from cotal_sync._nats import connection
 from cotal_sync._nats.scope import poll
 from cotal_sync.errors import CotalTimeoutError, NotConnectedError, PermissionDeniedError
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.scripted import ScriptedSocket, on_a_loop
 
 
@@ -27,7 +27,7 @@ async def test_the_frames_of_one_burst_share_one_write():
 async def test_each_request_gets_its_own_reply_refusal_or_timeout():
     socket = ScriptedSocket()
     [[_, _, sid]] = await socket.lines()
-    refused, answered = (socket.conn.request("Mixed.Case", b"x", PATIENCE) for _ in range(2))
+    refused, answered = (socket.conn.request("Mixed.Case", b"x", MAX_WAIT) for _ in range(2))
     ignored = socket.conn.request("other", b"x", 0.001)
     replies = [line[2] for line in await socket.lines() if line[0] == "PUB"]
     socket.refuse("Publish", "Mixed.Case")
@@ -86,7 +86,7 @@ async def test_everything_ends_with_the_connection():
 async def test_a_silent_broker_is_given_up_after_two_pings(monkeypatch):
     monkeypatch.setattr(connection, "_PING_INTERVAL", 0.002)
     socket = ScriptedSocket()
-    assert await poll(lambda: socket.aborted, monotonic() + PATIENCE)
+    assert await poll(lambda: socket.aborted, monotonic() + MAX_WAIT)
     assert (await socket.lines()).count(["PING"]) == 2
     assert socket.conn.closed == "it stopped answering pings"
 
@@ -112,6 +112,6 @@ async def test_a_request_times_out_on_a_link_that_only_brings_traffic_in(monkeyp
     socket = ScriptedSocket()
     unanswered = socket.conn.request("a", b"", 0.001)
     socket.send("posts", "99", "x" * 100_000)
-    assert await poll(unanswered.done, monotonic() + PATIENCE)
+    assert await poll(unanswered.done, monotonic() + MAX_WAIT)
     assert isinstance(unanswered.exception(), CotalTimeoutError)
     assert socket.conn.closed is None

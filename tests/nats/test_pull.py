@@ -6,7 +6,7 @@ import pytest
 from cotal_sync._nats import pull
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import poll
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.scripted import ScriptedSocket, on_a_loop
 
 
@@ -87,7 +87,7 @@ async def test_trouble_ends_the_pull_and_is_reported(status, words):
 async def test_missed_heartbeats_are_trouble():
     pulling = Pulling(heartbeat=0.002)
     await pulling.want(1)
-    assert await poll(lambda: pulling.troubles, monotonic() + PATIENCE)
+    assert await poll(lambda: pulling.troubles, monotonic() + MAX_WAIT)
     assert "missed two heartbeats" in str(pulling.troubles[0])
 
 
@@ -130,6 +130,6 @@ async def test_in_a_cluster_an_idle_consumer_keeps_one_long_request_open(monkeyp
     monkeypatch.setattr(pull, "_BUSY_FOR", 0)
     pulling = Pulling(cluster="three")
     assert (await pulling.want(8), await pulling.want(8)) == ([1], [])
-    monkeypatch.setattr(pull, "_BUSY_FOR", PATIENCE)
+    monkeypatch.setattr(pull, "_BUSY_FOR", MAX_WAIT)
     pulling.deliver(1)
     assert await pulling.want(8) == [8]

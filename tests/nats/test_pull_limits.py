@@ -8,7 +8,7 @@ import pytest
 
 from cotal_sync._nats import pull
 from cotal_sync.testing._broker import find_server
-from tests.support import PATIENCE, Seen, eventually, numbers
+from tests.support import MAX_WAIT, Seen, eventually, numbers
 from tests.support.logins import reconnects
 
 MEGABYTE = "x" * 1_000_000
@@ -64,7 +64,7 @@ def test_a_backlog_of_large_messages_is_pulled_and_held_in_bounded_bytes(
 ):
     monkeypatch.setattr(pull, "_HELD_BYTES", 4_000_000)
     mesh.set_channel("big", replay=False)
-    alice = mesh.connect("alice", timeout=PATIENCE)
+    alice = mesh.connect("alice", timeout=MAX_WAIT)
     creds = mesh.mint(read=["big"])
     with mesh.connect("bob", creds=creds) as bob:
         assert bob.join_channel("big").durable
@@ -84,7 +84,7 @@ def test_a_backlog_of_large_messages_is_pulled_and_held_in_bounded_bytes(
 
     def handle(delivery):
         if delivery.text == MEGABYTE:
-            go_on.wait(PATIENCE)
+            go_on.wait(MAX_WAIT)
             large(delivery.id)
 
     def is_resting():

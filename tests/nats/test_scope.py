@@ -6,7 +6,7 @@ import pytest
 
 from cotal_sync._nats.scope import Condition, Scope, Timer, poll, with_timeout
 from cotal_sync.errors import CotalTimeoutError
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.scripted import on_a_loop
 
 
@@ -44,7 +44,7 @@ async def test_failures_that_nobody_awaits_are_reported_and_ticking_goes_on():
     with pytest.raises(OSError):
         await scope.task(fail(OSError))
     scope.every(0.005, lambda: 1 / 0)
-    assert await poll(lambda: len(reported) >= 3, monotonic() + PATIENCE)
+    assert await poll(lambda: len(reported) >= 3, monotonic() + MAX_WAIT)
     assert reported[:3] == [KeyError, ZeroDivisionError, ZeroDivisionError]
 
 
@@ -68,7 +68,7 @@ async def test_with_timeout_returns_on_time_even_if_the_work_ignores_cancelling(
             await asyncio.sleep(3600)
         await asyncio.sleep(3600)
 
-    assert await with_timeout(PATIENCE, asyncio.sleep(0, "value"), "quick work") == "value"
+    assert await with_timeout(MAX_WAIT, asyncio.sleep(0, "value"), "quick work") == "value"
     with pytest.raises(CotalTimeoutError, match="slow work took over"):
         await with_timeout(0.001, stubborn(), "slow work")
     assert not await poll(lambda: False, monotonic())

@@ -11,7 +11,7 @@ from cotal_sync._nats import connection, transport
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
 from cotal_sync._runtime.eventloop import EventLoop
 from cotal_sync.errors import BrokerUnreachableError, TlsError
-from tests.support import PATIENCE, Seen, echo, eventually
+from tests.support import MAX_WAIT, Seen, echo, eventually
 from tests.support.logins import reconnects
 from tests.support.scripted import ScriptedSocket, on_a_loop
 
@@ -87,12 +87,12 @@ def test_a_link_that_carries_only_the_brokers_bytes_is_replaced(mesh, proxy, mon
     peer = mesh.connect("a", servers=proxy.url)
     broken = proxy.connections - 1
     proxy.to_broker = lambda frame: frame.connection != broken
-    assert peer.multicast("general", "hi", timeout=PATIENCE).seq == 1
+    assert peer.multicast("general", "hi", timeout=MAX_WAIT).seq == 1
     assert reconnects(peer) >= 1
 
 
 def test_the_socket_reports_an_upload_as_it_drains(mesh, proxy):
-    peer = mesh.connect("a", servers=proxy.url, timeout=PATIENCE)
+    peer = mesh.connect("a", servers=proxy.url, timeout=MAX_WAIT)
     link = peer._sessions.running().base_engine.connections.conn.socket.transport
     proxy.stall("up")
     peer.futures.multicast("general", "this one stops the proxy from reading")
@@ -104,7 +104,7 @@ def test_the_socket_reports_an_upload_as_it_drains(mesh, proxy):
 
 
 def test_a_heartbeat_does_not_wait_behind_a_backlog_of_sends(mesh, proxy):
-    peer = mesh.connect("a", servers=proxy.url, timeout=4 * PATIENCE)
+    peer = mesh.connect("a", servers=proxy.url, timeout=4 * MAX_WAIT)
     proxy.throttle(100_000)
     sends = [peer.futures.multicast("general", "x" * 10_000) for _ in range(400)]
     peer.set_status("working")
@@ -128,7 +128,7 @@ def test_a_names_dead_first_address_gives_way_to_the_next(mesh, monkeypatch, cle
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", address) for address in addresses]
 
     monkeypatch.setattr(EventLoop, "getaddrinfo", resolve)
-    peer = mesh.connect("a", servers=f"localhost:{mesh.port}", timeout=PATIENCE)
+    peer = mesh.connect("a", servers=f"localhost:{mesh.port}", timeout=MAX_WAIT)
     assert peer.multicast("general", "hi").seq == 1
 
 
@@ -149,7 +149,7 @@ def test_a_tls_first_broker_needs_no_option(make_mesh, certificates):
 def test_a_tls_first_broker_that_hangs_up_on_a_plain_client_is_named(make_mesh, certificates):
     tls = certificates.config | {"handshake_first": True, "timeout": 0.1}
     with pytest.raises(BrokerUnreachableError, match=r"hung up.*handshake_first needs cotals://"):
-        make_mesh(config={"tls": tls}).connect("a", timeout=PATIENCE)
+        make_mesh(config={"tls": tls}).connect("a", timeout=MAX_WAIT)
 
 
 def test_a_slow_plain_greeting_is_not_taken_for_a_tls_fault(make_mesh, certificates, monkeypatch):

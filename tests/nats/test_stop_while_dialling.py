@@ -16,7 +16,7 @@ from aiohttp.test_utils import RawTestServer
 
 from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 STOP_AT_RANDOM = """
 import contextlib, gc, random, sys, threading, time
@@ -56,7 +56,7 @@ def python(program, url):
 def mute():
     """A listener that lets connections in and never greets them."""
     with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
-        listener.settimeout(PATIENCE)
+        listener.settimeout(MAX_WAIT)
         yield listener
 
 
@@ -71,7 +71,7 @@ def test_a_dial_is_cancelled_at_each_step_of_a_loop_that_then_ends(listener, cap
 
     async def dial():
         link = Socket(server, login)
-        await link.open(PATIENCE)
+        await link.open(MAX_WAIT)
         return link
 
     async def cancel_after(steps):
@@ -117,10 +117,10 @@ def test_a_dial_is_cancelled_between_the_websocket_handshake_and_the_greeting():
 
         async with RawTestServer(never_greet) as server:
             link = Socket(Server(f"ws://127.0.0.1:{server.port}"), BrokerLogin("a"))
-            opening = asyncio.create_task(link.open(PATIENCE))
+            opening = asyncio.create_task(link.open(MAX_WAIT))
             await is_listening.wait()
             opening.cancel()
-            assert await link.wait_closed(time.monotonic() + PATIENCE)
+            assert await link.wait_closed(time.monotonic() + MAX_WAIT)
 
     gc.collect()
     with warnings.catch_warnings(record=True) as caught:
@@ -133,11 +133,11 @@ def test_a_dial_is_cancelled_between_the_websocket_handshake_and_the_greeting():
 @pytest.mark.parametrize("broker", ["live", "mute"])
 def test_a_stop_at_a_random_moment_of_the_start(mesh, mute, broker):
     with python(STOP_AT_RANDOM, mesh.url if broker == "live" else url_of(mute)) as program:
-        assert program.communicate(timeout=4 * PATIENCE) == ("0\n", "")
+        assert program.communicate(timeout=4 * MAX_WAIT) == ("0\n", "")
 
 
 def test_sigterm_as_the_connection_is_accepted(mute):
     for _ in range(3):
         with python(SERVE, url_of(mute)) as program, mute.accept()[0]:
             program.send_signal(signal.SIGTERM)
-            assert program.communicate(timeout=PATIENCE) == ("", "")
+            assert program.communicate(timeout=MAX_WAIT) == ("", "")

@@ -4,7 +4,7 @@ from time import monotonic
 import pytest
 
 from cotal_sync._runtime.threads import BackgroundCall
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 def test_a_background_call_keeps_its_value_or_error_for_whoever_waits_long_enough():
@@ -15,7 +15,7 @@ def test_a_background_call_keeps_its_value_or_error_for_whoever_waits_long_enoug
     )
     assert not slow.done.wait(monotonic())
     release.set()
-    assert slow.done.wait(monotonic() + PATIENCE) and failing.done.wait(monotonic() + PATIENCE)
+    assert slow.done.wait(monotonic() + MAX_WAIT) and failing.done.wait(monotonic() + MAX_WAIT)
     assert slow.result() != threading.get_ident()
     with pytest.raises(ZeroDivisionError):
         failing.result()

@@ -8,13 +8,13 @@ import socket
 import pytest
 
 from cotal_sync._runtime.eventloop import EventLoop
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 @pytest.fixture
 def loop():
     with contextlib.closing(EventLoop()) as loop:
-        loop.call_later(PATIENCE, loop.stop)
+        loop.call_later(MAX_WAIT, loop.stop)
         yield loop
 
 

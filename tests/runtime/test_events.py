@@ -7,7 +7,7 @@ import pytest
 from cotal_sync import CotalWarning
 from cotal_sync._runtime.events import EventDispatcher
 from cotal_sync._runtime.threads import ThreadBackend
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 
 def dispatch(**listeners):
@@ -18,7 +18,7 @@ def dispatch(**listeners):
 
 def drain(dispatcher):
     dispatcher.executor.close()
-    dispatcher.executor.join(monotonic() + PATIENCE)
+    dispatcher.executor.join(monotonic() + MAX_WAIT)
 
 
 def test_listeners_get_the_presented_value_in_order_off_the_emitting_thread():

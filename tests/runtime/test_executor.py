@@ -9,14 +9,14 @@ import pytest
 
 from cotal_sync._runtime.executor import Executor
 from cotal_sync._runtime.threads import ThreadBackend
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 @pytest.fixture
 def make(cleanup):
     def make(run=lambda job: job(), threads=1):
         executor = Executor("under-test", run, threads, ThreadBackend())
-        cleanup.callback(executor.join, monotonic() + PATIENCE)
+        cleanup.callback(executor.join, monotonic() + MAX_WAIT)
         cleanup.callback(executor.close)
         return executor
 
@@ -30,8 +30,8 @@ def workers():
 def occupy(executor, key=None):
     """Block one thread, until the event that this returns is set."""
     running, release = threading.Event(), threading.Event()
-    executor.submit(lambda: (running.set(), release.wait(PATIENCE)), key)
-    assert running.wait(PATIENCE)
+    executor.submit(lambda: (running.set(), release.wait(MAX_WAIT)), key)
+    assert running.wait(MAX_WAIT)
     return release
 
 
@@ -42,7 +42,7 @@ def test_one_thread_runs_items_in_order_and_ends_with_the_close(make):
         executor.submit(number)
     assert len(workers()) == 1 and not executor.finished
     executor.close()
-    executor.join(monotonic() + PATIENCE)
+    executor.join(monotonic() + MAX_WAIT)
     assert list(seen) == list(range(1000))
     assert workers() == [] and executor.finished and executor.depth == 0
 
@@ -115,7 +115,7 @@ def test_a_worker_knows_itself_and_may_join_its_own_executor(make):
     executor, other, seen = make(), make(), Seen()
 
     def job():
-        executor.join(monotonic() + 10 * PATIENCE)
+        executor.join(monotonic() + 10 * MAX_WAIT)
         seen((executor.owns_this_thread(), other.owns_this_thread()))
 
     executor.submit(job)

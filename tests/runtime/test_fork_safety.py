@@ -12,12 +12,12 @@ import pytest
 import cotal_sync
 from cotal_sync._runtime import fork_gate
 from cotal_sync._runtime.fork_gate import delay_forks, lazy_property
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 from tests.support.forks import holds_in_a_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 
-FOR_GOOD = 10 * PATIENCE
+FOR_GOOD = 10 * MAX_WAIT
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def test_a_fork_waits_for_a_block_which_may_enter_another_meanwhile():
             with delay_forks():
                 steps.append("inner")
             steps.append("outer")
-        assert forked.result(PATIENCE)
+        assert forked.result(MAX_WAIT)
 
 
 def test_a_new_block_gives_way_to_a_fork_that_is_waiting():
@@ -51,7 +51,7 @@ def test_a_new_block_gives_way_to_a_fork_that_is_waiting():
             await_fork()
             pool.submit(delay_forks()(entered.set))
             assert not entered.wait(0.2)
-        assert forked.result(PATIENCE) and entered.wait(PATIENCE)
+        assert forked.result(MAX_WAIT) and entered.wait(MAX_WAIT)
 
 
 def test_a_thread_may_fork_within_its_own_block():
@@ -72,7 +72,7 @@ def test_a_thread_may_fork_within_its_own_block():
 def test_a_block_that_waits_for_a_fork_does_not_hold_it_up_for_good(monkeypatch, block, fork):
     monkeypatch.setattr(fork_gate, "_LONGEST_WAIT", fork)
     with ThreadPoolExecutor(1) as pool, delay_forks(block):
-        assert pool.submit(holds_in_a_child, lambda: True).result(PATIENCE)
+        assert pool.submit(holds_in_a_child, lambda: True).result(MAX_WAIT)
 
 
 def test_ctrl_c_does_not_cut_the_wait_short_and_is_raised_after_the_fork():
@@ -108,7 +108,7 @@ except KeyboardInterrupt:
     print(os.wait()[1])
 """
     command = [sys.executable, "-W", "ignore", "-c", program]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * MAX_WAIT)
     assert (done.stdout, done.stderr) == ("0\n", "")
 
 
@@ -123,7 +123,7 @@ def late():
 
 threading.Thread(target=late).start()
 """
-    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=PATIENCE)
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=MAX_WAIT)
     assert printed == "CotalEndpoint\n"
 
 
@@ -146,7 +146,7 @@ def test_a_child_can_read_a_lazy_property_that_a_thread_was_computing():
 
 def test_threads_that_compute_a_lazy_property_at_once_get_one_value():
     both = threading.Barrier(2)
-    slow = Slow(lambda: [both.wait(PATIENCE)])
+    slow = Slow(lambda: [both.wait(MAX_WAIT)])
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: slow.value, range(2))
     assert first is second is slow.value

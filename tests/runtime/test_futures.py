@@ -8,7 +8,7 @@ import pytest
 from cotal_sync._runtime import futures
 from cotal_sync._runtime.futures import PendingFutures
 from cotal_sync._runtime.threads import ThreadBackend
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def pending():
     pending = PendingFutures(ThreadBackend())
     yield pending
     pending.callbacks.close()
-    pending.callbacks.join(monotonic() + PATIENCE)
+    pending.callbacks.join(monotonic() + MAX_WAIT)
 
 
 def test_a_promise_settles_a_standard_future_once(pending):
@@ -31,7 +31,7 @@ def test_cancel_works_until_the_work_begins(pending):
     early, late = pending.add(0), pending.add(0)
     assert early.future.cancel() and early.future.cancel()
     assert not (early.begin() or early.succeed(1))
-    assert concurrent.futures.wait([early.future], PATIENCE).done == {early.future}
+    assert concurrent.futures.wait([early.future], MAX_WAIT).done == {early.future}
     assert not late.future.running()
     assert late.begin() and late.future.running() and not late.future.cancel()
     assert late.succeed(1) and not late.future.running()

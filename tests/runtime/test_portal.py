@@ -11,12 +11,12 @@ import pytest
 
 from cotal_sync import CotalEndpoint, UsageError
 from cotal_sync._runtime.portal import Portal, _SharedPortal
-from tests.support import PATIENCE, Seen, eventually
+from tests.support import MAX_WAIT, Seen, eventually
 
 
 def end(portal):
     portal.close()
-    portal.join(monotonic() + PATIENCE)
+    portal.join(monotonic() + MAX_WAIT)
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_the_shared_portal_lasts_until_its_last_user_leaves():
     second = shared.enter()
     assert second is not first and shared.leave()
     for portal in (first, second):
-        portal.join(monotonic() + PATIENCE)
+        portal.join(monotonic() + MAX_WAIT)
         assert portal.closed
 
 
@@ -97,7 +97,7 @@ def test_names_are_resolved_without_asyncios_executor(portal):
     portal.post(lambda: loops(asyncio.get_running_loop()))
 
     def look_up(host):
-        return asyncio.run_coroutine_threadsafe(resolve(host), loops.wait()[0]).result(PATIENCE)
+        return asyncio.run_coroutine_threadsafe(resolve(host), loops.wait()[0]).result(MAX_WAIT)
 
     assert look_up("localhost")[0][4] == ("127.0.0.1", 80)
     with pytest.raises(UnicodeError):
@@ -126,7 +126,7 @@ def test_ctrl_c_while_the_loop_thread_starts_is_raised_and_ends_the_thread(monke
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(threading.Thread, "start", start_and_be_interrupted)
         Portal()
-    started[0].join(PATIENCE)
+    started[0].join(MAX_WAIT)
     assert not started[0].is_alive()
 
 

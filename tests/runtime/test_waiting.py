@@ -7,7 +7,7 @@ from time import monotonic, sleep
 import pytest
 
 from cotal_sync._runtime.threads import Latch, Waiter
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 def test_only_the_first_outcome_is_taken():
@@ -47,7 +47,7 @@ def test_a_result_that_races_the_timeout_is_either_received_or_refused():
 def test_the_grace_runs_from_when_the_deadline_is_seen_to_have_passed():
     waiter = Waiter()
     threading.Timer(0.05, waiter.succeed, [1]).start()
-    assert waiter.wait(monotonic() - 1000, grace=PATIENCE)
+    assert waiter.wait(monotonic() - 1000, grace=MAX_WAIT)
 
 
 def test_a_signal_that_lands_on_another_thread_interrupts_and_withdraws():
@@ -69,7 +69,7 @@ def test_a_latch_releases_everybody_then_and_later():
     latch = Latch()
     assert not latch.wait(monotonic())
     with ThreadPoolExecutor(8) as pool:
-        waits = [pool.submit(latch.wait, monotonic() + PATIENCE) for _ in range(8)]
+        waits = [pool.submit(latch.wait, monotonic() + MAX_WAIT) for _ in range(8)]
         latch.set()
         assert all(wait.result() for wait in waits)
     assert latch.wait(0)

@@ -1,12 +1,12 @@
 import pytest
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.services import ScriptedService, scripted_manager
 
 
 @pytest.fixture
 def caller(mesh):
-    return mesh.endpoint("caller", timeout=PATIENCE)
+    return mesh.endpoint("caller", timeout=MAX_WAIT)
 
 
 @pytest.fixture

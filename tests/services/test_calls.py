@@ -9,7 +9,7 @@ from datetime import date
 import pytest
 
 from cotal_sync import EndpointStoppedError, ServiceTimeoutError, Target
-from tests.support import PATIENCE, eventually, listen
+from tests.support import MAX_WAIT, eventually, listen
 from tests.support.services import (
     FIRST,
     SECOND,
@@ -91,7 +91,7 @@ def test_a_request_over_the_brokers_limit_is_refused_and_the_link_stays_up(calle
 
 
 def test_e3_each_call_subscribes_first_and_always_unsubscribes(mesh, proxy, billing):
-    caller = mesh.endpoint("caller", servers=proxy.url, timeout=PATIENCE)
+    caller = mesh.endpoint("caller", servers=proxy.url, timeout=MAX_WAIT)
     caller.invoke_service("billing", "refund")
     billing.on["refund"] = lambda call: call.error("conflict")
     with fails("conflict", "unknown"):
@@ -189,7 +189,7 @@ def test_e10_a_503_on_the_sentinel_fails_at_once_as_not_executed(caller, billing
 @pytest.mark.violates_permissions
 def test_e10_a_brokers_refusal_fails_at_once_as_not_executed(mesh, billing):
     # A bearer does not list its rights, so only the broker can refuse it.
-    caller = mesh.endpoint("caller", bearer=mesh.bearer(), timeout=PATIENCE)
+    caller = mesh.endpoint("caller", bearer=mesh.bearer(), timeout=MAX_WAIT)
     with fails("permission-denied", "not-executed", "mint --endpoint billing"):
         caller.invoke_service("billing", "refund", timeout=math.inf)
     assert "billing.refund" in eventually(mesh.permission_violations)[0]
@@ -257,7 +257,7 @@ def test_e12_a_timeout_or_a_missing_outcome_is_unknown_and_nothing_is_resent(cal
 
 
 def test_e12_a_lost_link_or_a_stop_is_unknown_and_nothing_is_resent(mesh, proxy, billing):
-    caller = mesh.endpoint("caller", servers=proxy.url, timeout=PATIENCE)
+    caller = mesh.endpoint("caller", servers=proxy.url, timeout=MAX_WAIT)
     billing.on["refund"] = lambda call: None
     for number, interrupt in enumerate((proxy.cut, caller.stop), 1):
         future = caller.futures.invoke_service("billing", "refund", {"n": number})

@@ -4,14 +4,14 @@ import math
 
 import pytest
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.services import UID, fails
 
 pytestmark = pytest.mark.mesh(auth=True, daemon=False)
 
 
 def holding(mesh, creds=None, **rights):
-    return mesh.endpoint("caller", creds=creds or mesh.mint(**rights), timeout=PATIENCE)
+    return mesh.endpoint("caller", creds=creds or mesh.mint(**rights), timeout=MAX_WAIT)
 
 
 def test_e1_e2_an_issued_credential_calls_on_the_versioned_rail(mesh, wire, billing):
@@ -110,7 +110,7 @@ def test_a_spawner_that_could_not_hear_the_outcome_sends_nothing(mesh, manager):
 @pytest.mark.violates_permissions  # At its stop, a bearer tries to delete its watches.
 def test_a_bearer_calls_services_but_not_the_manager(mesh, billing):
     bearer = mesh.bearer(services={"billing": ["refund"]})
-    caller = mesh.endpoint("caller", bearer=bearer, timeout=PATIENCE)
+    caller = mesh.endpoint("caller", bearer=bearer, timeout=MAX_WAIT)
     for call in (
         lambda: caller.spawn("reviewer"),
         lambda: caller.resume_spawn("goal"),

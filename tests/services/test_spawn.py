@@ -10,7 +10,7 @@ import pytest
 
 from cotal_sync._engine.services import manager as manager_client
 from cotal_sync._session import agents
-from tests.support import PATIENCE, eventually, listen
+from tests.support import MAX_WAIT, eventually, listen
 from tests.support.services import FIRST, SECOND, UID, Call, fails, row, scripted_manager
 from tests.support.wire import presence_row
 
@@ -87,7 +87,7 @@ def test_bad_arguments_are_refused_before_connecting(caller):
 def test_a_spawn_with_no_manager_fails_within_the_endpoints_timeout(mesh, monkeypatch):
     monkeypatch.setattr(agents, "SPAWN_TIMEOUT", 3600)
     caller = mesh.endpoint("caller", timeout=1)
-    caller.roster(timeout=PATIENCE)
+    caller.roster(timeout=MAX_WAIT)
     with fails("deadline-exceeded", "not-executed", "check that it is running"):
         caller.spawn("reviewer")
 
@@ -111,7 +111,7 @@ def test_e18_an_outcome_that_precedes_the_acceptance_is_returned(caller, manager
 
 @pytest.mark.parametrize("accepted", [True, False])
 def test_e18_an_outcome_missed_in_an_outage_is_returned(mesh, proxy, manager, background, accepted):
-    caller = mesh.endpoint("caller", servers=proxy.url, timeout=PATIENCE)
+    caller = mesh.endpoint("caller", servers=proxy.url, timeout=MAX_WAIT)
     manager.on["spawn"] = Call.accept if accepted else lambda call: None
     spawning = background(caller.spawn, "reviewer")
     eventually(lambda: manager.calls("goal-result" if accepted else "spawn"))
@@ -127,7 +127,7 @@ def test_e18_an_outcome_missed_in_an_outage_is_returned(mesh, proxy, manager, ba
 def test_e18_the_record_is_read_again_after_a_503_and_a_refusal_ends_the_wait(
     mesh, proxy, manager, background
 ):
-    caller = mesh.endpoint("caller", servers=proxy.url, timeout=PATIENCE)
+    caller = mesh.endpoint("caller", servers=proxy.url, timeout=MAX_WAIT)
     manager.on["spawn"] = lambda call: None
     spawning = background(caller.spawn, "reviewer")
     (call,) = eventually(lambda: manager.calls("spawn"))

@@ -9,7 +9,7 @@ import pytest
 
 from cotal_sync import ServiceError
 from tests.services.test_contracts import VECTORS
-from tests.support import PATIENCE, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, eventually, listen, on_both_meshes
 from tests.support.services import UID, canonical, digest, fails
 
 TRIPLE = f"local.raw.{UID}"
@@ -30,7 +30,7 @@ class RawCaller:
 
     def fetch(self, key):
         subject = f"$JS.API.DIRECT.GET.EPC_main.cotal.main.epc.{key[7:]}"
-        stored = self.wire.run(self.wire.nc.request(subject, b"", PATIENCE)).data
+        stored = self.wire.run(self.wire.nc.request(subject, b"", MAX_WAIT)).data
         assert (digest(stored), canonical(json.loads(stored))) == (key, stored)
         return json.loads(stored)
 
@@ -170,7 +170,7 @@ def test_spawn_with_default_options_names_agents_and_despawns_only_its_own(mesh)
 def test_with_two_managers_every_agent_starts_once_and_is_found(mesh):
     managers = [mesh.manager({"reviewer": None}) for _ in range(2)]
     login = {"creds": mesh.mint(capabilities=["spawn"])} if mesh.auth else {}
-    caller = mesh.endpoint("caller", timeout=PATIENCE, **login)
+    caller = mesh.endpoint("caller", timeout=MAX_WAIT, **login)
     with ThreadPoolExecutor(4) as pool:
         spawned = list(pool.map(caller.spawn, ["reviewer"] * 4))
     started = [name for manager in managers for name in manager.agents]
@@ -195,7 +195,7 @@ def spawn_on_each(caller, managers):
 def test_a_list_has_the_agents_of_every_manager(mesh, watch_presence):
     managers = [mesh.manager({"reviewer": None}) for _ in range(2)]
     login = {"creds": mesh.mint(capabilities=["admin"])} if mesh.auth else {}
-    spawn_on_each(mesh.endpoint("spawner", timeout=PATIENCE, **login), managers)
+    spawn_on_each(mesh.endpoint("spawner", timeout=MAX_WAIT, **login), managers)
     caller = mesh.endpoint("caller", watch_presence=watch_presence, **login)
     started = sorted(name for manager in managers for name in manager.agents)
     assert [agent.name for agent in caller.list_agents()] == started

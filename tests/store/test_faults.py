@@ -14,7 +14,7 @@ import pytest
 import cotal_sync
 from tests.faults.relay import Relay
 from tests.store.own_postgres import own_postgres
-from tests.support import PATIENCE, Seen, echo, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, echo, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import lasting, send_all
 from tests.support.postgres import new_database
 
@@ -67,7 +67,7 @@ def test_a_frozen_postgres_is_given_up_on_and_costs_no_reply(mesh, cleanup):
         turn.result(1)
     assert not web.health()["ok"]
     relay.mend()
-    assert turn.result(PATIENCE).text == "?"
+    assert turn.result(MAX_WAIT).text == "?"
 
 
 # A user without privileges may not be able to read the code, so the asker loads that first. It
@@ -100,7 +100,7 @@ def test_a_read_only_folder_says_so_and_costs_no_reply(mesh, cleanup, has_journa
     bob, web = mesh.connect("bob"), mesh.endpoint(**options)
     web.conversation("bob", id="1").send("?")
     web.stop()
-    bob.receive(PATIENCE).reply("kept")
+    bob.receive(MAX_WAIT).reply("kept")
 
     if has_journal:  # As when the folder is made read-only during a transaction.
         (folder / "store.db-journal").touch()
@@ -108,12 +108,12 @@ def test_a_read_only_folder_says_so_and_costs_no_reply(mesh, cleanup, has_journa
         file.chmod(0o666)
     folder.chmod(0o555)
     command = [sys.executable, "-c", READ_ONLY_ASKER, mesh.link, json.dumps(options)]
-    errors = subprocess.check_output(command, text=True, timeout=PATIENCE).splitlines()
+    errors = subprocess.check_output(command, text=True, timeout=MAX_WAIT).splitlines()
     folder.chmod(0o700)
     cause = f"this user may not both read and write {str(folder)!r}"
     assert [cause in error and "store=" in error for error in errors] == [True, True], errors
     (turn,) = mesh.endpoint(**options).conversation("bob", id="1").turns
-    assert turn.result(PATIENCE).text == "kept"
+    assert turn.result(MAX_WAIT).text == "kept"
 
 
 def check_store_failure(mesh, store, complaint, mend):
@@ -130,9 +130,9 @@ def check_store_failure(mesh, store, complaint, mend):
     ask = web.futures.ask("bob", "behind them")
     warnings.wait_for_code("store-failed")
     mend()
-    assert ask.result(2 * PATIENCE).text == "behind them"
+    assert ask.result(2 * MAX_WAIT).text == "behind them"
     handled = web.on_dm(Seen())
-    eventually(lambda: set(handled.texts) == set(numbers(1200)), 2 * PATIENCE)
+    eventually(lambda: set(handled.texts) == set(numbers(1200)), 2 * MAX_WAIT)
     eventually(lambda: web.health()["ok"])
 
 
@@ -147,9 +147,9 @@ def test_a_full_disk_says_so_and_costs_no_message(mesh, tmp_path):
         store.write(lambda tx: tx.execute(f"PRAGMA max_page_count = {count}"))
 
     limit_pages(1)
-    bob.receive(PATIENCE).reply("x" * 100_000)
+    bob.receive(MAX_WAIT).reply("x" * 100_000)
     with pytest.raises(cotal_sync.StoreError, match="disk is full"):
         turn.result(2)
     assert not web.health()["ok"]
     limit_pages(10**6)
-    assert len(turn.result(PATIENCE).text) == 100_000
+    assert len(turn.result(MAX_WAIT).text) == 100_000

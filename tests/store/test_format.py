@@ -11,7 +11,7 @@ import pytest
 import cotal_sync
 from cotal_sync._store import failed
 from tests.store.support import open_store
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 SAMPLE = Path(__file__).with_name("format-1.sql").read_text(encoding="utf-8")
 ADDRESS, SCOPE = "local.svc_desk_0c4414955cf7", "81f3d68fc64f"
@@ -63,7 +63,7 @@ def test_the_samples_conversations_are_read_and_go_on(mesh, desk):
 
     mesh.agent("claude", role="support")
     (queued,) = desk.conversation(role="support", id="queued").turns
-    assert queued.result(PATIENCE).text == "answer to: still waiting"
+    assert queued.result(MAX_WAIT).text == "answer to: still waiting"
 
 
 def test_the_samples_unread_and_failed_messages_are_handled(desk):

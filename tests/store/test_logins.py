@@ -14,7 +14,7 @@ import nats
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, Seen, listen
+from tests.support import MAX_WAIT, Seen, listen
 from tests.support.tls import Certificates
 
 TENANTS = ("acme", "globex")
@@ -109,11 +109,11 @@ async def fill_dm_stream(mesh, tenant, bodies):
     """Add messages that are for nobody, and return when the stream was created."""
     client = await nats.connect(mesh.url, **as_user(tenant))
     try:
-        reply = await client.request("$JS.API.STREAM.INFO.DM_main", timeout=PATIENCE)
+        reply = await client.request("$JS.API.STREAM.INFO.DM_main", timeout=MAX_WAIT)
         stream = json.loads(reply.data)
         subject = re.sub(r"[*>]", "nobody", stream["config"]["subjects"][0])
         for body in bodies:
-            await client.request(subject, body, timeout=PATIENCE)
+            await client.request(subject, body, timeout=MAX_WAIT)
         return stream["created"]
     finally:
         await client.close()

@@ -16,7 +16,7 @@ import cotal_sync
 from cotal_sync._store.location import locate
 from cotal_sync.testing._broker import free_port
 from tests.store.support import count_in, increment, open_store
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 from tests.support.postgres import new_database
 
 URL = "postgresql://me:hunter2@127.0.0.1:1/db"
@@ -117,8 +117,8 @@ def test_a_database_that_does_not_exist_is_reported_at_once():
         store = open_store(urlsplit(url)._replace(path="/missing").geturl())
         began = time.monotonic()
         with pytest.raises(cotal_sync.StoreError, match='"missing" does not exist'):
-            store.read(count_in, began + 2 * PATIENCE)
-        assert time.monotonic() - began < PATIENCE
+            store.read(count_in, began + 2 * MAX_WAIT)
+        assert time.monotonic() - began < MAX_WAIT
 
 
 def test_a_folder_is_not_a_store(tmp_path):

@@ -14,7 +14,7 @@ from cotal_sync._store import schema
 from tests.faults.relay import Relay
 from tests.store.own_postgres import own_postgres
 from tests.store.support import count_in, increment, open_store
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 from tests.support.postgres import new_database
 
 psycopg = pytest.importorskip("psycopg")
@@ -73,7 +73,7 @@ def test_a_call_rides_out_a_restart_and_shows_it_meanwhile(server):
     store.write(increment)
     server.stop()
     with ThreadPoolExecutor(8) as pool:
-        writes = [pool.submit(store.write, increment, monotonic() + PATIENCE) for _ in range(8)]
+        writes = [pool.submit(store.write, increment, monotonic() + MAX_WAIT) for _ in range(8)]
         try:
             eventually(lambda: "refused" in (store.failure or ""))
             began = monotonic()
@@ -117,10 +117,10 @@ def test_no_call_outlasts_its_deadline_on_a_frozen_server(url):
         relay.stall()
         for _ in "on an open connection", "while connecting":
             began = monotonic()
-            error = pool.submit(store.write, increment, began + 0.6).exception(PATIENCE)
+            error = pool.submit(store.write, increment, began + 0.6).exception(MAX_WAIT)
             assert "in time" in str(error) and monotonic() - began < DEFAULT_WAIT
         relay.mend()
-        assert store.read(count_in, monotonic() + PATIENCE) == 1
+        assert store.read(count_in, monotonic() + MAX_WAIT) == 1
 
 
 def test_closing_a_store_ends_its_retries(url):
@@ -132,7 +132,7 @@ def test_closing_a_store_ends_its_retries(url):
 
     def write():
         with pytest.raises(cotal_sync.StoreError, match="read-only") as caught:
-            store.write(increment, monotonic() + 2 * PATIENCE)
+            store.write(increment, monotonic() + 2 * MAX_WAIT)
         errors.append(caught.value)
 
     threading.Thread(target=write).start()

@@ -14,7 +14,7 @@ import pytest
 import cotal_sync
 from cotal_sync._store import schema
 from tests.store.support import count_in, increment, open_store
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 fork = multiprocessing.get_context("fork")
@@ -33,7 +33,7 @@ def test_memory_is_shared_within_a_process_and_not_with_its_children():
     assert open_store(":memory:", alias).read(count_in) == 1
     child = fork.Process(target=lambda: os._exit(open_store(":memory:", alias).read(count_in)))
     child.start()
-    child.join(PATIENCE)
+    child.join(MAX_WAIT)
     assert child.exitcode == 0
 
 
@@ -51,7 +51,7 @@ def test_many_processes_create_and_write_at_once_and_forks_come_at_any_moment(st
             child.start()
             time.sleep(0.01)
         for child in children:
-            child.join(2 * PATIENCE)
+            child.join(2 * MAX_WAIT)
     assert [child.exitcode for child in children] + [t.result() for t in threads] == [0] * 6 + [
         None
     ] * 2
@@ -68,7 +68,7 @@ def test_a_process_killed_in_a_transaction_leaves_no_change_and_no_lock(store_lo
 
     child = fork.Process(target=store.write, args=[die])
     child.start()
-    child.join(PATIENCE)
+    child.join(MAX_WAIT)
     store.write(increment)
     assert (child.exitcode, store.read(count_in)) == (-signal.SIGKILL, 2)
 

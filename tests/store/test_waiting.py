@@ -13,13 +13,13 @@ import pytest
 
 import cotal_sync
 from tests.store.support import count_in, increment, open_store
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 def run(script, *arguments):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     root = Path(__file__).parents[2]
-    return subprocess.check_output(command, text=True, cwd=root, timeout=2 * PATIENCE).split()
+    return subprocess.check_output(command, text=True, cwd=root, timeout=2 * MAX_WAIT).split()
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def test_a_lock_holds_up_only_writers_and_only_until_their_deadline(store_locati
     store, elsewhere = open_store(store_location), open_store(tmp_path / "other.db")
     store.write(increment)
     with ThreadPoolExecutor(2) as pool, locked(store_location):
-        patient = pool.submit(store.write, increment, monotonic() + PATIENCE)
+        patient = pool.submit(store.write, increment, monotonic() + MAX_WAIT)
         began = monotonic()
         hasty = pool.submit(store.write, increment, began + 0.6)
         with pytest.raises(cotal_sync.StoreError, match="lock"):
@@ -59,19 +59,19 @@ def test_a_send_and_a_stream_wait_for_a_lock_past_the_endpoints_timeout(
 ):
     path = str(tmp_path / "web.db")
     bob, web = mesh.connect("bob"), mesh.endpoint("web", store=path, timeout=2)
-    first = web.conversation("bob").send("first", timeout=PATIENCE)
-    bob.receive(PATIENCE).reply("answer")
-    first.result(PATIENCE)
+    first = web.conversation("bob").send("first", timeout=MAX_WAIT)
+    bob.receive(MAX_WAIT).reply("answer")
+    first.result(MAX_WAIT)
     monkeypatch.setattr("cotal_sync._store.sqlite.LONGEST_WAIT", 0.1)  # So each call tries often.
     with (
         ThreadPoolExecutor(2) as pool,
-        contextlib.closing(sqlite3.connect(path, timeout=PATIENCE)) as other,
+        contextlib.closing(sqlite3.connect(path, timeout=MAX_WAIT)) as other,
     ):
         other.execute("BEGIN EXCLUSIVE")
-        sent = pool.submit(web.conversation("bob").send, "second", timeout=PATIENCE)
-        replies = pool.submit(list, first.stream(PATIENCE))
+        sent = pool.submit(web.conversation("bob").send, "second", timeout=MAX_WAIT)
+        replies = pool.submit(list, first.stream(MAX_WAIT))
         assert not wait([sent, replies], 2.5).done
-    assert sent.result().question.text == bob.receive(PATIENCE).text == "second"
+    assert sent.result().question.text == bob.receive(MAX_WAIT).text == "second"
     assert [reply.text for reply in replies.result()] == ["answer"]
 
 
@@ -100,7 +100,7 @@ def test_greenlets_and_ctrl_c_go_on_behind_a_lock(store_location):
     with locked(store_location):
         began = monotonic()
         assert run(BEHIND_A_LOCK, store_location) == ["0", "interrupted"]
-        assert monotonic() - began < PATIENCE
+        assert monotonic() - began < MAX_WAIT
     assert store.read(count_in) == 1
 
 
@@ -135,7 +135,7 @@ def test_work_whose_caller_has_given_up_is_not_committed(store_location):
 
     def slow(tx):
         increment(tx)
-        released.wait(PATIENCE)
+        released.wait(MAX_WAIT)
 
     with pytest.raises(cotal_sync.StoreError, match="in time"):
         open_store(store_location).write(slow, deadline=0)

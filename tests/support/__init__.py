@@ -5,10 +5,10 @@ import time
 import pytest
 
 #: Every wait for something that should happen. It is only ever spent when a test fails.
-PATIENCE = 30
+MAX_WAIT = 30
 
 
-def eventually(check, timeout=PATIENCE):
+def eventually(check, timeout=MAX_WAIT):
     """Return the first true value of ``check()``."""
     deadline = time.monotonic() + timeout
     while not (value := check()):

@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from tests.support import PATIENCE, eventually
+from tests.support import MAX_WAIT, eventually
 from tests.support.wire import envelope
 
 
@@ -17,7 +17,7 @@ def flood(wire, channel, texts, sender="local.raw"):
         for n, text in enumerate(texts):
             body = post | {"id": f"{batch}-{n}", "parts": [{"kind": "text", "text": text}]}
             if n % 500 == 499 or n == len(texts) - 1:
-                await wire.nc.request(subject, json.dumps(body).encode(), PATIENCE)
+                await wire.nc.request(subject, json.dumps(body).encode(), MAX_WAIT)
             else:
                 await wire.nc.publish(subject, json.dumps(body).encode())
 
@@ -36,7 +36,7 @@ def receive_until(endpoint, last):
     """Acknowledge and return what ``receive`` gives before the message whose text is ``last``."""
     received = []
     while True:
-        with endpoint.receive(PATIENCE) as delivery:
+        with endpoint.receive(MAX_WAIT) as delivery:
             if delivery.text == last:
                 return received
             received.append(delivery)

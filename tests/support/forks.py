@@ -3,14 +3,14 @@
 import os
 import signal
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 def holds_in_a_child(check):
     """Whether ``check()`` is true there, and in time."""
     if (child := os.fork()) == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(PATIENCE)
+        signal.alarm(MAX_WAIT)
         try:
             os._exit(not check())
         finally:

@@ -8,7 +8,7 @@ import time
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
-from tests.support import PATIENCE
+from tests.support import MAX_WAIT
 
 
 class _Manager(KernelManager):
@@ -47,7 +47,7 @@ class Kernel:
         self._manager.start_kernel(env=inherited | own, cwd=folder)
         self._client = self._manager.client()
         self._client.start_channels(hb=False)
-        self._client.wait_for_ready(PATIENCE * 2)
+        self._client.wait_for_ready(MAX_WAIT * 2)
         self._cells = {}
         self._displays = {}
         self._unanswered = None
@@ -55,13 +55,13 @@ class Kernel:
     def _await_reply(self):
         # ipykernel 7 hangs if a request lands just as it sends a reply (ipython/ipykernel#1554).
         while self._unanswered:
-            reply = self._client.get_shell_msg(timeout=PATIENCE * 2)
+            reply = self._client.get_shell_msg(timeout=MAX_WAIT * 2)
             if reply["parent_header"]["msg_id"] == self._unanswered:
                 self._unanswered = None
 
     def complete(self, code):
         self._await_reply()
-        return self._client.complete(code, reply=True, timeout=PATIENCE * 2)["content"]["matches"]
+        return self._client.complete(code, reply=True, timeout=MAX_WAIT * 2)["content"]["matches"]
 
     def start(self, code):
         self._await_reply()
@@ -80,7 +80,7 @@ class Kernel:
         self._manager.interrupt_kernel()
 
     def until(self, check):
-        deadline = time.monotonic() + PATIENCE * 2
+        deadline = time.monotonic() + MAX_WAIT * 2
         while not check():
             assert time.monotonic() < deadline, "the notebook never showed it"
             try:

@@ -2,7 +2,7 @@
 
 import threading
 
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 
 def lasting(mesh, role=None):
@@ -13,7 +13,7 @@ def lasting(mesh, role=None):
 
 
 def send_all(sender, to, texts):
-    futures = [sender.futures.unicast(to, text, timeout=PATIENCE) for text in texts]
+    futures = [sender.futures.unicast(to, text, timeout=MAX_WAIT) for text in texts]
     return [future.result() for future in futures]
 
 
@@ -50,4 +50,4 @@ class Gate(Seen):
 
     def __call__(self, value):
         self.append(value)
-        self._open.wait(PATIENCE * 2)
+        self._open.wait(MAX_WAIT * 2)

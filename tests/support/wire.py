@@ -12,7 +12,7 @@ from pathlib import Path
 import jsonschema
 import nats
 
-from tests.support import PATIENCE, Seen
+from tests.support import MAX_WAIT, Seen
 
 _SCHEMA = json.loads((Path(__file__).parents[1] / "data" / "cotal.schema.json").read_text())
 
@@ -72,7 +72,7 @@ class Wire:
         )
 
     def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE * 2)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(MAX_WAIT * 2)
 
     def close(self):
         async def close():
@@ -90,15 +90,15 @@ class Wire:
 
     def flush(self):
         # nats-py's PING can overtake queued commands, so one flush proves nothing.
-        self.run(self.nc.flush(PATIENCE))
-        self.run(self.nc.flush(PATIENCE))
+        self.run(self.nc.flush(MAX_WAIT))
+        self.run(self.nc.flush(MAX_WAIT))
 
     def publish(self, subject, body=b"", **options):
         self.run(self.nc.publish(subject, _encode(body), **options))
         self.flush()
 
     def request(self, subject, body=b"", headers=None):
-        reply = self.run(self.nc.request(subject, _encode(body), PATIENCE, headers=headers))
+        reply = self.run(self.nc.request(subject, _encode(body), MAX_WAIT, headers=headers))
         return json.loads(reply.data)
 
     def store(self, subject, body, headers=None):
@@ -111,7 +111,7 @@ class Wire:
         async def store():
             for start in range(0, len(messages), 500):
                 batch = messages[start : start + 500]
-                await asyncio.gather(*(self.nc.request(s, _encode(b), PATIENCE) for s, b in batch))
+                await asyncio.gather(*(self.nc.request(s, _encode(b), MAX_WAIT) for s, b in batch))
 
         self.run(store())
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from cotal_sync import AmbiguousPeerError, UnknownPeerError, UsageError
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.presence import ROWS
 
 
@@ -160,7 +160,7 @@ def test_a_script_that_raises_fails_its_turn_and_is_logged(mesh, caplog):
 def test_a_stop_in_mid_turn_hands_an_unread_task_to_another_holder(mesh, cleanup):
     release = threading.Event()
     cleanup.callback(release.set)
-    busy = mesh.agent("busy", lambda turn: release.wait(PATIENCE), role="coder")
+    busy = mesh.agent("busy", lambda turn: release.wait(MAX_WAIT), role="coder")
     user = mesh.peer("user")
     user.endpoint.anycast("coder", "first")
     user.endpoint.anycast("coder", "second")
@@ -178,11 +178,11 @@ def test_a_returned_dict_or_a_value_that_was_asked_for_is_the_answer(mesh):
         return returned[turn.text]
 
     mesh.agent("claude", script)
-    user = mesh.connect("user", timeout=PATIENCE)
-    assert user.ask("claude", "dict", timeout=PATIENCE).data == {"n": 1}
-    assert user.ask("claude", "flag", returns=bool, timeout=PATIENCE).data is False
-    assert user.ask("claude", "list", returns=list[int], timeout=PATIENCE).data == [1, 2]
-    assert user.ask("claude", "flag", timeout=PATIENCE).text == "looking"
+    user = mesh.connect("user", timeout=MAX_WAIT)
+    assert user.ask("claude", "dict", timeout=MAX_WAIT).data == {"n": 1}
+    assert user.ask("claude", "flag", returns=bool, timeout=MAX_WAIT).data is False
+    assert user.ask("claude", "list", returns=list[int], timeout=MAX_WAIT).data == [1, 2]
+    assert user.ask("claude", "flag", timeout=MAX_WAIT).text == "looking"
 
 
 def test_agents_of_one_name_have_addresses_of_their_own(mesh):

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from cotal_sync._rules.retrying import AttemptRecord, earlier_attempts
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate
 
 WORKER = """
@@ -110,7 +110,7 @@ def test_a_young_task_is_run_however_often_strangers_have_handed_it_back(mesh):
     stranger = mesh.connect("stranger", role="r", store=":memory:")
     stranger.anycast("r", "good")
     for _ in range(5):
-        stranger.receive(PATIENCE).nak()
+        stranger.receive(MAX_WAIT).nak()
     stranger.stop()
     assert mesh.connect("worker", role="r").on_task(Seen(), max_attempts=2).wait()[0].text == "good"
 

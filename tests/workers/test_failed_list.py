@@ -15,7 +15,7 @@ import pytest
 import cotal_sync
 from cotal_sync import StoreError
 from cotal_sync._wire import extensions
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, on_both_meshes
 from tests.support.messaging import Gate, lasting, verdicts
 from tests.support.wire import envelope
 
@@ -181,7 +181,7 @@ def test_a_later_process_retries_the_original_and_its_reply_reaches_the_sender(
     assert (entry.attempts, later.failed()[0].error) == (3, entry.error)
     later.on_dm(lambda dm: dm.reply(data=[dm.data, dm.attempt]))
     assert entry.retry() is True
-    with web.receive(PATIENCE) as reply:
+    with web.receive(MAX_WAIT) as reply:
         assert (reply.data, reply.message.reply_to) == ([data, 4], sent.id)
     assert entry.retry() is False  # It has gone, which must not end a loop over the list.
     unwanted.discard(), unwanted.discard()
@@ -239,7 +239,7 @@ def test_two_processes_never_retry_one_message_at_once(mesh, store_location, bac
     time.sleep(3.3)  # Longer than a claim lasts without renewal.
     assert entry.retry(gate) is False
     gate.open()
-    assert (first.result(PATIENCE), len(gate), worker.failed()) == (True, 1, [])
+    assert (first.result(MAX_WAIT), len(gate), worker.failed()) == (True, 1, [])
 
 
 def test_a_retry_that_is_interrupted_or_outlasts_its_timeout_is_not_left_half_done(mesh, cleanup):
@@ -278,7 +278,7 @@ def test_the_claim_of_a_retry_that_never_ended_lapses(mesh, tmp_path):
     worker.unicast(worker.id, "pay")
     (entry,) = failed.wait()
     command = [sys.executable, "-c", DIES_IN_A_RETRY, mesh.link, json.dumps(options)]
-    assert subprocess.run(command, timeout=PATIENCE).returncode == 9
+    assert subprocess.run(command, timeout=MAX_WAIT).returncode == 9
     eventually(lambda: entry.retry(lambda dm: None))
 
 
@@ -332,7 +332,7 @@ def test_a_with_block_that_raises_backs_off_and_counts(mesh, kind, monkeypatch):
     send = {"dm": web.unicast, "anycast": web.anycast, "channel": web.multicast}[kind]
     send(me.id if kind == "dm" else "r", "x")
     for _ in range(20):
-        with pytest.raises(KeyError), me.receive(PATIENCE) as delivery:
+        with pytest.raises(KeyError), me.receive(MAX_WAIT) as delivery:
             broken(delivery)
     assert (failed.wait()[0].attempts, failed[0].handler) == (20, None)
     assert list(delays) == list(range(1, 21))
@@ -429,4 +429,4 @@ def test_a_retry_waits_for_a_locked_store_only_until_its_timeout(mesh, tmp_path)
         began = time.monotonic()
         with pytest.raises(StoreError):
             entry.retry(timeout=0.5)
-        assert time.monotonic() - began < PATIENCE
+        assert time.monotonic() - began < MAX_WAIT

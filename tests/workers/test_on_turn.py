@@ -7,7 +7,7 @@ import time
 import pytest
 
 from cotal_sync import UsageError
-from tests.support import PATIENCE, Seen, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, on_both_meshes
 from tests.support.messaging import Gate, lasting
 
 
@@ -27,7 +27,7 @@ def test_each_turn_with_an_id_is_handled_once_by_one_worker_with_nobody_waiting(
         worker.on_turn(lambda turn: handled((turn.conversation.id, turn.result().text)), threads=2)
         worker.start()
     web = desk()
-    assert web.conversation("helper").send("no id").result(PATIENCE).text == "ok"
+    assert web.conversation("helper").send("no id").result(MAX_WAIT).text == "ok"
     for number in range(10):
         web.conversation("helper", id=str(number)).send("hello")
     web.stop()
@@ -40,14 +40,14 @@ def test_each_turn_with_an_id_is_handled_once_by_one_worker_with_nobody_waiting(
 def test_turns_count_from_the_first_handler_on_also_while_none_runs(desk):
     web, worker, handled = desk(), desk(), Seen()
     chat = web.conversation("helper", id="ticket")
-    chat.send("too early").result(PATIENCE)
+    chat.send("too early").result(MAX_WAIT)
     worker.start()
     worker.on_turn(handled)
     with pytest.raises(UsageError, match="turn handler already"):
         worker.on_turn(print)
     worker.stop()
     sent = [chat.send(text) for text in ("first", "second")]
-    sent[-1].result(PATIENCE)
+    sent[-1].result(MAX_WAIT)
     worker.start()
     assert [turn.id for turn in handled.wait(2)] == [turn.id for turn in sent]
 
@@ -87,7 +87,7 @@ def test_a_conversation_does_not_expire_before_its_turns_are_handled(mesh, store
     desk, handled = mesh.endpoint("desk", **options), Seen()
     desk.on_turn(lambda turn: handled(turn.conversation.id))
     for name in ("first", "second", "third"):
-        desk.conversation("helper", id=name).send("hello").result(PATIENCE)
+        desk.conversation("helper", id=name).send("hello").result(MAX_WAIT)
         time.sleep(0.05)
     desk.start()
     assert handled.wait(3) == ["first", "second", "third"]
@@ -105,7 +105,7 @@ def test_a_store_that_is_locked_for_longer_than_a_claim_runs_no_turn_twice(mesh,
         backup.execute("BEGIN EXCLUSIVE")
         time.sleep(5.5)  # The claim lapses, and then so does the renewal that was waiting.
     second = chat.send("second")
-    second.result(PATIENCE)
+    second.result(MAX_WAIT)
     time.sleep(1.5)  # The worker has looked at its queue by now.
     gate.open()
     eventually(lambda: gate[-1].id == second.id)
@@ -125,5 +125,5 @@ def test_a_stop_gives_up_a_retry_that_is_waiting_for_the_handlers_thread(mesh, b
     eventually(lambda: worker.health()["queue_depth"] == 2)
     retrying.add_done_callback(lambda _: gate.open())
     worker.stop()
-    assert retrying.result(PATIENCE) is False
+    assert retrying.result(MAX_WAIT) is False
     assert [type(error) for error in errors] == [ZeroDivisionError]

@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, numbers, on_both_meshes
 from tests.support.messaging import Gate, send_all
 
 
 def meeting(count):
     """A handler that returns only once ``count`` calls are running."""
-    barrier, met = threading.Barrier(count, timeout=PATIENCE), Seen()
+    barrier, met = threading.Barrier(count, timeout=MAX_WAIT), Seen()
     return lambda delivery: (barrier.wait(), met(delivery), delivery.reply("met")), met
 
 

@@ -9,13 +9,13 @@ import time
 
 import pytest
 
-from tests.support import PATIENCE, Seen, eventually, listen, numbers
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers
 from tests.support.messaging import lasting, send_all
 from tests.support.slow_link import SlowLink
 
 #: More than the broker's window of 1,000 unacknowledged messages.
 POISON = int(os.environ.get("POISON", 1100))
-LONG = PATIENCE + POISON / 30
+LONG = MAX_WAIT + POISON / 30
 
 
 def sender_of(web, kind, worker):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import cotal_sync
-from tests.support import PATIENCE, eventually, listen, on_both_meshes
+from tests.support import MAX_WAIT, eventually, listen, on_both_meshes
 
 #: The attempts that a message gets where no handler has a ``max_attempts``.
 LIMIT = 20
@@ -48,7 +48,7 @@ def test_a_message_that_ends_each_run_is_set_aside_and_its_asker_told(mesh, rest
         desk = restart()
     (failed,) = eventually(desk.failed)
     assert (failed.message.text, failed.reason, runs >= LIMIT) == ("bad", "crashed", True)
-    assert isinstance(asking.exception(PATIENCE), cotal_sync.RemoteError)
+    assert isinstance(asking.exception(MAX_WAIT), cotal_sync.RemoteError)
 
 
 def test_so_is_one_that_ends_each_loop_of_one_run(restart):
@@ -62,12 +62,12 @@ def test_a_with_block_counts_its_failures_across_runs(mesh, restart):
     desk = restart()
     asking = mesh.connect("web").futures.ask(desk.id, "bad")
     for _ in range(5):
-        with contextlib.suppress(ZeroDivisionError), desk.receive(PATIENCE):
+        with contextlib.suppress(ZeroDivisionError), desk.receive(MAX_WAIT):
             raise ZeroDivisionError
         desk.stop()
         desk = restart()
     assert [failed.reason for failed in desk.failed()] == ["max-attempts"]
-    assert isinstance(asking.exception(PATIENCE), cotal_sync.RemoteError)
+    assert isinstance(asking.exception(MAX_WAIT), cotal_sync.RemoteError)
 
 
 @pytest.mark.parametrize("kind", ["dm", "anycast"])
@@ -75,10 +75,10 @@ def test_a_message_that_is_handed_back_on_purpose_is_never_set_aside(restart, ki
     desk = restart()
     desk.unicast(desk.id, "later") if kind == "dm" else desk.anycast("r", "later")
     for _ in range(LIMIT + 4):
-        desk.receive(PATIENCE).nak()
+        desk.receive(MAX_WAIT).nak()
         desk.stop()
         desk = restart()
-    assert (desk.receive(PATIENCE).attempt, desk.failed()) == (1, [])
+    assert (desk.receive(MAX_WAIT).attempt, desk.failed()) == (1, [])
 
 
 @pytest.mark.mesh(auth=True)

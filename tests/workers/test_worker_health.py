@@ -5,7 +5,7 @@ import time
 import pytest
 
 from cotal_sync._engine import context
-from tests.support import PATIENCE, Seen, eventually, listen, numbers, on_both_meshes
+from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import flood
 from tests.support.messaging import Gate, send_all
 
@@ -108,6 +108,6 @@ def test_a_loop_that_keeps_being_left_does_not_spin(mesh, wire, kind):
     wire.dm(me.id) if kind == "dm" else wire.post("news")
     started = time.monotonic()
     for _ in range(4):
-        for _ in me.deliveries(PATIENCE):
+        for _ in me.deliveries(MAX_WAIT):
             break
     assert time.monotonic() - started >= 0.5
