@@ -27,6 +27,7 @@ from tests.faults.history import (
     TurnEnded,
     Unexpected,
     Usage,
+    Withdrawn,
     thread_of,
 )
 
@@ -64,6 +65,7 @@ class Checker:
         self._history = history
         self._streams = streams
         self._calls = history[Settled]
+        self._withdrawn = {each.number for each in history[Withdrawn]}
         self._starved = _grouped(history[Starved], lambda spell: spell.actor)
         self._posts = [call for call in self._calls if call.call in POST_CALLS]
         self._task_calls = [call for call in self._calls if call.call in TASK_CALLS]
@@ -74,6 +76,7 @@ class Checker:
             self.nothing_lost,
             self.stored_once,
             self.unsent_means_unstored,
+            self.withdrawn_means_unhandled,
             self.acknowledged_means_handled,
             self.answers_reach_their_askers,
             self.turns_get_their_own_replies,
@@ -96,7 +99,11 @@ class Checker:
     def nothing_lost(self):
         for call in self._calls:
             due = call.stored == "yes" and call.call not in POST_CALLS
-            if due and call.number not in self._first_handled:
+            if (
+                due
+                and call.number not in self._first_handled
+                and call.number not in self._withdrawn
+            ):
                 yield f"never handled: {call}"
 
     def stored_once(self):
@@ -109,7 +116,9 @@ class Checker:
                 if seq is None or call.seq not in (0, seq):
                     yield f"stored at {seq}: {call}"
         # Acknowledged tasks and old posts are gone, so their streams' counts have to speak.
-        if not 0 <= self.surplus_tasks <= self._forgotten_tasks():
+        unsure = [call for call in self._task_calls if call.stored == "maybe"]
+        withdrawn = sum(call.number in self._withdrawn for call in unsure)
+        if not 0 <= self.surplus_tasks <= self._forgotten_tasks() + withdrawn:
             yield f"the queue stored {self.surplus_tasks:+} tasks more than reached it"
         posts = Counter(post.stored for post in self._posts)
         if not posts["yes"] <= self._streams.posts_stored <= posts["yes"] + posts["maybe"]:
@@ -124,6 +133,10 @@ class Checker:
             places = self._dm_seqs, self._tasks, shown
             if call.stored == "no" and any(call.number in place for place in places):
                 yield f"sent after all: {call}"
+
+    def withdrawn_means_unhandled(self):
+        for number in self._withdrawn & self._first_handled.keys():
+            yield f"question {number} was handled, although its cancel() returned True"
 
     def acknowledged_means_handled(self):
         for row in self._streams.dms:
@@ -279,7 +292,8 @@ class Checker:
     def _tasks(self):
         """The numbers of the tasks that are known to have been in the queue."""
         handled = {call.number for call in self._task_calls if call.number in self._first_handled}
-        return handled | set(self._streams.queued_tasks)
+        confirmed = {call.number for call in self._task_calls if call.stored == "yes"}
+        return handled | (confirmed & self._withdrawn) | set(self._streams.queued_tasks)
 
     def _confirmed(self, call):
         return [post for post in self._posts if post.call == call and post.stored == "yes"]

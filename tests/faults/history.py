@@ -75,6 +75,12 @@ class TurnEnded(NamedTuple):
     at: float
 
 
+class Withdrawn(NamedTuple):
+    """A turn's ``cancel()`` has returned True, so its question must never be handled."""
+
+    number: int
+
+
 class LargeSent(NamedTuple):
     """A large message is about to be sent."""
 
@@ -189,7 +195,7 @@ class Unexpected(NamedTuple):
 _EVENTS = (
     *(Issued, Settled, Answered, TurnEnded, LargeSent, LargeReceived, PostHandled, Handled),
     *(LifecycleCall, Starved, Heartbeat, Rebound, StillOnline, ReportedOffline),
-    *(NotFound, Usage, Injected, Unexpected),
+    *(NotFound, Withdrawn, Usage, Injected, Unexpected),
 )
 _PARSERS = {str: sys.intern, int: int, float: float, tuple: ast.literal_eval}
 

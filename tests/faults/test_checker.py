@@ -28,6 +28,7 @@ from tests.faults.history import (
     TurnEnded,
     Unexpected,
     Usage,
+    Withdrawn,
     first_number,
 )
 from tests.faults.report import summarise
@@ -114,6 +115,7 @@ PLANTED = {
         "an unsent task handled": changed(TASK, stored="no"),
         "an unsent post shown": changed(DURABLE, stored="no", seq=0) | {"posts_stored": 3},
     },
+    "withdrawn_means_unhandled": {"a withdrawn task handled": {"add": [Withdrawn(1)]}},
     "answers_reach_their_askers": {
         "another question's answer": {"add": [Answered(2, 7, "workers", "worker0")]},
         "another role's answer": {"add": [Answered(2, 2, "responders", "worker0")]},
@@ -188,6 +190,7 @@ PLANTED = {
     "nothing_breaks": {"a foreign exception": {"add": [Unexpected("asker0", "KeyError")]}},
 }
 ALLOWED = {
+    "a task that its sender withdrew": {"remove": [Handled(1, 1.5)], "add": [Withdrawn(1)]},
     "a sound history": {},
     "a message handled twice": {"add": [Handled(0, 3.0)]},
     "an unconfirmed DM that was stored": {"add": [Handled(4, 3.0)]} | also_stored(4, True),

@@ -26,6 +26,7 @@ from tests.faults.history import (
     NotFound,
     Settled,
     TurnEnded,
+    Withdrawn,
     first_number,
 )
 
@@ -256,8 +257,8 @@ class TurnTaker(Caller):
         self._settle(number, call, deadline, time.monotonic(), error)
         state = "failed" if error else "done" if turn.confirmed else "guessed"
         self._journal.note(TurnEnded(number, state, tuple(seqs), began, time.monotonic()))
-        if turn and error:
-            turn.cancel()
+        if turn and error and turn.cancel():
+            self._journal.note(Withdrawn(number))
 
 
 class PeerTurnTaker(TurnTaker):
