@@ -22,7 +22,8 @@ else:
         if name == "__all__" or not name.startswith("_"):
             with delay_forks():
                 members = vars(import_module("cotal_sync._public"))
-            public = {key: value for key, value in members.items() if not key.startswith("_")}
+            # Under pytest, a module also has names such as "@py_builtins".
+            public = {key: value for key, value in members.items() if key[0].isalpha()}
             globals().update(public, __all__=sorted(public))
         if name not in globals():
             raise AttributeError(f"module 'cotal_sync' has no attribute {name!r}")

@@ -137,3 +137,14 @@ def test_cost(pytestconfig):
     assert [hook.name for hook in hooks] == ["pytest_configure"]
 """)
     assert run_pytest(tmp_path) == {"test_cost": {}}
+
+
+def test_pytests_rewriting_of_a_plugins_package_adds_no_public_name(tmp_path):
+    # pytest does this by itself for a package that was installed from a wheel.
+    (tmp_path / "conftest.py").write_text(
+        "import pytest\npytest.register_assert_rewrite('cotal_sync._public')"
+    )
+    (tmp_path / "test_names.py").write_text(
+        "import cotal_sync\ndef test_names(): assert all(map(str.isidentifier, cotal_sync.__all__))"
+    )
+    assert run_pytest(tmp_path) == {"test_names": {}}
