@@ -153,6 +153,8 @@ class PendingFutures:
     def __init__(self, backend: ThreadBackend) -> None:
         self.backend = backend
         self.callbacks = Executor("cotal-callback", _run_callbacks, _CALLBACK_THREADS, backend)
+        #: For the owner to close and to join.
+        self.executors: list[Executor[Any]] = [self.callbacks]
         #: Each unsettled promise, with the bytes of its message. Every step on the dict is a single
         #: operation, so that the loop takes no lock.
         self._sizes: dict[Promise[Any], int] = {}
