@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import json
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from cotal_sync._nats import jetstream, subjects
@@ -20,7 +20,7 @@ from cotal_sync._nats.connection import (
     status_text,
 )
 from cotal_sync._nats.jetstream import NO_RESPONDERS, Json, is_tombstone, nothing_listens, read_time
-from cotal_sync._nats.scope import Timer
+from cotal_sync._nats.scope import new_future, settle
 from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError
 
 T = TypeVar("T")
@@ -57,51 +57,37 @@ async def _gather(
 ) -> None:
     """Give frames to ``on_frame`` until it returns True. ``timeout`` limits each silence."""
     conn.check_open()
-    done: asyncio.Future[CotalError | None] = asyncio.get_running_loop().create_future()
-    frames = 0
-    counted = 0
-
-    def finish(error: CotalError | None) -> None:
-        if not done.done():
-            done.set_result(error)
+    done = new_future()
+    finish = partial(settle, done)
+    heard = False
 
     def receive(delivered_on: str, reply: str, headers: bytes, payload: bytes) -> None:
-        nonlocal frames
-        frames += 1
+        nonlocal heard
+        heard = True
         try:
             if not done.done() and on_frame(delivered_on, reply, headers, payload):
                 finish(None)
         except CotalError as error:
             finish(error)
 
-    def check_progress() -> None:
-        nonlocal counted
-        if frames == counted:
-            # One large frame may still be arriving on a slow link. The pong comes behind it.
-            conn.flush().add_done_callback(lambda _: give_up_if_silent())
-        else:
-            counted = frames
-            timer.after(timeout)
-
-    def give_up_if_silent() -> None:
-        if frames == counted:
-            finish(CotalTimeoutError(f"{subject} went silent for {timeout:g} s"))
-        elif not done.done():
-            check_progress()
-
-    timer = Timer(conn.scope, check_progress)
-    timer.after(timeout)
     inbox = conn.new_inbox()
     sid = conn.subscribe(inbox, receive, finish)
     conn.expect(inbox, subject, finish)
     conn.publish(subject, json.dumps(body).encode(), inbox)
     try:
-        if error := await done:
-            raise error
+        while not await conn.answers_within(timeout, done):
+            if not heard:
+                raise CotalTimeoutError(f"{subject} went silent for {timeout:g} s")
+            heard = False
+        done.result()
     finally:
-        timer.cancel()
         conn.forget(inbox)
         conn.unsubscribe(sid)
+
+
+def _unexpected(subject: str, headers: bytes, err_code: int | None = None) -> BrokerError:
+    status = status_text(headers)
+    return BrokerError(f"the broker answered {subject} with {status!r}", err_code=err_code)
 
 
 async def fetch(
@@ -129,10 +115,7 @@ async def fetch(
             return True
         # Any other status says nothing about the data, so it must not pass for its end.
         is_transient = status_of(headers) in (409, 503) and "Exceeded" not in status
-        raise BrokerError(
-            f"the broker answered {subject} with {status!r}",
-            err_code=NO_RESPONDERS if is_transient else None,
-        )
+        raise _unexpected(subject, headers, NO_RESPONDERS if is_transient else None)
 
     request = {"batch": count, "max_bytes": max_bytes, "no_wait": True}
     await _gather(conn, subject, request, on_frame)
@@ -162,12 +145,12 @@ async def read_last(conn: Connection, stream: str, key_subject: str) -> Stored |
     if status == 404:
         return None
     if status:
-        raise BrokerError(f"the broker answered {subject} with {status_text(reply.headers)!r}")
+        raise _unexpected(subject, reply.headers)
     revision = int(parse_headers(reply.headers)["Nats-Sequence"])
     return Stored(reply.body, revision, _stored_at(reply.headers))
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def _whole_second(stamp: bytes) -> float:
     return read_time(stamp.decode() + "Z")
 
@@ -273,7 +256,7 @@ class _Scan(Generic[T]):
         if status == 503:
             raise nothing_listens(self.subject)
         if status not in (204, 404):
-            raise BrokerError(f"the broker answered {self.subject} with {status_text(headers)!r}")
+            raise _unexpected(self.subject, headers)
         self._complete = status == 404 or last.get("Nats-Num-Pending") == "0"
         if last:
             self.last_seq = int(last["Nats-Sequence"])

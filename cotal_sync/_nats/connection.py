@@ -11,6 +11,7 @@ import re
 import uuid
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from msgspec import Struct
@@ -25,7 +26,7 @@ from cotal_sync._nats.frames import (
     status_text,
 )
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
-from cotal_sync._nats.scope import Scope, Timer, mark_retrieved, with_timeout
+from cotal_sync._nats.scope import Scope, Timer, new_future, settle, with_timeout
 from cotal_sync._nats.subjects import denied
 from cotal_sync._runtime.bursts import burst_of
 from cotal_sync.errors import (
@@ -107,12 +108,11 @@ class Connection:
         self._routes: dict[int, OnMessage] = {}
         self._subscriptions: dict[str, tuple[str, OnRefusal | None]] = {}
         self._requests: dict[str, tuple[str, OnResponse]] = {}
-        self._pongs: deque[asyncio.Future[None]] = deque()
+        #: For each ping that awaits its pong: a future, and the subscription written just before.
+        self._pongs: deque[tuple[asyncio.Future[None], str]] = deque()
+        #: The id of the subscription that has been written since the last ping, if any.
+        self._unconfirmed = ""
         self._on_close: list[Callable[[], object]] = []
-        #: The subscriptions that the broker may yet refuse, each as the number of the pong that
-        #: will confirm it, and its id.
-        self._unconfirmed: deque[tuple[int, str]] = deque()
-        self._pongs_heard = 0
         self._keepalive = Keepalive(socket.transport)
         self._unwritten: list[bytes] = []
         self._after_burst = burst_of().defer
@@ -130,7 +130,7 @@ class Connection:
             )
         )
         self.subscribe(f"{self._inbox}.r.*", self._on_reply)
-        self._unconfirmed.clear()  # Every limit allows a connection one subscription.
+        self._unconfirmed = ""  # Every limit allows a connection one subscription.
         self.scope.every(_PING_INTERVAL, self._check_alive)
 
     @property
@@ -181,11 +181,11 @@ class Connection:
         sid = str(next(self._numbers))
         self._routes[int(sid)] = on_message
         self._subscriptions[sid] = subject, on_refusal
-        if self._unconfirmed and self._unconfirmed[-1][0] == self._next_pong():
+        if self._unconfirmed:
             # Some refusals name no subject. With a ping between two subscriptions, a refusal's
             # place among the pongs shows which subscription it is for.
             self.flush()
-        self._unconfirmed.append((self._next_pong(), sid))
+        self._unconfirmed = sid
         self._write(" ".join(filter(None, ("SUB", subject, queue, sid))).encode() + b"\r\n")
         return sid
 
@@ -220,13 +220,26 @@ class Connection:
 
     def flush(self) -> asyncio.Future[None]:
         """A future that is done once the broker has read everything written so far."""
-        pong: asyncio.Future[None] = mark_retrieved(asyncio.get_running_loop().create_future())
+        pong = new_future()
         if self.closed:
-            pong.set_exception(self._lost())
+            settle(pong, self._lost())
         else:
-            self._pongs.append(pong)
+            self._pongs.append((pong, self._unconfirmed))
+            self._unconfirmed = ""
             self._write(b"PING\r\n")
         return pong
+
+    async def answers_within(self, timeout: float, *requests: asyncio.Future[Any]) -> bool:
+        """Whether any request is answered within the timeout, allowing for a slow link.
+
+        An answer that the broker has sent arrives before the pong of any later ping. So after the
+        timeout, the wait goes on until such a pong.
+        """
+        first = asyncio.FIRST_COMPLETED
+        answered, _ = await asyncio.wait(requests, timeout=timeout, return_when=first)
+        if not answered:
+            await asyncio.wait([*requests, self.flush()], return_when=first)
+        return any(request.done() for request in requests)
 
     def send(self, subject: str, body: bytes, headers: bytes, on_reply: OnResponse) -> str:
         """A request with no timer. ``on_reply`` is called once, unless ``forget`` comes first."""
@@ -253,17 +266,8 @@ class Connection:
     ) -> asyncio.Future[Response]:
         """Send a request. With ``reply_beneath``, its reply goes to ``<subject>.reply.<UUID>``."""
         self.check_open()
-        answer: asyncio.Future[Response] = mark_retrieved(
-            asyncio.get_running_loop().create_future()
-        )
-
-        def settle(outcome: Response | CotalError) -> None:
-            if answer.done():
-                return
-            if isinstance(outcome, CotalError):
-                answer.set_exception(outcome)
-            else:
-                answer.set_result(outcome)
+        answer = new_future()
+        on_reply = partial(settle, answer)
 
         def clean_up(_: object) -> None:
             timer.cancel()
@@ -272,14 +276,14 @@ class Connection:
 
         if reply_beneath:
             reply = f"{subject}.reply.{uuid.uuid4()}"
-            sid = self.subscribe(reply, self._on_reply, settle)
-            self._requests[reply] = subject, settle
+            sid = self.subscribe(reply, self._on_reply, on_reply)
+            self._requests[reply] = subject, on_reply
             self.publish(subject, body, reply, headers)
         else:
             sid = ""
-            reply = self.send(subject, body, headers, settle)
+            reply = self.send(subject, body, headers, on_reply)
         late = f"no answer on {subject} within {timeout:.3g} s"
-        timer = self._give_up_after(timeout, lambda: settle(CotalTimeoutError(late)))
+        timer = self._give_up_after(timeout, lambda: on_reply(CotalTimeoutError(late)))
         answer.add_done_callback(clean_up)
         return answer
 
@@ -299,9 +303,8 @@ class Connection:
             on_reply(self._lost())
         for pull in self.expiring_pulls:
             pull.cancel()
-        for pong in self._pongs:
-            if not pong.done():
-                pong.set_exception(self._lost())
+        for pong, _ in self._pongs:
+            settle(pong, self._lost())
 
     def _give_up_after(self, timeout: float, give_up: Callable[[], None]) -> Timer:
         """Call ``give_up`` after a timeout.
@@ -323,10 +326,6 @@ class Connection:
         timer = Timer(self.scope, callback)
         timer.after(timeout)
         return timer
-
-    def _next_pong(self) -> int:
-        """The number of the pong that would answer a ping written now."""
-        return self._pongs_heard + len(self._pongs)
 
     def _lost(self) -> NotConnectedError:
         return NotConnectedError(f"lost the broker at {self.socket.server.url}: {self.closed}")
@@ -354,13 +353,9 @@ class Connection:
 
     def _on_pong(self) -> None:
         self._keepalive.answered()
-        if not self._pongs:
-            return
-        if self._unconfirmed and self._unconfirmed[0][0] == self._pongs_heard:
-            self._unconfirmed.popleft()
-        self._pongs_heard += 1
-        if not (pong := self._pongs.popleft()).done():
-            pong.set_result(None)
+        if self._pongs:
+            pong, _ = self._pongs.popleft()
+            settle(pong, None)
 
     def _on_info(self, info: dict[str, Any]) -> None:
         if self.closed:
@@ -386,7 +381,7 @@ class Connection:
         if self.closed:
             return
         if refusal := _REFUSAL.search(text):
-            self._on_refusal(refusal[1].lower() == "publish", refusal[2])
+            self._on_refusal(refusal[2], publishing=refusal[1].lower() == "publish")
         elif refusal := _REPLY_REFUSAL.search(text):
             request = self._requests.pop(refusal[1], None)
             (request[1] if request else self.scope.report)(denied("publish", refusal[1]))
@@ -399,10 +394,9 @@ class Connection:
             self.close(f"it said {text[:200]!r}")
 
     def _on_unnamed_refusal(self, text: str) -> None:
-        if not self._unconfirmed or self._unconfirmed[0][0] != self._pongs_heard:
+        sid = self._pongs[0][1] if self._pongs else self._unconfirmed
+        if not sid:
             self.scope.report(BrokerError(f"the broker said {text[:200]!r}"))
-            return
-        _, sid = self._unconfirmed.popleft()
         if sid not in self._subscriptions:
             return
         subject, on_refusal = self._subscriptions[sid]
@@ -415,7 +409,7 @@ class Connection:
         )
         (on_refusal or self.scope.report)(error)
 
-    def _on_refusal(self, publishing: bool, subject: str) -> None:
+    def _on_refusal(self, subject: str, *, publishing: bool) -> None:
         error = denied("publish" if publishing else "subscribe", subject)
         owner = self._publisher_of(subject) if publishing else self._subscriber_of(subject)
         (owner or self.scope.report)(error)

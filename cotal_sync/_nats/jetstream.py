@@ -168,16 +168,9 @@ async def request_repeatedly(
     """
     copies = [conn.request(subject, payload, timeout, headers=headers)]
     try:
-        while True:
-            await asyncio.wait(copies, timeout=REPEAT_AFTER, return_when=asyncio.FIRST_COMPLETED)
-            if not any(copy.done() for copy in copies):
-                # If the link is only slow, the answer arrives before this pong and ends the wait.
-                awaited: list[asyncio.Future[Any]] = [*copies, conn.flush()]
-                await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-            for copy in copies:
-                if copy.done():
-                    return copy.result()
+        while not await conn.answers_within(REPEAT_AFTER, *copies):
             copies.append(conn.request(subject, payload, timeout, headers=headers))
+        return next(copy for copy in copies if copy.done()).result()
     finally:
         for copy in copies:
             copy.cancel()
@@ -189,11 +182,10 @@ async def is_answered(conn: Connection, request: asyncio.Future[Any], timeout: f
     For some seconds after a node has died, a cluster still assigns new consumers to it. Requests
     about those consumers get no answer until the node is back.
     """
-    await asyncio.wait([request], timeout=timeout / 2 if is_clustered(conn) else None)
-    if not request.done():
-        # The link may only be slow, so count the second half from the broker's pong.
-        awaited: list[asyncio.Future[Any]] = [request, conn.flush()]
-        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+    if not is_clustered(conn):
+        await asyncio.wait([request])
+    elif not await conn.answers_within(timeout / 2, request):
+        # The broker has now read the request, however slow the link is.
         await asyncio.wait([request], timeout=timeout / 2)
     return request.done()
 
@@ -223,14 +215,9 @@ async def last_message(conn: Connection, stream: str, subject: str) -> Json | No
 
 async def ensure_stream(conn: Connection, config: Json) -> Json:
     """Create a stream if it is missing. One that exists is never changed."""
-    if info := await find(conn, subjects.stream_info(config["name"])):
-        return info
-    try:
-        return await api(conn, subjects.stream_create(config["name"]), config)
-    except BrokerError:
-        if info := await find(conn, subjects.stream_info(config["name"])):
-            return info
-        raise
+    describe = subjects.stream_info(config["name"])
+    create = subjects.stream_create(config["name"]), config
+    return await find(conn, describe) or await _create(conn, create, describe)
 
 
 def create_request(stream: str, config: Json) -> tuple[str, Json]:
@@ -241,11 +228,17 @@ def create_request(stream: str, config: Json) -> tuple[str, Json]:
 
 
 async def ensure_consumer(conn: Connection, stream: str, config: Json) -> Json:
-    """Create a durable that was found missing, or use it if another process has just done so."""
+    """Create a durable that was found missing."""
+    describe = subjects.consumer_info(stream, config["durable_name"])
+    return await _create(conn, create_request(stream, config), describe)
+
+
+async def _create(conn: Connection, request: tuple[str, Json], describe: str) -> Json:
+    """Create a stream or a consumer, or describe it if another process has just done so."""
     try:
-        return await api(conn, *create_request(stream, config))
+        return await api(conn, *request)
     except BrokerError:
-        if info := await find(conn, subjects.consumer_info(stream, config["durable_name"])):
+        if info := await find(conn, describe):
             return info
         raise
 

@@ -104,8 +104,7 @@ class Condition:
 
     def notify_all(self) -> None:
         for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+            settle(waiter, None)
 
     async def wait_for(self, holds: Callable[[], object], timeout: float = math.inf) -> bool:
         deadline = monotonic() + timeout
@@ -131,6 +130,20 @@ def mark_retrieved(future: F) -> F:
     """Keep asyncio from logging the future's exception if its caller has stopped waiting."""
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
+
+
+def new_future() -> asyncio.Future[Any]:
+    return mark_retrieved(asyncio.get_running_loop().create_future())
+
+
+def settle(future: asyncio.Future[T], outcome: T | CotalError) -> None:
+    """Give a future its result or its error, unless it has been settled or cancelled already."""
+    if future.done():
+        return
+    if isinstance(outcome, CotalError):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
 
 
 async def with_timeout(timeout: float, work: Awaitable[T], what: str) -> T:

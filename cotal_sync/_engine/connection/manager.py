@@ -26,7 +26,7 @@ from cotal_sync._engine.context import Context
 from cotal_sync._nats.client import silent
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.jetstream import STREAM_NOT_FOUND, has_code, is_clustered, is_transient
-from cotal_sync._nats.scope import Condition, mark_retrieved
+from cotal_sync._nats.scope import Condition, new_future, settle
 from cotal_sync._rules.backoff import redial_delay
 from cotal_sync.errors import (
     AuthenticationError,
@@ -166,7 +166,7 @@ class ConnectionManager:
 
     async def replace(self, *, refetch: bool = False, renewing: bool = False) -> None:
         """Dial and bind a new connection. If the dial fails, the present connection is kept."""
-        done: asyncio.Future[None] = mark_retrieved(asyncio.get_running_loop().create_future())
+        done = new_future()
         self._requests.append(_Request(done, refetch, renewing))
         self.need()
         self._changed.notify_all()
@@ -190,11 +190,7 @@ class ConnectionManager:
                 self._requests = []
                 self._task = None
             for request in requests:
-                with contextlib.suppress(asyncio.InvalidStateError):
-                    if error:
-                        request.done.set_exception(copy.copy(error))
-                    else:
-                        request.done.set_result(None)
+                settle(request.done, copy.copy(error))
             if error and not self.conn:
                 self._failed(error)
             if giving_up:

@@ -6,10 +6,10 @@ import asyncio
 
 from cotal_sync._engine.context import Context
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, Response
+from cotal_sync._nats.connection import Connection
 from cotal_sync._wire import streams
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BrokerError, CotalError
+from cotal_sync.errors import BrokerError, CotalTimeoutError, PermissionDeniedError
 
 _SURVEY_WAIT = 1.0
 _PROBE_WAIT = 2.0
@@ -120,11 +120,8 @@ async def check_domain(ctx: Context, conn: Connection) -> None:
 
 async def _is_stored_somewhere(ctx: Context, conn: Connection) -> bool:
     """Whether any domain has the space. Messages cross a leaf connection, and API calls do not."""
-    answer: asyncio.Future[Response | CotalError] = asyncio.get_running_loop().create_future()
-    inbox = conn.send(f"{ctx.space.root}.dlv.probe", b"", _NEVER_STORED, answer.set_result)
+    subject = f"{ctx.space.root}.dlv.probe"
     try:
-        await asyncio.wait([answer], timeout=_PROBE_WAIT)
-    finally:
-        conn.forget(inbox)
-    conn.check_open()
-    return answer.done() and isinstance(reply := answer.result(), Response) and bool(reply.body)
+        return bool((await conn.request(subject, b"", _PROBE_WAIT, headers=_NEVER_STORED)).body)
+    except (CotalTimeoutError, PermissionDeniedError):
+        return False

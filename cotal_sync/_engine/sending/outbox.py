@@ -9,7 +9,8 @@ import copy
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from time import monotonic
@@ -68,40 +69,27 @@ def _headers(message_id: str) -> bytes:
     return id_header(message_id)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Outgoing:
-    """A message on its way out."""
+    """A message on its way out. Its ``body`` is a draft until the outbox has addressed it."""
 
-    __slots__ = (
-        *("id", "route", "mentions", "body", "deadline", "outcome"),
-        *("sender", "needs_roster", "target", "subject", "order", "written_at", "unsure_since"),
-    )
-    subject: str
-    order: int
-    written_at: float
-
-    def __init__(
-        self,
-        message_id: str,
-        route: Route,
-        mentions: tuple[str, ...],
-        draft: bytes,
-        deadline: float,
-        outcome: Outcome,
-    ) -> None:
-        self.id = message_id
-        self.route = route
-        self.mentions = mentions
-        self.body = draft
-        self.deadline = deadline
-        self.outcome = outcome
-        #: The channel, role or peer id, once it is known.
-        self.target = ""
-        #: The id that it is sent from, if that is not the endpoint's own.
-        self.sender = ""
-        #: Whether it must wait until the roster says what kind of peer it is for.
-        self.needs_roster = False
-        #: The time of the first write that the broker may have stored, or shown to members.
-        self.unsure_since: float | None = None
+    id: str
+    route: Route
+    mentions: tuple[str, ...]
+    body: bytes
+    deadline: float
+    outcome: Outcome
+    #: The id that it is sent from, if that is not the endpoint's own.
+    sender: str = ""
+    #: Whether it must wait until the roster says what kind of peer it is for.
+    needs_roster: bool = False
+    #: The channel, role or peer id, once it is known.
+    target: str = ""
+    subject: str = ""
+    order: int = 0
+    written_at: float = 0.0
+    #: The time of the first write that the broker may have stored, or shown to members.
+    unsure_since: float | None = None
 
     def fail(self, error: CotalError) -> None:
         if self.unsure_since is not None:
@@ -113,15 +101,12 @@ class Outgoing:
         self.outcome.fail(error)
 
 
+@dataclass
 class _Stall:
     """A stream that is not storing messages. They wait here, and do not hold up other streams."""
 
-    def __init__(self, why: CotalError, unanswered: set[Outgoing]) -> None:
-        self.why = why
-        #: The messages that were written already. Once they are settled, the oldest waiting
-        #: message is written alone, as a probe.
-        self.unanswered = unanswered
-        self.waiting: list[Outgoing] = []
+    why: CotalError
+    waiting: list[Outgoing]
 
 
 class Outbox:
@@ -183,18 +168,12 @@ class Outbox:
         self._write_waiting()
 
     def withdraw(self, ended: Container[Outcome]) -> None:
-        for message in self._unwritten():
-            if message.outcome in ended:
-                message.deadline = 0
-        self._expire()
+        self._take_unwritten(lambda message: message.outcome in ended)
 
     def fail_all(self, error: CotalError) -> None:
-        for message in list(self._in_flight):
-            self._stop_awaiting(message).fail(copy.copy(error))
-        for kind in list(self._stalls):
-            self._end_stall(kind)
-        while self._waiting:
-            self._waiting.popleft().fail(copy.copy(error))
+        written = [self._stop_awaiting(message) for message in list(self._in_flight)]
+        for message in written + self._take_unwritten(lambda _: True):
+            message.fail(copy.copy(error))
 
     def overdue(self, kind: MessageKind | None = None) -> SendTimeoutError:
         connections = self._ctx.connections
@@ -217,13 +196,12 @@ class Outbox:
             message = self._waiting.popleft()
             if self._stalls and (stall := self._stalls.get(message.route.kind)):
                 bisect.insort(stall.waiting, message, key=_in_order)
-                self._retry.after(_RETRY_AFTER)
             else:
                 self._write(conn, message)
 
     def _only_stalled_in_flight(self) -> bool:
         """Whether only stalled streams fill the window. They must not block the other streams."""
-        return len(self._in_flight) == sum(len(stall.unanswered) for stall in self._stalls.values())
+        return all(message.route.kind in self._stalls for message in self._in_flight)
 
     def _write(self, conn: Connection, message: Outgoing) -> None:
         now = monotonic()
@@ -259,8 +237,6 @@ class Outbox:
             return
         del self._in_flight[message]
         self._in_flight_bytes -= len(message.body)
-        if self._stalls:
-            self._note_settled(message)
         if isinstance(reply, CotalError):
             message.fail(reply)
         else:
@@ -277,15 +253,15 @@ class Outbox:
             return
         if self._waiting:
             self._resize_window(message)
-        stall = self._stalls.get(message.route.kind) if self._stalls else None
-        if stall and not stall.unanswered:
-            self._end_stall(message.route.kind)
+        kind = message.route.kind
+        if kind in self._stalls and not any(self._in_flight_to(kind)):
+            self._end_stall(kind)
         self._ctx.counts["sent"] += 1
         message.outcome.succeed(receipt)
 
     def _not_acked(self, message: Outgoing, error: BrokerError | KeyError) -> None:
         if isinstance(error, KeyError) or error.err_code is None:
-            message.unsure_since = message.written_at
+            message.unsure_since = message.unsure_since or message.written_at
             message.fail(BrokerError("something other than JetStream answered"))
             return
         # Live members get a post straight from the broker, even if the stream refuses to store it.
@@ -306,7 +282,6 @@ class Outbox:
         conn.forget(reply)
         self._in_flight_bytes -= len(message.body)
         message.unsure_since = message.unsure_since or message.written_at
-        self._note_settled(message)
         return message
 
     def _requeue(self, message: Outgoing) -> None:
@@ -346,7 +321,7 @@ class Outbox:
         """Write a message again with the same reply subject, so that a late receipt counts."""
         kind = oldest.route.kind
         self._stall(kind, CotalTimeoutError("the stream did not answer; it may have no leader"))
-        for message in self._stalls[kind].unanswered - {oldest}:
+        for message in set(self._in_flight_to(kind)) - {oldest}:
             self._requeue(self._stop_awaiting(message))
         oldest.unsure_since = oldest.unsure_since or oldest.written_at
         if monotonic() - oldest.unsure_since > DUPLICATE_WINDOW - 5:
@@ -365,8 +340,7 @@ class Outbox:
         written alone. When A is stored the stall ends, and B and C are written in order.
         """
         if kind not in self._stalls:
-            unanswered = {message for message in self._in_flight if message.route.kind == kind}
-            self._stalls[kind] = _Stall(why, unanswered)
+            self._stalls[kind] = _Stall(why, [])
             if jetstream.has_code(why, jetstream.TOO_MANY_REQUESTS):
                 self._window = max(1, self._in_flight_bytes // 2)
         self._stalls[kind].why = why
@@ -380,43 +354,44 @@ class Outbox:
         with contextlib.suppress(CotalError):  # The message's own deadline reports the trouble.
             await provision.create_streams(self._ctx, conn)
 
-    def _note_settled(self, message: Outgoing) -> None:
-        if stall := self._stalls.get(message.route.kind):
-            stall.unanswered.discard(message)
-            self._retry.after(_RETRY_AFTER)
+    def _in_flight_to(self, kind: MessageKind) -> Iterator[Outgoing]:
+        return (message for message in self._in_flight if message.route.kind == kind)
 
     def _probe_stalls(self) -> None:
+        """Write each stalled stream's oldest message, once its written ones are all settled."""
         for kind, stall in list(self._stalls.items()):
-            while stall.waiting and not stall.unanswered and (conn := self._conn):
-                message = stall.waiting.pop(0)
-                self._write(conn, message)
-                if message in self._in_flight:
-                    stall.unanswered.add(message)
-            if not (stall.waiting or stall.unanswered):
-                self._stalls.pop(kind, None)
+            self._retry.after(_RETRY_AFTER)
+            while self._conn and kind in self._stalls and not any(self._in_flight_to(kind)):
+                if stall.waiting:
+                    self._write(self._conn, stall.waiting.pop(0))
+                else:
+                    del self._stalls[kind]
 
     def _end_stall(self, kind: MessageKind) -> None:
         stalled = self._stalls.pop(kind).waiting
         self._waiting = deque(sorted((*stalled, *self._waiting), key=_in_order))
 
+    # Deadlines.
+
     def _expire(self) -> None:
         now = monotonic()
-        overdue = [
-            self._stop_awaiting(each) for each in list(self._in_flight) if each.deadline <= now
-        ]
-        overdue += [message for message in self._unwritten() if message.deadline <= now]
-        self._waiting = deque(message for message in self._waiting if message.deadline > now)
-        for stall in self._stalls.values():
-            stall.waiting = [message for message in stall.waiting if message.deadline > now]
-        for message in overdue:
+        written = [self._stop_awaiting(m) for m in list(self._in_flight) if m.deadline <= now]
+        for message in written + self._take_unwritten(lambda message: message.deadline <= now):
             message.fail(self.overdue(message.route.kind))
         self._write_waiting()
         if self.pending:
-            soonest = min(message.deadline for message in (*self._unwritten(), *self._in_flight))
-            self._deadlines.at(max(soonest, now + SWEEP_STEP))
+            stalled = [stall.waiting for stall in self._stalls.values()]
+            messages = itertools.chain(self._in_flight, self._waiting, *stalled)
+            self._deadlines.at(max(min(m.deadline for m in messages), now + SWEEP_STEP))
 
-    def _unwritten(self) -> Iterable[Outgoing]:
-        return itertools.chain(self._waiting, *(stall.waiting for stall in self._stalls.values()))
+    def _take_unwritten(self, is_taken: Callable[[Outgoing], bool]) -> list[Outgoing]:
+        taken: list[Outgoing] = []
+        for queue in (self._waiting, *(stall.waiting for stall in self._stalls.values())):
+            messages = list(queue)
+            queue.clear()
+            for message in messages:
+                (taken if is_taken(message) else queue).append(message)
+        return taken
 
 
 def _past_duplicate_window() -> NotSentError:
