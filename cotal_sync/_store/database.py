@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from time import monotonic
 from typing import Any, Protocol
 
 #: The most seconds that one attempt waits for a lock or a connection. The attempt then fails, so
@@ -22,9 +24,16 @@ class DatabaseError(Exception):
         self.is_transient = is_transient
 
 
-class Cursor(Protocol):
-    """An open transaction. Statements use ``?`` for their parameters."""
+class Transaction(Protocol):
+    """An open transaction. Statements use ``?`` for their parameters.
 
+    Code in a transaction must not wait for the broker, run users' code or use the store again.
+    """
+
+    #: The key on the rows of the store's owner. Writers in a scope run one at a time.
+    scope: str = ""
+    #: When it began, in epoch seconds by the database's clock, which all of its users share.
+    now: float
     #: The SQL that stands for ``{id}``, ``{bytes}`` and ``{insertion_order}`` in the schema.
     column_types: dict[str, str]
     #: The result of the query that the transaction began with.
@@ -42,15 +51,12 @@ class Cursor(Protocol):
     def is_fault(self, error: Exception) -> bool:
         """Whether the database itself has failed, and not our code or a value that it was given."""
 
-    def now(self) -> float:
-        """When the transaction began, in epoch seconds by the database's clock."""
-
 
 class Database(Protocol):
     """One database, which all of a process's endpoints share."""
 
-    #: Whether gevent can run other greenlets while the driver waits.
-    is_cooperative: bool
+    #: The stores that are using it. The last to close closes it.
+    users: weakref.WeakSet[Any]
 
     @property
     def is_open(self) -> bool:
@@ -58,12 +64,12 @@ class Database(Protocol):
 
     def transaction(
         self, deadline: float, lock: str | None = None, first_query: str = ""
-    ) -> AbstractContextManager[Cursor]:
+    ) -> contextlib.AbstractContextManager[Transaction]:
         """One attempt at a transaction, which commits at the end of the block.
 
         Only a transaction with a ``lock`` may write. Those with the same lock run one at a time.
         ``first_query`` is sent along with ``BEGIN``, to save a round trip. Its row becomes the
-        cursor's ``first_row``, which is None if the query's table does not exist.
+        transaction's ``first_row``, which is None if the query's table does not exist.
         """
 
     def scrub(self, deadline: float) -> None:
@@ -71,3 +77,17 @@ class Database(Protocol):
 
     def close(self) -> None:
         """Close the idle connections. A later transaction connects again."""
+
+
+@contextlib.contextmanager
+def holding(lock: Any, deadline: float, complaint: str) -> Iterator[None]:
+    """Hold a lock, or raise a transient error with the ``complaint`` at the deadline."""
+    if not lock.acquire(timeout=max(0, deadline - monotonic())):
+        raise DatabaseError(complaint, is_transient=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+Cursor = Transaction

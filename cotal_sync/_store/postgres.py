@@ -28,7 +28,7 @@ from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 from cotal_sync._runtime import process
 from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
 from cotal_sync._runtime.threads import BackgroundCall, ThreadBackend
-from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
+from cotal_sync._store.database import LONGEST_WAIT, DatabaseError, Row, Transaction, holding
 
 T = TypeVar("T")
 
@@ -36,6 +36,7 @@ _POOL_SIZE = 4
 #: Seconds after a failure to connect in which callers get the same error, with no new attempt.
 _RECONNECT_INTERVAL = 0.2
 _STATEMENT_TIMEOUT = 20
+_NO_ANSWER = "the server did not answer in time"
 _DEFAULTS = {
     "application_name": "cotal-sync",
     "connect_timeout": round(LONGEST_WAIT),
@@ -95,7 +96,7 @@ class _Connection(psycopg.Connection[Row]):
             while True:
                 ready = yield wanted
                 if not ready and monotonic() > deadline:
-                    raise psycopg.OperationalError("the server did not answer in time")
+                    raise psycopg.OperationalError(_NO_ANSWER)
                 wanted = steps.send(ready)
         except StopIteration as end:
             result: T = end.value
@@ -109,7 +110,7 @@ class _Pool(ConnectionPool[_Connection]):
         """psycopg's would wait for the pool's threads, which are gone at exit and after a fork."""
 
 
-class _Cursor:
+class _Transaction(Transaction):
     """A transaction on a PostgreSQL connection. Making one begins it, in one round trip."""
 
     column_types = {  # noqa: RUF012
@@ -145,7 +146,7 @@ class _Cursor:
             while results.nextset():
                 pass
             row = results.fetchone()
-        self._began: float = row[0] if row else math.nan
+        self.now = row[0] if row else math.nan
         self.first_row = row[1:] if row else None
         connection.timeout = _STATEMENT_TIMEOUT + LONGEST_WAIT
 
@@ -170,9 +171,6 @@ class _Cursor:
     def is_fault(self, error: Exception) -> bool:
         return isinstance(error, psycopg.Error) and not _is_about_value(error)
 
-    def now(self) -> float:
-        return self._began
-
 
 def _for_psycopg(sql: str) -> str:
     return sql.replace("%", "%%").replace("?", "%s")
@@ -181,11 +179,10 @@ def _for_psycopg(sql: str) -> str:
 class PostgresDatabase:
     """A PostgreSQL database, with a small pool of connections."""
 
-    is_cooperative = True
-
     def __init__(self, address: str) -> None:
         self._reset()
         self._parameters = _parameters_of(address)
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         process.reset_on_fork(self)
 
     def _reset(self) -> None:
@@ -211,10 +208,10 @@ class PostgresDatabase:
     @contextlib.contextmanager
     def transaction(
         self, deadline: float, lock: str | None = None, first_query: str = ""
-    ) -> Iterator[Cursor]:
+    ) -> Iterator[Transaction]:
         pool, connection = self._take_connection(deadline)
         try:
-            yield _Cursor(connection, deadline, lock, first_query)
+            yield _Transaction(connection, deadline, lock, first_query)
             connection.execute("COMMIT")
         except BaseException as error:
             # A standby refuses writes. After a failover, only a new connection finds the primary.
@@ -243,17 +240,12 @@ class PostgresDatabase:
 
     def _take_connection(self, deadline: float) -> tuple[_Pool | None, _Connection]:
         """A connection, and the pool that it goes back to, if any."""
-        timeout = max(0.001, min(LONGEST_WAIT, deadline - monotonic()))
-        while (pool := self._pool) is None:
-            if not self._connect_lock.acquire(timeout=timeout):
-                raise DatabaseError("the server did not answer in time", is_transient=True)
-            try:
-                if self._pool is None:
-                    return None, self._connect_and_start_pool()
-            finally:
-                self._connect_lock.release()
+        deadline = min(deadline, monotonic() + LONGEST_WAIT)
+        with holding(self._connect_lock, deadline, _NO_ANSWER):
+            if (pool := self._pool) is None:
+                return None, self._connect_and_start_pool()
         try:
-            return pool, pool.getconn(timeout)
+            return pool, pool.getconn(max(0.001, deadline - monotonic()))
         except PoolClosed:
             raise DatabaseError("its connections were closed", is_transient=True) from None
         except PoolTimeout:

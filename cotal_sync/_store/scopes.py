@@ -23,7 +23,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from cotal_sync._store.database import Cursor, DatabaseError, Row
+from cotal_sync._store.database import DatabaseError, Row, Transaction
 
 #: A scope that two tenants shared has at least an address and two streams as its aliases.
 _ALIASES_OF_TWO_TENANTS = 3
@@ -76,63 +76,63 @@ def digest(alias: str) -> str:
     return hashlib.sha256(os.fsencode(alias)).hexdigest()
 
 
-def find(cursor: Cursor, owner: Owner) -> str | None:
+def find(tx: Transaction, owner: Owner) -> str | None:
     """The owner's scope. None if ``register`` has something to write first."""
-    known = _known(cursor, owner.aliases + owner.markers)
+    known = _known(tx, owner.aliases + owner.markers)
     return known[owner.aliases[0]] if known.keys() >= {*owner.aliases, *owner.markers} else None
 
 
-def register(cursor: Cursor, owner: Owner, is_own_dm: dict[int, bool]) -> Registration:
+def register(tx: Transaction, owner: Owner, is_own_dm: dict[int, bool]) -> Registration:
     """Record an owner's aliases and markers. A new owner gets its rows from format 1."""
-    known = _known(cursor, owner.aliases + owner.markers)
+    known = _known(tx, owner.aliases + owner.markers)
     scope = next((known[alias] for alias in owner.aliases if alias in known), None)
     unclaimed = None
     if scope is None:
         scope = os.urandom(6).hex()
         if owner.old_aliases:
-            scope, unclaimed = _inherit(cursor, owner.old_aliases, scope, is_own_dm)
+            scope, unclaimed = _inherit(tx, owner.old_aliases, scope, is_own_dm)
     wanted = dict.fromkeys(owner.markers, "") | dict.fromkeys(owner.aliases, scope)
     added = wanted.keys() - known.keys()
-    cursor.execute_many(
+    tx.execute_many(
         "INSERT INTO cotal_scopes (alias, scope) VALUES (?, ?)",
         [(digest(text), wanted[text]) for text in added],
     )
     return Registration(scope, added, unclaimed)
 
 
-def _known(cursor: Cursor, texts: Iterable[str]) -> dict[str, str]:
+def _known(tx: Transaction, texts: Iterable[str]) -> dict[str, str]:
     """The scope of each text that the store has seen."""
     by_digest = {digest(text): text for text in texts}
     marks = ", ".join("?" for _ in by_digest)
     query = f"SELECT alias, scope FROM cotal_scopes WHERE alias IN ({marks})"
-    return {by_digest[alias]: scope for alias, scope in cursor.execute(query, list(by_digest))}
+    return {by_digest[alias]: scope for alias, scope in tx.execute(query, list(by_digest))}
 
 
-def disputed_dms(cursor: Cursor, owner: Owner) -> list[Row]:
+def disputed_dms(tx: Transaction, owner: Owner) -> list[Row]:
     """The number, sequence and envelope of each unread DM that a new owner may have a claim to."""
     old = owner.old_aliases
-    found = old and not _known(cursor, owner.aliases) and _find_old_scope(cursor, old)
+    found = old and not _known(tx, owner.aliases) and _find_old_scope(tx, old)
     if not found or len(found.positions) < _ALIASES_OF_TWO_TENANTS:
         return []
     scope = found.scope if found.is_free else _unclaimed(found.scope)
-    return cursor.execute("SELECT number, seq, envelope FROM cotal_queue WHERE scope = ?", [scope])
+    return tx.execute("SELECT number, seq, envelope FROM cotal_queue WHERE scope = ?", [scope])
 
 
-def _find_old_scope(cursor: Cursor, old: OldAliases) -> _OldScope | None:
-    known = _known(cursor, [old.by_stream, old.by_address])
+def _find_old_scope(tx: Transaction, old: OldAliases) -> _OldScope | None:
+    known = _known(tx, [old.by_stream, old.by_address])
     scope = known.get(old.by_stream) or known.get(old.by_address)
     if scope is None:
         return None
-    rows = cursor.execute("SELECT alias, old_position FROM cotal_scopes WHERE scope = ?", [scope])
+    rows = tx.execute("SELECT alias, old_position FROM cotal_scopes WHERE scope = ?", [scope])
     positions = {alias: position for alias, position in rows if position}
     return _OldScope(scope, positions, is_free=len(positions) == len(rows))
 
 
 def _inherit(
-    cursor: Cursor, old: OldAliases, new_scope: str, is_own_dm: dict[int, bool]
+    tx: Transaction, old: OldAliases, new_scope: str, is_own_dm: dict[int, bool]
 ) -> tuple[str, str | None]:
     """The scope for a new owner, and any scope of format 1 that it had to leave unclaimed."""
-    found = _find_old_scope(cursor, old)
+    found = _find_old_scope(tx, old)
     if found is None:
         return new_scope, None
     # A mesh with no login has one tenant, so a new stream there only means that it was wiped. A
@@ -151,7 +151,7 @@ def _inherit(
     # other tenant moves its own rows to its new scope, from wherever they are by then.
     unclaimed = _unclaimed(found.scope)
     query = "SELECT context_id, stream_created FROM cotal_old_conversations WHERE old_scope = ?"
-    streams = cursor.execute(query, [found.scope])
+    streams = tx.execute(query, [found.scope])
     is_own_conversation = {row[0]: row[1] == old.stream_created for row in streams}
     for table, key, is_own in (
         ("cotal_conversations", "context_id", is_own_conversation),
@@ -159,7 +159,7 @@ def _inherit(
         ("cotal_queue", "number", is_own_dm),
     ):
         source = found.scope if found.is_free else unclaimed
-        cursor.execute_many(
+        tx.execute_many(
             f"UPDATE {table} SET scope = ? WHERE {key} = ? AND scope = ?",
             [
                 (scope if own else unclaimed, row, source)
@@ -174,24 +174,24 @@ def _unclaimed(old_scope: str) -> str:
     return f"unclaimed {old_scope}"
 
 
-def note_format_1_owners(cursor: Cursor) -> None:
+def note_format_1_owners(tx: Transaction) -> None:
     """A step of the migration: record the aliases' order and the conversations' streams."""
-    order = cursor.column_types["insertion_order"]
+    order = tx.column_types["insertion_order"]
     counts: Counter[str] = Counter()
     positions = []
-    for alias, scope in cursor.execute(f"SELECT alias, scope FROM cotal_scopes ORDER BY {order}"):
+    for alias, scope in tx.execute(f"SELECT alias, scope FROM cotal_scopes ORDER BY {order}"):
         counts[scope] += 1
         positions.append((counts[scope], alias))
-    cursor.execute_many("UPDATE cotal_scopes SET old_position = ? WHERE alias = ?", positions)
+    tx.execute_many("UPDATE cotal_scopes SET old_position = ? WHERE alias = ?", positions)
 
     for scope in (scope for scope, count in counts.items() if count >= _ALIASES_OF_TWO_TENANTS):
         streams = defaultdict(set)
         query = "SELECT context_id, details FROM cotal_turns WHERE scope = ?"
-        for context_id, details in cursor.execute(query, [scope]):
+        for context_id, details in tx.execute(query, [scope]):
             if created := json.loads(details).get("stream_created"):
                 streams[context_id].add(created)
         # If both tenants wrote in a conversation, the joined text matches neither tenant's stream.
-        cursor.execute_many(
+        tx.execute_many(
             "INSERT INTO cotal_old_conversations VALUES (?, ?, ?)",
             [(context_id, scope, " ".join(created)) for context_id, created in streams.items()],
         )

@@ -10,31 +10,28 @@ import contextlib
 import os
 import sqlite3
 import stat
-import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from cotal_sync._runtime import process
 from cotal_sync._runtime.fork_gate import delay_forks, unpatched
 from cotal_sync._runtime.threads import new_rlock
-from cotal_sync._store.database import LONGEST_WAIT, Cursor, DatabaseError, Row
+from cotal_sync._store.database import LONGEST_WAIT, DatabaseError, Row, Transaction, holding
 
-_SETTINGS = (
-    # While SQLite waits for a lock, it holds up forks and this process's other threads. So it waits
-    # for only 10 ms, and _run_when_free tries again.
-    "PRAGMA busy_timeout = 10",
-    # SQLite commits by deleting the journal, and only EXTRA makes that deletion durable.
-    "PRAGMA synchronous = EXTRA",
-    # On macOS a plain fsync leaves the data in the drive's cache.
-    "PRAGMA fullfsync = ON",
-    "PRAGMA secure_delete = ON",
-)
+#: While SQLite waits for a lock, it holds up forks and this process's other threads. So it waits
+#: for only these seconds, and ``_run_when_free`` tries again.
+_BUSY_TIMEOUT = 0.01
 _POLL_INTERVAL = 0.002
+# SQLite commits by deleting the journal, and only EXTRA makes that deletion durable. On macOS a
+# plain fsync leaves the data in the drive's cache.
+_SETTINGS = "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON"
+_BUSY = "it is locked, or has too many transactions waiting"
 _sleep = unpatched("time", "sleep")
 
 
-class _Cursor:
+class _Transaction(Transaction):
     """A transaction on a SQLite connection."""
 
     column_types = {  # noqa: RUF012
@@ -43,9 +40,16 @@ class _Cursor:
         "insertion_order": "rowid",
     }
 
-    def __init__(self, connection: sqlite3.Connection, first_row: Row | None) -> None:
+    def __init__(self, connection: sqlite3.Connection, begin: str, first_query: str) -> None:
         self._connection = connection
-        self.first_row = first_row
+        connection.execute(begin)
+        try:
+            self.first_row = next(iter(self.execute(first_query)), None)
+        except sqlite3.OperationalError as error:
+            if "no such table" not in str(error):
+                raise
+            self.first_row = None
+        self.now = time()
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()
@@ -63,17 +67,13 @@ class _Cursor:
         # The driver raises the base class itself for a damaged file.
         return type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
 
-    def now(self) -> float:
-        return time.time()
-
 
 class SqliteDatabase:
     """A SQLite file, or with no path a database in memory. Threads share one connection."""
 
-    is_cooperative = False
-
     def __init__(self, path: str | None) -> None:
         self._path = path
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self._make_locks()
@@ -93,47 +93,43 @@ class SqliteDatabase:
     def is_open(self) -> bool:
         return self._connection is not None
 
-    @contextlib.contextmanager
     def transaction(
         self, deadline: float, lock: str | None = None, first_query: str = ""
-    ) -> Iterator[Cursor]:
+    ) -> contextlib.AbstractContextManager[Transaction]:
         # EXCLUSIVE waits for readers now. Otherwise the commit could fail after the work was done.
         begin = "BEGIN EXCLUSIVE" if lock else "BEGIN"
         # A plain BEGIN takes no lock until the first read, so read at once.
         query = first_query or "PRAGMA schema_version"
-        with self._run_when_free([begin, query], deadline, write=bool(lock)) as cursor:
-            yield cursor
+        return self._run_when_free(begin, query, deadline, write=bool(lock))
 
     def scrub(self, deadline: float) -> None:
-        with self._run_when_free(["VACUUM"], deadline, write=True):
+        with self._run_when_free("VACUUM", "", deadline, write=True):
             pass
 
     def close(self) -> None:
         # stop() has a deadline, so leave the connection open rather than wait for a transaction.
-        if self._path is not None and self._connection_lock.acquire(timeout=0.1):
-            try:
-                with delay_forks():
-                    self._disconnect()
-            finally:
-                self._connection_lock.release()
+        briefly = holding(self._connection_lock, monotonic() + 0.1, _BUSY)
+        if self._path is not None:
+            with contextlib.suppress(DatabaseError), briefly, delay_forks():
+                self._disconnect()
 
     @contextlib.contextmanager
     def _run_when_free(
-        self, statements: list[str], deadline: float, *, write: bool
-    ) -> Iterator[Cursor]:
-        """Run statements once no other process is in the way, then the block, and commit."""
+        self, begin: str, first_query: str, deadline: float, *, write: bool
+    ) -> Iterator[Transaction]:
+        """Run two statements once no other process is in the way, then the block, and commit."""
         deadline = min(deadline, monotonic() + LONGEST_WAIT)
         try:
-            with _holding(self._writer_lock, deadline) if write else contextlib.nullcontext():
+            with holding(self._writer_lock, deadline, _BUSY) if write else contextlib.nullcontext():
                 while True:
                     # SQLite tracks a file's locks in the process's memory. A child that is forked
                     # during a transaction would copy that record, and never get the locks itself.
-                    with _holding(self._connection_lock, deadline), delay_forks():
+                    with holding(self._connection_lock, deadline, _BUSY), delay_forks():
                         if self._connection and self._connection.in_transaction:
                             raise DatabaseError("it was used from inside one of its transactions")
-                        if cursor := self._try_to_run(statements):
-                            with cursor._connection:  # This commits, or rolls back.
-                                yield cursor
+                        if tx := self._try_to_begin(begin, first_query):
+                            with tx._connection:  # This commits, or rolls back.
+                                yield tx
                             return
                     if monotonic() >= deadline:
                         raise DatabaseError("another program has it locked", is_transient=True)
@@ -141,14 +137,10 @@ class SqliteDatabase:
         except (sqlite3.Error, OSError) as error:
             raise DatabaseError(self._explain(error), is_transient=_is_busy(error)) from error
 
-    def _try_to_run(self, statements: list[str]) -> _Cursor | None:
-        """Run the statements that begin a transaction. None if the file is locked."""
+    def _try_to_begin(self, begin: str, first_query: str) -> _Transaction | None:
+        """None if the file is locked."""
         try:
-            connection = self._connect()
-            rows: list[Row] = []
-            for statement in statements:
-                rows = _rows_if_table_exists(connection, statement)
-            return _Cursor(connection, rows[0] if rows else None)
+            return _Transaction(self._connect(), begin, first_query)
         except BaseException as error:
             if self._connection:
                 self._connection.rollback()
@@ -157,18 +149,16 @@ class SqliteDatabase:
             raise
 
     def _connect(self) -> sqlite3.Connection:
-        if self._path is not None:
-            status = _find_or_create(self._path)
-            if status.st_ino != self._inode:  # The file has been replaced.
-                self._disconnect()
-                self._inode = status.st_ino
+        if self._path is not None and (inode := _find_or_create(self._path)) != self._inode:
+            self._disconnect()  # The file has been replaced.
+            self._inode = inode
         if self._connection is None:
+            path = self._path or ":memory:"
             connection = sqlite3.connect(
-                self._path or ":memory:", isolation_level=None, check_same_thread=False
+                path, timeout=_BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
             )
             try:
-                for setting in _SETTINGS:
-                    connection.execute(setting)
+                connection.executescript(_SETTINGS)
             except BaseException:
                 connection.close()
                 raise
@@ -206,31 +196,12 @@ class SqliteDatabase:
             pass  # The garbage collector closed the connection first, as both were in a cycle.
 
 
-@contextlib.contextmanager
-def _holding(lock: Any, deadline: float) -> Iterator[None]:
-    if not lock.acquire(timeout=max(0, deadline - monotonic())):
-        raise DatabaseError("it is locked, or has too many transactions waiting", is_transient=True)
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def _is_busy(error: BaseException) -> bool:
     return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
 
 
-def _rows_if_table_exists(connection: sqlite3.Connection, statement: str) -> list[Row]:
-    try:
-        return connection.execute(statement).fetchall()
-    except sqlite3.OperationalError as error:
-        if "no such table" in str(error):
-            return []
-        raise
-
-
-def _find_or_create(path: str) -> os.stat_result:
-    """The file's status. A file that is new or empty is made private to its owner."""
+def _find_or_create(path: str) -> int:
+    """The file's inode. A file that is new or empty is made private to its owner."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -242,7 +213,7 @@ def _find_or_create(path: str) -> os.stat_result:
     if status.st_size == 0 and status.st_mode & 0o077:
         with contextlib.suppress(OSError):  # Another user may own the file.
             os.chmod(path, status.st_mode & 0o700)
-    return status
+    return status.st_ino
 
 
 #: ``":memory:"`` is one database for the whole life of the process.

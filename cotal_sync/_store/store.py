@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import _thread
+import math
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from time import monotonic
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from attrs import define
+from attrs import define, field
 
 from cotal_sync._runtime.fork_gate import delay_forks, unpatched
 from cotal_sync._runtime.threads import Waiter, is_green
 from cotal_sync._store import schema, scopes
-from cotal_sync._store.database import Cursor, Database, DatabaseError
+from cotal_sync._store.database import Database, DatabaseError
+from cotal_sync._store.database import Transaction as Transaction
 from cotal_sync._store.location import Location
 from cotal_sync._store.scopes import Owner, Registration
 from cotal_sync.errors import StoreError
@@ -32,101 +34,55 @@ _LONGEST_PAUSE = 0.25
 #: takes small writes, and ``health()`` must not recover between two tries at the large write.
 _REPORT_FAULT_FOR = 3.0
 
+#: Takes the database, the deadline, and a function that raises once the caller has stopped waiting.
+_Attempt = Callable[[Database, float, Callable[[], None]], T]
 
-class Transaction:
-    """A transaction on the rows of one ``scope``. Writers in a scope run one at a time.
-
-    Code in a transaction must not wait for the broker, run users' code or use the store again.
-    """
-
-    def __init__(self, cursor: Cursor, scope: str) -> None:
-        self.scope = scope
-        #: Epoch seconds by the database's clock, which all of its users share.
-        self.now = cursor.now()
-        self.execute = cursor.execute
-        self.execute_many = cursor.execute_many
-        self.is_fault = cursor.is_fault
+_databases: weakref.WeakValueDictionary[Location, Database] = weakref.WeakValueDictionary()
+_start_real_thread = unpatched("_thread", "start_new_thread")
 
 
-class _Binding(NamedTuple):
-    """An owner's scope, and a query that shows if the store has been replaced or migrated since."""
-
-    owner: Owner
-    scope: str
-    check: str
-
-
-@define
-class _WriteFault:
-    """A lasting failure of a write, such as a full disk."""
-
-    text: str
-    at: float
-    has_written_since: bool = False
-
-
-class _SharedDatabase:
-    """The database at a location, and the stores that are using it. The last to close closes it."""
-
-    def __init__(self, database: Database) -> None:
-        self.database = database
-        self.users: weakref.WeakSet[Store] = weakref.WeakSet()
-
-
-_databases: weakref.WeakValueDictionary[Location, _SharedDatabase] = weakref.WeakValueDictionary()
-
-
+@define(eq=False)
 class Store:
-    """The rows that belong to one owner. It opens nothing until it is used.
+    """The rows that belong to one owner. It opens nothing until it is used."""
 
-    ``on_registered`` is called when this process has recorded something new about the owner.
-    """
-
-    def __init__(
-        self,
-        location: Location,
-        owner: Callable[[], Owner],
-        on_registered: Callable[[Registration], None] = lambda _: None,
-        timeout: float = 10.0,
-    ) -> None:
-        self.location = location
-        self._owner = owner
-        self._on_registered = on_registered
-        self._timeout = timeout
-        self._shared: _SharedDatabase | None = None
-        self._binding: _Binding | None = None
-        self._times_closed = 0
-        #: Why the last attempt failed, or None if it worked.
-        self._failure: str | None = None
-        self._write_fault: _WriteFault | None = None
+    location: Location
+    _owner: Callable[[], Owner]
+    #: Called when this process has recorded something new about the owner.
+    _on_registered: Callable[[Registration], None] = lambda _: None
+    _timeout: float = 10.0
+    _database: Database | None = None
+    #: The scope that the owner's aliases lead to, once it has been found.
+    _scopes: dict[tuple[str, ...], str] = field(factory=dict)
+    _times_closed: int = 0
+    #: Why the last attempt failed, or None if it worked.
+    _failure: str | None = None
+    #: The text and the time of the last lasting failure of a write, such as a full disk.
+    _write_fault: tuple[str | None, float] = (None, -math.inf)
+    _written_at: float = -math.inf
 
     @property
     def failure(self) -> str | None:
         """Why the store is not working, if it is not."""
-        fault = self._write_fault
-        if fault and not (fault.has_written_since and monotonic() > fault.at + _REPORT_FAULT_FOR):
-            return fault.text
-        return self._failure
+        fault, since = self._write_fault
+        if self._written_at > since and monotonic() > since + _REPORT_FAULT_FOR:
+            return self._failure
+        return fault or self._failure
 
     @property
     def is_bound(self) -> bool:
         """Whether the owner's scope has been found."""
-        return self._binding is not None
+        return bool(self._scopes)
 
     def exists(self) -> bool:
         """Whether there may be anything to read. This creates nothing."""
-        if self.location.kind == "postgres":
-            return True
+        if self.location.kind != "file":
+            return self.location.kind == "postgres" or self.location in _databases
         try:
-            if self.location.kind == "memory":
-                return self._database().is_open
             os.stat(self.location.address)
-        except PermissionError:
+        except OSError as error:
             # A container's user often cannot enter its home folder, and may never need a store. A
             # store that was asked for counts as existing, so that using it reports the permission.
-            return not self.location.is_default
-        except (OSError, DatabaseError):
-            return False
+            return isinstance(error, PermissionError) and not self.location.is_default
         return True
 
     def read(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T:
@@ -164,29 +120,49 @@ class Store:
     def close(self) -> None:
         """End this store's retries, and close the database unless another store is using it."""
         self._times_closed += 1
-        if shared := self._shared:
-            shared.users.discard(self)
-            if not shared.users:
-                shared.database.close()
+        if database := self._database:
+            database.users.discard(self)
+            if not database.users:
+                database.close()
 
     def _run(self, work: Callable[[Transaction], T], deadline: float | None, *, write: bool) -> T:
         owner = self._owner()
+        alias = scopes.digest(owner.aliases[0])
+        check = f"SELECT version, scope FROM cotal_schema, cotal_scopes WHERE alias = '{alias}'"
 
         def attempt(database: Database, until: float, check_wanted: Callable[[], None]) -> T:
-            binding = self._binding
-            if binding is None or binding.owner != owner:
-                binding = self._binding = self._bind(database, owner, until)
-            lock = binding.scope if write else None
-            with database.transaction(until, lock, binding.check) as cursor:
-                if cursor.first_row != (len(schema.MIGRATIONS), binding.scope):
-                    self._binding = None
+            scope = self._scopes.get(owner.aliases) or self._find_scope(database, owner, until)
+            self._scopes = {owner.aliases: scope}
+            with database.transaction(until, scope if write else None, check) as tx:
+                if tx.first_row != (len(schema.MIGRATIONS), scope):
+                    self._scopes = {}
                     raise DatabaseError("it was replaced or migrated meanwhile", is_transient=True)
+                tx.scope = scope
                 check_wanted()
-                result = work(Transaction(cursor, binding.scope))
+                result = work(tx)
                 check_wanted()
             return result
 
         return self._retry(attempt, deadline, write=write)
+
+    def _find_scope(self, database: Database, owner: Owner, deadline: float) -> str:
+        """This writes only to migrate the store or to add the owner."""
+        with database.transaction(deadline) as tx:
+            is_current = schema.version_of(tx) == len(schema.MIGRATIONS)
+            if is_current and (scope := scopes.find(tx, owner)):
+                return scope
+        with database.transaction(deadline, lock="schema") as tx:
+            schema.migrate(tx)
+            disputed = scopes.disputed_dms(tx, owner)
+            registration = None if disputed else scopes.register(tx, owner, {})
+        if registration is None:
+            assert owner.old_aliases
+            verdicts = owner.old_aliases.judge_dms(disputed)
+            # Asking the broker may have used up the caller's time. Keep the answers all the same.
+            with database.transaction(monotonic() + self._timeout, lock="schema") as tx:
+                registration = scopes.register(tx, owner, verdicts)
+        self._on_registered(registration)
+        return registration.scope
 
     def _retry(self, attempt: _Attempt[T], deadline: float | None, *, write: bool) -> T:
         now = monotonic()
@@ -195,111 +171,63 @@ class Store:
         pause = 0.01
         while True:
             try:
-                database = self._database()
-                if _may_be_interrupted() or not (database.is_open and self.is_bound):
-                    result = _attempt_on_helper(attempt, database, deadline)
-                else:
-                    result = attempt(database, deadline, lambda: None)
+                result = self._attempt(attempt, deadline)
+                break
             except DatabaseError as error:
-                failure = self._note_failure(error, write)
+                mend = "If that lasts, mend it" if error.is_transient else "Mend it"
+                failure = f"cannot use {self.location}: {error}. {mend}, or give another as store="
+                self._failure = failure
+                if write and not error.is_transient:
+                    self._write_fault = failure, monotonic()
                 is_over = monotonic() + pause >= deadline or times_closed != self._times_closed
                 if is_over or not error.is_transient:
-                    raise failure from None
-            else:
-                self._note_success(write)
-                return result
+                    raise StoreError(failure) from None
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-
-    def _bind(self, database: Database, owner: Owner, deadline: float) -> _Binding:
-        """Find the owner's scope. This writes only to migrate the store or to add the owner."""
-        with database.transaction(deadline) as cursor:
-            is_current = schema.version_of(cursor) == len(schema.MIGRATIONS)
-            scope = scopes.find(cursor, owner) if is_current else None
-        if scope is None:
-            scope = self._register(database, owner, deadline)
-        alias = scopes.digest(owner.aliases[0])
-        check = f"SELECT version, scope FROM cotal_schema, cotal_scopes WHERE alias = '{alias}'"
-        return _Binding(owner, scope, check)
-
-    def _register(self, database: Database, owner: Owner, deadline: float) -> str:
-        with database.transaction(deadline, lock="schema") as cursor:
-            schema.migrate(cursor)
-            disputed = scopes.disputed_dms(cursor, owner)
-            registration = None if disputed else scopes.register(cursor, owner, {})
-        if registration is None:
-            assert owner.old_aliases
-            verdicts = owner.old_aliases.judge_dms(disputed)
-            # Asking the broker may have used up the caller's time. Keep the answers all the same.
-            with database.transaction(monotonic() + self._timeout, lock="schema") as cursor:
-                registration = scopes.register(cursor, owner, verdicts)
-        self._on_registered(registration)
-        return registration.scope
-
-    def _database(self) -> Database:
-        if self._shared is None:
-            opened = _databases.get(self.location) or _SharedDatabase(_open(self.location))
-            self._shared = _databases.setdefault(self.location, opened)
-        self._shared.users.add(self)
-        return self._shared.database
-
-    def _note_failure(self, error: DatabaseError, write: bool) -> StoreError:
-        mend = "If that lasts, mend it" if error.is_transient else "Mend it"
-        failure = f"cannot use {self.location}: {error}. {mend}, or give another as store="
-        self._failure = failure
-        if write and not error.is_transient:
-            self._write_fault = _WriteFault(failure, monotonic())
-        return StoreError(failure)
-
-    def _note_success(self, write: bool) -> None:
         self._failure = None
-        if write and (fault := self._write_fault):
-            fault.has_written_since = True
+        if write:
+            self._written_at = monotonic()
+        return result
 
+    def _attempt(self, attempt: _Attempt[T], deadline: float) -> T:
+        """Make one attempt, if need be on a helper thread that is waited for until the deadline.
 
-#: Takes the database, the deadline, and a function that raises once the caller has stopped waiting.
-_Attempt = Callable[[Database, float, Callable[[], None]], T]
+        Ctrl-C can come between any two instructions of the main thread, as gevent's ``kill`` can
+        in a greenlet. So no ``finally`` there is sure to end a transaction or to return a
+        connection. A helper thread is never interrupted. Connecting and migrating use a helper
+        too, since neither can be cut short at a deadline.
+        """
+        if (database := self._database) is None:
+            database = self._database = _databases.setdefault(self.location, _open(self.location))
+        database.users.add(self)
+        may_be_interrupted = is_green() or threading.get_ident() == threading.main_thread().ident
+        if database.is_open and self.is_bound and not may_be_interrupted:
+            return attempt(database, deadline, lambda: None)
+        outcome: Waiter[T] = Waiter()
 
+        def check_wanted() -> None:
+            if not outcome.begin():
+                raise DatabaseError("the caller has stopped waiting")
 
-def _may_be_interrupted() -> bool:
-    """Whether an exception can come from outside: a signal's handler, or gevent's ``kill``."""
-    return is_green() or threading.get_ident() == threading.main_thread().ident
+        def run() -> None:
+            try:
+                outcome.succeed(attempt(database, deadline, check_wanted))
+            except BaseException as error:
+                outcome.fail(error)
 
-
-def _attempt_on_helper(attempt: _Attempt[T], database: Database, deadline: float) -> T:
-    """Run an attempt on a thread of its own, and wait for it until the deadline.
-
-    Ctrl-C can come between any two instructions of the main thread, so no ``finally`` there is
-    sure to end a transaction or to return a connection. A helper thread is never interrupted.
-    Connecting and migrating use a helper too, since neither can be cut short at a deadline.
-    """
-    outcome: Waiter[T] = Waiter()
-
-    def check_wanted() -> None:
-        if not outcome.begin():
-            raise DatabaseError("the caller has stopped waiting")
-
-    def run() -> None:
+        # gevent patches _thread to start a greenlet. psycopg yields to it, but sqlite3 blocks.
+        start = _thread.start_new_thread if self.location.kind == "postgres" else _start_real_thread
         try:
-            outcome.succeed(attempt(database, deadline, check_wanted))
-        except BaseException as error:
-            outcome.fail(error)
-
-    # gevent patches _thread to start a greenlet. A driver that blocks needs a real thread.
-    start = _thread.start_new_thread if database.is_cooperative else _start_real_thread
-    try:
-        start(run, ())
-    except RuntimeError:  # Python is exiting, or the process has reached its limit of threads.
-        run()
-    if not outcome.wait(deadline, _GRACE):
-        raise DatabaseError("it did not answer in time", is_transient=True)
-    return outcome.result()
-
-
-_start_real_thread = unpatched("_thread", "start_new_thread")
+            start(run, ())
+        except RuntimeError:  # Python is exiting, or the process has reached its limit of threads.
+            run()
+        if not outcome.wait(deadline, _GRACE):
+            raise DatabaseError("it did not answer in time", is_transient=True)
+        return outcome.result()
 
 
 def _open(location: Location) -> Database:
+    """The database at a location. It connects at its first transaction."""
     # psycopg is an extra, and Python can be built without sqlite3.
     try:
         with delay_forks():

@@ -14,7 +14,7 @@ def main(seconds, module, *arguments):
     time.time_ns = lambda: int(time.time() * 1e9)
     sys.argv = [module, *arguments]
     # Processes on two machines share a database server, which has one clock for both.
-    with mock.patch("cotal_sync._store.sqlite._Cursor.now", lambda _: true_time()):
+    with mock.patch("cotal_sync._store.sqlite.time", true_time):
         runpy.run_module(module, run_name="__main__")
 
 
