@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import enum
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from cotal_sync._rules.roster import is_live
 from cotal_sync._wire import names
 from cotal_sync._wire.jsontext import Json, is_number
 from cotal_sync._wire.names import quoted
+from cotal_sync._wire.presence import UNCHANGED_SINCE
 from cotal_sync.types import WaitReason
 
 # The other conditions, such as "approval" and "retrying", describe work that is going on.
@@ -23,28 +22,6 @@ def is_agent(row: Json | None) -> bool:
     """Whether this peer is a model behind one of Cotal's connectors."""
     meta = row["card"].get("meta") if row else None
     return type(meta) is dict and bool(meta.get("connector"))
-
-
-class Holders(enum.Enum):
-    """Who would take a task for a role. A *worker* is a holder that is no agent."""
-
-    WORKERS = enum.auto()
-    AGENTS = enum.auto()
-    BOTH = enum.auto()
-    #: No holder is known, so the first one to join may be an agent.
-    UNKNOWN = enum.auto()
-
-
-def holders_of(rows: Collection[Json], *, has_unlisted_worker: bool = False) -> Holders:
-    """Judge a role by the rows that name it: the live ones, or else those that have left."""
-    live = [row for row in rows if is_live(row)]
-    if has_unlisted_worker and not live:
-        return Holders.WORKERS
-    if not rows:
-        return Holders.UNKNOWN
-    if not any(map(is_agent, live or rows)):
-        return Holders.WORKERS
-    return Holders.AGENTS if all(map(is_agent, live)) else Holders.BOTH
 
 
 def is_idle(row: Json) -> bool:
@@ -68,29 +45,18 @@ def failure_key(row: Json) -> str | None:
     return (condition and f"{condition.get('since', row.get('statusSince'))}") or None
 
 
-class Peers:
-    """The roster at one moment, which any thread may read.
+class Peers(NamedTuple):
+    """The roster at one moment, which any thread may read."""
 
-    ``trusted`` says whether it is fresh enough that a peer's absence can be believed.
-    ``first_seen`` outlasts this object, and notes when each peer's present status was first seen.
-    """
-
-    def __init__(
-        self,
-        rows: Mapping[str, Json],
-        first_seen: dict[str, tuple[object, float]],
-        now: float,
-        *,
-        trusted: bool,
-    ) -> None:
-        self.rows = rows
-        self.trusted = trusted
-        self._first_seen = first_seen
-        self._now = now
+    rows: Mapping[str, Json]
+    #: The moment, in monotonic ms.
+    now: float
+    #: Whether the roster is fresh enough that a peer's absence can be believed.
+    trusted: bool
 
     def live(self, peer: str | None) -> Json | None:
         row = self.rows.get(peer or "")
-        return row if row and is_live(row) else None
+        return row if row and row["status"] != "offline" else None
 
     def is_agent(self, peer: str | None) -> bool:
         return is_agent(self.rows.get(peer or ""))
@@ -100,14 +66,14 @@ class Peers:
         return [row for row in self.rows.values() if row["card"].get("role") == role]
 
     def holders(self, role: str | None) -> list[Json]:
-        return [row for row in self.with_role(role) if is_live(row)]
+        return [row for row in self.with_role(role) if row["status"] != "offline"]
 
     def namesake(self, peer: str, name: str) -> str | None:
         """The only live peer with this name and the same owner, as after a restart or a mint."""
         found = [
             other
             for other, row in self.rows.items()
-            if is_live(row)
+            if self.live(other)
             and names.fold(row["card"]["name"]) == names.fold(name)
             and names.owner_of(other) == names.owner_of(peer)
         ]
@@ -118,12 +84,8 @@ class Peers:
 
         Its own two stamps tell that at first sight, but only as of its last heartbeat.
         """
-        peer = row["card"]["id"]
-        status = row["status"], row.get("statusSince")
-        seen = self._first_seen.get(peer)
-        if seen is None or seen[0] != status:
-            seen = self._first_seen[peer] = status, self._now
-        return max(self._now - seen[1], (float(row["ts"]) - status_since(row)) / 1000)
+        seen_for = self.now - float(row.get(UNCHANGED_SINCE, self.now))
+        return max(seen_for, float(row["ts"]) - status_since(row)) / 1000
 
 
 class Explanation(NamedTuple):
@@ -134,18 +96,15 @@ class Explanation(NamedTuple):
 
 
 UNEXPLAINED = Explanation("unknown", "the question is stored, and may still be answered")
+UNTIED = Explanation(
+    "untied",
+    "it sent a DM that was not tied to the question; it should answer with reply(), or read that "
+    "DM with receive()",
+)
 
 
-def explain_peer(row: Json | None, *, sent_untied: bool) -> Explanation:
-    """``row`` is None unless a fresh roster has the peer."""
-    if sent_untied:
-        return Explanation(
-            "untied",
-            "it sent a DM that was not tied to the question; it should answer with reply(), or "
-            "read that DM with receive()",
-        )
-    if row is None:
-        return UNEXPLAINED
+def explain_peer(row: Json) -> Explanation:
+    """``row`` is from a fresh roster."""
     if row["status"] == "offline":
         return Explanation("offline", "it is offline; the question waits in its inbox")
     if row["status"] == "waiting":
@@ -154,13 +113,6 @@ def explain_peer(row: Json | None, *, sent_untied: bool) -> Explanation:
     if row["status"] == "working":
         return Explanation("working", "it is still working; give the call a longer timeout")
     return UNEXPLAINED
-
-
-def explain_replaced(new_id: str) -> Explanation:
-    return Explanation(
-        "offline",
-        f"it is offline, and its name now belongs to {new_id}; ask by name to reach that peer",
-    )
 
 
 def explain_role(role: str, rows: Iterable[Json]) -> Explanation:

@@ -59,7 +59,7 @@ class Freshness:
         self._usual_silence = max(ttl / 2, heartbeat * 1.25, _SHORTEST_BREAK)
         self._lost_at: float | None = None
         #: Nobody goes offline before this time, since peers may still be returning from a break.
-        self._grace_until = 0.0
+        self._grace_until = -math.inf
         self.connected(0.0)
 
     def connected(self, now: float) -> None:
@@ -72,7 +72,7 @@ class Freshness:
         self.is_empty = False
         self._connected_at = now
         self._rebind_began = now
-        self._last_heard = 0.0
+        self._last_heard: float | None = None
         self._last_contact = -math.inf
         #: For how long the bucket had been seen to work with no break, at the last contact.
         self.listened = 0.0
@@ -82,7 +82,7 @@ class Freshness:
 
     def disconnected(self, now: float) -> None:
         if self._lost_at is None:
-            self._lost_at = min(now, self._last_heard + self._ttl) if self._last_heard else now
+            self._lost_at = min(now, self._heard_or(now) + self._ttl)
 
     def calibrate(self, now: float, broker_time: float) -> None:
         """Note what the broker's clock read, so that even the first entry's lag can be told."""
@@ -99,7 +99,7 @@ class Freshness:
 
         ``stored`` is when the broker stored the entry, by its own clock. A read passes None.
         """
-        silence = now - (self._last_heard or self._connected_at)
+        silence = now - self._heard_or(self._connected_at)
         if silence > min(self._usual_silence, self._ttl):
             # Heartbeats may have been lost in the break, so give every peer time to send the next.
             self._grace_until = max(self._grace_until, now + min(silence, self._ttl))
@@ -115,25 +115,24 @@ class Freshness:
     def found_empty(self) -> None:
         self.populated = True
         self.is_empty = True
-        self._last_heard = 0.0
+        self._last_heard = None
 
     def view(self, now: float) -> PresenceView:
         if not self.populated:
             return UNPOPULATED
         if self._lost_at is not None:
             return PresenceView("stale", self._lost_at)
-        if self.is_empty or (self._last_heard and now < self._last_heard + self._ttl):
-            return CURRENT
-        return PresenceView(
-            "stale", self._last_heard + self._ttl if self._last_heard else self._connected_at
-        )
+        if self._last_heard is None:
+            return CURRENT if self.is_empty else PresenceView("stale", self._connected_at)
+        expires_at = self._last_heard + self._ttl
+        return CURRENT if now < expires_at else PresenceView("stale", expires_at)
 
     def view_after_failed_read(self, now: float) -> PresenceView:
-        return PresenceView("stale", self._last_heard or now) if self.populated else UNPOPULATED
+        return PresenceView("stale", self._heard_or(now)) if self.populated else UNPOPULATED
 
     def silence(self, now: float) -> float:
         """How long a watch has been silent, if that is over a TTL; else 0."""
-        silent = now - (self._last_heard or self._rebind_began)
+        silent = now - self._heard_or(self._rebind_began)
         return silent if silent > self._ttl and not self.is_empty else 0.0
 
     def claim_rebind(self, now: float) -> bool:
@@ -145,8 +144,11 @@ class Freshness:
 
     def heard_until(self, now: float) -> float | None:
         """The moment by which peers are judged, or None if nobody may be aged out now."""
+        if self._last_heard is None or not self.view(now).fresh:
+            return None
         # Our link may stall during a grace period, so only a later entry's arrival ends the period.
         reached = min(now, self._last_heard - self._lag)
-        if self.is_empty or reached < self._grace_until or not self.view(now).fresh:
-            return None
-        return reached
+        return reached if reached >= self._grace_until else None
+
+    def _heard_or(self, default: float) -> float:
+        return default if self._last_heard is None else self._last_heard

@@ -87,11 +87,8 @@ class WriteHealth:
         self._ttl = ttl
         self._started = 0
         self._settled = 0
-        self._failures = 0
+        self._failure: PresenceWriteFailure | None = None
         self._began = 0.0
-        self._since = 0
-        self._error = ""
-        self._stuck = False
 
     def start(self) -> int:
         """Number a write."""
@@ -100,30 +97,24 @@ class WriteHealth:
 
     def succeeded(self, number: int) -> None:
         if self._counts(number):
-            self._failures = 0
-            self._stuck = False
+            self._failure = None
 
     def failed(self, number: int, error: str, now: float, epoch_ms: int) -> bool:
         """Returns whether this is the failure that makes the writer stuck."""
         if not self._counts(number):
             return False
-        if not self._failures:
+        if self._failure is None:
             self._began = now
-            self._since = epoch_ms
-        self._failures += 1
-        self._error = error
-        if self._stuck or self._failures < 2 or now - self._began < self._ttl:
+            self._failure = PresenceWriteFailure(self._bucket, epoch_ms, 0, 1, error, stuck=False)
             return False
-        self._stuck = True
-        return True
+        before = self._failure
+        count = before.consecutive_failures + 1
+        stuck = now - self._began >= self._ttl
+        self._failure = evolve(before, consecutive_failures=count, error=error, stuck=stuck)
+        return stuck and not before.stuck
 
     def failure(self, now: float) -> PresenceWriteFailure | None:
-        if not self._failures:
-            return None
-        duration = max(0, now - self._began) / 1000
-        return PresenceWriteFailure(
-            self._bucket, self._since, duration, self._failures, self._error, self._stuck
-        )
+        return self._failure and evolve(self._failure, duration=(now - self._began) / 1000)
 
     def _counts(self, number: int) -> bool:
         """Whether a write's result counts, which it does unless a later write has already ended."""

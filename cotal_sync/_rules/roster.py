@@ -5,12 +5,13 @@ A peer is judged by when the broker stored its heartbeats, never by its own cloc
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+from cotal_sync._rules.agents import is_agent
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.presence import STORED_AT, as_offline
+from cotal_sync._wire.presence import STORED_AT, UNCHANGED_SINCE, as_offline
 
 #: The bounds on the offline rows that stay listed.
 MAX_OFFLINE = 5000
@@ -41,13 +42,14 @@ class Moment(NamedTuple):
     wall: float
     steady: float
 
-    def wall_at(self, broker: float) -> float:
-        """What this machine's clock read when the broker's read this."""
-        return self.wall - (self.broker - broker)
-
 
 def is_live(row: Json) -> bool:
     return bool(row["status"] != "offline")
+
+
+def look_up_step(name: str) -> str:
+    """What a call is doing while a name is looked up, for the error if its deadline passes."""
+    return f"waiting for {name!r} to be online"
 
 
 def _within(value: Any, keys: tuple[str, ...]) -> list[Any]:
@@ -68,16 +70,25 @@ def _differs(old: Json, new: Json) -> bool:
     return bool(old["card"]["name"] != new["card"]["name"])
 
 
+def _labels(row: Json) -> tuple[Hashable, ...]:
+    """What a row is indexed by. Liveness counts, since restarts can leave many offline rows."""
+    card = row["card"]
+    return (
+        ("name", names.fold(card["name"]), is_live(row)),
+        ("id", card["id"].lower()),  # For a signed-in user a name can also be an actor.
+        ("role", card.get("role")),
+        ("role", card.get("role"), is_live(row), is_agent(row)),
+    )
+
+
 class RosterState:
     """The rows of the roster. A stored row is never mutated, so other threads may read it."""
 
     def __init__(self, ttl: float) -> None:
         self._ttl = ttl
         self.rows: dict[str, Json] = {}
-        #: The ids by folded name and liveness, since restarts can leave many offline namesakes.
-        self._ids: dict[tuple[str, bool], dict[str, None]] = {}
-        #: For a signed-in user a name can also be an actor, in any case.
-        self._ids_by_folded_id: dict[str, list[str]] = {}
+        #: The ids under each of the rows' ``_labels``, oldest first. No entry is empty.
+        self._index: dict[Hashable, dict[str, None]] = {}
         #: The monotonic time of each live peer's last heartbeat.
         self._heard: dict[str, float] = {}
         #: For each peer whose clock seems to be behind, when we first saw that in a stored row.
@@ -88,17 +99,22 @@ class RosterState:
 
     def put(self, key: str, row: Json, stored: float, now: Moment) -> Change | None:
         """Apply an entry that the broker stored at ``stored``, by its own clock."""
-        row[STORED_AT] = now.wall_at(stored)
+        row[STORED_AT] = now.wall - (now.broker - stored)
         known = self.rows.get(key)
         if not is_live(row):
             return Change("offline" if known else None, self._store(key, as_offline(row)))
         if not self._is_heartbeat(key, row, stored, now):
             return None if known else Change(None, self._store(key, as_offline(row)))
+        row[UNCHANGED_SINCE] = now.steady
         self._store(key, row)
         self._heard[key] = now.steady - max(0.0, now.broker - stored)
         if known is None or not is_live(known):
             return Change("join", row)
-        return Change("update", row) if _differs(known, row) else None
+        if _differs(known, row):
+            return Change("update", row)
+        if known.get("statusSince") == row.get("statusSince"):
+            row[UNCHANGED_SINCE] = known[UNCHANGED_SINCE]
+        return None
 
     def _is_heartbeat(self, key: str, row: Json, stored: float, now: Moment) -> bool:
         if now.broker - stored > self._ttl:
@@ -122,21 +138,22 @@ class RosterState:
         overdue = [key for key, heard in self._heard.items() if heard < cutoff]
         return [change for key in overdue if (change := self.remove(key))]
 
-    def keep_only(self, found: Container[str]) -> list[Change]:
-        """Take offline the peers that a complete read did not find."""
-        missing = [key for key in self.rows if key not in found]
-        return [change for key in missing if (change := self.remove(key))]
-
-    def merge(self, found: dict[str, tuple[Json, float]], now: Moment) -> None:
-        """Apply a complete read. A peer that it lacks stays listed, as offline."""
-        self.keep_only(found)
+    def merge(self, found: dict[str, tuple[Json, float]], now: Moment) -> list[Change | None]:
+        """Apply a complete read. A peer whose row is missing or old stays listed, as offline."""
+        changes = [self.remove(key) for key in list(self._heard) if key not in found]
         for key, (row, stored) in found.items():
-            row[STORED_AT] = now.wall_at(stored)
-            alive = is_live(row) and self._is_heartbeat(key, row, stored, now)
-            self._store(key, row if alive else as_offline(row))
+            is_running = is_live(row) and self._is_heartbeat(key, row, stored, now)
+            changes.append(self.put(key, row if is_running else as_offline(row), stored, now))
+        return changes
 
     def has_name(self, folded_name: str) -> bool:
-        return (folded_name, True) in self._ids or (folded_name, False) in self._ids
+        return any(("name", folded_name, live) in self._index for live in (True, False))
+
+    def has_role(self, role: str) -> bool:
+        return ("role", role) in self._index
+
+    def has_holder(self, role: str, *, live: bool, agent: bool) -> bool:
+        return ("role", role, live, agent) in self._index
 
     def named(self, folded_name: str, own_id: str, *, live: bool) -> list[Json]:
         """The live or the offline peers that a bare name stands for, ourselves included.
@@ -145,9 +162,9 @@ class RosterState:
         with that display name. It never crosses owners.
         """
         owner = names.owner_of(own_id)
-        keys: Iterable[str] = self._ids.get((folded_name, live), ())
+        keys: Iterable[str] = self._index.get(("name", folded_name, live), ())
         if owner != "local":
-            actors = self._ids_by_folded_id.get(f"{owner}.{folded_name}", keys)
+            actors = self._index.get(("id", f"{owner}.{folded_name}"), keys)
             keys = [key for key in actors if key.startswith(f"{owner}.")]
         rows = [self.rows[key] for key in keys if names.is_principal(key)]
         return [row for row in rows if is_live(row) == live]
@@ -167,38 +184,35 @@ class RosterState:
 
     def of_other_owners(self, folded_name: str, own_id: str) -> list[str]:
         """The ids of the peers that a name would stand for, if names crossed owners."""
-        own_prefix = names.owner_of(own_id) + "."
-        keys = [key for live in (True, False) for key in self._ids.get((folded_name, live), ())]
-        keys += [key for key in self.rows if key.lower().partition(".")[2] == folded_name]
-        others = (key for key in dict.fromkeys(keys) if not key.startswith(own_prefix))
-        return list(filter(names.is_principal, others))
+        return [
+            key
+            for key, row in self.rows.items()
+            if folded_name in (names.fold(row["card"]["name"]), key.lower().partition(".")[2])
+            and names.is_principal(key)
+            and names.owner_of(key) != names.owner_of(own_id)
+        ]
 
     def _store(self, key: str, row: Json) -> Json:
         before = self.rows.get(key)
         self.rows[key] = row
-        if before is None:
-            self._ids_by_folded_id.setdefault(key.lower(), []).append(key)
-        elif (
-            before["status"] == row["status"] != "offline"
-            and before["card"]["name"] == row["card"]["name"]
-        ):
+        if before and is_live(before) and is_live(row) and before["card"] == row["card"]:
             return row
-        else:
+        if before:
             self._unindex(key, before)
-        index_key = _index_key(row)
-        self._ids.setdefault(index_key, {})[key] = None
+        for label in _labels(row):
+            self._index.setdefault(label, {})[key] = None
         if not is_live(row):
             self._heard.pop(key, None)
             self._offline[key] = len(jsontext.dump(row))
             self._offline_bytes += self._offline[key]
-            self._evict(self._ids[index_key])
+            self._evict(self._index["name", names.fold(row["card"]["name"]), False])
         return row
 
     def _unindex(self, key: str, row: Json) -> None:
-        index_key = _index_key(row)
-        del self._ids[index_key][key]
-        if not self._ids[index_key]:
-            del self._ids[index_key]
+        for label in _labels(row):
+            del self._index[label][key]
+            if not self._index[label]:
+                del self._index[label]
         self._offline_bytes -= self._offline.pop(key, 0)
 
     def _evict(self, namesakes: dict[str, None]) -> None:
@@ -210,10 +224,3 @@ class RosterState:
             key = next(iter(namesakes if len(namesakes) > 1 else self._offline))
             self._unindex(key, self.rows.pop(key))
             self._behind.pop(key, None)
-            self._ids_by_folded_id[key.lower()].remove(key)
-            if not self._ids_by_folded_id[key.lower()]:
-                del self._ids_by_folded_id[key.lower()]
-
-
-def _index_key(row: Json) -> tuple[str, bool]:
-    return names.fold(row["card"]["name"]), is_live(row)

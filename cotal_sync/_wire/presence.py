@@ -22,9 +22,12 @@ SIBLINGS = "cotal-sync.siblings"
 LASTING_INBOX = "cotal-sync.lastingInbox"
 #: The member that the roster adds to a row that it reads. It is never written to the broker.
 STORED_AT = "cotal-sync.storedAt"
+#: Likewise, the monotonic ms since which the roster has seen no change in a live row.
+UNCHANGED_SINCE = "cotal-sync.unchangedSince"
 
 #: The members that an offline row lacks.
-_LIVE_ONLY = ("statusSince", "attention", "channelModes", "prompts", "agentEndpoint", SIBLINGS)
+_LIVE_ONLY = {"statusSince", "attention", "channelModes", "prompts", "agentEndpoint"}
+_LIVE_ONLY |= {SIBLINGS, UNCHANGED_SINCE}
 PLANES = get_args(Plane)
 VERDICTS = get_args(ResponderState)
 

@@ -8,8 +8,7 @@ from collections.abc import Collection, Mapping
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.presence.reader import read_bucket
-from cotal_sync._engine.watches import BucketWatches
+from cotal_sync._engine.watches import BucketWatches, read_bucket
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.watch import Entry

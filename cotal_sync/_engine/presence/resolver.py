@@ -19,8 +19,6 @@ from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.cache import RosterCache
-from cotal_sync._engine.presence.reader import PresenceReader
-from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._rules.roster import is_live
@@ -31,7 +29,6 @@ from cotal_sync._wire.names import quoted
 from cotal_sync._wire.presence import LASTING_INBOX, read_presence
 from cotal_sync.errors import AmbiguousPeerError, CotalError, SendTimeoutError, UnknownPeerError
 
-_SNAPSHOT_WAIT = 1.0
 _LOOK_AGAIN = 0.25
 #: The most seconds of listening that a miss needs, however long the TTL. A peer that has noticed an
 #: outage is back within this time, since it redials at least every 5 s.
@@ -49,13 +46,9 @@ _NEW_ID_WAIT = 2.0
 class NameResolver:
     """The look-up from a display name to a peer's id. Pass names through ``names.fold`` first."""
 
-    def __init__(
-        self, ctx: Context, cache: RosterCache, watch: PresenceWatch, reader: PresenceReader
-    ) -> None:
+    def __init__(self, ctx: Context, cache: RosterCache, *_: object) -> None:
         self._ctx = ctx
         self._cache = cache
-        self._watch = watch
-        self._reader = reader
         self._roster = cache.roster
         self._own_id = ctx.identity.id
         self._ttl = ctx.settings.presence_ttl
@@ -69,11 +62,15 @@ class NameResolver:
         return self._roster.sole_holder(name, self._own_id) if self._is_following() else None
 
     def has_all(self, mentions: Iterable[str]) -> bool:
-        return self._is_following() and not self._unknown(mentions)
+        return self._is_following() and not self._missing("", mentions)
 
-    def _unknown(self, mentions: Iterable[str]) -> list[str]:
+    def _missing(self, name: str, mentions: Iterable[str]) -> str | None:
+        """The first of these names that is not in the roster."""
+        if name and not self._roster.candidates(name, self._own_id):
+            return name
         own_name = names.fold(self._ctx.sender["name"])
-        return [name for name in mentions if name != own_name and not self._roster.has_name(name)]
+        others = (mention for mention in mentions if mention != own_name)
+        return next((mention for mention in others if not self._roster.has_name(mention)), None)
 
     def _only_holder(self, name: str, rows: list[Json]) -> str:
         if len(rows) > 1:
@@ -84,12 +81,6 @@ class NameResolver:
                 candidates=tuple(map(read_presence, rows)),
             )
         return str(rows[0]["card"]["id"])
-
-    def _missing(self, name: str, mentions: Iterable[str]) -> str | None:
-        """The first of these names that is not in the roster."""
-        if name and not self._roster.candidates(name, self._own_id):
-            return name
-        return next(iter(self._unknown(mentions)), None)
 
     def _unknown_peer(self, name: str) -> UnknownPeerError:
         if ids := self._roster.of_other_owners(name, self._own_id):
@@ -130,11 +121,11 @@ class NameResolver:
 
         def all_live() -> bool:
             found = not name or self._roster.sole_holder(name, self._own_id) is not None
-            return found and not self._unknown(mentions)
+            return found and not self._missing("", mentions)
 
         undecided_until = monotonic() + _NEW_ID_WAIT
         while True:
-            self._watch.need()
+            self._cache.need()
             conn = await self._ctx.connections.connection()
             try:
                 # Check this before the refresh, so that the roster then has every row that was
@@ -169,17 +160,7 @@ class NameResolver:
     async def _refresh(self, conn: Connection, all_live: Callable[[], bool]) -> CotalError | None:
         """Update the roster. An error is returned, since names seen earlier still resolve."""
         try:
-            if self._cache.watching:
-                await self._watch.started()
-                await self._cache.snapshot(_SNAPSHOT_WAIT)
-                if not (self._is_following() and all_live()):
-                    await self._watch.catch_up(conn)
-            else:
-                # A read that was already under way may have passed the row of a peer just started.
-                joined = self._reader.is_reading(conn)
-                await self._reader.read(conn)
-                if joined and not all_live():
-                    await self._reader.read(conn)
+            await self._cache.update(conn, all_live)
         except CotalError as error:
             conn.check_open()
             return error
@@ -228,11 +209,11 @@ class NameResolver:
 
     async def wait_for_peer(self, name: str | None, role: str | None, *, skip_self: bool) -> Json:
         while True:
-            if not self._cache.watching:
-                await self._ctx.connections.retrying(self._reader.read)
-            else:
+            if self._cache.watching:
                 await self._ctx.connections.connection()
-                await self._watch.started()
+                await self._cache.wait_for_snapshot(_LOOK_AGAIN)
+            else:
+                await self._ctx.connections.retrying(self._cache.catch_up)
             if self._cache.view().fresh:
                 roster = self._roster
                 rows = roster.named(name, self._own_id, live=True) if name else roster.rows.values()

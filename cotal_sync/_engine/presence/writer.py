@@ -12,8 +12,7 @@ from time import monotonic
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
-from cotal_sync._engine.presence.cache import RosterCache, steady_ms
-from cotal_sync._engine.presence.reader import through_election
+from cotal_sync._engine.presence.cache import RosterCache, steady_ms, through_election
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
 from cotal_sync._nats.scope import Condition, Timer
@@ -59,20 +58,23 @@ class PresenceWriter:
         self._conn: Connection | None = None
         self._health: WriteHealth | None = None
         self._beats: Timer | None = None
-        self.registered = False
+        self._is_registered = False
         heartbeat = ctx.settings.heartbeat_interval
         self._shared = SharedRow(os.urandom(6).hex(), self._ttl * 1000, heartbeat * 1000)
         self._observed = Condition()
         self._stream = ctx.space.bucket_stream("presence")
-        self._may_read = True
+        #: Whether the credential has no Direct Get, so only the watch shows a sibling's writes.
+        self.learns_from_watch = False
+        cache.on_own_row = self._observe
+        cache.rewrite_own_row = self._rewrite
 
     async def bind(self, conn: Connection, *, first: bool) -> None:
         """Start the heartbeats. A failed write fails the first bind, but never a reconnect."""
         self._conn = conn
-        self._may_read = not self._ctx.exclusions()(subjects.direct_get(self._stream))
+        self.learns_from_watch = self._ctx.exclusions()(subjects.direct_get(self._stream))
         self._health = WriteHealth(self._ctx.space.bucket("presence"), self._ttl * 1000)
         conn.on_close(self.pause)
-        self.registered = True
+        self._is_registered = True
         if first:
             await self.write(conn)
         else:
@@ -80,11 +82,6 @@ class PresenceWriter:
         self._beats = conn.scope.every(
             self._ctx.settings.heartbeat_interval, lambda: self._beat(conn)
         )
-
-    @property
-    def learns_from_watch(self) -> bool:
-        """Whether a write needs the watch to find out what a sibling has just written."""
-        return not self._may_read
 
     def pause(self) -> None:
         self._conn = None
@@ -95,13 +92,13 @@ class PresenceWriter:
     def failure(self) -> PresenceWriteFailure | None:
         return self._health.failure(steady_ms()) if self._health else None
 
-    def rewrite(self) -> bool:
+    def _rewrite(self) -> bool:
         """Write now in the background, if this endpoint has a row. Returns whether it has."""
         if self._conn:
             self._conn.scope.spawn(self.write(self._conn))
         return self._conn is not None
 
-    def observe(self, row: Json, entry: Entry, now: Moment) -> None:
+    def _observe(self, row: Json, entry: Entry, now: Moment) -> None:
         """Take note of a row under our own key, which the watch has delivered."""
         if entry.revision <= self._shared.revision or not self._may_have_siblings():
             return
@@ -129,10 +126,10 @@ class PresenceWriter:
 
     async def say_goodbye(self, conn: Connection) -> None:
         self.pause()
-        if self.registered:
+        if self._is_registered:
             with contextlib.suppress(CotalError):
                 await self._put(conn, REQUEST_TIMEOUT, offline=True)
-                self.registered = False
+                self._is_registered = False
 
     async def _put(self, conn: Connection, timeout: float, *, offline: bool) -> None:
         deadline = monotonic() + timeout
@@ -161,18 +158,18 @@ class PresenceWriter:
     def _needs_guard(self) -> bool:
         if self._cache.following:
             return bool(self._shared.others)
-        return self._may_have_siblings() and (self._may_read or self._cache.watching)
+        return self._may_have_siblings() and (self._cache.watching or not self.learns_from_watch)
 
     async def _read_newer_row(self, conn: Connection, revision: int) -> None:
         """Find out what has been written since ``revision``."""
         shared = self._shared
-        if not self._may_read:
+        if self.learns_from_watch:
             await self._observed.wait_for(lambda: shared.revision != revision, _WATCH_WAIT)
             return
         try:
             found = await batches.read_last(conn, self._stream, self._subject)
         except (BrokerError, PermissionDeniedError):
-            self._may_read = False
+            self.learns_from_watch = True
             return
         if found is None:
             shared.revision = 0
