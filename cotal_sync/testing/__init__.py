@@ -18,11 +18,10 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cotal_sync.testing._agent import AgentTurn, StandInAgent
+    from cotal_sync.testing._authority import Bearer, Minted
     from cotal_sync.testing._mesh import LocalMesh
-    from cotal_sync.testing._minting import Bearer, Minted
     from cotal_sync.testing._peers import ScriptedPeer
-    from cotal_sync.testing._stand_in_manager import StandInManager
-    from cotal_sync.testing._stand_in_service import StandInService
+    from cotal_sync.testing._services import StandInManager, StandInService
 else:
     # pytest imports this package for its plugin on every run, so nothing loads until it is used.
     def __getattr__(name):

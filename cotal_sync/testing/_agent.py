@@ -20,9 +20,14 @@ from cotal_sync._wire.messages import Message, Receipt, Sender, read_message
 from cotal_sync._wire.presence import Condition
 from cotal_sync.delivery import Delivery
 from cotal_sync.endpoint import CotalEndpoint
-from cotal_sync.errors import CotalError, EndpointStoppedError
+from cotal_sync.errors import (
+    AmbiguousPeerError,
+    CotalError,
+    EndpointStoppedError,
+    UnknownPeerError,
+    UsageError,
+)
 from cotal_sync.testing._agent_events import EventWriter
-from cotal_sync.testing._agent_messaging import AgentMessaging
 from cotal_sync.testing._daemon_wire import as_javascript
 from cotal_sync.testing._peers import Recorder
 from cotal_sync.types import ConditionCode, LiveStatus
@@ -194,8 +199,7 @@ class AgentTurn:
         if self._code:
             mark = f"[{self._code} done]" if is_last else f"[{self._code}]"
             text = mark if text is None else f"{mark} {names.check_text(text, 'text')}"
-        messaging = self._agent._messaging
-        receipt = messaging.send(self.sender.id, text, data, reply_to, fallback=self._message.id)
+        receipt = self._agent._send(self.sender.id, text, data, reply_to, fallback=self._message.id)
         self._is_finished = self._is_finished or is_last
         return receipt
 
@@ -212,12 +216,12 @@ class AgentTurn:
 
     @contextlib.contextmanager
     def _waiting(self, code: ConditionCode) -> Iterator[None]:
-        self._agent._show_status("waiting")
-        self._agent._show_condition(Condition(code, since=now_ms()))
+        self._agent._show("waiting")
+        self._agent._show(Condition(code, since=now_ms()))
         try:
             yield
         finally:
-            self._agent._show_status("working")
+            self._agent._show("working")
 
 
 Script = Callable[[AgentTurn], object]
@@ -238,17 +242,20 @@ class StandInAgent(Recorder):
         self,
         endpoint: CotalEndpoint,
         script: Script | None,
-        *,
-        old_connector: bool = False,
-        ignores_note: bool = False,
-        events: bool = False,
+        old_connector: bool,
+        ignores_note: bool,
+        events: bool,
     ) -> None:
         super().__init__(endpoint)
         self._script = _default_script if script is None else check_function(script, "script")
-        old_connector = check_flag(old_connector, "old_connector")
-        self._messaging = AgentMessaging(endpoint, old_connector=old_connector)
+        self._old_connector = check_flag(old_connector, "old_connector")
         self._ignores_note = check_flag(ignores_note, "ignores_note")
         self._events = EventWriter(endpoint, is_on=check_flag(events, "events"))
+        #: By message id, oldest first. An old connector remembers no message and no sender.
+        self._unanswered: dict[str, Message] = {}
+        #: The name that each sender last used, by its id.
+        self._senders: dict[str, str] = {}
+        self._sending = threading.Lock()
         self._unread: deque[Callable[[], Condition | None]] = deque()
         #: Each request's turn, by its code. Under None is the latest request that had no note.
         self._requests: dict[str | None, AgentTurn] = {}
@@ -267,7 +274,7 @@ class StandInAgent(Recorder):
     @property
     def unanswered(self) -> list[Message]:
         """The messages that no DM has been tied to yet, oldest first."""
-        return self._messaging.unanswered()
+        return list(self._unanswered.values())
 
     def say(
         self, to: str, text: str | None = None, *, data: Any = None, reply_to: str | None = None
@@ -295,7 +302,7 @@ class StandInAgent(Recorder):
         is_to_asker = turn and turn._code and to in (turn.sender.id, turn.sender.name)
         if turn and is_to_asker and threading.current_thread() is self._thread:
             return turn._send(text, data, reply_to)
-        return self._messaging.send(to, text, data, reply_to)
+        return self._send(names.check_text(to, "to"), text, data, reply_to)
 
     def stop(self) -> None:
         """Go offline, even in the middle of a turn. DMs that it has not read get no turn."""
@@ -308,7 +315,10 @@ class StandInAgent(Recorder):
         """Queue a message for the model, which reads it as JavaScript has parsed it."""
         raw = delivery._attempt.inbound.envelope
         message = read_message(as_javascript(marks.hide(raw)))
-        self._messaging.note_arrival(message)
+        if not self._old_connector:
+            self._senders[message.sender.id] = message.sender.name
+            if message.id:
+                self._unanswered[message.id] = message
         if code := marks.code_in_reminder(raw):
             work: Callable[[], Condition | None] = partial(self._answer_reminder, message, code)
         else:
@@ -338,13 +348,13 @@ class StandInAgent(Recorder):
                     return
                 work = self._unread.popleft()
                 self._changed.notify_all()
-            self._show_status("working")
+            self._show("working")
             self._events.begin_run()
             failure = work()
             self._events.end_run(failed=failure is not None)
             if failure:
-                self._show_condition(failure)
-            self._show_status("idle")
+                self._show(failure)
+            self._show("idle")
             if self._unread:
                 time.sleep(_BETWEEN_TURNS)
 
@@ -354,11 +364,11 @@ class StandInAgent(Recorder):
         self._requests[code] = turn
         try:
             turn._end(self._script(turn), wants_json=wants_json)
-        except _TurnFailed as failed:
-            turn._last_words = None
-            return failed.condition
+            return None
         except BaseException as error:
             turn._last_words = None
+            if isinstance(error, _TurnFailed):
+                return error.condition
             if not isinstance(error, EndpointStoppedError):
                 _log.exception("the script of the stand-in agent %r raised", self.name)
                 for observer in list(failure_observers):
@@ -366,7 +376,6 @@ class StandInAgent(Recorder):
             return Condition("failed", since=now_ms())
         finally:
             self._current = None
-        return None
 
     def _answer_reminder(self, reminder: Message, code: str) -> None:
         """Say a request's answer again, if it has one. The script is not called for that."""
@@ -379,10 +388,64 @@ class StandInAgent(Recorder):
             with contextlib.suppress(CotalError):
                 AgentTurn(self, reminder, request._code)._send(*request._last_words, is_last=True)
 
-    def _show_status(self, status: LiveStatus) -> None:
-        with contextlib.suppress(CotalError):  # A connector's presence writes are best effort.
-            self.endpoint.set_status(status)
+    def _show(self, change: LiveStatus | Condition) -> None:
+        with contextlib.suppress(CotalError):  # A connector writes presence as best it can.
+            if isinstance(change, Condition):
+                self.endpoint.set_condition(change)
+            else:
+                self.endpoint.set_status(change)
 
-    def _show_condition(self, condition: Condition) -> None:
-        with contextlib.suppress(CotalError):
-            self.endpoint.set_condition(condition)
+    def _send(
+        self, to: str, text: str | None, data: Any, reply_to: str | None, fallback: str = ""
+    ) -> Receipt:
+        """Send a DM. If it is unclear which message it answers, it answers ``fallback``."""
+        peer_id = to if to in self._senders else self._resolve(to)
+        with self._sending:
+            answered = self._answered_by(peer_id, reply_to, fallback)
+            if answered is None:
+                return self.endpoint.unicast(peer_id, text, data=data)
+            context_id = answered.context_id or None
+            receipt = self.endpoint.unicast(
+                peer_id, text, data=data, reply_to=answered.id, context_id=context_id
+            )
+            del self._unanswered[answered.id]
+            return receipt
+
+    def _answered_by(self, peer_id: str, reply_to: str | None, fallback: str) -> Message | None:
+        """The message whose id and context id a DM to this peer carries."""
+        waiting = {each.id: each for each in self.unanswered if each.sender.id == peer_id}
+        oldest = next(iter(waiting.values()), None)
+        if reply_to and not self._old_connector:
+            if reply_to not in waiting:
+                raise UsageError(
+                    f"message {names.quoted(reply_to)} is not waiting for an answer: an agent can "
+                    "tie only one DM to each message, so use say()"
+                )
+            return waiting[reply_to]
+        if len({message.context_id for message in waiting.values()}) <= 1:
+            return oldest
+        if not fallback:
+            raise UsageError(
+                f"{len(waiting)} messages from this peer are waiting, with different context ids, "
+                "so the DM must name the one that it answers: give reply_to"
+            )
+        return waiting.get(fallback, oldest)
+
+    def _resolve(self, to: str) -> str:
+        """The id of a peer in the roster, or of an earlier sender that has no roster row."""
+        rows = {row.card.id: row for row in self.endpoint.roster() if row.card.id != self.id}
+        if to in rows:
+            return to
+        name = names.fold(names.trim(to))
+        named = [row for row in rows.values() if names.fold(row.card.name) == name]
+        named = [row for row in named if row.status != "offline"] or named
+        senders = [key for key, used in self._senders.copy().items() if names.fold(used) == name]
+        matches = [row.card.id for row in named] + [key for key in senders if key not in rows]
+        if not matches:
+            raise UnknownPeerError(f"the agent knows no peer {names.quoted(to)}", name=to)
+        if len(matches) > 1:
+            message = f"the agent knows {len(matches)} peers called {names.quoted(to)}"
+            raise AmbiguousPeerError(
+                f"{message}; address one by its id", name=to, candidates=tuple(named)
+            )
+        return matches[0]

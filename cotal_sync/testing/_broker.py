@@ -31,8 +31,7 @@ _READY = "Server is ready"
 
 def find_server() -> str:
     """The first nats-server that is new enough: on ``PATH``, or else from the ``server`` extra."""
-    folders = (None, sysconfig.get_path("scripts"), os.path.dirname(sys.executable))
-    for folder in folders:
+    for folder in (None, sysconfig.get_path("scripts"), os.path.dirname(sys.executable)):
         program = shutil.which("nats-server", path=folder)
         if program and server_version(program) >= BROKER_FLOOR:
             return program
@@ -115,7 +114,13 @@ class Broker:
         assert self._supervisor.stdout
         with self._supervisor.stdout as output:
             self._pid = int(output.readline() or 0) or None
-        self._wait_until_ready(self._supervisor, earlier)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while _READY not in self.log()[earlier:]:
+            if self.pid is None or time.monotonic() > deadline:
+                self.kill()
+                logged = self.log()[earlier:]
+                raise BrokerUnreachableError(f"nats-server did not start: {logged[-500:]}")
+            time.sleep(0.005)
 
     def signal(self, number: int) -> None:
         if pid := self.pid:
@@ -127,13 +132,3 @@ class Broker:
         if self._supervisor:
             self._supervisor.wait()
         self._supervisor = None
-
-    def _wait_until_ready(self, supervisor: subprocess.Popen[bytes], earlier: int) -> None:
-        deadline = time.monotonic() + _START_TIMEOUT
-        while _READY not in self.log()[earlier:]:
-            if supervisor.poll() is not None or time.monotonic() > deadline:
-                self.kill()
-                raise BrokerUnreachableError(
-                    f"nats-server did not start: {self.log()[earlier:][-500:]}"
-                )
-            time.sleep(0.005)

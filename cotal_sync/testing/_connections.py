@@ -5,16 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import math
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from time import monotonic
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._nats.connection import Connection
-from cotal_sync._nats.scope import Condition
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
 from cotal_sync.errors import BrokerUnreachableError, CotalError, CotalTimeoutError
 
@@ -33,32 +31,21 @@ class Dialer(NamedTuple):
     #: The other nodes of its cluster, which are tried in order if it is down.
     others: tuple[str, ...] = ()
 
-    @contextlib.asynccontextmanager
-    async def connect(self) -> AsyncIterator[Connection]:
-        async with contextlib.AsyncExitStack() as stack:
-            socket = await self._open(stack)
-            conn = Connection(socket, "_INBOX", _report)
-            stack.callback(conn.close)
-            yield conn
-
-    async def _open(self, stack: contextlib.AsyncExitStack) -> Socket:
-        untried = [self.url, *self.others]
-        while True:
-            socket = Socket(Server(untried.pop(0)), self.login)
-            stack.push_async_callback(_wait_closed, socket)
-            try:
-                await socket.open(_NODE_TIMEOUT if untried else _TIMEOUT)
-            except BrokerUnreachableError:
-                if not untried:
-                    raise
-            else:
-                return socket
+    async def connect(self) -> Connection:
+        socket = Socket(Server(self.url), self.login)
+        try:
+            await socket.open(_NODE_TIMEOUT if self.others else _TIMEOUT)
+        except BrokerUnreachableError:
+            if not self.others:
+                raise
+            return await Dialer(self.others[0], self.login, self.others[1:]).connect()
+        return Connection(socket, "_INBOX", _report)
 
     def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         """Do one job on a fresh connection, and on a thread since a notebook runs a loop."""
 
         async def job() -> T:
-            async with self.connect() as conn:
+            with contextlib.closing(await self.connect()) as conn:
                 return await work(conn)
 
         loop = EventLoop()
@@ -66,10 +53,6 @@ class Dialer(NamedTuple):
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_run_loop, loop, task).result()
         return task.result()
-
-
-async def _wait_closed(socket: Socket) -> None:
-    await socket.wait_closed(monotonic() + 1)
 
 
 def _report(error: BaseException) -> None:
@@ -83,46 +66,45 @@ class BackgroundClient:
     def __init__(
         self, name: str, dialer: Dialer, bind: Callable[[Connection], Awaitable[None]]
     ) -> None:
-        self._name = name
+        self._name = f"local-mesh-{name}"
         self._dialer = dialer
         self._bind = bind
-        self._running: tuple[threading.Thread, EventLoop, asyncio.Task[None]] | None = None
         self._bound = threading.Event()
-
-    @property
-    def running(self) -> bool:
-        return self._running is not None
+        #: The thread, unless the client is stopped.
+        self.thread: threading.Thread | None = None
 
     def start(self) -> None:
         """Return once ``bind`` has taken effect."""
-        if self._running is None:
-            loop = EventLoop()
-            task = loop.create_task(self._serve())
-            thread = threading.Thread(
-                target=_run_loop, args=(loop, task), name=self._name, daemon=True
-            )
-            self._running = thread, loop, task
-            thread.start()
+        if self.thread is None:
+            self._loop = EventLoop()
+            self._task = self._loop.create_task(self._serve())
+            run = partial(_run_loop, self._loop, self._task)
+            self.thread = threading.Thread(target=run, name=self._name, daemon=True)
+            self.thread.start()
         if not self._bound.wait(_TIMEOUT):
             raise CotalTimeoutError(f"{self._name} did not start")
 
     def stop(self) -> None:
-        if self._running:
-            thread, loop, task = self._running
-            self._running = None
-            loop.call_soon_threadsafe(task.cancel)
+        thread, self.thread = self.thread, None
+        if thread:
+            self._loop.call_soon_threadsafe(self._task.cancel)
             thread.join(_TIMEOUT)
+
+    def publish(self, subject: str, body: bytes) -> None:
+        """Publish from any thread. As on a real link, what is sent while it is down is lost."""
+        with contextlib.suppress(RuntimeError):  # The client has stopped, and its loop is closed.
+            self._loop.call_soon_threadsafe(self._conn.publish, subject, body)
 
     async def _serve(self) -> None:
         while True:
             try:
-                async with self._dialer.connect() as conn:
-                    lost = Condition()
-                    conn.on_close(lost.notify_all)
-                    await self._bind(conn)
-                    await conn.flush()
+                with contextlib.closing(await self._dialer.connect()) as self._conn:
+                    lost = asyncio.Event()
+                    self._conn.on_close(lost.set)
+                    await self._bind(self._conn)
+                    await self._conn.flush()
                     self._bound.set()
-                    await lost.wait_for(lambda: conn.closed, math.inf)
+                    await lost.wait()
             except CotalError:
                 await asyncio.sleep(0.05)
             finally:
@@ -131,6 +113,8 @@ class BackgroundClient:
 
 def _run_loop(loop: EventLoop, task: asyncio.Task[T]) -> None:
     with contextlib.closing(loop):
-        with contextlib.suppress(asyncio.CancelledError):
-            loop.run_until_complete(task)
-        loop.run_until_complete(finish_other_tasks())
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                loop.run_until_complete(task)
+        finally:
+            loop.run_until_complete(finish_other_tasks())  # These are closing the sockets.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import tempfile
 import traceback
-from collections.abc import Generator, Iterator
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import attrs
 import pytest
@@ -27,30 +27,18 @@ from cotal_sync.testing._mesh import LocalMesh
 _STOP_TIMEOUT = 2.0
 
 
-class _EndpointTracker:
-    """A pytest plugin for one test, which follows every endpoint in the test's space."""
+class _FailureWatch:
+    """A pytest plugin for one test, which fails the test if a handler in its space raises."""
 
     def __init__(self, space: str) -> None:
         self._space = space
-        self._endpoints: list[CotalEndpoint] = []
         self._failure: BaseException | None = None
         self._reported = False
-
-    def note_endpoint(self, endpoint: CotalEndpoint) -> None:
-        # Reading endpoint.space could call the endpoint's credential source.
-        if endpoint._sessions.config.settings.space.name == self._space:
-            self._endpoints.append(endpoint)
 
     def note_failure(self, space: str, error: BaseException) -> None:
         # Only the first failure counts, since the handler is retried and will raise again.
         if space == self._space and self._failure is None:
             self._failure = error
-
-    def stop_endpoints(self) -> None:
-        """Stop the endpoints, or they would keep dialling a port that a later broker may get."""
-        with contextlib.ExitStack() as stops:
-            for endpoint in self._endpoints:
-                stops.callback(endpoint.stop, _STOP_TIMEOUT)
 
     def report(self) -> None:
         __tracebackhide__ = True
@@ -71,36 +59,31 @@ class _EndpointTracker:
         self.report()
 
 
-@contextlib.contextmanager
-def _redirecting(mesh: LocalMesh) -> Iterator[None]:
-    """Move each endpoint whose code names no mesh to the test's mesh, and back afterwards."""
+def _observe(observers: list[Any], observer: Callable[..., None], undo: ExitStack) -> None:
+    observers.append(observer)
+    undo.callback(observers.remove, observer)
 
-    def move(sessions: SessionManager, *, made_in_test: bool = True) -> None:
-        moved = _config_for(mesh, sessions, made_in_test=made_in_test)
-        stopped = sessions.lifecycle.stop_requested
-        was_peer = sessions.running_peer() is not None and not stopped
-        row = sessions.own_row.state
 
-        def switch(config: Config) -> None:
-            sessions.stop(_STOP_TIMEOUT)
-            sessions.reconfigure(config)
-            sessions.own_row.state = row
-            if stopped:
-                sessions.stop(None)
-            elif was_peer:
-                sessions.start(None)
+def _move(mesh: LocalMesh, undo: ExitStack, sessions: SessionManager, made_in_test: bool) -> None:
+    """Move an endpoint whose code names no mesh to the test's mesh, and back afterwards."""
+    moved = _config_for(mesh, sessions, made_in_test=made_in_test)
+    stopped = sessions.lifecycle.stop_requested
+    was_peer = sessions.running_peer() is not None and not stopped
+    row = sessions.own_row.state
 
-        # Restore even an endpoint that was made during the test. It may belong to a module that was
-        # first imported there, and that later tests will use.
-        undo.callback(switch, sessions.config)
-        switch(moved)
+    def switch(config: Config) -> None:
+        sessions.stop(_STOP_TIMEOUT)
+        sessions.reconfigure(config)
+        sessions.own_row.state = row
+        if stopped:
+            sessions.stop(None)
+        elif was_peer:
+            sessions.start(None)
 
-    with contextlib.ExitStack() as undo:
-        for sessions in ambient.registered():
-            move(sessions, made_in_test=False)
-        ambient.observers.append(move)
-        undo.callback(ambient.observers.remove, move)
-        yield
+    # Restore even an endpoint that was made during the test. It may belong to a module that was
+    # first imported there, and that later tests will use.
+    undo.callback(switch, sessions.config)
+    switch(moved)
 
 
 def _config_for(mesh: LocalMesh, sessions: SessionManager, *, made_in_test: bool) -> Config:
@@ -113,7 +96,7 @@ def _config_for(mesh: LocalMesh, sessions: SessionManager, *, made_in_test: bool
     keep_credential = mesh.auth and made_in_test and has_own_login
     moved = original.for_mesh(mesh.link, keep_credential=keep_credential)
     if not made_in_test:
-        moved.use_store(_store_of(mesh))
+        moved.use_store(mesh._store)
     if keep_credential:
         return moved
     role = login.identity.role if login else original.wanted.role
@@ -124,48 +107,51 @@ def _config_for(mesh: LocalMesh, sessions: SessionManager, *, made_in_test: bool
     return moved
 
 
-def _store_of(mesh: LocalMesh) -> Path:
-    return mesh._folder / "store.db"
-
-
 def run_mesh(request: pytest.FixtureRequest) -> Iterator[LocalMesh]:
-    options = {"space": f"test-{os.urandom(6).hex()}", "allow_handler_errors": False}
+    options: dict[str, Any] = {"space": f"test-{os.urandom(6).hex()}"}
     for marker in reversed(list(request.node.iter_markers("cotal_mesh"))):
         if marker.args:
             raise TypeError("the cotal_mesh marker takes keywords only, such as auth=True")
         options |= marker.kwargs
-    errors_allowed = options.pop("allow_handler_errors")
-    tracker = _EndpointTracker(str(options["space"]))
-    with contextlib.ExitStack() as stack:
-        if not errors_allowed:
-            failure_observers.append(tracker.note_failure)
-            stack.callback(failure_observers.remove, tracker.note_failure)
-        mesh = stack.enter_context(LocalMesh(**options))  # type: ignore[arg-type]
-        stack.enter_context(_redirecting(mesh))
-        stack.callback(tracker.stop_endpoints)
-        endpoint_observers.append(tracker.note_endpoint)
-        stack.callback(endpoint_observers.remove, tracker.note_endpoint)
-        request.config.pluginmanager.register(tracker)
-        stack.callback(request.config.pluginmanager.unregister, tracker)
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cotal-home-")))
-        _point_environment_at(mesh, home, stack.enter_context(pytest.MonkeyPatch.context()))
+    watch = _FailureWatch(options["space"])
+
+    def stop_afterwards(endpoint: CotalEndpoint) -> None:
+        # It would keep dialling a port that a later broker may get. Reading endpoint.space here
+        # could call the endpoint's credential source.
+        if endpoint._sessions.config.settings.space.name == mesh.space:
+            stops.callback(endpoint.stop, _STOP_TIMEOUT)
+
+    with ExitStack() as stack:
+        if not options.pop("allow_handler_errors", False):
+            _observe(failure_observers, watch.note_failure, stack)
+        mesh = stack.enter_context(LocalMesh(**options))
+        moves = stack.enter_context(ExitStack())
+        for sessions in ambient.registered():
+            _move(mesh, moves, sessions, made_in_test=False)
+        _observe(ambient.observers, partial(_move, mesh, moves, made_in_test=True), moves)
+        stops = stack.enter_context(ExitStack())
+        _observe(endpoint_observers, stop_afterwards, stack)
+        request.config.pluginmanager.register(watch)
+        stack.callback(request.config.pluginmanager.unregister, watch)
+        _point_environment_at(mesh, stack.enter_context(pytest.MonkeyPatch.context()))
         yield mesh
     # A handler that was still running when the test returned has finished by now.
-    tracker.report()
+    watch.report()
 
 
-def _point_environment_at(mesh: LocalMesh, home: Path, patch: pytest.MonkeyPatch) -> None:
+def _point_environment_at(mesh: LocalMesh, patch: pytest.MonkeyPatch) -> None:
     """Make this process and its children find the test's mesh, and never a real one."""
+    home = mesh._folder / "home"
     for variable in [key for key in os.environ if key.startswith("COTAL_")]:
         patch.delenv(variable)
     patch.setenv("COTAL_LINK", mesh.link)
-    patch.setenv("COTAL_SYNC_STORE", str(_store_of(mesh)))
+    patch.setenv("COTAL_SYNC_STORE", str(mesh._store))
     patch.setenv("COTAL_HOME", str(home))
     mode = "auth" if mesh.auth else "open"
     # Inside a project, discovery takes only a mesh whose root is that project. With auth we name
     # another root all the same, since discovery would use the real creds in the project's folder.
     root = (not mesh.auth and MeshFinder().project()) or str(home)
     record = {"space": mesh.space, "server": mesh.url, "root": root, "mode": mode}
-    (home / "meshes").mkdir()
+    (home / "meshes").mkdir(parents=True)
     (home / "meshes" / "space.json").write_text(json.dumps(record), encoding="utf-8")
     (home / "current-mesh").write_text(mesh.space, encoding="utf-8")

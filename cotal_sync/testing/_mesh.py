@@ -11,7 +11,7 @@ import ssl
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from cotal_sync._nats.client import BrokerLogin
@@ -23,18 +23,20 @@ from cotal_sync._wire.names import Space
 from cotal_sync.endpoint import CotalEndpoint
 from cotal_sync.errors import BadMessageError, BrokerUnreachableError, UsageError
 from cotal_sync.testing._agent import AgentTurn, Script, StandInAgent
-from cotal_sync.testing._authority import Authority, KeyPair
+from cotal_sync.testing._authority import Authority, Bearer, KeyPair, Minted
 from cotal_sync.testing._broker import HOST, Broker, find_server, free_port
 from cotal_sync.testing._connections import BackgroundClient, Dialer
 from cotal_sync.testing._daemon import StandInDaemon
-from cotal_sync.testing._minting import Bearer, Issuer, Minted
 from cotal_sync.testing._peers import Answer, ScriptedPeer
 from cotal_sync.testing._profiles import Holder
 from cotal_sync.testing._provisioner import Provisioner
-from cotal_sync.testing._stand_in_manager import Goals, StandInManager
-from cotal_sync.testing._stand_in_service import CommandHandler, StandInService, commands_for
-
-S = TypeVar("S", bound=StandInService)
+from cotal_sync.testing._services import (
+    CommandHandler,
+    Goal,
+    StandInManager,
+    StandInService,
+    commands_for,
+)
 
 _PORT_TRIES = 3
 _STOP_TIMEOUT = 2.0
@@ -88,15 +90,14 @@ class LocalMesh:
         #: Those peers' creds, by name, position among peers of that name, and identity options.
         self._cell_creds: dict[tuple[Any, ...], Minted] = {}
         self._clients: dict[str, BackgroundClient] = {}
-        self._goals = Goals()
-        self._issuer: Issuer | None = None
+        self._goals: dict[str, Goal] = {}
         program = server or find_server()
         cell = current_cell()
         freed_port = _stop_earlier_runs(cell) if cell else 0
         self._folder = Path(tempfile.mkdtemp(prefix="cotal-mesh-"))
-        self._broker = Broker(
-            self._folder, port or freed_port, self._login_config() | dict(config or {}), program
-        )
+        self._store = self._folder / "store.db"
+        settings = self._login_config() | dict(config or {})
+        self._broker = Broker(self._folder, port or freed_port, settings, program)
         try:
             self._launch(tries=1 if port else _PORT_TRIES)
             if auth and daemon:
@@ -146,7 +147,7 @@ class LocalMesh:
             The endpoint.
         """
         given: dict[str, Any] = {**self._timings, **options, "name": name}
-        given.setdefault("store", self._folder / "store.db")
+        given.setdefault("store", self._store)
         if isinstance(bearer := given.get("bearer"), Bearer):
             given.setdefault("sentinel_creds", bearer.sentinel_creds)
         if self.auth and not given.keys() & {"creds", "bearer"}:
@@ -195,9 +196,7 @@ class LocalMesh:
         Returns:
             The peer.
         """
-        return ScriptedPeer(
-            self._peer_endpoint(name, options), answer, channels, progress=progress, delay=delay
-        )
+        return ScriptedPeer(self._peer_endpoint(name, options), answer, channels, progress, delay)
 
     def agent(
         self,
@@ -232,13 +231,8 @@ class LocalMesh:
         options.setdefault("watch_presence", False)
         if not self.auth:
             options.setdefault("actor", os.urandom(16).hex())
-        agent = StandInAgent(
-            self._peer_endpoint(name, options),
-            script,
-            old_connector=old_connector,
-            ignores_note=ignores_note,
-            events=events,
-        )
+        endpoint = self._peer_endpoint(name, options)
+        agent = StandInAgent(endpoint, script, old_connector, ignores_note, events)
         self._agents.append(agent)
         return agent
 
@@ -261,8 +255,10 @@ class LocalMesh:
         Returns:
             The service, which is answering.
         """
-        service = StandInService(self._space, self._admin(), name, commands_for(commands, schemas))
-        return self._serve(service)
+        offered = commands_for(commands, schemas or {})
+        service = StandInService(self._space, self._admin(), name, offered)
+        self._start(service.instance_id, service._client)
+        return service
 
     def manager(self, personas: Mapping[str, Script | None]) -> StandInManager:
         """Start a stand-in for Cotal's manager, which spawns stand-in agents.
@@ -274,7 +270,8 @@ class LocalMesh:
             The manager, which is answering.
         """
         manager = StandInManager(self._space, self._admin(), personas, self.agent, self._goals)
-        return self._serve(manager)
+        self._start(manager.instance_id, manager._client)
+        return manager
 
     def mint(self, profile: str = "agent", *, ttl: float | None = None, **rights: Any) -> Minted:
         """Write a creds file.
@@ -297,7 +294,7 @@ class LocalMesh:
         key = KeyPair("user")
         holder = self._provision(profile, "local", key.public, **rights)
         path = self._folder / f"{key.public}.creds"
-        minted = Minted(self._require_auth(), self._space.token, key, holder, path)
+        minted = Minted(self._require_auth(), key, holder, path)
         minted.renew(ttl)
         return minted
 
@@ -316,15 +313,10 @@ class LocalMesh:
             UsageError: The mesh has no auth.
         """
         authority = self._require_auth()
-        if self._issuer is None:
-            self._issuer = Issuer(authority, self._space.token)
-            dialer = self._dialer(authority.callout_creds)
-            self._clients["callout"] = BackgroundClient(
-                "local-mesh-callout", dialer, self._issuer.bind
-            )
-        self._clients["callout"].start()
+        dialer = self._dialer(authority.callout_creds)
+        self._start("callout", BackgroundClient("callout", dialer, authority.serve_callout))
         owner = "u_" + base64.b32encode(os.urandom(17)).decode()[:26].lower()
-        return Bearer(self._issuer, self._provision(profile, owner, "agent", **rights), ttl)
+        return Bearer(authority, self._provision(profile, owner, "agent", **rights), ttl)
 
     def set_channel(self, channel: str | None, **settings: Any) -> None:
         """Write a channel's entry in the registry.
@@ -348,10 +340,8 @@ class LocalMesh:
     def start_daemon(self) -> None:
         """Run the stand-in for the delivery daemon. It remembers what it knew before a stop."""
         self._require_auth()
-        if "daemon" not in self._clients:
-            bind = StandInDaemon(self._space).bind
-            self._clients["daemon"] = BackgroundClient("local-mesh-daemon", self._admin(), bind)
-        self._clients["daemon"].start()
+        bind = StandInDaemon(self._space).bind
+        self._start("daemon", BackgroundClient("daemon", self._admin(), bind))
 
     def stop_daemon(self) -> None:
         """Leave the mesh without a delivery daemon."""
@@ -366,7 +356,7 @@ class LocalMesh:
         """Start the broker again on the same port and store, killing it first if it is running."""
         if not self._folder.exists():
             raise UsageError("this mesh was stopped and its store deleted; make a new one")
-        running = [client for client in self._clients.values() if client.running]
+        running = [client for client in self._clients.values() if client.thread]
         self._broker.kill()
         for client in running:
             client.stop()
@@ -448,10 +438,9 @@ class LocalMesh:
         self._cell_peers[name] = cell.number, [*peers, endpoint]
         return endpoint
 
-    def _serve(self, service: S) -> S:
-        self._clients[service.instance_id] = service._client
-        service._client.start()
-        return service
+    def _start(self, key: str, client: BackgroundClient) -> None:
+        """Start a client, or the one that has its key already. It then follows the broker."""
+        self._clients.setdefault(key, client).start()
 
     def _login_config(self) -> dict[str, Any]:
         if self._authority:
@@ -497,14 +486,12 @@ class LocalMesh:
             tls = ssl.create_default_context()
             tls.check_hostname = False
             tls.verify_mode = ssl.CERT_NONE
-        if creds is None:
-            return Dialer(self.url, BrokerLogin("local-mesh", Tls(tls), **self._secrets))  # type: ignore[arg-type]
-        credential = parse_creds(creds)
-        assert credential.key
-        return Dialer(
-            self.url,
-            BrokerLogin("local-mesh", Tls(tls), jwt=credential.jwt, sign=credential.key.sign),
-        )
+        login: dict[str, Any] = self._secrets
+        if creds:
+            credential = parse_creds(creds)
+            assert credential.key
+            login = {"jwt": credential.jwt, "sign": credential.key.sign}
+        return Dialer(self.url, BrokerLogin("local-mesh", Tls(tls), **login))
 
 
 def _stop_earlier_runs(cell: CellRun) -> int:

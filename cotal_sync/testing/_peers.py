@@ -89,14 +89,15 @@ class ScriptedPeer(Recorder):
         endpoint: CotalEndpoint,
         answer: Answer,
         channels: Iterable[str],
-        *,
-        progress: Iterable[str] = (),
-        delay: float = 0,
+        progress: Iterable[str],
+        delay: float,
     ) -> None:
         super().__init__(endpoint)
         self._progress = names.check_texts(progress, "progress")
         self._delay = check_seconds(delay, "delay")
-        self._script = _script_of(answer, self.name)
+        if callable(answer):
+            check_function(answer, "answer")
+        self._script = deque(answer) if isinstance(answer, list) else answer
         # One attempt, since a retry would be recorded again and would use up another answer.
         endpoint.on_dm(self._answer, max_attempts=1)
         if endpoint.card.role:
@@ -109,10 +110,13 @@ class ScriptedPeer(Recorder):
         self._record(delivery)
         for text in self._progress:
             delivery.progress(text)
-        if not self._wait_out_delay(delivery):
-            delivery.nak()
-            return
-        answer = self._script(delivery)
+        deadline = time.monotonic() + self._delay
+        while (left := deadline - time.monotonic()) > 0:
+            if delivery.stopping:
+                delivery.nak()
+                return
+            time.sleep(min(left, _STOP_CHECK_INTERVAL))
+        answer = self._next_answer(delivery)
         if isinstance(answer, str):
             delivery.reply(answer)
         elif isinstance(answer, Exception):
@@ -120,27 +124,11 @@ class ScriptedPeer(Recorder):
         elif answer is not None:
             delivery.reply(data=answer)
 
-    def _wait_out_delay(self, delivery: Delivery) -> bool:
-        """Sleep for the delay. Returns False early if the peer is stopped."""
-        deadline = time.monotonic() + self._delay
-        while (left := deadline - time.monotonic()) > 0:
-            if delivery.stopping:
-                return False
-            time.sleep(min(left, _STOP_CHECK_INTERVAL))
-        return True
-
-
-def _script_of(answer: Answer, name: str) -> Callable[[Delivery], Any]:
-    if callable(answer):
-        check_function(answer, "answer")
-        return answer
-    if not isinstance(answer, list):
-        return lambda _: answer
-    remaining = deque(answer)
-
-    def next_answer(delivery: Delivery) -> Any:
-        if not remaining:
-            raise AssertionError(f"{name} has no answer left for {delivery!r}")
-        return remaining.popleft()
-
-    return next_answer
+    def _next_answer(self, delivery: Delivery) -> Any:
+        if callable(self._script):
+            return self._script(delivery)
+        if not isinstance(self._script, deque):
+            return self._script
+        if not self._script:
+            raise AssertionError(f"{self.name} has no answer left for {delivery!r}")
+        return self._script.popleft()

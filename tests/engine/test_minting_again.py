@@ -22,7 +22,7 @@ from cotal_sync.errors import (
     NoReplyError,
     PeerFailedError,
 )
-from cotal_sync.testing._minting import Minted
+from cotal_sync.testing import Minted
 from tests.conversations.scripts import Paused
 from tests.conversations.scripts import texts as texts_of
 from tests.support import MAX_WAIT, Seen, echo, eventually, listen
@@ -47,7 +47,7 @@ def mint_again(mesh, creds, *, same_key=False, **rights):
         fresh.path = fresh.path.replace(creds.path)
         return fresh
     holder = mesh._provision("agent", "local", creds.key.public, **RIGHTS | rights)
-    fresh = Minted(mesh._authority, "main", creds.key, holder, creds.path)
+    fresh = Minted(mesh._authority, creds.key, holder, creds.path)
     fresh.renew()
     return fresh
 
