@@ -14,18 +14,7 @@ from typing import NoReturn, get_args
 
 from cotal_sync import __version__
 from cotal_sync._config.options import ASK_TIMEOUT, DEFAULT_TIMEOUT
-from cotal_sync.cli import (
-    conversations,
-    demo,
-    doctor,
-    failed,
-    messages,
-    output,
-    peers,
-    queues,
-    target,
-    up,
-)
+from cotal_sync.cli import doctor, local, messages, output, peers, queues, stored, target
 from cotal_sync.errors import CotalError, MeshNotFoundError
 from cotal_sync.types import TurnState
 
@@ -81,8 +70,7 @@ def _run(args: argparse.Namespace) -> int:
         return args.run(args) or 0
     except (CotalError, ValueError, TypeError) as error:
         code = error.code if isinstance(error, CotalError) else "bad-argument"
-        if args.json:
-            output.show_json({"error": {"code": code, "message": output.explain(error)}})
+        output.report(args, {"error": {"code": code, "message": output.explain(error)}}, "")
         output.complain(error)
         misused = isinstance(error, MeshNotFoundError) or not isinstance(error, CotalError)
         return _MISUSED if misused else _FAILED
@@ -94,9 +82,9 @@ def _add_commands(commands: argparse._SubParsersAction[_Parser]) -> None:
         parser.set_defaults(run=run, json=False)
         return parser
 
-    add(demo.demo)
+    add(local.demo)
 
-    option: Callable[..., object] = add(up.up).add_argument
+    option: Callable[..., object] = add(local.up).add_argument
     option("--space", default="main", help="the space's name (default: main)")
     option("--port", type=int, help="a port on 127.0.0.1 (default: a free one)")
     option("--auth", action="store_true", help="mint and enforce credentials")
@@ -147,18 +135,19 @@ def _add_commands(commands: argparse._SubParsersAction[_Parser]) -> None:
     option("--sender", metavar="PEER", help="only the posts of this name or id")
 
     words = "ID is a conversation's id, or that of one of its turns"
-    option = _on_a_mesh(add(conversations.conversations), "[LINK] [ID]", words=words)
+    option = _on_a_mesh(add(stored.conversations), "[LINK] [ID]", words=words)
     option(
         "--state",
         choices=get_args(TurnState),
         help="list only those with an unfinished turn in this state, or whose last turn ended so",
     )
-    option("--limit", type=int, help=f"the most to list (default: {conversations.LIMIT})")
+    option("--limit", type=int, help=f"the most to list (default: {stored.MOST_CONVERSATIONS})")
 
     _on_a_mesh(add(queues.queues))
 
     words = "An ID is a message's, as the list shows it"
-    option = _on_a_mesh(add(failed.failed), *failed.FORMS, words=words)
+    actions = "[LINK] [list]", "[LINK] discard (ID... | --all)", "retry --app APP (ID... | --all)"
+    option = _on_a_mesh(add(stored.failed), *actions, words=words)
     option(
         "--app",
         metavar="MODULE:NAME",
@@ -175,7 +164,7 @@ def _on_a_mesh(
     """Add the arguments that name a mesh, and return the function that adds a command's own.
 
     A command that takes more than a link lists its ``forms``, and explains their ``words``. It
-    then calls ``target.split_words``, since argparse cannot tell a link from the other words.
+    then calls ``target.take_words``, since argparse cannot tell a link from the other words.
     """
     if forms:
         parser.usage = "\n       ".join(f"%(prog)s [options] {form}" for form in forms)

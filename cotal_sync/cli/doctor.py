@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,18 +14,8 @@ from cotal_sync import errors
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._notebook.markup import age
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.cli import output, target
-from cotal_sync.cli.probe import ONLOOKERS, Probe
-from cotal_sync.cli.queues import (
-    NOTES,
-    Problem,
-    Queue,
-    describe_turns,
-    describe_unseen,
-    is_blocked,
-    read_queues,
-)
-from cotal_sync.errors import CredentialError
+from cotal_sync.cli import output, queues, target
+from cotal_sync.cli.queues import INBOX_READERS, ONLOOKERS, Probe, Problem
 from cotal_sync.types import Plane
 
 _EXPIRING_SOON = 7 * 86400
@@ -63,34 +53,6 @@ _REMEDIES: dict[type[errors.CotalError], str] = {
 }
 
 
-def doctor(args: argparse.Namespace) -> int:
-    """Check a mesh and a credential, and say how to mend what is wrong."""
-    findings = {}
-    for name, finding in _examine(args):
-        findings[name] = finding
-        if not args.json:
-            output.show(f"{finding.status:<4}  {name:<10}  {output.explain(finding.detail)}")
-            if finding.remedy:
-                output.show(f"{'':<18}remedy: {finding.remedy}")
-    healthy = all(finding.status != "fail" for finding in findings.values())
-    if args.json:
-        rows = [
-            {"check": name, **finding._asdict(), "detail": output.explain(finding.detail)}
-            for name, finding in findings.items()
-        ]
-        output.show_json({"ok": healthy, "checks": rows})
-    return 0 if healthy else 1
-
-
-def _examine(args: argparse.Namespace) -> Iterator[tuple[str, Finding]]:
-    try:
-        mesh = target.Target(args.link, args, only_looks=True)
-        with mesh.reader() as endpoint:
-            yield from _run_checks(Probe(endpoint, mesh))
-    except CredentialError as error:
-        yield "credential", _failure(error)
-
-
 class Finding(NamedTuple):
     """The outcome of one check. Each warning and each failure comes with a remedy."""
 
@@ -100,12 +62,27 @@ class Finding(NamedTuple):
     remedy: str | None = None
 
 
-def _failure(error: errors.CotalError) -> Finding:
-    # "No responders" is transient in a cluster, but more often it means that JetStream is off.
-    if jetstream.is_transient(error) and not jetstream.has_code(error, jetstream.NO_RESPONDERS):
-        return Finding("fail", str(error), _FIND_DEAD_NODE)
-    remedy = next(remedy for kind, remedy in _REMEDIES.items() if isinstance(error, kind))
-    return Finding("fail", str(error), remedy)
+def doctor(args: Namespace) -> int:
+    """Check a mesh and a credential, and say how to mend what is wrong."""
+    rows = []
+    for name, (status, detail, remedy) in _examine(args):
+        detail = output.explain(detail)
+        rows.append({"check": name, "status": status, "detail": detail, "remedy": remedy})
+        if not args.json:
+            output.show(f"{status:<4}  {name:<10}  {detail}")
+            if remedy:
+                output.show(f"{'':<18}remedy: {remedy}")
+    healthy = all(row["status"] != "fail" for row in rows)
+    output.report(args, {"ok": healthy, "checks": rows}, "")
+    return 0 if healthy else 1
+
+
+def _examine(args: Namespace) -> Iterator[tuple[str, Finding]]:
+    try:
+        with target.reader(args) as endpoint:
+            yield from _run_checks(Probe(endpoint, args))
+    except errors.CredentialError as error:
+        yield "credential", _failure(error)
 
 
 def _run_checks(probe: Probe) -> Iterator[tuple[str, Finding]]:
@@ -137,9 +114,17 @@ def _run_checks(probe: Probe) -> Iterator[tuple[str, Finding]]:
         yield name, finding
 
 
+def _failure(error: errors.CotalError) -> Finding:
+    # "No responders" is transient in a cluster, but more often it means that JetStream is off.
+    if jetstream.is_transient(error) and not jetstream.has_code(error, jetstream.NO_RESPONDERS):
+        return Finding("fail", str(error), _FIND_DEAD_NODE)
+    remedy = next(remedy for kind, remedy in _REMEDIES.items() if isinstance(error, kind))
+    return Finding("fail", str(error), remedy)
+
+
 def _credential(probe: Probe) -> Finding:
     credential = probe.credential
-    connect_options = probe.settings.connect_options
+    connect_options = probe.config.settings.connect_options
     if credential is None:
         if connect_options.token:
             return Finding("ok", "a token")
@@ -171,7 +156,7 @@ def _grants(probe: Probe) -> Finding:
     listed = (f"{what}: {', '.join(values or ()) or 'none'}" for what, values in rights.items())
     detail = "; ".join(filter(None, (grants.profile, *listed)))
     needs = {
-        "send DMs": probe.dm_subject,
+        "send DMs": space.delivery_subject("dm", me, "*.*"),
         "send tasks": space.delivery_subject("anycast", me, "*"),
         "call the delivery daemon": space.control_subject(me),
         **{f"take {role} tasks": space.take_subject(role, me) for role in grants.roles},
@@ -244,38 +229,28 @@ def _provisioning_remedy(probe: Probe) -> str:
 
 
 def _queues(probe: Probe) -> Finding:
-    found = read_queues(probe, probe.roster())
-    queues = [queue for queue in found if queue.problem != "no-inbox"]
-    finding = _judge_queues(queues)
-    details = [finding.detail, describe_unseen(probe)]
-    # Do not warn of these: a caller that read its DMs and left looks the same.
-    if without_inbox := len(found) - len(queues):
-        details.append(
-            f"`cotal-sync queues` lists {without_inbox} address(es) with DMs but no inbox"
-        )
-    return finding._replace(detail="; ".join(filter(None, details)))
-
-
-def _judge_queues(queues: list[Queue]) -> Finding:
-    if not queues:
-        return Finding("skip", "there is no queue or inbox to be seen")
-    stuck = [
-        (queue, queue.problem)
-        for queue in queues
-        if queue.problem in _QUEUE_REMEDIES and (queue.waiting or queue.in_flight)
-    ]
+    found, unseen = queues.read_queues(probe)
+    # Do not warn of DMs with no inbox: a caller that read its DMs and left looks the same.
+    judged = [queue for queue in found if queue.problem != "no-inbox"]
+    remarks = [unseen] if unseen else []
+    if others := len(found) - len(judged):
+        remarks.append(f"`cotal-sync queues` lists {others} address(es) with DMs but no inbox")
+    if not judged:
+        return Finding("skip", "; ".join(["there is no queue or inbox to be seen", *remarks]))
+    busy = [queue for queue in judged if queue.waiting or queue.in_flight]
+    stuck = [queue for queue in busy if queue.problem in _QUEUE_REMEDIES]
     if not stuck:
-        return Finding("ok", f"nothing is stuck in {len(queues)} queue(s)")
-    stuck.sort(key=lambda pair: pair[1] != "blocked")
+        return Finding("ok", "; ".join([f"nothing is stuck in {len(judged)} queue(s)", *remarks]))
+    stuck.sort(key=lambda queue: queue.problem != "blocked")
     details = [
-        f"{queue.kind} {queue.name}: {queue.waiting} waiting, {NOTES[problem]}"
-        for queue, problem in stuck[:_MOST_LISTED]
+        f"{queue.kind} {queue.name}: {queue.waiting} waiting, {queues.NOTES[queue.problem]}"
+        for queue in stuck[:_MOST_LISTED]
     ]
     if len(stuck) > _MOST_LISTED:
         details.append(f"and {len(stuck) - _MOST_LISTED} more")
-    worst = stuck[0][1]
+    worst = stuck[0].problem
     remedy = f"{_QUEUE_REMEDIES[worst]}; `cotal-sync queues` shows each"
-    return Finding("fail" if worst == "blocked" else "warn", "; ".join(details), remedy)
+    return Finding("fail" if worst == "blocked" else "warn", "; ".join(details + remarks), remedy)
 
 
 def _inbox(probe: Probe) -> Finding:
@@ -286,7 +261,7 @@ def _inbox(probe: Probe) -> Finding:
         return Finding("ok", "on an open mesh, each endpoint makes its own")
     name = probe.identity.consumer("dm")
     needs = subjects.consumer_info(stream, name), subjects.next_message(stream, name)
-    allowed = all(probe.may_publish(subject, ("agent", "dm-reader")) for subject in needs)
+    allowed = all(probe.may_publish(subject, INBOX_READERS) for subject in needs)
     if not (allowed and probe.identity.lifecycle_uid):
         if probe.is_agent:
             return Finding("fail", "the credential may not read an inbox", _MINT_AGAIN)
@@ -295,7 +270,7 @@ def _inbox(probe: Probe) -> Finding:
     if info is None:
         return Finding("fail", "it does not exist", _provisioning_remedy(probe))
     detail = f"{info['num_pending']} waiting, {info['num_ack_pending']} unacknowledged"
-    if is_blocked(info):
+    if queues.is_blocked(info):
         return Finding("fail", f"{detail}, so the broker delivers no more", _READ_INBOX)
     return Finding("ok", detail)
 
@@ -316,7 +291,7 @@ def _tasks(probe: Probe) -> Finding:
 def _presence(probe: Probe) -> Finding:
     bucket = probe.space.bucket_stream("presence")
     readable = probe.may_publish(subjects.stream_info(bucket), ONLOOKERS)
-    if probe.is_agent and not (readable and probe.may_publish(probe.own_row)):
+    if probe.is_agent and not (readable and probe.may_write_row):
         what = "write its row" if readable else "read the roster"
         return Finding("fail", f"the credential may not {what}", _MINT_AGAIN)
     if not readable:
@@ -339,7 +314,7 @@ def _presence(probe: Probe) -> Finding:
 
 def _store(probe: Probe) -> Finding:
     """Check the store, without creating one that does not exist yet."""
-    location = probe.store
+    location = probe.config.store
     if location.kind == "file":
         if not location.address:
             return Finding("fail", "this user has no home folder", _REMEDIES[errors.StoreError])
@@ -365,7 +340,7 @@ def _turns(probe: Probe) -> Finding:
     if not probe.is_agent:
         return Finding("skip", "this credential asks no questions")
     counts, stalls = probe.turns()
-    detail = describe_turns(probe.settings.name, counts)
+    detail = queues.describe_turns(probe, counts)
     if not stalls:
         return Finding("ok", detail)
     details = [detail, *(stall.detail for stall in stalls[:_MOST_LISTED])]
@@ -380,7 +355,7 @@ def _plane(plane: Plane, probe: Probe) -> Finding:
         if probe.is_agent:
             return Finding("warn", "the credential may not probe it", _MINT_AGAIN)
         return Finding("skip", "this credential does not probe")
-    timeout = min(_PROBE_TIMEOUT, probe.settings.timeout)
+    timeout = min(_PROBE_TIMEOUT, probe.config.settings.timeout)
     state = probe.endpoint.probe_liveness(plane, timeout).responder
     if state == "bound":
         return Finding("ok", "bound")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
@@ -15,7 +16,8 @@ from cotal_sync._notebook.markup import CONTROLS, spell_out, to_time
 from cotal_sync._wire.credentials import redact
 from cotal_sync._wire.jsontext import respell_infinities
 from cotal_sync._wire.messages import Message
-from cotal_sync.errors import RemoteError
+from cotal_sync.errors import CotalError, RemoteError
+from cotal_sync.values import Reply
 
 # The login in a link. A link that was mistaken for a path has only one slash after its scheme,
 # and a link may have no scheme at all.
@@ -83,16 +85,35 @@ def complain(problem: object) -> None:
     show(f"cotal-sync: {explain(problem)}", sys.stderr)
 
 
+def report(args: Namespace, value: object, text: str) -> None:
+    """Print a command's result: the value with ``--json``, and otherwise the text, if any."""
+    if args.json:
+        show_json(value)
+    elif text:
+        show(text)
+
+
 def show_json(value: object) -> None:
     """One line of printable ASCII. JSON's escapes keep peers' text whole, and harmless."""
-    show(respell_infinities(json.dumps(value, default=datetime.isoformat)))
+    show(respell_infinities(json.dumps(value, default=_as_json)))
 
 
-def show_table(heads: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+def _as_json(value: Message | Reply | CotalError | datetime) -> object:
+    if isinstance(value, Message):
+        return message_json(value)
+    if isinstance(value, Reply):
+        return message_json(value.message) | {"is_final": value.is_final}
+    if isinstance(value, CotalError):
+        return {"code": value.code, "message": str(value)}
+    return value.isoformat()
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The rows in columns under their heads. With no rows, it is empty."""
     lines = [[_cell(value) for value in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        show(indent + "  ".join(map(str.ljust, line, widths)).rstrip())
+    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return text if len(lines) > 1 else ""
 
 
 def _cell(value: object, width: int = _WIDEST_CELL) -> str:
@@ -131,10 +152,14 @@ def destination(message: Message) -> str:
     return f"role {message.to_service}" if message.to_service else str(message.to)
 
 
-def show_message(message: Message) -> None:
+def quote(message: Message) -> str:
+    return f"{sender(message)}: {indented(content(message))}"
+
+
+def log_entry(message: Message) -> str:
     when = clock_time(to_time(message.ts))
     head = one_line(f"{when} {sender(message)} -> {destination(message)}:")
-    show(f"{head} {indented(content(message))}")
+    return f"{head} {indented(content(message))}"
 
 
 def summary(message: Message) -> str:

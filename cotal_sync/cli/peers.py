@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import attrs
 
@@ -12,29 +14,22 @@ from cotal_sync._notebook.markup import age, describe_call
 from cotal_sync._wire.activity import ActivityEvent
 from cotal_sync._wire.presence import Presence
 from cotal_sync._wire.services.values import AgentInfo
-from cotal_sync.cli import output
-from cotal_sync.cli.target import Target, split_words
+from cotal_sync.cli import output, target
 from cotal_sync.values import Roster, presence_ages
 
 
-def roster(args: argparse.Namespace) -> None:
+def roster(args: Namespace) -> None:
     """List who is on a mesh."""
-    with Target(args.link, args, only_looks=True).onlooker() as endpoint:
+    with target.onlooker(args) as endpoint:
         roster = endpoint.roster()
-    if args.json:
-        view = roster.view.state
-        output.show_json({"space": endpoint.space, "view": view, "peers": roster.records()})
-    elif roster:
-        show_roster(roster)
-    else:
-        output.show(f"nobody is in the space {endpoint.space!r}")
+    value = {"space": endpoint.space, "view": roster.view.state, "peers": roster.records()}
+    output.report(args, value, roster_table(roster) or f"nobody is in the space {endpoint.space!r}")
     if not roster.view.fresh:
         output.complain(f"the roster is {roster.view.state}, so this is only the last known state")
 
 
-def show_roster(roster: Roster, indent: str = "") -> None:
-    heads = ("NAME", "ROLE", "STATUS", "FOR", "ACTIVITY", "ID")
-    output.show_table(heads, map(_peer_row, roster), indent)
+def roster_table(roster: Roster) -> str:
+    return output.table(("NAME", "ROLE", "STATUS", "FOR", "ACTIVITY", "ID"), map(_peer_row, roster))
 
 
 def _peer_row(peer: Presence) -> tuple[str | None, ...]:
@@ -43,19 +38,16 @@ def _peer_row(peer: Presence) -> tuple[str | None, ...]:
     return peer.card.name, peer.card.role, status, since, peer.activity, peer.card.id
 
 
-def agents(args: argparse.Namespace) -> None:
+def agents(args: Namespace) -> None:
     """List the agents that the manager runs."""
-    with Target(args.link, args, only_looks=True).reader() as endpoint:
+    with target.reader(args) as endpoint:
         agents = endpoint.list_agents(instance=args.instance)
-    if args.json:
-        rows = zip(agents.records(), agents, strict=True)
-        listed = [record | {"fields": agent.fields} for record, agent in rows]
-        output.show_json({"space": endpoint.space, "agents": listed})
-    elif agents:
-        heads = ("NAME", "ROLE", "HARNESS", "STATUS", "PRESENCE", "UP", "ID")
-        output.show_table(heads, map(_agent_row, agents))
-    else:
-        output.show(f"the manager runs no agent in the space {endpoint.space!r}")
+    pairs = zip(agents.records(), agents, strict=True)
+    listed = [record | {"fields": agent.fields} for record, agent in pairs]
+    heads = ("NAME", "ROLE", "HARNESS", "STATUS", "PRESENCE", "UP", "ID")
+    table = output.table(heads, map(_agent_row, agents))
+    absence = f"the manager runs no agent in the space {endpoint.space!r}"
+    output.report(args, {"space": endpoint.space, "agents": listed}, table or absence)
 
 
 def _agent_row(agent: AgentInfo) -> tuple[str | None, ...]:
@@ -63,54 +55,43 @@ def _agent_row(agent: AgentInfo) -> tuple[str | None, ...]:
     return agent.name, agent.role, agent.harness, agent.status, agent.presence, uptime, agent.id
 
 
-def watch(args: argparse.Namespace) -> None:
+def watch(args: Namespace) -> None:
     """Print an agent's text and tool calls as it works, until Ctrl-C or until it leaves."""
-    link, (agent,) = split_words(args, 1, 1)
-    printer = _Printer()
+    (agent,) = target.take_words(args, 1, 1)
     with (
-        Target(link, args, only_looks=True).onlooker() as endpoint,
-        endpoint.activity(agent, replay=args.replay) as events,
+        target.onlooker(args) as endpoint,
+        endpoint.activity(agent, replay=args.replay) as activity,
         contextlib.suppress(KeyboardInterrupt),
     ):
         output.show("Watching. Ctrl-C stops it.", sys.stderr)
-        for event in events:
-            if args.json:
-                output.show_json(attrs.asdict(event))
+        events = _until_the_end(activity, once=args.once)
+        for (kind, _), group in groupby(events, lambda event: (event.type, event.message_id)):
+            if kind in ("text", "reasoning", "prompt") and not args.json:
+                _show_words(kind, group)
             else:
-                printer.show(event)
-            if args.once and event.type == "run_end":
-                break
-        else:
-            output.show("The agent has left the mesh.", sys.stderr)
-    printer.end_line()
+                for event in group:
+                    output.report(args, attrs.asdict(event), output.one_line(_describe(event)))
 
 
-class _Printer:
-    """The printer of events. The agent's words are indented, so they cannot pose as an event."""
-
-    def __init__(self) -> None:
-        #: The type and id of the message whose last line is unfinished.
-        self._writing: tuple[str, str | None] | None = None
-
-    def show(self, event: ActivityEvent) -> None:
-        if event.type in ("text", "reasoning", "prompt"):
-            if self._writing != (event.type, event.message_id):
-                self.end_line()
-                self._writing = event.type, event.message_id
-                sys.stdout.write("    " if event.type == "text" else f"{event.type}: ")
-            output.show(output.indented(event.text or ""), end="")
+def _until_the_end(events: Iterable[ActivityEvent], *, once: bool) -> Iterator[ActivityEvent]:
+    for event in events:
+        yield event
+        if once and event.type == "run_end":
             return
-        self.end_line()
-        if line := _describe_event(event):
-            output.show(output.one_line(line))
-
-    def end_line(self) -> None:
-        if self._writing:
-            self._writing = None
-            output.show()
+    output.show("The agent has left the mesh.", sys.stderr)
 
 
-def _describe_event(event: ActivityEvent) -> str | None:
+def _show_words(kind: str, pieces: Iterable[ActivityEvent]) -> None:
+    """Print one message as it comes. The words are indented, so they cannot pose as an event."""
+    sys.stdout.write("    " if kind == "text" else f"{kind}: ")
+    try:
+        for piece in pieces:
+            output.show(output.indented(piece.text or ""), end="")
+    finally:
+        output.show()
+
+
+def _describe(event: ActivityEvent) -> str:
     match event.type:
         case "run_start":
             return "run started"
@@ -122,4 +103,4 @@ def _describe_event(event: ActivityEvent) -> str | None:
             return f"tool {event.tool} failed"
         case "gap" | "unreadable":
             return f"{event.type}: {event.text}"
-    return None
+    return ""
