@@ -23,7 +23,7 @@ _NOTHING = ("", "~", "null")
 
 
 def read_agent_file(path: str) -> dict[str, Any]:
-    """The keys that concern an endpoint. ``channel_modes`` and ``meta`` each gather several."""
+    """The endpoint's options, and also ``allowSubscribe`` and ``channel_modes``."""
     try:
         return _pick(_front_matter(Path(path).read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -53,6 +53,8 @@ def _pick(front: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} must be text")
         if key in _LISTS and not (type(value) is list and all(type(v) is str for v in value)):
             raise ValueError(f"{key} must be a list of names, such as [a, b]")
+    if "subscribe" in picked:
+        picked["channels"] = picked.pop("subscribe")
     if modes := _channel_modes(picked):
         picked["channel_modes"] = modes
     known = _TEXTS + _LISTS + _UNPUBLISHED
@@ -62,7 +64,7 @@ def _pick(front: dict[str, Any]) -> dict[str, Any]:
 
 def _channel_modes(picked: dict[str, Any]) -> dict[str, str]:
     """Takes ``quiet`` and ``muted`` out of the picked keys."""
-    readable = picked.get("allowSubscribe") or picked.get("subscribe", [])
+    readable = picked.get("allowSubscribe") or picked.get("channels", [])
     modes: dict[str, str] = {}
     for mode in ("quiet", "muted"):
         for channel in picked.pop(mode, []):

@@ -7,20 +7,14 @@ import difflib
 import os
 import ssl
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import attrs
 
 from cotal_sync._arguments import check_count, check_flag, check_seconds, check_timeout
-from cotal_sync._config import card, sources
+from cotal_sync._config import card, options, sources
 from cotal_sync._config.discovery import MeshFinder
-from cotal_sync._config.options import (
-    CONVERSATION_TTL,
-    DEFAULT_TIMEOUT,
-    FROM_ENVIRONMENT,
-    DmOnly,
-    Options,
-)
 from cotal_sync._engine import ConnectOptions, Features, Settings, Source
 from cotal_sync._nats import subjects
 from cotal_sync._store.location import locate
@@ -40,53 +34,38 @@ _SHORTEST_EXPIRY = 0.1
 class Config:
     """An endpoint's options, checked against each other and with the defaults filled in."""
 
-    def __init__(self, link: str | None, options: Mapping[str, Any]) -> None:
-        if options.get("name") is None:
+    def __init__(self, link: str | None, arguments: Mapping[str, Any]) -> None:
+        given = {key: value for key, value in arguments.items() if value is not None}
+        if "name" not in given:
             raise TypeError("an endpoint needs a name, such as name='worker'")
-        given = {key: value for key, value in options.items() if value is not None}
         if link is not None:
-            given = _with_link(links.parse_link(link), given)
-        name = names.check_name(given["name"])
-        self.card = card.describe(name, given)
-        self.channels = tuple(
-            map(names.check_pattern, names.check_texts(given.get("channels", ()), "channels"))
-        )
+            given = _with_link(link, given)
+        self.card = card.describe(names.check_name(given["name"]), given)
+        channels = names.check_texts(given.get("channels", ()), "channels")
+        self.channels = tuple(map(names.check_pattern, channels))
         self.wanted = IdentityOptions(
             owner=_optional(given, "owner", names.check_owner),
             actor=_optional(given, "actor", names.check_actor),
             lifecycle_uid=_optional(given, "lifecycle_uid", names.check_lifecycle_uid),
             role=_optional(given, "role", names.check_role),
             connection_id=_optional(given, "connection_id", names.check_actor),
-            label=_optional(given, "identity", lambda value: names.check_name(value, "identity")),
+            label=_optional(given, "identity", partial(names.check_name, what="identity")),
         )
         self.store = locate(given.get("store"))
-        self.environment = _environment(options)
-        self._flags = {flag: check_flag(given[flag], flag) for flag in _FLAGS if flag in given}
-        self.settings = Settings(
-            space=Space(names.check_space(given.get("space", "main"))),
-            name=name,
-            connect_options=_connect_options(given),
-            read_once=check_flag(given.get("read_once", False), "read_once"),
-            backfill_floor=_optional(given, "backfill_floor", _check_floor),
-            inactive_threshold=_optional(given, "inactive_threshold", _check_threshold),
-            store_fingerprint=self.store.fingerprint,
-            converter=check_converter(given.get("converter")),
-            conversation_ttl=check_timeout(
-                given.get("conversation_ttl", CONVERSATION_TTL), "conversation_ttl"
-            ),
-            proves_lifecycle=self.card["kind"] == "agent",
-            **_durations(given),
-        )
+        self.environment = _environment(arguments.get("environment", options.FROM_ENVIRONMENT))
+        self.settings = _settings(given, self.store.fingerprint)
         self._set_source(given)
         #: The search for a mesh, or None once a link, ``servers`` or the search has named one.
         self.finder = None if "servers" in given else MeshFinder()
         self._space_is_named = "space" in given
-        self.dm_only: DmOnly | None = given.get("dm_only")
+        self._flags = {flag: check_flag(given[flag], flag) for flag in _FLAGS if flag in given}
+        self.dm_only: options.DmOnly | None = given.get("dm_only")
         if self.dm_only is not None:
             self._check_dm_only()
             self._require("dm_only", dict.fromkeys(_FLAGS, False) | {"consume": True})
         elif self.settings.read_once:
             self._require("read_once", {"consume": False, "register_presence": False})
+        self.may_watch_presence = self._flags.get("watch_presence", True)
 
     def _set_source(self, given: Mapping[str, Any]) -> None:
         creds = given.get("creds")
@@ -120,33 +99,30 @@ class Config:
         """Take the servers, and whatever else the options left out, from this machine's records."""
         if self.finder is None:
             return
-        settings = self.settings
-        record = self.finder.find(settings.space.name if self._space_is_named else None)
-        login = settings.connect_options
-        found = _connect_options(
-            {"servers": record.servers, "tls": login.tls or record.tls_required}
-        )
+        record = self.finder.find(self.settings.space.name if self._space_is_named else None)
+        login = self.settings.connect_options
+        tls = login.tls or record.tls_required
+        found = _connect_options({"servers": record.server, "tls": tls})
         if record.mode != "open" and not (self.source or login.token or login.user):
-            self.use_creds(record.creds_for(settings.name))
-        login = attrs.evolve(login, servers=found.servers, tls=found.tls)
-        self.settings = attrs.evolve(settings, space=Space(record.space), connect_options=login)
-        self._space_is_named = True
-        self.finder = None
+            self.use_creds(record.creds_for(self.settings.name))
+        self._use_mesh(record.space, attrs.evolve(login, servers=found.servers, tls=found.tls))
 
     def for_mesh(self, link: str, *, keep_credential: bool = False) -> Config:
         """A copy for another mesh, which by default has no login but the link's."""
-        given = _with_link(links.parse_link(link), {})
+        given = _with_link(link, {})
         other = copy.copy(self)
         login = _connect_options(given)
         if keep_credential:
             login = attrs.evolve(login, sentinel=self.settings.connect_options.sentinel)
         else:
             other._set_source({})
-        space = Space(given["space"])
-        other.settings = attrs.evolve(self.settings, space=space, connect_options=login)
-        other._space_is_named = True
-        other.finder = None
+        other._use_mesh(given["space"], login)
         return other
+
+    def _use_mesh(self, space: str, login: ConnectOptions) -> None:
+        self.settings = attrs.evolve(self.settings, space=Space(space), connect_options=login)
+        self._space_is_named = True
+        self.finder = None
 
     def use_creds(self, path: os.PathLike[str]) -> None:
         self._set_source({"creds": path})
@@ -156,7 +132,7 @@ class Config:
         self.settings = attrs.evolve(self.settings, store_fingerprint=self.store.fingerprint)
 
     def _check_dm_only(self) -> None:
-        if not isinstance(self.dm_only, DmOnly):
+        if not isinstance(self.dm_only, options.DmOnly):
             raise TypeError("dm_only must be DmOnly(handler)")
         if self.source is None:
             raise ValueError("dm_only needs creds or a bearer")
@@ -173,10 +149,6 @@ class Config:
         for flag, value in needed.items():
             if self._flags.setdefault(flag, value) != value:
                 raise ValueError(f"{mode} needs {flag}={value}; leave the option out")
-
-    @property
-    def may_watch_presence(self) -> bool:
-        return self._flags.get("watch_presence", True)
 
     def features(self, credential: Credential | None, identity: Identity) -> Features:
         """What the options ask for, and otherwise whatever the credential allows."""
@@ -218,16 +190,17 @@ def _allowed_features(
     return {flag: not credential.pub.excludes(subject) for flag, subject in needs.items()}
 
 
-def check_known(options: Mapping[str, Any]) -> None:
-    known = Options.__annotations__
-    for key in options.keys() - known.keys():
+def check_known(arguments: Mapping[str, Any]) -> None:
+    known = options.Options.__annotations__
+    for key in arguments.keys() - known.keys():
         guesses = difflib.get_close_matches(key, known, 1)
         hint = f"; did you mean {guesses[0]!r}?" if guesses else ""
         raise TypeError(f"unknown option {key!r}{hint}")
 
 
-def _with_link(link: links.JoinLink, given: dict[str, Any]) -> dict[str, Any]:
+def _with_link(text: str, given: dict[str, Any]) -> dict[str, Any]:
     """The options, filled in from the link. No option can turn its TLS off."""
+    link = links.parse_link(text)
     if link.tls and given.get("tls") is False:
         raise ValueError("tls=False conflicts with a cotals:// link")
     linked: dict[str, Any] = {"servers": link.server, "space": link.space, "tls": link.tls}
@@ -241,22 +214,13 @@ def _optional(given: Mapping[str, Any], key: str, check: Callable[[object], T]) 
     return check(given[key]) if key in given else None
 
 
-def _check_threshold(value: object) -> float:
-    return check_seconds(value, "inactive_threshold", least=_SHORTEST_EXPIRY)
-
-
-def _check_floor(value: object) -> int:
-    return check_count(value, "backfill_floor", least=0)
-
-
-def _environment(options: Mapping[str, Any]) -> str | None:
-    value = options.get("environment", FROM_ENVIRONMENT)
-    if value is FROM_ENVIRONMENT:
+def _environment(value: object) -> str | None:
+    if value is options.FROM_ENVIRONMENT:
         value = os.environ.get("COTAL_ENVIRONMENT")
     return None if value is None else names.trim(names.check_text(value, "environment")) or None
 
 
-def _durations(given: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(given: Mapping[str, Any], store_fingerprint: str) -> Settings:
     ttl = check_seconds(given.get("presence_ttl", 6), "presence_ttl", least=_SHORTEST_EXPIRY)
     interval = given.get("heartbeat_interval", min(2, ttl / 3))
     if (interval := check_seconds(interval, "heartbeat_interval", least=0.001)) >= ttl:
@@ -264,12 +228,25 @@ def _durations(given: Mapping[str, Any]) -> dict[str, Any]:
             "heartbeat_interval must be under presence_ttl, or peers would see this endpoint "
             "go offline between its heartbeats"
         )
-    return {
-        "presence_ttl": ttl,
-        "heartbeat_interval": interval,
-        "ack_wait": check_seconds(given.get("ack_wait", 60), "ack_wait", least=0.01),
-        "timeout": check_timeout(given.get("timeout", DEFAULT_TIMEOUT), least=0.001),
-    }
+    check_floor = partial(check_count, what="backfill_floor", least=0)
+    check_threshold = partial(check_seconds, what="inactive_threshold", least=_SHORTEST_EXPIRY)
+    kept_for = given.get("conversation_ttl", options.CONVERSATION_TTL)
+    return Settings(
+        space=Space(names.check_space(given.get("space", "main"))),
+        name=given["name"],
+        connect_options=_connect_options(given),
+        read_once=check_flag(given.get("read_once", False), "read_once"),
+        heartbeat_interval=interval,
+        presence_ttl=ttl,
+        ack_wait=check_seconds(given.get("ack_wait", 60), "ack_wait", least=0.01),
+        inactive_threshold=_optional(given, "inactive_threshold", check_threshold),
+        store_fingerprint=store_fingerprint,
+        conversation_ttl=check_timeout(kept_for, "conversation_ttl"),
+        timeout=check_timeout(given.get("timeout", options.DEFAULT_TIMEOUT), least=0.001),
+        backfill_floor=_optional(given, "backfill_floor", check_floor),
+        converter=check_converter(given.get("converter")),
+        proves_lifecycle=given.get("kind", "agent") == "agent",
+    )
 
 
 def _connect_options(given: Mapping[str, Any]) -> ConnectOptions:
@@ -296,9 +273,7 @@ def _connect_options(given: Mapping[str, Any]) -> ConnectOptions:
 
 
 def _servers(value: object) -> tuple[str, ...]:
-    urls = (
-        links.split_list(value) if isinstance(value, str) else names.check_texts(value, "servers")
-    )
-    if not urls:
+    listed = links.split_list(value) if isinstance(value, str) else value
+    if not (urls := names.check_texts(listed, "servers")):
         raise ValueError("servers is empty")
     return tuple(dict.fromkeys(map(links.parse_server, urls)))

@@ -18,7 +18,6 @@ from cotal_sync.errors import CredentialError, MeshNotFoundError
 _MAX_RECORD = 1024 * 1024
 _PROBE_TIMEOUT = 0.5
 _MOST_LISTED = 10
-_NAME_ANOTHER = "give a join link or servers="
 #: The broker configurations that ``cotal up`` writes in a project. They outlast ``cotal down``.
 _BROKER_CONFIGS = (".cotal/auth/server.conf", ".cotal/server-open.conf")
 
@@ -105,63 +104,44 @@ class MeshFinder:
         """
         records, damage = self._read_records()
         try:
-            record = self._choose(records, space, all_readable=not damage)
+            if space is None:
+                record = self._choose(records, all_readable=not damage)
+            else:
+                record = _named(records, space, "the space")
             if record.is_stopped():
                 raise LookupError(
-                    f"the mesh {record} is not running; run `cotal up` in that folder, "
-                    f"or {_NAME_ANOTHER}"
+                    f"the mesh {record} is not running; run `cotal up` in that folder"
                 )
         except LookupError as problem:
-            raise MeshNotFoundError(". ".join([str(problem), *damage[:_MOST_LISTED]])) from None
+            # Each problem ends with its own remedies, to which this adds the one that always works.
+            states = [f"{each}{' stopped' if each.is_stopped() else ''}" for each in records]
+            found = f"Recorded in {str(self._home / 'meshes')!r}: {_listed(states)}"
+            message = ". ".join([f"{problem}, or give a join link or servers=", found, *damage])
+            raise MeshNotFoundError(message) from None
         return record
 
-    def _choose(
-        self, records: list[MeshRecord], space: str | None, *, all_readable: bool
-    ) -> MeshRecord:
-        if space is not None:
-            return self._named(records, space, "the space")
+    def _choose(self, records: list[MeshRecord], *, all_readable: bool) -> MeshRecord:
         project = self.project()
         local = [record for record in records if os.path.realpath(record.root) == project]
         # A damaged record may be the project's own.
         may_have_own_mesh = project and (local or not all_readable or _has_run_a_broker(project))
         selected = self._selected()
         if selected and (not may_have_own_mesh or any(each.space == selected for each in local)):
-            return self._named(records, selected, "the space that `cotal use` selected,")
+            return _named(records, selected, "the space that `cotal use` selected,")
         if project and not local:
             raise LookupError(
-                f"the project {project!r} has no mesh; run `cotal up` there, pass space=, or "
-                f"{_NAME_ANOTHER}. {self._found(records)}"
+                f"the project {project!r} has no mesh; run `cotal up` there, pass space="
             )
         if len(local) == 1:
             return local[0]
         running = [record for record in local or records if not record.is_stopped()]
-        if len(running) == 1 and all_readable:
-            return running[0]
-        if running:
+        if not running:
+            raise LookupError("no mesh was found running; run `cotal up`")
+        if len(running) > 1 or not all_readable:
             raise LookupError(
-                "it is not clear which mesh is meant; pass space=, or run `cotal use SPACE`. "
-                + self._found(records)
+                "it is not clear which mesh is meant; pass space=, or run `cotal use SPACE`"
             )
-        raise LookupError(
-            f"no mesh was found running; run `cotal up`, or {_NAME_ANOTHER}. {self._found(records)}"
-        )
-
-    def _named(self, records: list[MeshRecord], space: str, what: str) -> MeshRecord:
-        # A credential names its space by the subject token, in which odd characters are replaced.
-        matches = [record for record in records if record.space == space] or [
-            record for record in records if names.space_token(record.space) == space
-        ]
-        if len(matches) != 1:
-            raise LookupError(
-                f"{'several meshes have' if matches else 'no mesh has'} {what} "
-                f"{names.quoted(space)}; run `cotal up`, pass another space=, or {_NAME_ANOTHER}. "
-                + self._found(records)
-            )
-        return matches[0]
-
-    def _found(self, records: list[MeshRecord]) -> str:
-        states = [f"{record}{' stopped' if record.is_stopped() else ''}" for record in records]
-        return f"Recorded in {str(self._home / 'meshes')!r}: {_listed(states)}"
+        return running[0]
 
     def _read_records(self) -> tuple[list[MeshRecord], list[str]]:
         """The usable records, and what is wrong with each of the others."""
@@ -181,16 +161,15 @@ class MeshFinder:
                 records[record.space] = record
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 damage.append(f"The record {str(path)!r} is damaged: {error}")
-        return list(records.values()), damage
+        return list(records.values()), damage[:_MOST_LISTED]
 
     def _selected(self) -> str:
         path = self._home / "current-mesh"
         try:
             return _read(path).strip() if os.path.exists(path) else ""
         except ValueError as error:
-            raise LookupError(
-                f"{str(path)!r} is damaged: {error}; run `cotal use SPACE`, or pass space="
-            ) from None
+            problem = f"{str(path)!r} is damaged: {error}; run `cotal use SPACE`, pass space="
+            raise LookupError(problem) from None
 
     def project(self) -> str | None:
         """The nearest folder upwards with a ``.cotal``, unless that is Cotal's home."""
@@ -201,6 +180,18 @@ class MeshFinder:
             if os.path.isdir(folder / ".cotal"):
                 return os.path.realpath(folder)
         return None
+
+
+def _named(records: list[MeshRecord], space: str, what: str) -> MeshRecord:
+    # A credential names its space by the subject token, in which odd characters are replaced.
+    by_token = [record for record in records if names.space_token(record.space) == space]
+    matches = [record for record in records if record.space == space] or by_token
+    if len(matches) != 1:
+        problem = (
+            f"{'several meshes have' if matches else 'no mesh has'} {what} {names.quoted(space)}"
+        )
+        raise LookupError(f"{problem}; run `cotal up`, pass another space=")
+    return matches[0]
 
 
 def _has_run_a_broker(project: str) -> bool:

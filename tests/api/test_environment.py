@@ -2,7 +2,6 @@ import getpass
 import json
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -76,7 +75,7 @@ def test_each_variable_sets_its_option():
         "connection_id": "me",
         "lifecycle_uid": "u",
         "servers": "h,i",
-        "creds": Path("a.creds"),
+        "creds": "a.creds",
         "tls": True,
         "channels": ["a", "b.c"],
         "backfill_floor": 0,
@@ -92,12 +91,12 @@ def test_the_space_is_demo_with_only_servers_and_the_name_is_the_users_with_one(
 
 def test_an_override_wins_unless_it_is_none():
     options = read({"name": "b", "role": None, "token": None}, ROLE="qa", CREDS="c")
-    assert options == {"name": "b", "role": "qa", "creds": Path("c")}
+    assert options == {"name": "b", "role": "qa", "creds": "c"}
 
 
 def test_an_overriding_login_replaces_the_whole_of_the_old_one():
     assert read({"creds": "c"}, **BEARER) == {"name": "a", "creds": "c"}
-    assert read({"bearer": "b"}, **BEARER)["sentinel_creds"] == Path("s.creds")
+    assert read({"bearer": "b"}, **BEARER)["sentinel_creds"] == "s.creds"
 
 
 @pytest.mark.parametrize(
