@@ -32,31 +32,22 @@ from cotal_sync._config.options import (
     HandlerOptions,
     Options,
 )
-from cotal_sync._engine import now_ms
+from cotal_sync._engine import Engine, now_ms
 from cotal_sync._notebook import markup
 from cotal_sync._notebook.live import LiveView
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.own_presence import OwnPresence, PresenceWriteFailure
-from cotal_sync._runtime import process
 from cotal_sync._runtime.fork_gate import delay_forks
-from cotal_sync._session import (
-    agents,
-    ambient,
-    failures,
-    handlers,
-    invoking,
-    live_views,
-    presence,
-    services,
-)
+from cotal_sync._session import agents, ambient, failures, handlers, invoking, live_views, services
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
+from cotal_sync._session.factory import make_session
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import ChannelSource, RosterSource, turn_access
-from cotal_sync._session.manager import SessionManager, Setup
+from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync._wire.daemon import AnycastStatus, Notice
@@ -66,11 +57,11 @@ from cotal_sync._wire.envelopes import (
     Route,
     check_message_id,
     clean_mentions,
-    content_writer,
     route_to,
 )
 from cotal_sync._wire.grants import Grants
 from cotal_sync._wire.identity import describe_grants
+from cotal_sync._wire.jsontext import Json, is_number
 from cotal_sync._wire.messages import Message, Receipt
 from cotal_sync._wire.presence import (
     PLANES,
@@ -92,6 +83,7 @@ from cotal_sync.errors import (
     CotalError,
     CotalTimeoutError,
     EndpointStoppedError,
+    NotConnectedError,
     UsageError,
 )
 from cotal_sync.futures import Futures
@@ -251,8 +243,7 @@ class CotalEndpoint:
         converter: BaseConverter | None = None,
     ) -> None:
         options = {key: value for key, value in locals().items() if key not in ("self", "link")}
-        self._sessions = SessionManager(Config(link, options), live_views.show_transcript)
-        self._write_content = content_writer(converter)
+        self._sessions = SessionManager(Config(link, options), make_session)
         self._futures = Futures(self._sessions)
         #: The last ``map_role`` that ended early: in any thread, and as ``batch`` in each thread.
         self._unfinished: Batch | None = None
@@ -307,9 +298,7 @@ class CotalEndpoint:
     @property
     def max_payload(self) -> int:
         """The most bytes that the broker takes in one message, envelope included. This connects."""
-        deadline = self._sessions.deadline(None)
-        session = self._sessions.connected(deadline)
-        return session.call("max_payload", session.engine.max_payload, deadline)
+        return self._sessions.call("max_payload", Engine.max_payload, None)
 
     @property
     def grants(self) -> Grants:
@@ -444,7 +433,7 @@ class CotalEndpoint:
         """
         route = route_to("channel", channel)
         mentioned = clean_mentions(mentions)
-        content = self._write_content(text, data, parts, reply_to, context_id, mentioned)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id, mentioned)
         return self._send(route, content, mentioned, message_id, timeout)
 
     def unicast(
@@ -482,7 +471,7 @@ class CotalEndpoint:
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
-        content = self._write_content(text, data, parts, reply_to, context_id)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id)
         return self._send(route_to("dm", to), content, (), message_id, timeout)
 
     def anycast(
@@ -519,7 +508,7 @@ class CotalEndpoint:
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
-        content = self._write_content(text, data, parts, reply_to, context_id)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id)
         return self._send(route_to("anycast", role), content, (), message_id, timeout)
 
     def ask(
@@ -562,7 +551,7 @@ class CotalEndpoint:
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
-        content = self._write_content(text, data, parts, reply_to)
+        content = self._sessions.write_content(text, data, parts, reply_to)
         return self._ask(route_to("dm", to), content, returns, timeout)
 
     def ask_role(
@@ -603,7 +592,7 @@ class CotalEndpoint:
             OutcomeUnknownError: The message was written but not confirmed, and may be stored.
             PermissionDeniedError: The credential does not allow it.
         """
-        content = self._write_content(text, data, parts, reply_to)
+        content = self._sessions.write_content(text, data, parts, reply_to)
         return self._ask(route_to("anycast", role), content, returns, timeout)
 
     def conversation(
@@ -1210,7 +1199,6 @@ class CotalEndpoint:
         if callback is None:
             return lambda decorated: self.on(cast(Any, event), decorated)
         check_function(callback, "a listener")
-        process.notice_fork()
         with self._sessions.lock:
             listeners = self._sessions.registrations.listeners
             added = (*listeners.get(event, ()), callback)
@@ -1227,7 +1215,6 @@ class CotalEndpoint:
             The middleware, so that this can be a decorator.
         """
         check_function(middleware, "a middleware")
-        process.notice_fork()
         with self._sessions.lock:
             if middleware not in self._sessions.registrations.middleware:
                 self._sessions.registrations.middleware += (middleware,)
@@ -1253,7 +1240,6 @@ class CotalEndpoint:
             ) from error
         name = self._sessions.config.settings.name
         telemetry = Telemetry(name, self._sessions.count_turns, tracer_provider, meter_provider)
-        process.notice_fork()
         registrations = self._sessions.registrations
         with self._sessions.lock:
             # It is the outermost middleware, so that the others run inside its span.
@@ -1380,9 +1366,9 @@ class CotalEndpoint:
         Raises:
             CotalTimeoutError: The deadline passed.
         """
-        deadline = self._sessions.deadline(timeout)
-        session = self._sessions.connected(deadline)
-        rows = session.call("list_channels()", session.engine.registry.list_channels, deadline)
+        rows = self._sessions.call(
+            "list_channels()", lambda engine: engine.registry.list_channels(), timeout
+        )
         return ChannelList(tuple(rows))
 
     def channel_history(
@@ -1480,7 +1466,7 @@ class CotalEndpoint:
         Raises:
             CotalTimeoutError: The deadline passed.
         """
-        return presence.roster(self._sessions, timeout)
+        return self._sessions.roster(timeout)
 
     def read_presence(self, timeout: float | None = None) -> Roster:
         """Read the roster once, with no watch.
@@ -1502,7 +1488,7 @@ class CotalEndpoint:
                 "this endpoint watches presence, so use roster(); read_presence() is for one "
                 "made with watch_presence=False or read_once=True"
             )
-        return presence.read_once(session, deadline)
+        return session.read_presence(deadline)
 
     def presence_view(self) -> PresenceView:
         """Tell whether the roster can be believed now. This never connects.
@@ -1510,7 +1496,7 @@ class CotalEndpoint:
         Returns:
             The view's state.
         """
-        return presence.view(self._sessions)
+        return self._sessions.presence_view()
 
     def wait_for_presence_snapshot(
         self, timeout: float | None = _SNAPSHOT_TIMEOUT
@@ -1589,7 +1575,7 @@ class CotalEndpoint:
             own = own.with_status(status, now)
             return own if activity is None else own.with_activity(activity, now)
 
-        presence.publish(self._sessions, change, timeout)
+        self._publish(change, timeout)
 
     def set_activity(self, activity: str | None, timeout: float | None = None) -> None:
         """Say what this endpoint is doing.
@@ -1603,7 +1589,7 @@ class CotalEndpoint:
         """
         if activity is not None:
             names.check_text(activity, "activity")
-        presence.publish(self._sessions, lambda own: own.with_activity(activity, now_ms()), timeout)
+        self._publish(lambda own: own.with_activity(activity, now_ms()), timeout)
 
     def set_condition(
         self,
@@ -1621,8 +1607,8 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        written = None if condition is None else presence.write_condition(condition, message)
-        presence.publish(self._sessions, lambda own: attrs.evolve(own, condition=written), timeout)
+        written = None if condition is None else _write_condition(condition, message)
+        self._publish(lambda own: attrs.evolve(own, condition=written), timeout)
 
     def set_attention(self, attention: Attention, timeout: float | None = None) -> None:
         """Show peers how open to interruption this endpoint is. Delivery does not change.
@@ -1635,9 +1621,7 @@ class CotalEndpoint:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
         names.check_choice(attention, "attention", get_args(Attention))
-        presence.publish(
-            self._sessions, lambda own: attrs.evolve(own, attention=attention), timeout
-        )
+        self._publish(lambda own: attrs.evolve(own, attention=attention), timeout)
 
     def set_channel_modes(
         self, modes: Mapping[str, ChannelMode], timeout: float | None = None
@@ -1657,9 +1641,7 @@ class CotalEndpoint:
             names.check_pattern(channel): names.check_choice(mode, "mode", get_args(ChannelMode))
             for channel, mode in modes.items()
         }
-        presence.publish(
-            self._sessions, lambda own: attrs.evolve(own, channel_modes=checked), timeout
-        )
+        self._publish(lambda own: attrs.evolve(own, channel_modes=checked), timeout)
 
     def set_name(self, name: str, timeout: float | None = None) -> None:
         """Change the display name, in the roster and on later messages. The id and inbox stay.
@@ -1672,7 +1654,11 @@ class CotalEndpoint:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
         names.check_name(name)
-        presence.publish_card(self._sessions, lambda old: card.describe(name, old), timeout)
+        config = self._sessions.config
+        with self._changing_row(timeout):
+            config.card = card.describe(name, config.card)
+            if session := self._sessions.running():
+                session.rename(name)
 
     def set_meta(self, changes: Mapping[str, Any], timeout: float | None = None) -> None:
         """Change some keys of the card's ``meta``, in one write.
@@ -1684,7 +1670,9 @@ class CotalEndpoint:
         Raises:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
-        presence.publish_card(self._sessions, lambda old: card.with_meta(old, changes), timeout)
+        config = self._sessions.config
+        with self._changing_row(timeout):
+            config.card = card.with_meta(config.card, changes)
 
     def note_activity(self, at: float | None = None) -> None:
         """Record that real work was done. The next heartbeat carries it.
@@ -1698,7 +1686,6 @@ class CotalEndpoint:
             raise TypeError(f"at must be epoch milliseconds, not {type(at).__name__}")
         # A subclass, such as numpy's float, is no JSON number.
         stamp = float(at) if isinstance(at, float) else int(at)
-        process.notice_fork()
         with self._sessions.lock:
             self._sessions.own_row.state = self._sessions.own_row.state.with_active_at(stamp)
 
@@ -1726,7 +1713,7 @@ class CotalEndpoint:
         """
         names.check_choice(plane, "plane", PLANES)
         timeout = _PROBE_TIMEOUT if timeout is None else check_timeout(timeout)
-        session = presence.already_connected(self._sessions)
+        session = self._already_connected()
         work = partial(session.engine.responders.probe, plane, timeout)
         try:
             return session.call("the probe", work, monotonic() + timeout)
@@ -1761,7 +1748,7 @@ class CotalEndpoint:
             session.call("serve_liveness()", work, deadline)
             session.standing_calls[plane] = serve_on
 
-        serve_on(presence.already_connected(self._sessions), deadline)
+        serve_on(self._already_connected(), deadline)
 
     # Services and the manager. These are experimental.
 
@@ -2030,14 +2017,61 @@ class CotalEndpoint:
             raise ValueError("that receipt is not for a task")
         if self._sessions.complete_config().source is None:
             raise UsageError("an open mesh has no delivery daemon, so tasks have no status there")
-        deadline = self._sessions.deadline(timeout)
-        session = self._sessions.connected(deadline)
-        work = partial(session.engine.task_status, operation, receipt.seq, receipt.id)
-        return session.call("the request to the delivery daemon", work, deadline)
+        work = partial(
+            Engine.task_status, operation=operation, seq=receipt.seq, message_id=receipt.id
+        )
+        return self._sessions.call("the request to the delivery daemon", work, timeout)
 
     def _ask(self, route: Route, content: str, returns: Any, timeout: float | None) -> Delivery:
         deadline = deadline_after(timeout, ASK_TIMEOUT)
         return self._sessions.connected(deadline).ask(route, content, deadline, returns)
+
+    def _already_connected(self) -> Session:
+        session = self._sessions.running()
+        if session is None:
+            self._sessions.check_not_stopped()
+            raise NotConnectedError("the endpoint is not connected; call start() first")
+        return session
+
+    @contextlib.contextmanager
+    def _changing_row(self, timeout: float | None) -> Iterator[None]:
+        """Hold the lock while the own row is changed, and then write it if it is in the roster.
+
+        A failed write raises, but the new state stands and the next heartbeat carries it.
+        """
+        deadline = self._sessions.deadline(timeout)
+        session = self._sessions.running_peer()
+        if session is None:
+            self._sessions.check_not_stopped()
+        with self._sessions.lock:
+            yield
+        if session and session.features.register_presence:
+            session.call("the presence write", session.engine.writer.write_when_connected, deadline)
+
+    def _publish(self, change: Callable[[OwnPresence], OwnPresence], timeout: float | None) -> None:
+        with self._changing_row(timeout):
+            own = change(self._sessions.own_row.state)
+            card.check_size(own.row({}, 0), "the presence row")
+            self._sessions.own_row.state = own
+
+
+def _write_condition(condition: object, message: str | None) -> Json:
+    if isinstance(condition, Condition):
+        condition = attrs.asdict(condition)
+    members = dict(condition) if isinstance(condition, Mapping) else {"code": condition}
+    for key in members:
+        names.check_choice(key, "a condition's key", attrs.fields_dict(Condition))
+    members["message"] = members.get("message") if message is None else message
+    code = names.check_choice(members.get("code"), "condition.code", get_args(ConditionCode))
+    written: Json = {"code": code}
+    for key in ("source", "message"):
+        if members.get(key) is not None:
+            written[key] = names.check_text(members[key], f"condition.{key}")
+    if (since := members.get("since")) is not None:
+        if not is_number(since):
+            raise TypeError("condition.since must be epoch milliseconds")
+        written["since"] = since
+    return written
 
 
 def connect(
@@ -2115,14 +2149,12 @@ def _start_in_notebook(endpoint: CotalEndpoint) -> CotalEndpoint:
     sessions = earlier._sessions
     was_running = sessions.running_peer() is not None
     earlier.stop(_REPLACE_TIMEOUT)
-    old_setup = sessions.replace_setup(Setup(new.config, new.registrations, new.own_row))
+    sessions.swap_setup(new)
     try:
         earlier.start()
     except Exception:
-        sessions.replace_setup(old_setup)
+        sessions.swap_setup(new)
         with contextlib.suppress(CotalError):
             earlier.start() if was_running else earlier.stop()
         raise
-    earlier._write_content = endpoint._write_content
-    earlier._futures = Futures(sessions)
     return earlier

@@ -16,7 +16,6 @@ from cotal_sync._wire.envelopes import (
     Route,
     check_message_id,
     clean_mentions,
-    content_writer,
     route_to,
 )
 from cotal_sync._wire.messages import Receipt
@@ -34,7 +33,6 @@ class Futures:
 
     def __init__(self, sessions: SessionManager) -> None:
         self._sessions = sessions
-        self._write_content = content_writer(sessions.config.settings.converter)
 
     def multicast(
         self,
@@ -56,7 +54,7 @@ class Futures:
         """
         route = route_to("channel", channel)
         mentioned = clean_mentions(mentions)
-        content = self._write_content(text, data, parts, reply_to, context_id, mentioned)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id, mentioned)
         return self._send(route, content, mentioned, message_id, timeout)
 
     def unicast(
@@ -76,7 +74,7 @@ class Futures:
         Returns:
             A future for the receipt, or for the error. A bad argument raises at the call.
         """
-        content = self._write_content(text, data, parts, reply_to, context_id)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id)
         return self._send(route_to("dm", to), content, (), message_id, timeout)
 
     def anycast(
@@ -96,7 +94,7 @@ class Futures:
         Returns:
             A future for the receipt, or for the error. A bad argument raises at the call.
         """
-        content = self._write_content(text, data, parts, reply_to, context_id)
+        content = self._sessions.write_content(text, data, parts, reply_to, context_id)
         return self._send(route_to("anycast", role), content, (), message_id, timeout)
 
     def ask(
@@ -115,7 +113,7 @@ class Futures:
         Returns:
             A future for the answer, or for the error. A bad argument raises at the call.
         """
-        content = self._write_content(text, data, parts, reply_to)
+        content = self._sessions.write_content(text, data, parts, reply_to)
         return self._ask(route_to("dm", to), content, returns, timeout)
 
     def ask_role(
@@ -134,7 +132,7 @@ class Futures:
         Returns:
             A future for the answer, or for the error. A bad argument raises at the call.
         """
-        content = self._write_content(text, data, parts, reply_to)
+        content = self._sessions.write_content(text, data, parts, reply_to)
         return self._ask(route_to("anycast", role), content, returns, timeout)
 
     def describe_service(

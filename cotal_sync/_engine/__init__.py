@@ -13,69 +13,37 @@ These words have a fixed meaning here:
   code in its text instead (``_wire/marks.py``).
 """
 
-from cotal_sync._engine.base import BaseEngine, DmOnlyEngine
-from cotal_sync._engine.channels.taps import Frame
-from cotal_sync._engine.connection.credentials import SOURCE_TIMEOUT, Source
-from cotal_sync._engine.context import Context
-from cotal_sync._engine.engine import Engine
-from cotal_sync._engine.health import add_problems, blank_health
-from cotal_sync._engine.ports import (
-    DEFAULT_MAX_HOLD,
-    MAX_QUEUED,
-    STORE_TIMEOUT,
-    EngineStore,
-    Failure,
-    Handler,
-    Host,
-    Outcome,
-    now_ms,
-    stopped_error,
-)
-from cotal_sync._engine.presence.cache import Listing
-from cotal_sync._engine.presence.writer import RowSource
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage
-from cotal_sync._engine.receiving.replies import Page
-from cotal_sync._engine.receiving.reply_queue import Dm
-from cotal_sync._engine.receiving.stored_retry import RetryFromStore
-from cotal_sync._engine.sending.asks import NeedsTurn, TakenTask
-from cotal_sync._engine.sending.outbox import Outgoing
-from cotal_sync._engine.settings import ConnectOptions, Features, InboxPosition, Settings
-from cotal_sync._engine.succession import SessionSteps, hand_over
-
-__all__ = [
-    "DEFAULT_MAX_HOLD",
-    "MAX_QUEUED",
-    "SOURCE_TIMEOUT",
-    "STORE_TIMEOUT",
-    "BaseEngine",
-    "ConnectOptions",
-    "Context",
-    "DeliveryAttempt",
-    "Dm",
-    "DmOnlyEngine",
-    "Engine",
-    "EngineStore",
-    "Failure",
-    "Features",
-    "Frame",
-    "Handler",
-    "Host",
-    "InboundMessage",
-    "InboxPosition",
-    "Listing",
-    "NeedsTurn",
-    "Outcome",
-    "Outgoing",
-    "Page",
-    "RetryFromStore",
-    "RowSource",
-    "SessionSteps",
-    "Settings",
-    "Source",
-    "TakenTask",
-    "add_problems",
-    "blank_health",
-    "hand_over",
-    "now_ms",
-    "stopped_error",
-]
+from cotal_sync._engine.base import BaseEngine as BaseEngine
+from cotal_sync._engine.base import DmOnlyEngine as DmOnlyEngine
+from cotal_sync._engine.channels.taps import Frame as Frame
+from cotal_sync._engine.connection.credentials import SOURCE_TIMEOUT as SOURCE_TIMEOUT
+from cotal_sync._engine.connection.credentials import Source as Source
+from cotal_sync._engine.context import Context as Context
+from cotal_sync._engine.engine import Engine as Engine
+from cotal_sync._engine.health import add_problems as add_problems
+from cotal_sync._engine.health import blank_health as blank_health
+from cotal_sync._engine.ports import DEFAULT_MAX_HOLD as DEFAULT_MAX_HOLD
+from cotal_sync._engine.ports import MAX_QUEUED as MAX_QUEUED
+from cotal_sync._engine.ports import STORE_TIMEOUT as STORE_TIMEOUT
+from cotal_sync._engine.ports import EngineStore as EngineStore
+from cotal_sync._engine.ports import Failure as Failure
+from cotal_sync._engine.ports import Handler as Handler
+from cotal_sync._engine.ports import Host as Host
+from cotal_sync._engine.ports import Outcome as Outcome
+from cotal_sync._engine.ports import now_ms as now_ms
+from cotal_sync._engine.ports import stopped_error as stopped_error
+from cotal_sync._engine.presence.cache import Listing as Listing
+from cotal_sync._engine.presence.writer import RowSource as RowSource
+from cotal_sync._engine.receiving.attempts import DeliveryAttempt as DeliveryAttempt
+from cotal_sync._engine.receiving.attempts import InboundMessage as InboundMessage
+from cotal_sync._engine.receiving.replies import Page as Page
+from cotal_sync._engine.receiving.reply_queue import Dm as Dm
+from cotal_sync._engine.receiving.stored_retry import RetryFromStore as RetryFromStore
+from cotal_sync._engine.sending.asks import NeedsTurn as NeedsTurn
+from cotal_sync._engine.sending.asks import TakenTask as TakenTask
+from cotal_sync._engine.sending.outbox import Outgoing as Outgoing
+from cotal_sync._engine.settings import ConnectOptions as ConnectOptions
+from cotal_sync._engine.settings import Features as Features
+from cotal_sync._engine.settings import InboxPosition as InboxPosition
+from cotal_sync._engine.settings import Settings as Settings
+from cotal_sync._engine.succession import HandOver as HandOver

@@ -11,16 +11,15 @@ from typing import Any, cast
 from cotal_sync._engine.connection.credentials import CredentialRefresher, Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT, Binder, ConnectionManager
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.health import add_problems, describe, unresponsive
+from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.dm_only import DmReader, ReaderBinding
-from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, best_effort, shielded
 from cotal_sync._rules.freshness import CURRENT, PresenceView
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import CustodyError
-from cotal_sync.types import Health, HealthState
+from cotal_sync.types import Health
 
 
 class BaseEngine(abc.ABC):
@@ -42,11 +41,6 @@ class BaseEngine(abc.ABC):
     def credential(self) -> Credential | None:
         """The credential in use. Any thread may ask."""
         return self.ctx.credential
-
-    @property
-    def connection_state(self) -> HealthState:
-        """How the connection stands. Any thread may ask."""
-        return self.connections.state
 
     @property
     def dm_stream_created(self) -> str | None:
@@ -112,14 +106,16 @@ class BaseEngine(abc.ABC):
         return CURRENT
 
     def health(self) -> Health:
-        health = describe(self.ctx)
-        failure = self._refresher.failure
-        add_problems(health, failure and f"cannot renew the credential: {failure}")
+        state = "stopping" if self.lifecycle.draining else self.connections.state
+        health = blank_health(state, self.counts)
+        if conn := self.connections.conn:
+            health["server"] = conn.socket.server.url
+            health["server_version"] = conn.info.get("version")
+            add_problems(health, *conn.problems.values())
+        add_problems(health, self.connections.last_error)
+        if failure := self._refresher.failure:
+            add_problems(health, f"cannot renew the credential: {failure}")
         return health
-
-    def health_from_outside(self) -> Health:
-        """The health report for when the loop is too busy to answer. Any thread may ask."""
-        return unresponsive(self.ctx)
 
     def is_reachable(self, attempt: DeliveryAttempt) -> bool:
         """Whether a verdict on this attempt can still get to the broker. Any thread may ask."""
@@ -134,9 +130,6 @@ class BaseEngine(abc.ABC):
         await asyncio.sleep(0)
         deadline = max(deadline, monotonic() + 0.25)
         return all([await conn.socket.wait_closed(deadline) for conn in conns])
-
-    def _newest(self) -> Connection | None:
-        return self.connections.open[-1] if self.connections.open else None
 
 
 class DmOnlyEngine(BaseEngine):
@@ -166,8 +159,7 @@ class DmOnlyEngine(BaseEngine):
     def stop(self, timeout: float, *, exiting: bool) -> Coroutine[Any, Any, None]:
         # Stop pulling now, before the task runs. Otherwise a handler that calls stop() and then
         # returns would cause one more pull.
-        self.lifecycle.drain()
-        self.lifecycle.close()
+        self.lifecycle.finish()
         self._reader.stop()
         return self._release_inbox(timeout, exiting=exiting)
 

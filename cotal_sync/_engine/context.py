@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 from cotal_sync._engine.ports import Host
@@ -49,37 +50,30 @@ class Connections(Protocol):
     async def replace(self, *, refetch: bool = False, renewing: bool = False) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class Context:
     """The settings, identity, scope and counters that all parts of one engine share."""
 
-    connections: Connections
+    settings: Settings
+    features: Features
+    identity: Identity
+    #: The credential that the newest connection presented.
+    credential: Credential | None
+    host: Host
+    lifecycle: Lifecycle
+    inbox_position: InboxPosition
+    #: Whether an earlier session has connected, which shows that the broker's URL is right.
+    knows_mesh: bool
+    #: Moves the endpoint to creds for another identity, if it can be moved. This blocks.
+    adopt: Callable[[Credential], None] | None = None
+    watches_creds_file: bool = False
+    connections: Connections = field(init=False)
 
-    def __init__(
-        self,
-        settings: Settings,
-        features: Features,
-        identity: Identity,
-        credential: Credential | None,
-        host: Host,
-        lifecycle: Lifecycle,
-    ) -> None:
-        self.lifecycle = lifecycle
-        self.inbox_position = InboxPosition()
-        self.settings = settings
-        self.features = features
-        self.identity = identity
-        self.host = host
-        self.space = settings.space
-        self.sender = write_sender(identity.id, settings.name, identity.role)
-        #: The credential that the newest connection presented.
-        self.credential = credential
-        #: Moves the endpoint to creds for another identity, if it can be moved. This blocks.
-        self.adopt: Callable[[Credential], None] | None = None
-        self.watches_creds_file = False
-        #: Whether an earlier session has connected, which shows that the broker's URL is right.
-        self.knows_mesh = False
+    def __post_init__(self) -> None:
+        self.space = self.settings.space
+        self.rename(self.settings.name)
         #: False on an open mesh, which has no credentials and no delivery daemon.
-        self.authed = credential is not None
+        self.authed = self.credential is not None
         #: For work that outlives a connection.
         self.scope = Scope(self.error)
         self.counts: defaultdict[str, int] = defaultdict(int)

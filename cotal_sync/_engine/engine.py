@@ -506,13 +506,13 @@ class Engine(BaseEngine):
 
     async def stop(self, timeout: float, *, exiting: bool) -> None:
         deadline = monotonic() + timeout
-        self.lifecycle.drain()
+        self.lifecycle.draining = True
         accepted = self.counts["sent"] + self.pending_sends()
         self._stop_intake()
         handled_by = deadline - min(CLOSE_TIMEOUT / 2, timeout / 4)
         if not exiting:
             await best_effort(self.inbox.drain(), handled_by)
-        self.lifecycle.close()
+        self.lifecycle.closing = True
         self.inbox.stop()
         extension = await self._drain(handled_by, exiting=exiting)
         handled_by += extension
@@ -527,8 +527,8 @@ class Engine(BaseEngine):
         self._give_back(exiting=exiting)
         now = monotonic()
         deadline = min(max(deadline, now + 0.1), now + CLOSE_TIMEOUT)
-        if conn := self._newest():
-            await best_effort(self._say_goodbye(conn, deadline), deadline)
+        if self.connections.open:
+            await best_effort(self._say_goodbye(self.connections.open[-1], deadline), deadline)
         self.give_up(stopped_error())
         await self._close(deadline)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from cotal_sync._engine.context import Context
 from cotal_sync.types import Health, HealthState, TurnCounts
 
 _DROPS = ("posts", "tap_frames", "events", "bad_messages", "presence_rows", "given_up", "abandoned")
@@ -16,7 +15,7 @@ _RETRIES = ("handler_retries", "resends", "reconnects")
 def blank_health(state: HealthState, counts: Mapping[str, int] | None = None) -> Health:
     counts = Counter(dict(counts or {}))
     # A first use and a renewal both connect, and a health route must not fail for that.
-    # When a connection was lost or refused, describe() adds the link's error.
+    # When a connection was lost or refused, the engine adds the link's error.
     problems = [f"the endpoint is {state}"] if state in ("stopping", "stopped") else []
     return Health(
         ok=not problems,
@@ -41,27 +40,9 @@ def blank_health(state: HealthState, counts: Mapping[str, int] | None = None) ->
     )
 
 
-def describe(ctx: Context) -> Health:
-    health = blank_health(
-        "stopping" if ctx.lifecycle.draining else ctx.connections.state, ctx.counts
-    )
-    health["peer"] = ctx.lifecycle.peer
-    if conn := ctx.connections.conn:
-        health["server"] = conn.socket.server.url
-        health["server_version"] = conn.info.get("version")
-        add_problems(health, *conn.problems.values())
-    add_problems(health, ctx.connections.last_error)
-    return health
-
-
-def unresponsive(ctx: Context) -> Health:
-    """What any thread can tell when the loop is too busy to describe itself."""
-    health = blank_health(ctx.connections.state, ctx.counts)
-    health["peer"] = ctx.lifecycle.peer
-    add_problems(health, "the loop thread is too busy to report; the queue figures are unknown")
-    return health
-
-
 def add_problems(health: Health, *problems: object) -> None:
-    health["problems"] += [str(problem) for problem in problems if problem]
+    """Add each problem that is neither None nor listed already."""
+    for problem in problems:
+        if problem and str(problem) not in health["problems"]:
+            health["problems"].append(str(problem))
     health["ok"] = not health["problems"]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from datetime import datetime, timedelta
 from functools import partial
 
 from cotal_sync._arguments import check_count, check_function
 from cotal_sync._config.config import Config
-from cotal_sync._engine import MAX_QUEUED
+from cotal_sync._engine import MAX_QUEUED, Frame
+from cotal_sync._runtime.executor import Executor
 from cotal_sync._session import invoking
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
@@ -25,12 +25,31 @@ from cotal_sync.values import History
 class Tap:
     """A running tap. It lasts through reconnects, until ``close()`` or the endpoint's stop."""
 
-    def __init__(self, close: Callable[[], object]) -> None:
-        self._close = close
+    def __init__(self, subject: str, handler: invoking.TapHandler) -> None:
+        self._subject = subject
+        self._handler = handler
+        self._open: tuple[Session, Executor[Frame]] | None = None
 
     def close(self) -> None:
         """Stop the tap, dropping any frames that are still queued."""
-        self._close()
+        if self._open:
+            session, queue = self._open
+            session.standing_calls.pop(self, None)
+            session.post(session.engine.taps.remove, queue)
+
+    def _open_on(self, session: Session, deadline: float) -> None:
+        taps = session.engine.taps
+        run = partial(invoking.run_tap, session, self._handler)
+        queue = session.workers.new_queue("cotal-tap", run, 1)
+        self.close()
+        self._open = session, queue
+        # If the creds are minted again, the session that takes over calls this to reopen the tap.
+        session.standing_calls[self] = self._open_on
+        try:
+            session.call("tap()", partial(taps.add, self._subject, queue), deadline)
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> Tap:
         return self
@@ -59,10 +78,10 @@ def history(
     limit = check_count(limit, "limit", most=MAX_QUEUED)
     start = _start_of(since)
     poster = _poster_of(sender)
-    deadline = sessions.deadline(timeout)
-    session = sessions.connected(deadline)
-    work = partial(session.engine.history.query, channel, limit, start, poster)
-    page = session.call(f"reading the history of {channel!r}", work, deadline)
+    what = f"reading the history of {channel!r}"
+    page = sessions.call(
+        what, lambda engine: engine.history.query(channel, limit, start, poster), timeout
+    )
     posts = tuple(read_message(row.envelope) for row in page.rows)
     return History(posts, channel, complete=not page.older, skipped=page.skipped)
 
@@ -75,33 +94,10 @@ def tap(
     timeout: float | None,
 ) -> Tap:
     check_function(handler, "the tap's handler", takes=2)
-    tapped = _tapped_subject(sessions.complete_config(), subject, channel)
+    opened = Tap(_tapped_subject(sessions.complete_config(), subject, channel), handler)
     deadline = sessions.deadline(timeout)
-    ends: list[Callable[[], object]] = []
-
-    def close() -> None:
-        for end in ends:
-            end()
-
-    def open_on(session: Session, deadline: float) -> None:
-        engine = session.engine
-        run = partial(invoking.run_tap, session, handler)
-        queue = session.workers.new_queue("cotal-tap", run, 1)
-        close()
-        # If the creds are minted again, the session that takes over calls this to reopen the tap.
-        session.standing_calls[queue] = open_on
-        ends[:] = [
-            partial(session.standing_calls.pop, queue, None),
-            partial(session.post, engine.taps.remove, queue),
-        ]
-        try:
-            session.call("tap()", partial(engine.taps.add, tapped, queue), deadline)
-        except BaseException:
-            close()
-            raise
-
-    open_on(sessions.connected(deadline), deadline)
-    return Tap(close)
+    opened._open_on(sessions.connected(deadline), deadline)
+    return opened
 
 
 def _tapped_subject(config: Config, subject: str | None, channel: str | None) -> str:

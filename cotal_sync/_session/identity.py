@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
@@ -38,9 +37,10 @@ class IdentityProvider:
     def __init__(self, config: Config, has_dm_handler: Callable[[], bool]) -> None:
         self._config = config
         self._has_dm_handler = has_dm_handler
-        #: Whether the address comes from the name. This is fixed at the first connection.
+        #: Whether the address comes from the name.
         self._is_service = has_dm_handler()
-        self._settled = False
+        #: Whether the address is fixed, as it is from the first connection.
+        self.is_settled = False
         self._lock = new_rlock()
         self._fetch: BackgroundCall[Credential] | None = None
         #: The newest login, once there has been one.
@@ -57,7 +57,7 @@ class IdentityProvider:
             # The identity is not kept, since the mesh may turn out to have creds for this name.
             config.features(None, identify(config.wanted, None, config.settings.space))
 
-    def refresh(self, lifecycle: Lifecycle, deadline: float = math.inf) -> Login:
+    def refresh(self, lifecycle: Lifecycle, deadline: float) -> Login:
         """Find the mesh, and ask the credential source. An identity that we minted stays."""
         config = self._config
         credential = None
@@ -91,7 +91,7 @@ class IdentityProvider:
     def note_handlers(self) -> None:
         """Until the first connection, a DM handler decides what an open mesh's address is."""
         with self._lock:
-            if self._settled or self._is_service == self._has_dm_handler():
+            if self.is_settled or self._is_service == self._has_dm_handler():
                 return
             self._is_service = not self._is_service
             if self.known and not self.known.credential:
@@ -108,11 +108,8 @@ class IdentityProvider:
             uid = self._config.wanted.lifecycle_uid or earlier.lifecycle_uid
             identity = attrs.evolve(identity, actor=earlier.actor, lifecycle_uid=uid)
             self.known = login._replace(identity=identity)
-            self.settle()
+            self.is_settled = True
         return identity.consumer("dm") == earlier.consumer("dm")
-
-    def settle(self) -> None:
-        self._settled = True
 
     def _wanted(self) -> IdentityOptions:
         wanted = self._config.wanted

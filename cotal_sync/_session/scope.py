@@ -9,6 +9,7 @@ import json
 import platform
 import ssl
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from cotal_sync._engine import Settings, stopped_error
@@ -35,29 +36,27 @@ _ROWS_UNCLAIMED = (
 )
 
 
+@dataclass(eq=False, repr=False)
 class StoreScope:
-    """Works out the owner of one session's rows, and warns of what the store finds about it.
+    """Works out the owner of one session's rows, and warns of what the store finds about it."""
 
-    ``earlier`` is the login that this one replaces in a running endpoint.
-    """
+    #: A weak reference, since the store must not keep its session alive.
+    session: Callable[[], Session | None]
+    _settings: Settings
+    _login: Login
+    _creds_path: str | None
+    #: The id that this login replaces in a running endpoint.
+    _earlier_id: str | None
 
-    def __init__(
-        self, settings: Settings, login: Login, creds_path: str | None, earlier: Login | None
-    ) -> None:
-        self._settings = settings
-        self._options = settings.connect_options
-        self._login = login
-        self._creds_path = creds_path
-        self._earlier = earlier
-        self._address = shared_address(login.identity, settings.name)
+    def __post_init__(self) -> None:
+        self._options = self._settings.connect_options
+        self._address = shared_address(self._login.identity, self._settings.name)
         #: When an open mesh's DM stream was created. Each account has a stream of its own.
         self._stream_created: str | None = None
         self._owner: Owner | None = None
         #: The texts by which the store knows that these creds' name or inbox has run before.
         self._names: set[str] = set()
         self._inbox: str | None = None
-        #: A weak reference to the session, once there is one.
-        self.session: Callable[[], Session | None] = lambda: None
 
     def owner(self) -> Owner:
         if credential := self._options.sentinel or self._login.credential:
@@ -76,7 +75,7 @@ class StoreScope:
         # A known name with a new inbox means a mint. Only an endpoint that was running at the time
         # has emptied the old inbox.
         if self._inbox in registration.added and self._names - registration.added:
-            if self._earlier is None:
+            if self._earlier_id is None:
                 session.emit("warning", CotalWarning(_OLD_INBOX_LEFT, code="old-inbox-left"))
         elif registration.unclaimed_scope:
             text = _ROWS_UNCLAIMED.format(old=registration.unclaimed_scope, new=registration.scope)
@@ -89,8 +88,8 @@ class StoreScope:
         # Creds that are minted again have a new id, which inherits the rows of the id that it
         # replaces: in a running endpoint, or under the same name in the same file.
         aliases = [f"{mesh} {self._address}"]
-        if self._earlier:
-            aliases.append(f"{mesh} {self._earlier.identity.id}")
+        if self._earlier_id:
+            aliases.append(f"{mesh} {self._earlier_id}")
         name = f"{mesh} name {self._settings.name}"
         self._names = {name}
         if self._creds_path:
@@ -114,7 +113,8 @@ class StoreScope:
         aliases = [json.dumps([by_stream, options.user])] if stream_created else []
         # A client certificate is a login that we cannot name, so the address would not tell two
         # of them apart.
-        if not self._may_log_in_by_certificate:
+        by_certificate = self._may_log_in_by_certificate()
+        if not by_certificate:
             token = options.token and _slow_digest(options.token, by_address)
             aliases.append(json.dumps([by_address, options.user, token]))
         if not aliases:
@@ -122,20 +122,16 @@ class StoreScope:
                 "only the broker can tell which of the store's rows are this certificate's; try "
                 "again when the broker can be reached, and the space has been set up"
             )
-        old = OldAliases(by_address, by_stream, stream_created, self._has_login, self._judge_dms)
+        has_login = bool(options.user or options.token or by_certificate)
+        old = OldAliases(by_address, by_stream, stream_created, has_login, self._judge_dms)
         return Owner(tuple(aliases), old_aliases=old)
 
-    @property
     def _may_log_in_by_certificate(self) -> bool:
         options = self._options
         if options.user or options.token or not isinstance(options.tls, ssl.SSLContext):
             return False
         session = self.session()
         return session is None or session.base_engine.may_need_login
-
-    @property
-    def _has_login(self) -> bool:
-        return bool(self._options.user or self._options.token or self._may_log_in_by_certificate)
 
     def _find_stream(self) -> str | None:
         """When the DM stream was created. An endpoint with no inbox has to ask the broker."""

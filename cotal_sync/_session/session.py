@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._engine import (
@@ -20,6 +20,8 @@ from cotal_sync._engine import (
     NeedsTurn,
     Outcome,
     Outgoing,
+    add_problems,
+    blank_health,
     now_ms,
     stopped_error,
 )
@@ -31,11 +33,13 @@ from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
 from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, may_wait
 from cotal_sync._session import attempt_log
+from cotal_sync._session.identity import Login
 from cotal_sync._session.runner import EngineRunner
 from cotal_sync._session.turn_futures import TurnFuture
 from cotal_sync._store import queue
 from cotal_sync._store.store import Store
 from cotal_sync._turns import messages
+from cotal_sync._turns import report as turn_report
 from cotal_sync._turns.client import Question, TurnClient
 from cotal_sync._turns.follower import Follower
 from cotal_sync._turns.reader import TurnAccess
@@ -47,13 +51,17 @@ from cotal_sync._wire.schema import json_schema
 from cotal_sync.conversation import Conversation, Turn, find_turn
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import (
+    CotalError,
     CotalTimeoutError,
     DataMismatchError,
+    EndpointStoppedError,
     InheritedError,
     OutcomeUnknownError,
     SendTimeoutError,
     UsageError,
 )
+from cotal_sync.types import EventName, Health
+from cotal_sync.values import Roster, make_roster
 
 if TYPE_CHECKING:
     from cotal_sync._session.telemetry import Telemetry
@@ -63,19 +71,22 @@ Middleware = Callable[[Delivery], AbstractContextManager[Any]]
 
 #: The threads for turns that no caller's thread waits for. They settle futures, and run ``until``.
 _TURN_THREADS = 16
+_HEALTH_TIMEOUT = 1.0
+_TOO_BUSY = "the loop thread is too busy to report; the queue figures are unknown"
+ALL_EVENTS = frozenset(get_args(EventName))
 
 
+@dataclass(slots=True)
 class Registrations:
     """An endpoint's handlers and listeners, which outlast its sessions.
 
     Each member is replaced whole and never changed, so a forked child cannot see half a change.
     """
 
-    def __init__(self) -> None:
-        self.handlers: tuple[Handler, ...] = ()
-        self.middleware: tuple[Middleware, ...] = ()
-        self.telemetry: Telemetry | None = None
-        self.listeners: dict[str, tuple[Listener, ...]] = {}
+    handlers: tuple[Handler, ...] = ()
+    middleware: tuple[Middleware, ...] = ()
+    telemetry: Telemetry | None = None
+    listeners: dict[str, tuple[Listener, ...]] = field(default_factory=dict)
 
     def has_dm_handler(self) -> bool:
         return any(handler.kind == "dm" for handler in self.handlers)
@@ -92,44 +103,43 @@ class Session:
 
     def __init__(
         self,
-        make_runner: Callable[[weakref.ref[Session]], EngineRunner],
+        runner: EngineRunner,
+        login: Login,
         registrations: Registrations,
         store: Store,
         show_live: ShowLive,
     ) -> None:
+        self.runner = runner
+        self.login = login
         self.registrations = registrations
-        self._show_live = show_live
         self.store = store
-        self.runner = make_runner(weakref.ref(self))
-        self.workers = self.runner.workers
+        self._show_live = show_live
+        self.post = runner.post
+        self.closed = runner.closed
+        self.workers = runner.workers
         self.emit = self.workers.emit
         #: The engine of either kind. The property ``engine`` refuses that of a DM-only reader.
-        self.base_engine = self.runner.engine
-        ctx = self.base_engine.ctx
+        engine = self.base_engine = runner.engine
+        ctx = engine.ctx
         self.lifecycle = ctx.lifecycle
         self.settings = ctx.settings
         self.features = ctx.features
-        self.sender = ctx.sender
-        #: Why the previous session failed. ``health()`` reports it until this session connects.
-        self.earlier_failure: str | None = None
+        self.rename(ctx.sender["name"])
+        #: The events that reach the listeners. Two sessions that overlap must not both emit one.
+        self.heard_events = ALL_EVENTS
         #: After a change of creds, this session's handlers wait here for those of the old session.
         self.waits_for: Latch | None = None
-        #: After a change of creds: the session that replaced this one, and the one it replaced.
+        #: After a change of creds, the session that replaced this one.
         self.successor: Session | None = None
-        self.predecessor: Session | None = None
         #: For each open tap or liveness responder, a function that opens it on a successor.
         self.standing_calls: dict[object, Callable[[Session, float], None]] = {}
         self._entropy = Entropy()
         #: Whether the store has been told that this identity has an ``on_turn`` handler.
         self._queues_ended_turns = False
         self._turn_jobs = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
-        engine = self.base_engine
         #: None for a DM-only reader.
-        self.follower = Follower(ctx, engine, self.store) if isinstance(engine, Engine) else None
-        self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
-        self.post = self.runner.post
-        self.closed = self.runner.closed
-        self.runner.stop_when_dropped(self)
+        self.follower = Follower(ctx, engine, store) if isinstance(engine, Engine) else None
+        runner.stop_when_dropped(self)
 
     @property
     def engine(self) -> Engine:
@@ -147,6 +157,16 @@ class Session:
         ctx.rename(name)
         self.sender = ctx.sender
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
+
+    def handlers(self) -> tuple[Handler, ...]:
+        """The handlers to run. Until the old inbox is empty, a successor has only those of posts.
+
+        Live posts must be queued from its start, while DMs and tasks can wait in the broker.
+        """
+        handlers = self.registrations.handlers
+        if self.waits_for:
+            return tuple(handler for handler in handlers if handler.kind == "channel")
+        return handlers
 
     def reads_dms(self) -> bool:
         return self.registrations.has_dm_handler()
@@ -175,17 +195,6 @@ class Session:
         waiter: Waiter[T] = Waiter()
         return self._wait(waiter, self.deadline(None), _settle_with, method, waiter)
 
-    def try_read(self, method: Callable[[], T], timeout: float) -> T | None:
-        """Like ``read``, but None if the loop has ended or cannot answer in time."""
-        waiter: Waiter[T] = Waiter()
-        if (
-            may_wait()
-            and self.post(_settle_with, method, waiter)
-            and waiter.wait(monotonic() + timeout)
-        ):
-            return waiter.result()
-        return None
-
     def send(
         self,
         route: Route,
@@ -197,17 +206,18 @@ class Session:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             return telemetry.trace("send", self.send, route, content, mentions, deadline, own_id)
         message_id = self._message_id(own_id, route)
-        if not may_wait():
-            self._post_send(message_id, route, content, mentions, deadline)
-            raise OutcomeUnknownError(
-                f"message {message_id} is being sent, but a finalizer on one of cotal_sync's own "
-                "threads cannot wait for its receipt; use the endpoint's futures there",
-                message_id=message_id,
-            )
         self._check_integers(route, content, mentions, deadline)
         waiter: Waiter[Receipt] = Waiter()
         message = self._draft(message_id, route, content, mentions, deadline, waiter)
-        return self._wait(waiter, deadline, self.engine.send, message)
+        if may_wait():
+            return self._wait(waiter, deadline, self.engine.send, message)
+        self.engine.check_size(len(content))
+        self.post(self.engine.send, message)
+        raise OutcomeUnknownError(
+            f"message {message_id} is being sent, but a finalizer on one of cotal_sync's own "
+            "threads cannot wait for its receipt; use the endpoint's futures there",
+            message_id=message_id,
+        )
 
     def send_later(
         self,
@@ -220,7 +230,13 @@ class Session:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
             arguments = route, content, mentions, deadline, own_id
             return telemetry.trace("send", self.send_later, *arguments)
-        return self._post_send(self._message_id(own_id, route), route, content, mentions, deadline)
+        message_id = self._message_id(own_id, route)
+        self._check_integers(route, content, mentions, deadline)
+        promise: Promise[Receipt] = self._promise(content, deadline)
+        message = self._draft(message_id, route, content, mentions, deadline, promise)
+        if not self.post(self.engine.send, message):
+            promise.fail(stopped_error())
+        return promise.future
 
     def ask(self, route: Route, content: str, deadline: float, returns: Any = None) -> Delivery:
         if (telemetry := self.registrations.telemetry) and telemetry.wants_span:
@@ -239,6 +255,58 @@ class Session:
         receive = self._consuming("receive").receive
         waiter: Waiter[DeliveryAttempt] = Waiter()
         return Delivery(self._wait(waiter, deadline, receive, deadline, waiter), self)
+
+    def read_presence(self, deadline: float) -> Roster:
+        engine = self.engine
+        try:
+            return make_roster(self.call("reading presence", engine.reader.read_roster, deadline))
+        except EndpointStoppedError:
+            raise
+        except CotalError as error:
+            error.roster = make_roster(self.read(engine.cache.last_known))
+            raise
+
+    # Health.
+
+    def check_store(self, deadline: float) -> None:
+        """Run an empty transaction, if there is a store."""
+        if self.follower and self.store.exists():
+            self.store.read(lambda tx: None, deadline)
+
+    def health(self, start_failure: str | None, probe_failure: str | None) -> Health | None:
+        """The engine's report, with what only threads know. None if the session has ended."""
+        engine = self.base_engine
+        turns = None
+        waiter: Waiter[Health] = Waiter()
+        is_asked = may_wait() and self.post(_settle_with, engine.health, waiter)
+        if is_asked and waiter.wait(monotonic() + _HEALTH_TIMEOUT):
+            report = waiter.result()
+            if report["state"] == "connected":
+                turns = self.report_turns()
+            elif report["ok"] and report["state"] in ("idle", "connecting"):
+                add_problems(report, start_failure)
+        elif self.closed.is_set:
+            return None
+        else:
+            report = blank_health(engine.connections.state, engine.counts)
+            add_problems(report, _TOO_BUSY)
+        report["peer"] = self.lifecycle.peer
+        report["drops"]["events"] = self.workers.events.dropped
+        add_problems(report, self.workers.problem(), self.store.failure, probe_failure)
+        # A stalled turn is no fault of this process, which stays ready for requests.
+        report["ready"] = report["ok"]
+        if turns:
+            report["turns"] = turns.counts
+            for detail, remedy in turns.stalls:
+                add_problems(report, f"{detail}: {remedy}; `cotal-sync conversations` lists them")
+        return report
+
+    def report_turns(self) -> turn_report.TurnReport | None:
+        """None if there are no turns to count, or the store fails, which is reported as such."""
+        if self.follower and self.features.consume and self.engine.has_connected:
+            with contextlib.suppress(CotalError):
+                return turn_report.make(self, monotonic() + _HEALTH_TIMEOUT / 2)
+        return None
 
     # Turns.
 
@@ -285,21 +353,6 @@ class Session:
         return self._wait(waiter, deadline, self.engine.send, message)
 
     # The steps of a send.
-
-    def _post_send(
-        self,
-        message_id: str,
-        route: Route,
-        content: str,
-        mentions: tuple[str, ...],
-        deadline: float,
-    ) -> Future[Receipt]:
-        self._check_integers(route, content, mentions, deadline)
-        promise: Promise[Receipt] = self._promise(content, deadline)
-        message = self._draft(message_id, route, content, mentions, deadline, promise)
-        if not self.post(self.engine.send, message):
-            promise.fail(stopped_error())
-        return promise.future
 
     def _check_integers(
         self, route: Route, content: str, mentions: tuple[str, ...], deadline: float

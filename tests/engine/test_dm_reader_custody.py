@@ -201,14 +201,14 @@ def test_a_planned_renewal_lets_the_running_handler_acknowledge(
 def test_a_copy_in_hand_reaches_no_handler_once_fenced_and_returns_later(
     mesh, wire, proxy, start_reader, background, monkeypatch, end
 ):
-    seen, queued, go, run_reader = Seen(), Seen(), threading.Event(), factory._handle
+    seen, queued, go, run_reader = Seen(), Seen(), threading.Event(), factory._WeakLinks.handle
 
-    def slow_thread(session, offer):
+    def slow_thread(links, offer):
         queued(offer)
         go.wait(MAX_WAIT)
-        run_reader(session, offer)
+        run_reader(links, offer)
 
-    monkeypatch.setattr(factory, "_handle", slow_thread)
+    monkeypatch.setattr(factory._WeakLinks, "handle", slow_thread)
     reader = start_reader(seen)
     wire.dm(reader.id)
     queued.wait()
