@@ -1512,7 +1512,7 @@ class CotalEndpoint:
         deadline = deadline_after(timeout, _SNAPSHOT_TIMEOUT)
         session = self._sessions.connected(deadline)
         try:
-            session.call("the presence snapshot", session.engine.watch.wait_for_snapshot, deadline)
+            session.call("the presence snapshot", session.engine.cache.wait_for_snapshot, deadline)
         except CotalTimeoutError:
             return "timeout"
         except BrokerUnreachableError:

@@ -26,9 +26,7 @@ from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.presence.liveness import Responders
-from cotal_sync._engine.presence.reader import PresenceReader
 from cotal_sync._engine.presence.resolver import NameResolver
-from cotal_sync._engine.presence.watch import PresenceWatch
 from cotal_sync._engine.presence.writer import PresenceWriter, RowSource
 from cotal_sync._engine.receiving.attempts import (
     DeliveryAttempt,
@@ -85,10 +83,8 @@ class Engine(BaseEngine):
         self.daemon = DaemonClient(ctx)
         self.cache = RosterCache(ctx)
         self.writer = PresenceWriter(ctx, row, self.cache)
-        self.reader = PresenceReader(ctx, self.cache)
-        self.watch = PresenceWatch(ctx, self.cache, self.writer)
-        self.resolver = NameResolver(ctx, self.cache, self.watch, self.reader)
-        self.agents = AgentTracker(ctx, self.cache, self.watch, self.reader)
+        self.resolver = NameResolver(ctx, self.cache)
+        self.agents = AgentTracker(ctx, self.cache)
         self.outbox = Outbox(ctx)
         self.unresolved = UnresolvedSends(ctx, self.resolver, self.outbox, self.agents)
         self.receives = PendingReceives(ctx, self._receives_changed)
@@ -157,9 +153,7 @@ class Engine(BaseEngine):
             peer = await self.resolve_name(route.target) if route.by_name else route.target
             return is_agent(rows.get(peer))
         if route.kind == "anycast":
-            holders = [row for row in rows.values() if row["card"].get("role") == route.target]
-            # A vacant role's task waits for a holder, which is likely to be like the last ones.
-            return any(map(is_agent, [*filter(is_live, holders)] or holders))
+            return self.agents.holds_role(route.target)
         # The roster does not say which channels a peer has joined, so any agent may read a post.
         return any(is_agent(row) and is_live(row) for row in rows.values())
 
@@ -175,7 +169,7 @@ class Engine(BaseEngine):
     def ask(self, message: Outgoing, context_id: str) -> None:
         """Send a question. Its outcome gets the answer, by the steps in ``sending/asks.py``."""
         if self._can_receive(message.outcome):
-            self.watch.need()
+            self.cache.need()
             message.needs_roster = True
             self.inbox.ask(message, context_id)
             self.unresolved.send(message)
@@ -311,7 +305,7 @@ class Engine(BaseEngine):
         return self.cache.watching
 
     def presence_view(self) -> PresenceView:
-        self.watch.need()
+        self.cache.need()
         return self.cache.view()
 
     # Diagnosis.
@@ -335,8 +329,8 @@ class Engine(BaseEngine):
         failure = self.writer.failure()
         if failure and failure.stuck:
             add_problems(health, f"presence writes are failing: {failure.error}")
-        if self.watch.failure:
-            add_problems(health, f"cannot watch presence: {self.watch.failure}")
+        if self.cache.failure:
+            add_problems(health, f"cannot watch presence: {self.cache.failure}")
         add_problems(health, self.channels.problem())
         if self.tasks.blocked:
             add_problems(health, f"cannot take tasks: {self.tasks.blocked}")
@@ -365,11 +359,8 @@ class Engine(BaseEngine):
         beats_early = registering and not first and is_clustered(conn)
         if beats_early:
             await self.writer.bind(conn, first=False)
-        if self.cache.watching:
-            watch = partial(self.watch.bind, registering=registering)
-            await self._bind_feature(conn, watch, self.watch.catch_up, first=first)
-        elif features.watch_presence:
-            await self._bind_feature(conn, self.reader.bind, self.reader.bind, first=first)
+        if features.watch_presence:
+            await self._bind_feature(conn, self.cache.bind, self.cache.catch_up, first=first)
         self.registry.bind(conn)
         if features.consume:
             await self._bind_consumers(conn, peer=peer, first=first)
@@ -620,6 +611,6 @@ class Engine(BaseEngine):
 
     async def _leave(self, conn: Connection, deadline: float) -> None:
         """End the watches, and see that the broker has read every ack."""
-        await best_effort(asyncio.gather(self.watch.retire(), self.registry.retire()), deadline)
+        await best_effort(asyncio.gather(self.cache.retire(), self.registry.retire()), deadline)
         await best_effort(conn.outlast_pulls(), deadline)
         await best_effort(conn.flush(), deadline)

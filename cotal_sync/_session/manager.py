@@ -436,8 +436,8 @@ class SessionManager:
         session = self.connected(deadline)
         if not session.features.watch_presence:
             return session.read_presence(deadline)
-        watch = session.engine.watch
-        return make_roster(session.call("the first presence snapshot", watch.roster, deadline))
+        read = session.engine.cache.known_roster
+        return make_roster(session.call("the first presence snapshot", read, deadline))
 
     def presence_view(self) -> PresenceView:
         if session := self.running():

@@ -259,7 +259,7 @@ class Session:
     def read_presence(self, deadline: float) -> Roster:
         engine = self.engine
         try:
-            return make_roster(self.call("reading presence", engine.reader.read_roster, deadline))
+            return make_roster(self.call("reading presence", engine.cache.read_roster, deadline))
         except EndpointStoppedError:
             raise
         except CotalError as error:
