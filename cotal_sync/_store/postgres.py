@@ -18,11 +18,12 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import psycopg
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from cotal_sync._runtime import process
@@ -84,23 +85,20 @@ class _Connection(psycopg.Connection[Row]):
 
     def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         deadline = min(self.deadline, monotonic() + self.timeout)
-        return super().wait(self._until(deadline, gen), *args, **kwargs)
 
-    def _until(self, deadline: float, steps: PQGen[T]) -> PQGen[T]:
-        """Wrap one of psycopg's I/O generators, so that it raises at the deadline.
+        # psycopg resumes a generator at least ten times a second, even if the socket is not ready.
+        def until_deadline() -> PQGen[T]:
+            try:
+                wanted = next(gen)
+                while True:
+                    ready = yield wanted
+                    if not ready and monotonic() > deadline:
+                        raise psycopg.OperationalError(_NO_ANSWER)
+                    wanted = gen.send(ready)
+            except StopIteration as end:
+                return cast(T, end.value)
 
-        psycopg resumes a generator at least ten times a second, even if the socket is not ready.
-        """
-        try:
-            wanted = next(steps)
-            while True:
-                ready = yield wanted
-                if not ready and monotonic() > deadline:
-                    raise psycopg.OperationalError(_NO_ANSWER)
-                wanted = steps.send(ready)
-        except StopIteration as end:
-            result: T = end.value
-            return result
+        return super().wait(until_deadline(), *args, **kwargs)
 
 
 class _Pool(ConnectionPool[_Connection]):
@@ -214,9 +212,12 @@ class PostgresDatabase:
             yield _Transaction(connection, deadline, lock, first_query)
             connection.execute("COMMIT")
         except BaseException as error:
+            if connection.info.transaction_status != TransactionStatus.ACTIVE:
+                with contextlib.suppress(psycopg.Error):
+                    connection.execute("ROLLBACK")
             # A standby refuses writes. After a failover, only a new connection finds the primary.
             is_standby = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
-            if is_standby or not _roll_back(connection):
+            if is_standby or connection.info.transaction_status != TransactionStatus.IDLE:
                 connection.close()
             if not isinstance(error, psycopg.Error):
                 raise
@@ -291,17 +292,6 @@ class PostgresDatabase:
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing():
             self.close()
-
-
-def _roll_back(connection: _Connection) -> bool:
-    """Roll back, and return whether the connection can be used again."""
-    if connection.info.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
-        return False
-    try:
-        connection.execute("ROLLBACK")
-    except psycopg.Error:
-        return False
-    return True
 
 
 def _is_about_value(error: psycopg.Error) -> bool:
