@@ -1,4 +1,4 @@
-"""Reads an endpoint's options from the ``COTAL_*`` variables that Cotal's launcher sets."""
+"""Reads an endpoint's options from the ``COTAL_*`` variables, and from the files that they name."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from cotal_sync._arguments import check_flag
-from cotal_sync._config.agent_file import read_agent_file
 from cotal_sync._runtime.fork_gate import BRIEFLY, delay_forks
 from cotal_sync._wire import links, names
 from cotal_sync.errors import CredentialError, UsageError
@@ -58,6 +59,18 @@ _MAX_BEARER = 64 * 1024
 _RATE_LIMITED = 2
 _RETRY_AFTER = re.compile(rb"^retry-after ([0-9]{1,9}(?:\.[0-9]+)?)\s*$", re.MULTILINE)
 
+# An agent file is the Markdown that defines one of Cotal's personas, in its front matter.
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_TEXTS = ("name", "role", "kind", "description")
+_LISTS = ("tags", "subscribe", "allowSubscribe", "quiet", "muted")
+# These keys are for the launcher. A card with ``connector`` would be taken for an LLM agent's.
+_UNPUBLISHED = (
+    *("allowPublish", "agent", "launchOptions", "eventPayloads", "capabilities", "endpoints"),
+    *("owner", "connector"),
+)
+_RENAMED = {"channels": "subscribe", "publish": "allowPublish"}
+_NOTHING = ("", "~", "null")
+
 
 def options_from(
     environ: Mapping[str, str],
@@ -83,7 +96,7 @@ def options_from(
                 "as_agent=True if it is meant to act as the agent"
             )
         environ = env = {key: value for key, value in env.items() if key not in _AGENTS_OWN}
-    options = read_agent_file(env["COTAL_AGENT_FILE"]) if "COTAL_AGENT_FILE" in env else {}
+    options = _read_agent_file(env["COTAL_AGENT_FILE"]) if "COTAL_AGENT_FILE" in env else {}
     _add_channels(options, environ)
     options = _override(options | _read_variables(env), overrides)
     link = env.get("COTAL_LINK")
@@ -217,3 +230,60 @@ def _bearer_command(text: str) -> Callable[[], str]:
         return done.stdout.decode(errors="replace")
 
     return run
+
+
+def _read_agent_file(path: str) -> dict[str, Any]:
+    """The endpoint's options, and also ``allowSubscribe`` and ``channel_modes``."""
+    try:
+        return _pick(_front_matter(Path(path).read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"cannot use the agent file {path!r}: {error}") from None
+
+
+def _front_matter(text: str) -> dict[str, Any]:
+    found = _FRONT_MATTER.match(text)
+    if found is None:
+        raise ValueError("it must start with front matter between two lines of ---")
+    # Pad with newlines, so that a YAML error gives the line's number in the file.
+    lines_before = "\n" * text.count("\n", 0, found.start(1))
+    # Every scalar stays text, since PyYAML's other loaders read a channel called "on" as True.
+    front = yaml.load(lines_before + found[1], yaml.BaseLoader) or {}
+    if not isinstance(front, dict):
+        raise ValueError("its front matter must be key: value pairs")
+    return {key: value for key, value in front.items() if value not in _NOTHING}
+
+
+def _pick(front: dict[str, Any]) -> dict[str, Any]:
+    for old, new in _RENAMED.items():
+        if old in front:
+            raise ValueError(f"the key {old} is now called {new}")
+    picked = {key: front[key] for key in _TEXTS + _LISTS if key in front}
+    for key, value in picked.items():
+        if key in _TEXTS and not isinstance(value, str):
+            raise ValueError(f"{key} must be text")
+        if key in _LISTS and not (type(value) is list and all(type(v) is str for v in value)):
+            raise ValueError(f"{key} must be a list of names, such as [a, b]")
+    if "subscribe" in picked:
+        picked["channels"] = picked.pop("subscribe")
+    if modes := _channel_modes(picked):
+        picked["channel_modes"] = modes
+    known = _TEXTS + _LISTS + _UNPUBLISHED
+    meta = {key: value for key, value in front.items() if key not in known and type(value) is str}
+    return picked | {"meta": meta} if meta else picked
+
+
+def _channel_modes(picked: dict[str, Any]) -> dict[str, str]:
+    """Takes ``quiet`` and ``muted`` out of the picked keys."""
+    readable = picked.get("allowSubscribe") or picked.get("channels", [])
+    modes: dict[str, str] = {}
+    for mode in ("quiet", "muted"):
+        for channel in picked.pop(mode, []):
+            if not names.is_concrete(names.check_pattern(channel)):
+                raise ValueError(f"{mode} takes channels, and {channel!r} is a pattern")
+            if not any(names.covers(entry, channel) for entry in readable):
+                raise ValueError(
+                    f"allowSubscribe, or else subscribe, does not cover {channel!r} in {mode}"
+                )
+            if modes.setdefault(channel, mode) != mode:
+                raise ValueError(f"{channel!r} is both quiet and muted")
+    return modes

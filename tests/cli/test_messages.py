@@ -120,3 +120,11 @@ def test_in_an_agents_shell_only_looking_is_allowed_by_default(cli, mesh, monkey
     assert status == 1 and "--name and --creds, or pass --as-agent if" in err
     for way in (["--as-agent"], ["--creds", mesh.mint()]):
         assert cli("ask", "bob", "hi", *way).out == "hello\n"
+
+
+@pytest.mark.mesh(auth=True)
+def test_tail_and_history_say_when_there_is_nothing_to_read(cli, mesh):
+    status, _, err = cli("tail", mesh.link, *login(mesh, read=[]))
+    assert status == 1 and "may read no channel" in err
+    status, out, err = cli("history", mesh.link, "news", *login(mesh))
+    assert (status, out) == (0, "") and "no such posts" in err

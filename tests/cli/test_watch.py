@@ -56,3 +56,10 @@ def test_watch_names_the_flag_to_mint_with(cli, mesh, wire):
     Publisher(mesh, wire)
     status, _, err = cli("watch", mesh.link, "--creds", mesh.mint(), "claude")
     assert status == 1 and "--allow-subscribe 'events.local.>'" in err
+
+
+def test_watch_labels_reasoning_and_starts_a_line_for_each_message(cli, mesh, wire):
+    thought = event("REASONING_MESSAGE_CONTENT", messageId="r", delta="Hm")
+    Publisher(mesh, wire).send(start(), thought, thought, delta("A"), delta("B", "m2"), finish())
+    shown = cli("watch", mesh.link, "claude", "--replay", "--once").out
+    assert shown == "run started\nreasoning: HmHm\n    A\n    B\nrun finished\n"
