@@ -10,9 +10,10 @@ import contextlib
 import os
 import sqlite3
 import stat
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from time import monotonic, time
+from time import monotonic
 from typing import Any
 
 from cotal_sync._runtime import process
@@ -49,7 +50,7 @@ class _Transaction(Transaction):
             if "no such table" not in str(error):
                 raise
             self.first_row = None
-        self.now = time()
+        self.now = time.time()
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> list[Row]:
         return self._connection.execute(sql, parameters).fetchall()

@@ -3,6 +3,7 @@
 import runpy
 import sys
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 
@@ -14,7 +15,7 @@ def main(seconds, module, *arguments):
     time.time_ns = lambda: int(time.time() * 1e9)
     sys.argv = [module, *arguments]
     # Processes on two machines share a database server, which has one clock for both.
-    with mock.patch("cotal_sync._store.sqlite.time", true_time):
+    with mock.patch("cotal_sync._store.sqlite.time", SimpleNamespace(time=true_time)):
         runpy.run_module(module, run_name="__main__")
 
 
