@@ -1,39 +1,23 @@
-"""The two ways to see a whole bucket: a read, and a watch that is replaced with no gap."""
+"""Keeps one watch on a bucket, and replaces it with no gap in what is delivered."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from typing import TypeVar
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._nats import batches, jetstream, subjects
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.watch import BucketWatch, Entry
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import BrokerError, NotConnectedError
-
-T = TypeVar("T")
+from cotal_sync.errors import NotConnectedError
 
 
-async def read_bucket(
-    ctx: Context, conn: Connection, kind: str, decode: Callable[[str, bytes], T | None]
-) -> tuple[dict[str, tuple[T, float]], Json | None]:
-    """Each key's value and when it was stored, and the bucket's description.
-
-    On an open mesh, a bucket that nobody has created yet is empty, and has no description.
-    """
-    stream = ctx.space.bucket_stream(kind)
-    prefix = ctx.space.key_subject(kind, "")
-    try:
-        return await batches.read_current_bucket(conn, stream, prefix, decode)
-    except BrokerError as error:
-        may_be_absent = jetstream.has_code(error, jetstream.NO_RESPONDERS) and not ctx.authed
-        if may_be_absent and await jetstream.find(conn, subjects.stream_info(stream)) is None:
-            return {}, None
-        raise
+def _is_empty(watch: BucketWatch, info: Json) -> bool:
+    """Whether a bucket is empty, and not just the replica that the watch was put on."""
+    return watch.found_nothing and not jetstream.is_behind(info, reached=0)
 
 
 class BucketWatches:
@@ -46,8 +30,6 @@ class BucketWatches:
         self.current: BucketWatch | None = None
         #: When the bucket under the current watch was created.
         self.created: str | None = None
-        #: Whether the bucket is empty, and not just the replica that the watch was put on.
-        self.is_empty = False
         #: When the newest watch was begun, in ms, by the broker's clock and by the monotonic clock.
         self.begun = 0.0, 0.0
         #: The revision and the time of the newest entry that any watch has delivered.
@@ -64,15 +46,14 @@ class BucketWatches:
         self.current = None
         self._live = set()
 
-    async def replace(self, conn: Connection) -> None:
-        """Bind a new watch, and only then end the old one."""
+    async def replace(self, conn: Connection) -> bool:
+        """Bind a new watch, and only then end the old one. Returns whether the bucket is empty."""
         async with self._one_at_a_time:
             info = await provision.open_bucket(self._ctx, conn, self._kind)
-            watch = await self._install(conn, info)
-        self.is_empty = watch.found_nothing and not jetstream.is_behind(info, reached=0)
+            return _is_empty(await self._install(conn, info), info)
 
-    async def catch_up(self, conn: Connection) -> None:
-        """Return once a watch has delivered everything that is in the bucket now."""
+    async def catch_up(self, conn: Connection) -> bool:
+        """Have a watch deliver everything that is in the bucket. Returns whether that is empty."""
         while True:
             info = await provision.open_bucket(self._ctx, conn, self._kind)
             async with self._one_at_a_time:
@@ -81,8 +62,7 @@ class BucketWatches:
                     watch = await self._install(conn, info)
             await watch.catch_up(info["state"])
             if watch is self.current:
-                self.is_empty = watch.found_nothing and not jetstream.is_behind(info, reached=0)
-                return
+                return _is_empty(watch, info)
 
     def is_news(self, entry: Entry) -> bool:
         """Whether an entry is newer than all earlier ones. A new watch may be on a lagging replica.

@@ -304,3 +304,34 @@ def test_a_replica_that_is_behind_is_not_taken_for_the_whole_stream(
     wire.post("general", "1")
     wire.post(last_channel, "2")
     assert texts(reading.result()) == numbers(3 if last_channel == "general" else 2)
+
+
+def test_a_read_deletes_its_own_consumer_unchecked_only_while_that_cannot_have_expired(
+    mesh, wire, proxy, monkeypatch
+):
+    def checks_in_a_read():
+        proxy.sent.clear()
+        assert texts(me.channel_history("empty")) == []
+        assert len(proxy.published("$JS.API.CONSUMER.DELETE.CHAT")) == 1
+        return len(proxy.published("$JS.API.CONSUMER.INFO.CHAT"))
+
+    def delay_the_create(frame):
+        if frame.subject.startswith("$JS.API.CONSUMER.CREATE.CHAT"):
+            time.sleep(0.6)
+        return True
+
+    me = mesh.connect("me", servers=proxy.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(history, "_CONSUMER_LIFETIME", MAX_WAIT)
+        assert checks_in_a_read() == 0
+    proxy.to_broker = delay_the_create
+    assert checks_in_a_read() == 1
+
+
+def test_the_broker_says_when_a_consumer_last_delivered(mesh, wire, proxy):
+    """In a cluster, that keeps a sibling's long read from being taken for a stuck consumer."""
+    me = mesh.connect("me", servers=proxy.url)
+    wire.post("general")
+    me.channel_history("general")
+    described = [frame.body for frame in proxy.received if b"consumer_info_response" in frame.body]
+    assert b'"last_active"' in described[-1]

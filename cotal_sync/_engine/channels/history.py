@@ -17,7 +17,7 @@ import os
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import NamedTuple
 
@@ -56,41 +56,33 @@ class Row(NamedTuple):
     bad_before: int
 
 
+@dataclass(slots=True)
 class HistoryPage:
     """The newest good rows of a history read, of those that were stored at ``since`` or later.
 
     With ``sender_name``, it holds only the posts that were made under that folded name.
     """
 
-    def __init__(
-        self,
-        limit: float = math.inf,
-        *,
-        max_bytes: float = math.inf,
-        since: float = 0,
-        strict: bool = False,
-        sender_name: str | None = None,
-    ) -> None:
-        self.rows: deque[Row] = deque()
-        self.limit = limit
-        self._sender_name = sender_name
-        self._room = max_bytes
-        self._since_ns = since * 1e9
-        self._strict = strict
-        self._bad = 0
-        self._bad_before = 0
-        #: Rows that were too old, or that newer ones pushed out.
-        self.older = 0
-        #: The sequence of the last row that was read, good or not, and the bytes of them all.
-        self.last_seq = 0
-        self.bytes_read = 0
-        #: Whether the read stopped before it had reached the present.
-        self.more = False
-
-    @property
-    def skipped(self) -> int:
-        """The bad rows within the span of this page."""
-        return self._bad - self._bad_before
+    limit: float = math.inf
+    #: The bytes that the page can still take.
+    room: float = math.inf
+    since: float = 0
+    strict: bool = False
+    sender_name: str | None = None
+    #: The sequence of the last row that was read, good or not. A read goes on from there.
+    last_seq: int = 0
+    start_time: float = 0
+    #: Whether the read stops once it has as many rows as are quick to read and cheap to hold.
+    stops_early: bool = False
+    rows: deque[Row] = field(init=False, default_factory=deque)
+    #: Rows that were too old, or that newer ones pushed out.
+    older: int = 0
+    #: The bad rows within the span of this page.
+    skipped: int = 0
+    bytes_read: int = 0
+    #: Whether the read stopped before it had reached the present.
+    more: bool = False
+    _bad: int = 0
 
     def add(self, metadata: Metadata, subject: str, headers: bytes, body: bytes) -> None:
         self.last_seq = metadata.seq
@@ -99,19 +91,19 @@ class HistoryPage:
             envelope = open_envelope("channel", subject, headers, body)
         except BadMessageError:
             envelope = None
-        if self._sender_name is not None and self._sender_name != _sender_name(envelope):
+        if self.sender_name is not None and self.sender_name != _sender_name(envelope):
             return
-        if metadata.stored_ns < self._since_ns:
+        if metadata.stored_ns < self.since * 1e9:
             self.older += 1
-            return
-        if envelope is None or (self._strict and not is_well_formed(envelope)):
+        elif envelope is None or (self.strict and not is_well_formed(envelope)):
             self._bad += 1
-            return
-        self.rows.append(Row(envelope, len(body), metadata.seq, self._bad))
-        self._room -= len(body)
-        while len(self.rows) > self.limit or (self._room < 0 and len(self.rows) > 1):
-            self._room += self.rows.popleft().size
-            self._bad_before = self.rows[0].bad_before
+            self.skipped += 1
+        else:
+            self.rows.append(Row(envelope, len(body), metadata.seq, self._bad))
+            self.room -= len(body)
+        while len(self.rows) > self.limit or (self.room < 0 and len(self.rows) > 1):
+            self.room += self.rows.popleft().size
+            self.skipped = self._bad - self.rows[0].bad_before
             self.older += 1
 
 
@@ -120,12 +112,10 @@ def _sender_name(envelope: Json | None) -> str | None:
     return names.fold(name) if type(name) is str else None
 
 
-def from_seq(seq: int) -> Json:
-    return {"deliver_policy": "by_start_sequence", "opt_start_seq": seq}
-
-
-def from_time(seconds: float) -> Json:
-    start = datetime.fromtimestamp(max(0.0, seconds), timezone.utc)
+def _start_of(page: HistoryPage) -> Json:
+    if page.last_seq or not page.start_time:
+        return {"deliver_policy": "by_start_sequence", "opt_start_seq": page.last_seq + 1}
+    start = datetime.fromtimestamp(page.start_time, timezone.utc)
     return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
 
 
@@ -138,12 +128,6 @@ class HistoryReader:
         self._one_at_a_time = asyncio.Lock()
         self._slots = itertools.cycle(range(_READER_SLOTS))
         self._pull_bytes = _LEAST_PULL_BYTES
-        #: When the latest request was sent whose answer showed that the consumer is ours.
-        self._confirmed_at = -math.inf
-        #: The creation time and delivery count of another process's consumer under our name, and
-        #: when either last changed.
-        self._other_progress: tuple[str, int] | None = None
-        self._other_progressed_at = 0.0
 
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
@@ -152,10 +136,25 @@ class HistoryReader:
         self, channel: str, limit: int, since: float, sender: Route | None
     ) -> HistoryPage:
         """A page for ``channel_history``. ``since`` is epoch seconds by our clock, or 0."""
+        subject = self._ctx.space.channel_filter(channel)
+        name = sender.target if sender and sender.by_name else None
+        if sender and not sender.by_name:
+            # Every grant for a channel's filter also covers this narrower one.
+            subject = self._ctx.space.delivery_subject("channel", sender.target, channel)
+
+        async def read_on(conn: Connection) -> HistoryPage:
+            asked = time.time()
+            info = await self.describe(conn)
+            broker_now = jetstream.read_time(info["ts"])
+            # The broker read its clock between our two readings. If its time is outside that
+            # interval, the difference is the skew between the clocks.
+            skew = broker_now - min(max(broker_now, asked), time.time())
+            start = since + skew if since else 0
+            empty = HistoryPage(limit, _PAGE_BYTES, start, strict=True, sender_name=name)
+            return await self.read_newest(conn, subject, info, empty)
+
         try:
-            return await self._ctx.connections.retrying(
-                lambda conn: self._query(conn, channel, limit, since, sender)
-            )
+            return await self._ctx.connections.retrying(read_on)
         except PermissionDeniedError as error:
             if error.operation != "publish":
                 raise
@@ -166,65 +165,23 @@ class HistoryReader:
                 subject=error.subject,
             ) from error
 
-    async def _query(
-        self, conn: Connection, channel: str, limit: int, since: float, sender: Route | None
-    ) -> HistoryPage:
-        asked = time.time()
-        info = await self.describe(conn)
-        broker_now = jetstream.read_time(info["ts"])
-        # The broker read its clock between our two readings. If its time is outside that interval,
-        # the difference is the skew between the clocks.
-        skew = broker_now - min(max(broker_now, asked), time.time())
-        subject = self._ctx.space.channel_filter(channel)
-        name = None
-        if sender and sender.by_name:
-            name = sender.target
-        elif sender:
-            # Every grant for a channel's filter also covers this narrower one.
-            subject = self._ctx.space.delivery_subject("channel", sender.target, channel)
-
-        def new_page() -> HistoryPage:
-            start = since + skew if since else 0
-            return HistoryPage(
-                limit, max_bytes=_PAGE_BYTES, since=start, strict=True, sender_name=name
-            )
-
-        return await self.read_newest(conn, subject, info, new_page)
-
     async def read_newest(
-        self, conn: Connection, subject: str, info: Json, new_page: Callable[[], HistoryPage]
+        self, conn: Connection, subject: str, info: Json, empty: HistoryPage
     ) -> HistoryPage:
-        """Read ever longer tails of the stream that ``info`` describes, until one fills a page."""
+        """Read ever longer tails of the stream, until a tail fills a copy of the empty page."""
         first = max(1, info["state"]["first_seq"])
-        page = new_page()
-        span = 2 * int(page.limit)
+        span = 2 * int(empty.limit)
         while True:
             start = max(first, info["state"]["last_seq"] - span)
-            await self.read(conn, subject, info, from_seq(start), page)
+            page = await self.read(conn, subject, info, replace(empty, last_seq=start - 1))
             if page.older or start == first:
                 return page
-            span *= 4 if page.last_seq else 16
-            page = new_page()
-
-    async def read_next(self, conn: Connection, subject: str, info: Json, seq: int) -> HistoryPage:
-        """The rows that follow ``seq``: as many as are quick to read and cheap to hold."""
-        page = HistoryPage()
-
-        def is_full() -> bool:
-            return len(page.rows) >= _BATCH or page.bytes_read >= _MOST_PULL_BYTES
-
-        return await self.read(conn, subject, info, from_seq(seq + 1), page, is_full)
+            span *= 4 if page.last_seq >= start else 16
 
     async def read(
-        self,
-        conn: Connection,
-        subject: str,
-        info: Json,
-        start: Json,
-        page: HistoryPage,
-        is_full: Callable[[], bool] = lambda: False,
+        self, conn: Connection, subject: str, info: Json, page: HistoryPage
     ) -> HistoryPage:
-        """Read into ``page`` from ``start`` up to the present, or until it ``is_full``.
+        """Read into ``page`` up to the present, from its ``last_seq`` or else its ``start_time``.
 
         The present is no earlier than the end of the stream that ``info`` describes.
         """
@@ -233,7 +190,7 @@ class HistoryReader:
         async with self._one_at_a_time:
             while True:
                 reached = page.last_seq
-                config = (from_seq(reached + 1) if reached else start) | {
+                config = _start_of(page) | {
                     "name": self._consumer_name(conn),
                     # This makes the config unique, so the create fails while the name is in use.
                     "description": os.urandom(12).hex(),
@@ -242,8 +199,17 @@ class HistoryReader:
                     "mem_storage": True,
                     "inactive_threshold": nanos(lifetime),
                 }
+                began = time.monotonic()
                 if consumer := await self._create(conn, config):
-                    if await self._read_and_delete(conn, consumer, page, is_full, through):
+                    is_done = False
+                    try:
+                        is_done = await self._fill(conn, consumer, page, through)
+                    finally:
+                        # A new consumer cannot have expired, so the delete saves a round trip.
+                        is_ours = is_done and time.monotonic() - began < _CONSUMER_LIFETIME / 4
+                        deleting = self._ctx.scope.task(self._delete(conn, consumer, is_ours))
+                    await shielded(deleting)
+                    if is_done:
                         return page
                     if page.last_seq == reached:
                         # The link may be so slow that the consumer expired before its first pull.
@@ -274,7 +240,6 @@ class HistoryReader:
         subject, request = jetstream.create_request(self._stream, config)
         self._ctx.check_publish(subject)
         for timeout in jetstream.CREATE_TIMEOUTS:
-            self._confirmed_at = time.monotonic()
             creating = self._ctx.scope.task(jetstream.api(conn, subject, request))
             if await jetstream.is_answered(conn, creating, timeout):
                 break
@@ -303,70 +268,50 @@ class HistoryReader:
         if not is_answered or looking.exception():
             return False
         info = looking.result()
-        return info is None or not self._is_overdue(info)
-
-    def _is_overdue(self, info: Json) -> bool:
-        """Whether the consumer that has our name has delivered nothing for its whole lifetime."""
-        progress = info["created"], info["delivered"]["consumer_seq"]
-        if progress != self._other_progress:
-            self._other_progress = progress
-            self._other_progressed_at = time.monotonic()
+        if info is None:
+            return True
+        active_at = info["delivered"].get("last_active") or info["created"]
+        idle_for = jetstream.read_time(info["ts"]) - jetstream.read_time(active_at)
         lifetime = info["config"].get("inactive_threshold", 0) / 1e9
-        idle_for = time.monotonic() - self._other_progressed_at
-        return bool(idle_for > max(lifetime, _CONSUMER_LIFETIME) + _EXPIRY_JITTER)
+        return bool(idle_for <= max(lifetime, _CONSUMER_LIFETIME) + _EXPIRY_JITTER)
 
     async def _force_delete(self, conn: Connection, name: str) -> None:
         """Delete a consumer whose node may be down. The cluster does so, but may not answer."""
         deleting = conn.request(subjects.consumer_delete(self._stream, name))
         await asyncio.wait([deleting], timeout=_DELETE_TIME)
 
-    async def _read_and_delete(
-        self,
-        conn: Connection,
-        consumer: Json,
-        page: HistoryPage,
-        is_full: Callable[[], bool],
-        through: int,
-    ) -> bool:
-        done = False
-        try:
-            done = await self._fill(conn, consumer, page, is_full)
-            if done and not page.more and page.last_seq < through:
-                done = await self._has_no_more(conn, consumer, through)
-        finally:
-            ending = self._ctx.scope.task(self._delete(conn, consumer, done=done))
-        await shielded(ending)
-        return done
-
     async def _fill(
-        self, conn: Connection, consumer: Json, page: HistoryPage, is_full: Callable[[], bool]
+        self, conn: Connection, consumer: Json, page: HistoryPage, through: int
     ) -> bool:
-        """Pull the rows into ``page``. Returns False if the consumer or any row was lost."""
+        """Pull the rows into ``page``.
+
+        Returns False if the consumer or any row was lost, or if its replica lacks ``through``.
+        """
         pending = consumer["num_pending"]
         # A broker may limit its pulls, and then says so in each consumer's config.
         batch = min(_BATCH, consumer["config"].get("max_batch") or _BATCH)
         count = 0
         while count < pending:
-            if is_full():
+            is_full = len(page.rows) >= _BATCH or page.bytes_read >= _MOST_PULL_BYTES
+            if is_full and page.stops_early:
                 page.more = True
-                break
+                return True
             rows = await self._pull(conn, consumer, min(batch, pending - count))
             if rows is None:
                 return False
-            if not rows:
-                info = await self._if_still_ours(conn, consumer)
-                return info is not None and info["delivered"]["consumer_seq"] == count
             for row in rows:
                 count += 1
                 if row[0].delivery != count:
                     return False
                 page.add(*row)
-            if not rows[-1][0].pending:
+            if not rows:
+                info = await self._if_still_ours(conn, consumer)
+                if info is None or info["delivered"]["consumer_seq"] != count:
+                    return False
+            if not (rows and rows[-1][0].pending):
                 break
-        return True
-
-    async def _has_no_more(self, conn: Connection, consumer: Json, through: int) -> bool:
-        """Whether the consumer's replica reaches ``through``, with no row left unread."""
+        if page.last_seq >= through:
+            return True
         reached = await batches.drained_through(conn, self._stream, consumer["name"])
         return reached >= through and await self._if_still_ours(conn, consumer) is not None
 
@@ -389,35 +334,29 @@ class HistoryReader:
             raise
         finally:
             ownership.cancel()
-        self._adjust_pull_size(time.monotonic() - began, sum(len(row[3]) for row in rows))
-        return rows if ours else None
-
-    def _adjust_pull_size(self, seconds: float, size: int) -> None:
-        """A pull should arrive well before its consumer expires, and delay other traffic little."""
+        # A pull should arrive well before its consumer expires, and delay other traffic little.
+        seconds = time.monotonic() - began
+        size = sum(len(row[3]) for row in rows)
         if seconds > _CONSUMER_LIFETIME / 2:
             self._pull_bytes = max(_LEAST_PULL_BYTES, self._pull_bytes // 4)
         elif seconds < _CONSUMER_LIFETIME / 8 and size > self._pull_bytes / 4:
             self._pull_bytes = min(_MOST_PULL_BYTES, self._pull_bytes * 4)
+        return rows if ours else None
 
     async def _if_still_ours(
         self, conn: Connection, consumer: Json, timeout: float = REQUEST_TIMEOUT
     ) -> Json | None:
         """The consumer's description, or None if it is gone or another process has the name."""
         subject = subjects.consumer_info(self._stream, consumer["name"])
-        asked_at = time.monotonic()
         try:
             info = await jetstream.api(conn, subject, timeout=timeout)
         except BrokerError as error:
             if jetstream.has_code(error, jetstream.CONSUMER_NOT_FOUND, jetstream.STREAM_NOT_FOUND):
                 return None
             raise
-        if info["config"].get("description") != consumer["config"]["description"]:
-            return None
-        self._confirmed_at = asked_at
-        return info
+        is_ours = info["config"].get("description") == consumer["config"]["description"]
+        return info if is_ours else None
 
-    async def _delete(self, conn: Connection, consumer: Json, *, done: bool) -> None:
-        # A consumer that was confirmed a moment ago cannot have expired, so save the round trip.
-        is_recent = time.monotonic() - self._confirmed_at < _CONSUMER_LIFETIME / 8
-        if (done and is_recent) or await self._if_still_ours(conn, consumer):
+    async def _delete(self, conn: Connection, consumer: Json, is_ours: bool) -> None:
+        if is_ours or await self._if_still_ours(conn, consumer):
             await jetstream.find(conn, subjects.consumer_delete(self._stream, consumer["name"]))

@@ -6,10 +6,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Collection, Mapping
 
+from attrs import asdict
+
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.watches import BucketWatches, read_bucket
-from cotal_sync._nats import jetstream, subjects
+from cotal_sync._engine.watches import BucketWatches
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.watch import Entry
 from cotal_sync._wire.names import is_concrete, parse_subject, quoted
@@ -35,10 +37,6 @@ class ChannelRegistry:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        features = ctx.features
-        self.watching = (
-            features.watch_presence and features.watch_channels and not ctx.settings.read_once
-        )
         self._entries: dict[str, ChannelConfig | None] = {}
         self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
         self._watches = BucketWatches(ctx, "channels", self._on_entry)
@@ -69,9 +67,8 @@ class ChannelRegistry:
         listed = []
         for channel in sorted(registered | counts.keys()):
             entry = entries.get(channel)
-            rules = resolve_policy(entry, entries.get(DEFAULTS_KEY))
-            policy = rules.delivery_class, rules.replay, rules.replay_window
-            listed.append(ChannelInfo(channel, counts[channel], *policy, entry))
+            policy = resolve_policy(entry, entries.get(DEFAULTS_KEY))
+            listed.append(ChannelInfo(channel, counts[channel], config=entry, **asdict(policy)))
         return listed
 
     def _on_entry(self, entry: Entry) -> None:
@@ -97,21 +94,17 @@ class ChannelRegistry:
             return self._decode(key, await jetstream.read_key(conn, stream, subject))
 
     async def _all_entries(self, conn: Connection) -> _Entries:
-        stream = self._ctx.space.bucket_stream("channels")
-        if self.watching:
-            info = await provision.open_bucket(self._ctx, conn, "channels")
+        ctx = self._ctx
+        watches = ctx.features.watch_presence and ctx.features.watch_channels
+        if watches and not ctx.settings.read_once:
+            info = await provision.open_bucket(ctx, conn, "channels")
             if info["created"] != self._watches.created:
                 self._entries = {}  # A recreated bucket has no tombstones for the old keys.
             await self._watches.catch_up(conn)
             return self._entries
-        credential = self._ctx.credential
-        observing = credential is not None and credential.is_observing_bearer
-        if not (observing or self._ctx.exclusions()(subjects.direct_get(stream))):
-            found, _ = await read_bucket(self._ctx, conn, "channels", self._decode)
-            return {key: entry for key, (entry, _) in found.items()}
-        # An observer has no Direct Get, but it may list the keys and read each one.
-        keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]
-        return await self._read_many(conn, keys)
+        # An observer has no Direct Get, but every credential may list the keys and read each one.
+        subjects = await self._subjects(conn, ctx.space.bucket_stream("channels"))
+        return await self._read_many(conn, [subject.split(".", 2)[2] for subject in subjects])
 
     async def _count_posts(self, conn: Connection) -> Counter[str]:
         counts: Counter[str] = Counter()

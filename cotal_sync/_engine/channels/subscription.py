@@ -14,17 +14,18 @@ A join works in the same way, with a replay of the newest posts in step 2.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
-from cotal_sync._engine.channels import history
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.held_posts import HeldPosts
-from cotal_sync._engine.channels.history import HistoryPage, HistoryReader
+from cotal_sync._engine.channels.history import HistoryPage, HistoryReader, Row
+from cotal_sync._engine.channels.registry import ChannelRegistry
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import dedupe_key
@@ -33,7 +34,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.registry import Policy
-from cotal_sync.errors import BadMessageError, PermissionDeniedError
+from cotal_sync.errors import BadMessageError, CotalError, PermissionDeniedError
 
 #: Posts to deliver before other work gets to run.
 _SLICE = 500
@@ -44,6 +45,8 @@ _STORE_WAIT = 0.05
 _ROOM_WAIT = 0.02
 #: Seconds in which some of a cluster's nodes may not know of a new subscription yet.
 _PROPAGATION_TIME = 10.0
+#: Seconds for which a gap may stay unreadable before live posts go on without it.
+_GAP_TIMEOUT = 60.0
 
 
 class StreamPosition(NamedTuple):
@@ -56,44 +59,26 @@ class StreamPosition(NamedTuple):
     def of(cls, info: Json) -> StreamPosition:
         return cls(info["state"]["last_seq"], info["created"])
 
+    def in_stream_of(self, other: StreamPosition) -> StreamPosition:
+        """This position, or the start of the other's stream if that has been made anew."""
+        return self if self.created == other.created else other._replace(seq=0)
 
+
+class _NoRoom(Exception):
+    """The handlers have no room for another post, and the read of a gap may not wait for them."""
+
+
+@dataclass(slots=True)
 class _GapRead:
     """The progress of reading one gap, in the stream that ``info`` describes."""
 
-    def __init__(
-        self, info: Json, *, wait_for_room: bool, is_known: Callable[[Json], bool]
-    ) -> None:
-        self.info = info
-        self.wait_for_room = wait_for_room
-        #: Whether history may hold posts that have not been delivered.
-        self.unread = True
-        self.rereads = _READS - 1
-        self.count = 0
-        self._per_sender = info["config"]["max_msgs_per_subject"]
-        self._is_known = is_known
-        self._posts: dict[tuple[str, str], float] = {}
-        self._reported = False
-
-    def detects_first_loss(self, rows: list[history.Row]) -> bool:
-        """Count the rows, and return True when they first show that posts may have been lost.
-
-        The broker keeps a limited number of posts for each sender on a channel. If the gap holds
-        that many from one sender, older posts may have been discarded.
-        """
-        for row in rows:
-            key = row.envelope["from"]["id"], row.envelope["channel"]
-            if key not in self._posts:
-                # If a sender's first row is a post that we have seen, none of theirs was lost.
-                self._posts[key] = -math.inf if self._is_known(row.envelope) else 0
-            self._posts[key] += 1
-        if self._reported:
-            return False
-        self._reported = any(count >= self._per_sender > 0 for count in self._posts.values())
-        return self._reported
-
-    def restart_count(self) -> None:
-        """Count every sender again: live posts were dropped, so any of them may have a gap."""
-        self._posts = {key: max(0, count) for key, count in self._posts.items()}
+    info: Json
+    wait_for_room: bool
+    #: The number of posts that have been delivered.
+    count: int = 0
+    #: The number of rows by sender and channel, or minus infinity where none can have been lost.
+    rows_from: dict[tuple[str, str], float] = field(default_factory=dict)
+    has_warned: bool = False
 
 
 class ChannelSubscription:
@@ -107,20 +92,19 @@ class ChannelSubscription:
         ctx: Context,
         channel: str,
         dispatcher: ChannelDispatcher,
-        reader: HistoryReader,
+        registry: ChannelRegistry,
+        history: HistoryReader,
         on_refusal: Callable[[PermissionDeniedError], None],
-        on_gap: Callable[[ChannelSubscription], None],
         floor: int | None,
     ) -> None:
         self._ctx = ctx
-        self._posts = dispatcher
-        self._history = reader
-        self._on_refusal = on_refusal
-        self._on_gap = on_gap
         self.channel = channel
+        self._posts = dispatcher
+        self._registry = registry
+        self._history = history
+        self._on_refusal = on_refusal
         #: The ``backfill_floor``: the join delivers every post after this sequence, and no replay.
         self._floor = floor
-        self._own_id = ctx.identity.id
         self._subject = ctx.space.channel_filter(channel)
         self._sids: dict[Connection, str] = {}
         #: The connection whose posts go straight through, because nothing before them is missing.
@@ -140,9 +124,15 @@ class ChannelSubscription:
         #: Every post up to here has been seen. It is None until the join's replay is done.
         self.position: StreamPosition | None = None
         self._next_position: StreamPosition | None = None
+        #: Whether a ``join`` call is still at work, and so will read any gap itself.
+        self.is_joining = False
+        self._reading: asyncio.Task[None] | None = None
+        #: Why the gap cannot be read, until the read makes progress or is given up.
+        self.failure: CotalError | None = None
 
     async def listen(self, conn: Connection) -> None:
         propagated_by = monotonic() + _PROPAGATION_TIME if jetstream.is_clustered(conn) else 0
+        own_id = self._ctx.identity.id
         heard: set[str] = set()
         number = next(self._connection_numbers)
 
@@ -153,7 +143,7 @@ class ChannelSubscription:
                 self._ctx.reject(error)
                 return
             sender = envelope["from"]["id"]
-            if sender == self._own_id:
+            if sender == own_id:
                 return
             if propagated_by and sender not in heard and monotonic() < propagated_by:
                 # The sender's node may have dropped earlier posts, before it heard of this
@@ -182,20 +172,32 @@ class ChannelSubscription:
         self._must_reread = True
         if self.flowing and self._replays:
             self.flowing = None
-            self._on_gap(self)
+            self.keep_flowing()
+
+    def keep_flowing(self) -> None:
+        """Read a gap in the background, or finish a join that ended early."""
+        conn = self._ctx.connections.conn
+        if conn and self.flowing is not conn and not self.is_joining:
+            if self._reading:
+                self._reading.cancel()
+            self._reading = conn.scope.spawn(self._catch_up_patiently(conn))
 
     def is_listening(self, conn: Connection) -> bool:
         return conn in self._sids
 
-    def close(self, keeping: Connection | None = None) -> None:
-        for conn in self._sids.keys() - {keeping}:
-            conn.unsubscribe(self._sids.pop(conn))
+    def close(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        while self._sids:
+            conn, sid = self._sids.popitem()
+            conn.unsubscribe(sid)
         self.flowing = None
 
     def flow(self, conn: Connection) -> None:
-        self.close(keeping=conn)
-        self.flowing = conn
-        self._last_flowing = conn
+        for other in self._sids.keys() - {conn}:
+            other.unsubscribe(self._sids.pop(other))
+        self.flowing = self._last_flowing = conn
+        self.failure = None
         self.release_held()
 
     def release_held(self) -> None:
@@ -218,42 +220,32 @@ class ChannelSubscription:
         subscription is then not flowing yet, and a later call continues from there.
         """
         # Read after subscribing, or a post made in between would reach neither path.
+        await self.listen(conn)
         self._must_reread = False
-        info = await self._history.describe(conn)
-        watermark = StreamPosition.of(info)
+        gap = _GapRead(await self._history.describe(conn), wait_for_room)
+        end = StreamPosition.of(gap.info)
         self._replays = policy.replay
-        count = 0
-        floor = self._floor
-        replayed = self.position is None and floor is None
         is_after_outage = self.position is not None or conn is not self._first_conn
-        self._joined_at = self._joined_at or watermark
-        if self._joined_at.created != watermark.created:
-            self._joined_at = watermark._replace(seq=0)
-        if self.position is None:
-            seq = self._joined_at.seq
-            if policy.replay and floor is None:
-                count = await self._replay(conn, policy, info)
-                seq = watermark.seq
-            elif policy.replay and floor is not None:
-                seq = min(floor, seq)
-            self.position = StreamPosition(seq, watermark.created)
-        elif self.position.created != watermark.created:
-            self.position = watermark._replace(seq=0)
-        if policy.replay:
-            is_known = self._has_seen if conn is self._last_flowing else self._posts.knows
-            gap = _GapRead(info, wait_for_room=wait_for_room, is_known=is_known)
-            gap.unread = watermark.seq > self.position.seq or bool(self._held and not replayed)
-            done = await self._read_gap(conn, gap)
-            count += gap.count
-        else:
-            done = True
-            if watermark.seq > self.position.seq and is_after_outage:
-                self.warn_of_gap("its replay is off")
-        if done:
-            self._advance_to(watermark.seq)
+        joined_at = self._joined_at = (self._joined_at or end).in_stream_of(end)
+        start = self.position or joined_at
+        is_unread = bool(self._held)
+        if self.position is None and policy.replay:
+            if self._floor is None:
+                gap.count = await self._replay(conn, policy, gap.info)
+                start, is_unread = end, False
+            else:
+                start = start._replace(seq=min(self._floor, start.seq))
+        self.position = start.in_stream_of(end)
+        is_behind = end.seq > self.position.seq
+        with contextlib.suppress(_NoRoom):
+            if policy.replay:
+                await self._read_gap(conn, gap, is_unread=is_unread or is_behind)
+            elif is_behind and is_after_outage:
+                self._warn_of_gap("its replay is off")
+            self._advance_to(end.seq)
             self._next_position = None
             self.flow(conn)
-        return count
+        return gap.count
 
     def advance(self, position: StreamPosition) -> None:
         # In a cluster, the stream's description can arrive before the live posts that it counts.
@@ -261,7 +253,29 @@ class ChannelSubscription:
         self.position = self._next_position or self.position
         self._next_position = position
 
-    def warn_of_gap(self, why: object) -> None:
+    async def _catch_up_patiently(self, conn: Connection) -> None:
+        self.failure = None
+        deadline = math.inf
+        while True:
+            try:
+                policy = await self._registry.policy(conn, self.channel)
+                await self.catch_up(conn, policy, wait_for_room=True)
+                return
+            except CotalError as error:
+                if isinstance(error, PermissionDeniedError) and not self.is_listening(conn):
+                    self._on_refusal(error)
+                    return
+                if self.failure is None:
+                    deadline = monotonic() + _GAP_TIMEOUT
+                self.failure = error
+                is_full = jetstream.has_code(error, jetstream.TOO_MANY_CONSUMERS)
+                if not (is_full or jetstream.is_transient(error)) or monotonic() > deadline:
+                    self._warn_of_gap(error)
+                    self.flow(conn)
+                    return
+            await asyncio.sleep(0.5)
+
+    def _warn_of_gap(self, why: object) -> None:
         self._ctx.warn(
             "channel-gap",
             f"posts made on {self.channel!r} while disconnected may have been missed: {why}",
@@ -292,94 +306,105 @@ class ChannelSubscription:
         return len(rows)
 
     async def _read_replay(self, conn: Connection, policy: Policy, info: Json) -> HistoryPage:
-        new_page = partial(HistoryPage, MAX_QUEUED, max_bytes=MAX_QUEUED_BYTES)
+        page = HistoryPage(MAX_QUEUED, MAX_QUEUED_BYTES)
         if policy.replay_window is None:
-            return await self._history.read_newest(conn, self._subject, info, new_page)
-        start = history.from_time(jetstream.read_time(info["ts"]) - policy.replay_window)
-        return await self._history.read(conn, self._subject, info, start, new_page())
+            return await self._history.read_newest(conn, self._subject, info, page)
+        page.start_time = max(0, jetstream.read_time(info["ts"]) - policy.replay_window)
+        return await self._history.read(conn, self._subject, info, page)
 
-    async def _read_gap(self, conn: Connection, gap: _GapRead) -> bool:
-        """Deliver history in pages, and then the held posts. Returns False if it stops early."""
+    async def _read_gap(self, conn: Connection, gap: _GapRead, *, is_unread: bool) -> None:
+        """Deliver history in pages for as long as any ``is_unread``, and then the held posts."""
+        rereads = _READS - 1
         while True:
-            must_read = gap.unread or self._held.left_out or self._must_reread
-            if must_read and not await self._read_page(conn, gap):
-                return False
-            if gap.unread or self._must_reread:
-                continue
-            if not await self._release(self._held.all_keys(), gap):
-                return False
-            if not (self._held or self._held.left_out):
-                return True
-            # More posts came while the handlers were busy. Read again, to advance the position.
-            gap.unread = True
+            if self._held.left_out:
+                # Live posts were dropped, so any sender may now have lost posts.
+                gap.rows_from = {key: max(0, count) for key, count in gap.rows_from.items()}
+            if self._held.left_out or self._must_reread:
+                self._held.left_out = 0
+                self._must_reread = False
+                gap.info = await self._history.describe(conn)
+                is_unread = True
+            if is_unread:
+                live = self._held.keys_with_id()
+                is_unread = await self._read_page(conn, gap)
+                # The broker delivers a post before storing it, so read on until a held post shows.
+                if any(key not in self._held for key in live):
+                    rereads = 0
+                elif live and rereads and not is_unread:
+                    rereads -= 1
+                    is_unread = True
+                    await asyncio.sleep(_STORE_WAIT)
+            if not (is_unread or self._must_reread):
+                await self._release(self._held.all_keys(), gap)
+                if not (self._held or self._held.left_out):
+                    return
+                # More posts came while the handlers were busy. Read again, to advance the position.
+                is_unread = True
 
     async def _read_page(self, conn: Connection, gap: _GapRead) -> bool:
+        """Deliver the rows that follow the position, and return whether history has more."""
         assert self.position
-        if self._held.left_out or self._must_reread:
-            if self._held.left_out:
-                gap.restart_count()
-            self._held.left_out = 0
-            self._must_reread = False
-            gap.info = await self._history.describe(conn)
-        live = self._held.keys_with_id()
-        page = await self._history.read_next(conn, self._subject, gap.info, self.position.seq)
-        rows = self._of_others(page)
+        page = HistoryPage(last_seq=self.position.seq, stops_early=True)
+        rows = self._of_others(await self._history.read(conn, self._subject, gap.info, page))
         if conn is self._last_flowing:
             # A post with no id cannot be matched, and on this connection it has come live already.
             rows = [row for row in rows if row.envelope["id"]]
-        if gap.detects_first_loss([row for row in rows if not self._is_before_join(row)]):
-            self.warn_of_gap("more were made than the broker keeps")
+        self._check_for_loss(conn, gap, itertools.filterfalse(self._is_before_join, rows))
         by_source = self._held.by_source()
-        for number, row in enumerate(rows, 1):
+        for row in rows:
             # A burst can push its own first posts out of history, so deliver the held ones first.
-            if not await self._release(self._held.before(row.envelope, by_source), gap):
-                return False
-            if not await self._wait_for_room(row.envelope, gap):
-                return False
+            await self._release(self._held.before(row.envelope, by_source), gap)
+            await self._wait_for_room(row.envelope, gap)
             self._deliver(row, historical=self._is_before_join(row))
             self._advance_to(row.seq)
             gap.count += 1
-            if not number % _SLICE:
+            if not gap.count % _SLICE:
                 await asyncio.sleep(0)
         self._advance_to(page.last_seq)
-        gap.unread = page.more
-        # The broker delivers a post before storing it, so read until history has a held post.
-        if any(key not in self._held for key in live):
-            gap.rereads = 0
-        elif live and gap.rereads and not page.more:
-            gap.rereads -= 1
-            gap.unread = True
-            await asyncio.sleep(_STORE_WAIT)
-        return True
+        return page.more
 
-    async def _release(self, keys: Iterable[Hashable], gap: _GapRead) -> bool:
+    def _check_for_loss(self, conn: Connection, gap: _GapRead, rows: Iterable[Row]) -> None:
+        """Count the rows, and warn when they first show that posts may have been lost.
+
+        The broker keeps a limited number of posts for each sender on a channel. If the gap holds
+        that many from one sender, older posts may have been discarded.
+        """
+        for row in rows:
+            key = row.envelope["from"]["id"], row.envelope["channel"]
+            if key not in gap.rows_from:
+                # If a sender's first row is a post that we have seen, none of theirs was lost.
+                came_live = conn is self._last_flowing and dedupe_key(row.envelope) in self._held
+                is_known = came_live or self._posts.knows(row.envelope)
+                gap.rows_from[key] = -math.inf if is_known else 0
+            gap.rows_from[key] += 1
+        most = max(gap.rows_from.values(), default=0)
+        if most >= gap.info["config"]["max_msgs_per_subject"] > 0 and not gap.has_warned:
+            gap.has_warned = True
+            self._warn_of_gap("more were made than the broker keeps")
+
+    async def _release(self, keys: Iterable[Hashable], gap: _GapRead) -> None:
         for key in keys:
-            if not await self._wait_for_room(self._held.envelope(key), gap):
-                return False
+            await self._wait_for_room(self._held.envelope(key), gap)
             self._posts.accept(*self._held.take(key))
-        return True
 
-    async def _wait_for_room(self, envelope: Json, gap: _GapRead) -> bool:
+    async def _wait_for_room(self, envelope: Json, gap: _GapRead) -> None:
         while not self._posts.has_room(envelope):
             if not gap.wait_for_room:
-                return False
+                raise _NoRoom
             await asyncio.sleep(_ROOM_WAIT)
-        return True
 
     def _advance_to(self, seq: int) -> None:
         if self.position and seq > self.position.seq:
             self.position = StreamPosition(seq, self.position.created)
+            self.failure = None
 
-    def _has_seen(self, envelope: Json) -> bool:
-        return dedupe_key(envelope) in self._held or self._posts.knows(envelope)
+    def _of_others(self, page: HistoryPage) -> list[Row]:
+        return [row for row in page.rows if row.envelope["from"]["id"] != self._ctx.identity.id]
 
-    def _of_others(self, page: HistoryPage) -> list[history.Row]:
-        return [row for row in page.rows if row.envelope["from"]["id"] != self._own_id]
-
-    def _is_before_join(self, row: history.Row) -> bool:
+    def _is_before_join(self, row: Row) -> bool:
         return self._joined_at is None or row.seq <= self._joined_at.seq
 
-    def _deliver(self, row: history.Row, *, historical: bool) -> None:
+    def _deliver(self, row: Row, *, historical: bool) -> None:
         key = dedupe_key(row.envelope)
         if key in self._held:
             # It has also arrived live, so it was posted after we joined and is no replay.

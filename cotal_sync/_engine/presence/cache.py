@@ -19,8 +19,8 @@ from time import monotonic
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
-from cotal_sync._engine.watches import BucketWatches, read_bucket
-from cotal_sync._nats import jetstream
+from cotal_sync._engine.watches import BucketWatches
+from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition, Timer, shielded
 from cotal_sync._nats.watch import Entry
@@ -30,7 +30,7 @@ from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
 from cotal_sync._wire.presence import MAINTENANCE_KEY, bad_field
-from cotal_sync.errors import BadMessageError, CotalError
+from cotal_sync.errors import BadMessageError, BrokerError, CotalError
 
 Listing = tuple[list[Json], PresenceView]
 
@@ -165,9 +165,9 @@ class RosterCache:
     async def catch_up(self, conn: Connection) -> None:
         """Fill the roster with what the bucket holds now. Reads that overlap share one fetch."""
         if self.watching:
-            await self._watches.catch_up(conn)
+            is_empty = await self._watches.catch_up(conn)
             self.freshness.note_contact(steady_ms())
-            self._check_snapshot()
+            self._check_snapshot(is_empty)
             return
         if conn not in self._reads:
             self._reads[conn] = self._ctx.scope.task(self._read(conn, with_events=False))
@@ -226,17 +226,13 @@ class RosterCache:
             self.changed.notify_all()
 
     async def _read(self, conn: Connection, *, with_events: bool) -> None:
-        # Rows are judged as of the start, so that a slow read takes nobody offline.
-        wall, steady = now_ms(), steady_ms()
-        rows, info = await read_bucket(self._ctx, conn, "presence", self.decode)
+        now, rows, leader_age = await self._fetch(conn)
         refill_time = min(self._ttl / 2, _LONGEST_REFILL)
-        if info and jetstream.leader_age(info) < refill_time:
+        if leader_age < refill_time:
             # Rows expire during an election, so give running peers a heartbeat to write again.
-            await asyncio.sleep(refill_time - max(0, jetstream.leader_age(info)))
-            wall, steady = now_ms(), steady_ms()
-            rows, info = await read_bucket(self._ctx, conn, "presence", self.decode)
-        broker = jetstream.read_time(info["ts"]) * 1000 if info else wall
-        changes = self.roster.merge(rows, Moment(broker, wall, steady))
+            await asyncio.sleep(refill_time - max(0, leader_age))
+            now, rows, _ = await self._fetch(conn)
+        changes = self.roster.merge(rows, now)
         if with_events:
             self._announce(changes)
         self.freshness.populated = True
@@ -244,6 +240,23 @@ class RosterCache:
         if not rows:
             self.freshness.found_empty()
         self._announce_view()
+
+    async def _fetch(self, conn: Connection) -> tuple[Moment, dict[str, tuple[Json, float]], float]:
+        """When the read began, the rows, and the seconds since the bucket's last election."""
+        # Rows are judged as of the start, so that a slow read takes nobody offline.
+        now = Moment(now_ms(), now_ms(), steady_ms())
+        stream = self._ctx.space.bucket_stream("presence")
+        prefix = self._ctx.space.key_subject("presence", "")
+        try:
+            rows, info = await batches.read_current_bucket(conn, stream, prefix, self.decode)
+        except BrokerError as error:
+            # On an open mesh, a bucket that nobody has created yet is empty.
+            is_unheard = jetstream.has_code(error, jetstream.NO_RESPONDERS) and not self._ctx.authed
+            if is_unheard and await jetstream.find(conn, subjects.stream_info(stream)) is None:
+                return now, {}, math.inf
+            raise
+        now = now._replace(broker=jetstream.read_time(info["ts"]) * 1000)
+        return now, rows, jetstream.leader_age(info)
 
     def _refusal(self) -> CotalError | None:
         """The failure to bind a watch, if no watch has ever worked and waiting will not help."""
@@ -266,30 +279,30 @@ class RosterCache:
         self.freshness.connected(steady_ms())
         self._announce_view()
         self._sweeps = conn.scope.every(max(0.5, self._ttl / 3), lambda: self._sweep(conn))
-        await self._replace_watch(conn)
-        self._check_snapshot()
+        self._check_snapshot(await self._replace_watch(conn))
 
     def _disconnected(self) -> None:
         self.freshness.disconnected(steady_ms())
         self._announce_view()
 
-    async def _replace_watch(self, conn: Connection) -> None:
+    async def _replace_watch(self, conn: Connection) -> bool:
+        """Bind a new watch, and return whether the bucket is empty."""
         try:
-            await self._watches.replace(conn)
+            return await self._watches.replace(conn)
         except CotalError as error:
             if not conn.closed:
                 self._bind_failure = error
                 self.changed.notify_all()
             raise
 
-    def _check_snapshot(self) -> None:
+    def _check_snapshot(self, is_empty: bool) -> None:
         """Take note of a watch that has just been bound, or has caught up."""
         watch = self._watches.current
         self._bind_failure = None
         self.first_bucket = self.first_bucket or self._watches.created
         # An endpoint that writes a row is up to date only once the watch has delivered something.
         has_row = self._ctx.lifecycle.peer and self._ctx.features.register_presence
-        if self._watches.is_empty and not (has_row or self.freshness.populated):
+        if is_empty and not (has_row or self.freshness.populated):
             self.freshness.found_empty()
         elif watch and watch.delivered and watch.complete:
             self.freshness.populated = True
@@ -337,13 +350,13 @@ class RosterCache:
         # If there is no watch, the bucket was missing when we connected. The new bucket is then
         # empty only because peers have not written to it yet, and nobody goes offline.
         was_watching = self._watches.current is not None
-        await self._replace_watch(conn)
-        if self._watches.is_empty and not self.rewrite_own_row():
+        is_empty = await self._replace_watch(conn)
+        if is_empty and not self.rewrite_own_row():
             self.freshness.found_empty()
             # A cluster's rows also expire in an election, so there _check_empty_bucket decides.
             if was_watching and not jetstream.is_clustered(conn):
                 self._announce(self.roster.age_out(math.inf))
-        self._check_snapshot()
+        self._check_snapshot(is_empty)
         self._ctx.warn(
             "presence-rebound",
             f"the presence watch heard nothing for {silence:.0f} ms and was bound again",
