@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
@@ -47,11 +47,11 @@ def _first_rows(rows: Sequence[Any]) -> str:
     return f"{shown} and {more} more" if more > 0 else shown
 
 
-@frozen
-class _Table(Sequence[T]):
-    """A frozen sequence of rows."""
+class _Rows(Sequence[T]):
+    """A sequence whose items are its ``rows``."""
 
-    rows: tuple[T, ...] = field(repr=_first_rows)
+    __slots__ = ()
+    rows: tuple[T, ...]
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -65,78 +65,37 @@ class _Table(Sequence[T]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __iter__(self) -> Iterator[T]:
-        return iter(self.rows)
+
+@frozen
+class _Table(_Rows[T]):
+    """A frozen sequence of rows."""
+
+    rows: tuple[T, ...] = field(repr=_first_rows)
 
 
-class _Peers(Sequence[Presence]):
-    """A sequence of peers, whose wire rows are sorted and converted only when looked at."""
-
-    def __init__(self, rows: list[Json]) -> None:
-        self._unsorted = rows
-        self._built: dict[int, Presence] = {}
-
-    @lazy_property
-    def _sorted(self) -> list[Json]:
-        return sorted(self._unsorted, key=_by_name)
-
-    @overload
-    def __getitem__(self, index: int) -> Presence: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> tuple[Presence, ...]: ...
-
-    def __getitem__(self, index: int | slice) -> Presence | tuple[Presence, ...]:
-        places = range(len(self))
-        if isinstance(index, slice):
-            return tuple(map(self._build, places[index]))
-        return self._build(places[index])
-
-    def __len__(self) -> int:
-        return len(self._unsorted)
-
-    def __iter__(self) -> Iterator[Presence]:
-        return map(self._build, range(len(self)))
-
-    def _build(self, place: int) -> Presence:
-        return self._built.get(place) or self._built.setdefault(
-            place, read_presence(self._sorted[place])
-        )
-
-
-def _by_name(row: Json) -> tuple[str, str]:
-    return row["card"]["name"].casefold(), row["card"]["id"]
+def _sorted_peers(rows: Iterable[Presence | Json]) -> tuple[Presence, ...]:
+    peers = (row if isinstance(row, Presence) else read_presence(row) for row in rows)
+    return tuple(sorted(peers, key=lambda peer: (peer.card.name.casefold(), peer.card.id)))
 
 
 @frozen(slots=False, repr=False)
-class Roster(Sequence[Presence]):
+class Roster(_Rows[Presence]):
     """The peers, sorted by name, offline ones included. ``view`` says how far to trust it."""
 
-    _rows: Sequence[Presence] = field(eq=tuple)
+    #: Converting a large roster is slow, so rows from the wire wait until they are looked at.
+    _rows: Sequence[Presence | Json] = field(eq=_sorted_peers)
     view: PresenceView
 
     @lazy_property
     def rows(self) -> tuple[Presence, ...]:
         """All the peers, as a tuple."""
-        return tuple(self._rows)
-
-    @overload
-    def __getitem__(self, index: int) -> Presence: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Presence]: ...
-
-    def __getitem__(self, index: int | slice) -> Presence | Sequence[Presence]:
-        return self._rows[index]
+        return _sorted_peers(self._rows)
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __iter__(self) -> Iterator[Presence]:
-        return iter(self._rows)
-
     def __repr__(self) -> str:
-        return f"Roster(rows={_first_rows(self._rows)}, view={self.view!r})"
+        return f"Roster(rows={_first_rows(self.rows)}, view={self.view!r})"
 
     def records(self) -> list[dict[str, Any]]:
         """Flatten the rows, for ``pandas.DataFrame``.
@@ -311,8 +270,7 @@ def _argument_names(schema: Any) -> str:
 
 
 def make_roster(listing: Listing) -> Roster:
-    rows, view = listing
-    return Roster(_Peers(rows), view)
+    return Roster(*listing)
 
 
 @frozen

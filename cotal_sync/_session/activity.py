@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
@@ -13,13 +14,16 @@ from typing_extensions import Self
 
 from cotal_sync._arguments import check_flag, check_timeout
 from cotal_sync._engine import Frame
+from cotal_sync._rules.roster import look_up_step
 from cotal_sync._runtime.threads import Latch
-from cotal_sync._session import channels, presence
+from cotal_sync._session import channels
 from cotal_sync._session.manager import SessionManager
+from cotal_sync._session.session import Session
 from cotal_sync._wire import activity, names
 from cotal_sync._wire.activity import ActivityEvent, FrameReader
 from cotal_sync._wire.envelopes import open_envelope, route_to
 from cotal_sync._wire.messages import read_message
+from cotal_sync._wire.presence import Presence, read_presence
 from cotal_sync.errors import (
     BadMessageError,
     CotalError,
@@ -27,29 +31,27 @@ from cotal_sync.errors import (
     PermissionDeniedError,
     UsageError,
 )
-from cotal_sync.values import Roster
 
 #: Seconds of silence after which we check for a reconnect, and that the agent is still there.
 _CHECK_INTERVAL = 1.0
 _READ_TIMEOUT = 5.0
 
 
+@dataclass(eq=False)
 class _TapQueue:
     """The queue of one tap. It has no thread: the loop adds each frame, and calls ``wake``."""
 
-    threads = 1
-
-    def __init__(self, frames: deque[Frame], wake: Callable[[], None]) -> None:
-        self._frames = frames
-        self._wake = wake
+    frames: deque[Frame]
+    wake: Callable[[], None]
+    threads: int = 1
 
     @property
     def depth(self) -> int:
-        return len(self._frames)
+        return len(self.frames)
 
     def submit(self, frame: Frame, key: Hashable = None) -> None:
-        self._frames.append(frame)
-        self._wake()
+        self.frames.append(frame)
+        self.wake()
 
     def recall(self) -> list[Frame]:
         return []
@@ -74,7 +76,7 @@ class Activity:
         self._id = route.target
         if route.by_name:
             look_up = partial(session.engine.resolve_name, route.target)
-            self._id = session.call(f"waiting for {route.target!r} to be online", look_up, deadline)
+            self._id = session.call(look_up_step(route.target), look_up, deadline)
         self._sessions = sessions
         self._subject = activity.channel_subject(session.settings.space, self._id)
         self._payload_subject = activity.payload_subject(session.settings.space, self._id)
@@ -87,9 +89,14 @@ class Activity:
         self._taps = contextlib.ExitStack()
         self._closed = False
         self._check_at = monotonic() + _CHECK_INTERVAL
-        self._check_publishes(deadline)
+        #: The session that has the taps, and its count of reconnects when history was last read.
+        self._link = session, sessions.health()["retries"]["reconnects"]
+        peer, _ = self._read_row(session, deadline)
+        if peer and (peer.card.meta or {}).get(activity.SWITCH) == "off":
+            name = names.quoted(peer.card.name)
+            raise UsageError(f"{name} publishes no events; spawn it again without --no-events")
         try:
-            self._subscribe(deadline)
+            self._subscribe(session, deadline)
             self._read_history(deadline)
         except BaseException:
             self.close()
@@ -138,22 +145,18 @@ class Activity:
     def __repr__(self) -> str:
         return f"<Activity of {self._id}{', closed' if self._closed else ''}>"
 
-    def _check_publishes(self, deadline: float) -> None:
-        for peer in self._read_roster(deadline):
-            if peer.card.id == self._id and (peer.card.meta or {}).get(activity.SWITCH) == "off":
-                raise UsageError(
-                    f"{names.quoted(peer.card.name)} publishes no events; spawn it again without "
-                    "--no-events"
-                )
-
-    def _subscribe(self, deadline: float) -> None:
+    def _subscribe(self, session: Session, deadline: float) -> None:
         """Tap the two subjects. Joining the channel would have each frame copied to our inbox."""
-        self._session = self._sessions.connected(deadline)
-        self._reconnects = self._count_reconnects()
+
+        def tap(subject: str) -> None:
+            queue = _TapQueue(self._arrived, lambda: self._woken.set())
+            self._taps.callback(session.post, session.engine.taps.remove, queue)
+            session.call("activity()", partial(session.engine.taps.add, subject, queue), deadline)
+
         try:
-            self._tap(self._subject, deadline)
+            tap(self._subject)
         except PermissionDeniedError as error:
-            credential, owner = self._session.engine.credential, names.owner_of(self._id)
+            credential, owner = session.engine.credential, names.owner_of(self._id)
             remedy = f"mint one with --provision --allow-subscribe 'events.{owner}.>'"
             if credential and credential.key is None:  # A bearer: its space mints no creds.
                 remedy = f"ask for {activity.channel_of(self._id)!r} with `cotal actor grant`"
@@ -163,16 +166,7 @@ class Activity:
                 subject=error.subject,
             ) from None
         with contextlib.suppress(PermissionDeniedError):
-            self._tap(self._payload_subject, deadline)
-
-    def _tap(self, subject: str, deadline: float) -> None:
-        session = self._session
-        queue = _TapQueue(self._arrived, lambda: self._woken.set())
-        self._taps.callback(session.post, session.engine.taps.remove, queue)
-        session.call("activity()", partial(session.engine.taps.add, subject, queue), deadline)
-
-    def _count_reconnects(self) -> int:
-        return self._sessions.health()["retries"]["reconnects"]
+            tap(self._payload_subject)
 
     def _keep_only_the_open_run(self) -> None:
         last = self._events[-1] if self._events else None
@@ -220,39 +214,37 @@ class Activity:
         """Find out whether frames were missed, or the agent has left."""
         deadline = monotonic() + _READ_TIMEOUT
         session = self._sessions.connected(deadline)
-        if self._sessions.health()["state"] != "connected":
+        health = self._sessions.health()
+        if health["state"] != "connected":
             return
-        if session is not self._session:  # The creds were minted again, or the process forked.
-            self._subscribe(deadline)
-            self._reconnects = -1
-        if (reconnects := self._count_reconnects()) != self._reconnects:
+        if (link := (session, health["retries"]["reconnects"])) != self._link:
+            if session is not self._link[0]:  # The creds were minted again, or the process forked.
+                self._taps.close()
+                with contextlib.suppress(PermissionDeniedError):
+                    self._subscribe(session, deadline)
             self._read_history(deadline)
-            self._reconnects = reconnects
+            self._link = link
             # The agent may have lost its connection too, and needs time to write its row again.
             self._check_at = monotonic() + session.settings.presence_ttl
             return
-        roster = self._read_roster(deadline)
-        is_live = any(peer.card.id == self._id and peer.status != "offline" for peer in roster)
+        peer, is_fresh = self._read_row(session, deadline)
         # The agent's last frames may have arrived while the roster was being read.
-        if roster.view.fresh and not is_live and not self._arrived:
+        if is_fresh and (peer is None or peer.status == "offline") and not self._arrived:
             self._events.extend(self._reader.end_open_runs())
             self.close()
 
-    def _read_roster(self, deadline: float) -> Roster:
-        """The roster as it is now. Under ``read_once``, ``roster()`` gives the one of the start."""
-        if self._sessions.config.settings.read_once:
-            return presence.read_once(self._sessions.connected(deadline), deadline)
-        return presence.roster(self._sessions, _left(deadline))
+    def _read_row(self, session: Session, deadline: float) -> tuple[Presence | None, bool]:
+        """The agent's row in the roster as it is now, and whether the roster is fresh."""
+        rows, view = session.call("reading presence", session.engine.cache.read_roster, deadline)
+        found = (read_presence(row) for row in rows if row["card"]["id"] == self._id)
+        return next(found, None), view.fresh
 
     def _read_history(self, deadline: float) -> None:
         channel = activity.channel_of(self._id)
+        timeout = max(0.0, deadline - monotonic())
         with contextlib.suppress(PermissionDeniedError):
             for post in channels.history(
-                self._sessions, channel, activity.KEPT_FRAMES, None, _left(deadline), self._id
+                self._sessions, channel, activity.KEPT_FRAMES, None, timeout, self._id
             ):
                 with contextlib.suppress(ValueError):  # The next frame reports a gap.
                     self._events.extend(self._reader.read(activity.read_frame(post)))
-
-
-def _left(deadline: float) -> float:
-    return max(0.0, deadline - monotonic())

@@ -58,7 +58,6 @@ class ChannelSource(Source):
         self._posts: list[Message] = []
         self._reconnects: int | None = None
         self._silent = False
-        self._watches_presence = not sessions.config.settings.read_once
         # The tap comes first, so that no post can fall between it and the history.
         self._tap = channels.tap(sessions, self._on_frame, None, pattern, timeout)
         try:
@@ -74,20 +73,20 @@ class ChannelSource(Source):
     def refresh(self, timeout: float | None = _READ_TIMEOUT) -> None:
         health = self._sessions.health()
         # A stalled connection counts as connected for a long time, but the roster goes stale soon.
-        stalled = self._watches_presence and presence.view(self._sessions).state == "stale"
+        is_watching = not self._sessions.config.settings.read_once
+        stalled = is_watching and presence.view(self._sessions).state == "stale"
         self._silent = stalled or health["state"] != "connected"
         reconnects = health["retries"]["reconnects"]
         if health["state"] == "connected" and reconnects != self._reconnects:
             # The tap has missed whatever was posted during the outage.
             self._tapped.clear()
-            self._posts = list(
-                channels.history(self._sessions, self._pattern, self._limit, None, timeout)
-            )
+            history = channels.history(self._sessions, self._pattern, self._limit, None, timeout)
+            self._posts = list(history)
             self._reconnects = reconnects
         fresh = [self._tapped.popleft() for _ in range(len(self._tapped))]
-        repeated = {_key(post) for post in fresh}
-        older = [post for post in self._posts if _key(post) not in repeated]
-        self._posts = [*older, *{_key(post): post for post in fresh}.values()][-self._limit :]
+        # A post that came both live and from history is shown once.
+        unique = {(post.sender.id, post.id, post.ts): post for post in self._posts + fresh}
+        self._posts = list(unique.values())[-self._limit :]
 
     def html(self, notes: list[str], alert: str) -> str:
         if not alert and self._silent:
@@ -96,10 +95,6 @@ class ChannelSource(Source):
 
     def close(self) -> None:
         self._tap.close()
-
-
-def _key(post: Message) -> tuple[object, ...]:
-    return post.sender.id, post.id, post.ts
 
 
 class TranscriptSource(Source):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from cotal_sync import CotalEndpoint, PermissionDeniedError, UsageError
+from cotal_sync import CotalEndpoint, CotalTimeoutError, PermissionDeniedError, UsageError
 from cotal_sync.testing import _profiles
 from tests.support import MAX_WAIT, eventually, on_both_meshes
 from tests.support.events import Publisher, delta, event, finish, start, tool, tool_result
@@ -219,6 +219,24 @@ def test_another_thread_can_end_the_loop(mesh, claude, end):
     events = me.activity("claude")
     threading.Timer(0.05, events.close if end == "close" else me.stop).start()
     assert list(events) == []
+
+
+def test_a_timeout_in_the_look_up_names_the_agent(mesh):
+    gone = mesh.connect("claude")
+    me = mesh.connect("me")
+    me.wait_for_peer("claude")
+    gone.stop()
+    eventually(lambda: me.roster()[0].status == "offline")
+    for call in (me.activity, lambda name, **options: me.conversation(name).send("hi", **options)):
+        with pytest.raises(CotalTimeoutError, match="waiting for 'claude' to be online"):
+            call("claude", timeout=0.5)
+
+
+def test_a_read_once_endpoint_sees_the_agent_leave(mesh, claude):
+    with mesh.endpoint("me", read_once=True).activity("claude") as events:
+        claude.endpoint.stop()
+        assert events.poll(MAX_WAIT) == []
+        assert events.closed
 
 
 def test_an_agent_whose_events_are_off_is_refused(mesh, wire):

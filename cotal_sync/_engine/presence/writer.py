@@ -15,7 +15,7 @@ from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache, steady_ms, through_election
 from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
-from cotal_sync._nats.scope import Condition, Timer
+from cotal_sync._nats.scope import Condition
 from cotal_sync._nats.watch import Entry
 from cotal_sync._rules.own_presence import PresenceWriteFailure, WriteHealth
 from cotal_sync._rules.roster import Moment
@@ -57,7 +57,6 @@ class PresenceWriter:
         self._ttl = ctx.settings.presence_ttl
         self._conn: Connection | None = None
         self._health: WriteHealth | None = None
-        self._beats: Timer | None = None
         self._is_registered = False
         heartbeat = ctx.settings.heartbeat_interval
         self._shared = SharedRow(os.urandom(6).hex(), self._ttl * 1000, heartbeat * 1000)
@@ -78,16 +77,12 @@ class PresenceWriter:
         if first:
             await self.write(conn)
         else:
-            self._beat(conn)
-        self._beats = conn.scope.every(
-            self._ctx.settings.heartbeat_interval, lambda: self._beat(conn)
-        )
+            self._beat()
+        conn.scope.every(self._ctx.settings.heartbeat_interval, self._beat)
 
     def pause(self) -> None:
         self._conn = None
         self._health = None
-        if self._beats:
-            self._beats.cancel()
 
     def failure(self) -> PresenceWriteFailure | None:
         return self._health.failure(steady_ms()) if self._health else None
@@ -104,9 +99,9 @@ class PresenceWriter:
             return
         listed = self._shared.observe(row, entry.revision, entry.stored, now.broker - now.steady)
         self._observed.notify_all()
-        if self._conn and not (listed or entry.replayed):
+        if not (listed or entry.replayed):
             # The sibling does not know of this process, and would write an offline row at its stop.
-            self._beat(self._conn)
+            self._beat()
 
     async def write_when_connected(self) -> None:
         await through_election(await self._ctx.connections.connection(), self.write)
@@ -197,8 +192,9 @@ class PresenceWriter:
         ack = jetstream.read_answer(self._subject, reply)
         self._shared.written(own, ack.get("seq", 0), steady_ms())
 
-    def _beat(self, conn: Connection) -> None:
-        conn.scope.spawn(self._write_beat(conn))
+    def _beat(self) -> None:
+        if conn := self._conn:
+            conn.scope.spawn(self._write_beat(conn))
 
     async def _write_beat(self, conn: Connection) -> None:
         try:
