@@ -16,7 +16,6 @@ from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.dm_only import DmReader, ReaderBinding
 from cotal_sync._nats.scope import Timer, best_effort, shielded
-from cotal_sync._rules.freshness import CURRENT, PresenceView
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import CustodyError
 from cotal_sync.types import Health
@@ -41,17 +40,6 @@ class BaseEngine(abc.ABC):
     def credential(self) -> Credential | None:
         """The credential in use. Any thread may ask."""
         return self.ctx.credential
-
-    @property
-    def dm_stream_created(self) -> str | None:
-        """When an open mesh's DM stream was made, once that is known. Any thread may ask."""
-        return None
-
-    @property
-    def may_need_login(self) -> bool:
-        """False once the broker has said that it needs no login. Any thread may ask."""
-        conn = self.connections.conn
-        return conn is None or bool(conn.info.get("auth_required"))
 
     def call(
         self,
@@ -101,9 +89,6 @@ class BaseEngine(abc.ABC):
         """Cancel the call of an interrupted caller. ``unseen`` is a result that it never read."""
         if task := self.calls.get(outcome):
             task.cancel()
-
-    def presence_view(self) -> PresenceView:
-        return CURRENT
 
     def health(self) -> Health:
         state = "stopping" if self.lifecycle.draining else self.connections.state

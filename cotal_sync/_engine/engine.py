@@ -351,7 +351,9 @@ class Engine(BaseEngine):
         registering = peer and features.register_presence
         self._rebinds = []
         if not peer:
-            await self._undo_peer(conn)
+            # A start that failed halfway may have joined channels and written a roster row.
+            self.channels.stop()
+            await self.writer.say_goodbye(conn)
         if not (ctx.authed or ctx.settings.read_once):
             await provision.set_up_open_space(ctx, conn)
         # A cluster may be slow to bind the other features. So heartbeats resume first, or peers
@@ -381,11 +383,6 @@ class Engine(BaseEngine):
             # The write's ack can beat the watch's echo, and roster() should list us at once.
             own_id = self.ctx.identity.id
             await self.cache.changed.wait_for(lambda: own_id in self.cache.roster.rows, 1)
-
-    async def _undo_peer(self, conn: Connection) -> None:
-        """A start that failed halfway may have joined channels and written a roster row."""
-        self.channels.stop()
-        await self.writer.say_goodbye(conn)
 
     async def _bind_consumers(self, conn: Connection, *, peer: bool, first: bool) -> None:
         # A caller without an inbox can still send, so it gets the error only when it asks.
@@ -519,7 +516,10 @@ class Engine(BaseEngine):
         now = monotonic()
         deadline = min(max(deadline, now + 0.1), now + CLOSE_TIMEOUT)
         if self.connections.open:
-            await best_effort(self._say_goodbye(self.connections.open[-1], deadline), deadline)
+            conn = self.connections.open[-1]
+            self._end_rebinds()
+            last_steps = self._sign_off(conn, deadline), self._close_inbox(conn, deadline)
+            await best_effort(asyncio.gather(*last_steps), deadline)
         self.give_up(stopped_error())
         await self._close(deadline)
 
@@ -590,10 +590,6 @@ class Engine(BaseEngine):
             )
         for dispatcher in self._dispatchers:
             dispatcher.close(exiting=exiting)
-
-    async def _say_goodbye(self, conn: Connection, deadline: float) -> None:
-        self._end_rebinds()
-        await asyncio.gather(self._sign_off(conn, deadline), self._close_inbox(conn, deadline))
 
     async def _sign_off(self, conn: Connection, deadline: float) -> None:
         """Write the offline row. If the writer needs the presence watch, that stays open for it."""

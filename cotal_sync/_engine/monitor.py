@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 
@@ -23,27 +24,20 @@ _BUSY_SAMPLES = 3
 _LONGEST_UNREAD = 15.0
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class WorkMonitor:
     """A sampler of the handlers and consumers. It adds nothing to the work on each message."""
 
-    def __init__(
-        self,
-        ctx: Context,
-        pools: HandlerRegistry,
-        inbox: Inbox,
-        tasks: TaskDispatcher,
-        posts: ChannelDispatcher,
-    ) -> None:
-        self._ctx = ctx
-        self._pools = pools
-        self._inbox = inbox
-        self._tasks = tasks
-        self._posts = posts
-        self._busy_samples = 0
-        self._read_at = monotonic()
-        #: The DM handler's pool and its count of ended calls, and when those last changed.
-        self._progress: tuple[HandlerPool, int] | None = None
-        self._progress_at = 0.0
+    _ctx: Context
+    _pools: HandlerRegistry
+    _inbox: Inbox
+    _tasks: TaskDispatcher
+    _posts: ChannelDispatcher
+    _busy_samples: int = 0
+    _read_at: float = field(default_factory=monotonic)
+    #: The DM handler's pool and its count of ended calls, and when those last changed.
+    _progress: tuple[HandlerPool, int] | None = None
+    _progress_at: float = 0.0
 
     def start(self, conn: Connection) -> None:
         if self._ctx.lifecycle.peer:

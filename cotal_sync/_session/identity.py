@@ -49,13 +49,11 @@ class IdentityProvider:
     def check_options(self) -> None:
         """Raise for bad options, as far as that needs neither the mesh nor a credential source."""
         config = self._config
-        if config.source and not config.calls_out:
-            self._identify(config.source())
-        elif not config.source and config.finder is None:
-            self._identify(None)
-        elif not config.source:
+        if config.finder and not config.source:
             # The identity is not kept, since the mesh may turn out to have creds for this name.
             config.features(None, identify(config.wanted, None, config.settings.space))
+        elif not config.calls_out:
+            self._identify(config.source() if config.source else None)
 
     def refresh(self, lifecycle: Lifecycle, deadline: float) -> Login:
         """Find the mesh, and ask the credential source. An identity that we minted stays."""

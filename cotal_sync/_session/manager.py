@@ -441,7 +441,8 @@ class SessionManager:
 
     def presence_view(self) -> PresenceView:
         if session := self.running():
-            return session.read(session.base_engine.presence_view)
+            is_watching = session.features.watch_presence
+            return session.read(session.engine.presence_view) if is_watching else CURRENT
         self.check_not_stopped()
         return UNPOPULATED if self.config.may_watch_presence else CURRENT
 

@@ -131,13 +131,15 @@ class StoreScope:
         if options.user or options.token or not isinstance(options.tls, ssl.SSLContext):
             return False
         session = self.session()
-        return session is None or session.base_engine.may_need_login
+        conn = session.base_engine.connections.conn if session else None
+        return conn is None or bool(conn.info.get("auth_required"))
 
     def _find_stream(self) -> str | None:
         """When the DM stream was created. An endpoint with no inbox has to ask the broker."""
         session = self.session()
-        known = (session and session.base_engine.dm_stream_created) or self._stream_created
-        if known or session is None:
+        if session is None:
+            return self._stream_created
+        if known := session.base_engine.ctx.inbox_position.stream_created or self._stream_created:
             return known
         with contextlib.suppress(CotalError):
             # Once the store has found a scope by the address alone, stop asking the broker.
