@@ -12,7 +12,8 @@ from cotal_sync._rules.service_calls import CallState
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire.services import values
-from cotal_sync._wire.services.values import MANAGER, Invocation, Target, not_executed
+from cotal_sync._wire.services.calls import Invocation
+from cotal_sync._wire.services.values import MANAGER, Target, not_executed
 from cotal_sync.errors import CotalError, CotalTimeoutError
 from cotal_sync.values import ServiceDescription
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 class ServiceCall(Generic[T]):
-    """A call that has not started. ``size`` is that of its arguments."""
+    """A call to ``wait`` for, or to ``start`` as a future. ``size`` is that of its arguments."""
 
     def __init__(
         self,
@@ -58,20 +59,13 @@ class ServiceCall(Generic[T]):
         if not futures.wait_for_room(state.deadline, session.check_usable):
             state.waiting_for = f"room behind up to {MAX_PENDING} unsettled futures"
             raise state.explain(CotalTimeoutError(f"{state.what} timed out"))
-        promise = futures.add(self._size)
-        state.begin = promise.begin
-        outcome = _FutureOutcome(promise, self)
-        if not session.post(session.engine.call, state.what, self._work, state.deadline, outcome):
-            promise.fail(stopped_error())
-        return promise.future
+        self._promise: Promise[T] = futures.add(self._size)
+        state.begin = self._promise.begin
+        if not session.post(session.engine.call, state.what, self._work, state.deadline, self):
+            self._promise.fail(stopped_error())
+        return self._promise.future
 
-
-class _FutureOutcome:
-    """The outcome of a call's future. It keeps the session alive until the call has ended."""
-
-    def __init__(self, promise: Promise[T], call: ServiceCall[T]) -> None:
-        self._promise = promise
-        self._call = call
+    # The call is its future's ``Outcome``, so it keeps the session alive until it has ended.
 
     def begin(self) -> bool:
         return self._promise.begin()
@@ -80,19 +74,18 @@ class _FutureOutcome:
         return self._promise.succeed(value)
 
     def fail(self, error: BaseException) -> bool:
-        return self._promise.fail(self._call.state.explain(error))
+        return self._promise.fail(self.state.explain(error))
 
 
 def describe(
     sessions: SessionManager, service: str, instance: str | None, timeout: float | None
 ) -> ServiceCall[ServiceDescription]:
-    values.check_endpoint(service)
+    call = Invocation(values.check_endpoint(service), "describe", instance=instance)
     values.check_instance(instance)
     state = CallState(service, "describe", sessions.deadline(timeout))
 
     async def work(engine: Engine) -> ServiceDescription:
-        fields = await engine.services.describe(service, instance, state.deadline)
-        return ServiceDescription(service, *fields)
+        return ServiceDescription(service, *await engine.services.describe(call, state.deadline))
 
     return ServiceCall(sessions, state, work)
 

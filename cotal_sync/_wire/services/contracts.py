@@ -13,14 +13,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
-from cotal_sync._wire.names import quoted
-from cotal_sync._wire.services.values import Invocation, ServiceCommand, Version1, not_executed
+from cotal_sync._wire.names import Space, quoted
+from cotal_sync._wire.services.calls import Invocation, object_at, text_at
+from cotal_sync._wire.services.values import ServiceCommand, Version1, not_executed
 from cotal_sync._wire.shapes import fits, read_as
 from cotal_sync.errors import BadMessageError, ServiceError
 
@@ -56,12 +57,9 @@ class _Command(Struct, rename="camel"):
     modes: tuple[str, ...] = ()
 
 
-class Descriptor(NamedTuple):
-    """A service's answer to ``describe``: its clusters' digests, and the commands on offer."""
-
-    clusters: tuple[str, ...]
-    commands: frozenset[str]
-    fields: Json
+def artifact_subject(space: Space, digest: str) -> str:
+    key = f"{space.root}.epc.{digest.removeprefix('sha256:')}"
+    return f"$JS.API.DIRECT.GET.{space.stream('EPC')}.{key}"
 
 
 def digest_of(stored: bytes) -> str:
@@ -72,36 +70,27 @@ def invalid(problem: str) -> ServiceError:
     return not_executed("contract-invalid", f"the service's contract is unusable: {problem}")
 
 
-def read_descriptor(data: Any, endpoint: str) -> Descriptor | None:
+def read_descriptor(data: Any, endpoint: str) -> Json | None:
     """The descriptor in an answer, or None if it is malformed or describes another service."""
-    fields = data.get("descriptor") if type(data) is dict else None
-    if type(fields) is not dict or fields.get("endpoint") != endpoint:
+    descriptor = object_at(data, "descriptor")
+    if descriptor.get("endpoint") != endpoint or type(descriptor.get("protocol")) is not dict:
         return None
-    protocol = fields.get("protocol")
-    if type(protocol) is not dict:
+    version = descriptor["protocol"].get("v")
+    if not fits(version, Version1):
+        message = f"{endpoint} speaks protocol {quoted(version)}, and only 1 is known here"
+        raise not_executed("unsupported-version", message)
+    if not fits(descriptor.get("clusters"), list[_Cluster]):
         return None
-    if not fits(protocol.get("v"), Version1):
-        raise not_executed(
-            "unsupported-version",
-            f"{endpoint} speaks protocol {quoted(protocol.get('v'))}, and only 1 is known here",
-        )
-    clusters: Any = fields.get("clusters")
-    if not fits(clusters, list[_Cluster]):
-        return None
-    if len(clusters) > MAX_CLUSTERS:
+    if len(descriptor["clusters"]) > MAX_CLUSTERS:
         raise invalid(f"it has over {MAX_CLUSTERS} clusters")
-    offered = frozenset(name for cluster in clusters for name in cluster["commands"])
-    return Descriptor(tuple(cluster["digest"] for cluster in clusters), offered, fields)
+    return descriptor
 
 
-def check_artifact(digest: str, stored: bytes) -> None:
+def read_artifact(digest: str, stored: bytes) -> Any:
     if len(stored) > MAX_DOCUMENT:
         raise invalid(f"{digest} is over the limit of {MAX_DOCUMENT} bytes")
     if digest_of(stored) != digest:
         raise invalid(f"the stored bytes of {digest} have been altered")
-
-
-def parse_artifact(digest: str, stored: bytes) -> Any:
     try:
         return jsontext.load(stored)
     except BadMessageError as error:
@@ -133,36 +122,34 @@ def read_commands(cluster: Any) -> list[Json]:
     return list(commands)
 
 
-def make_command(declared: Json, input_schema: Any, output_schema: Any) -> ServiceCommand:
-    capability = declared.get("capability")
-    return ServiceCommand(
-        name=declared["name"],
-        targeted=declared["targeted"],
-        modes=tuple(declared.get("modes", ())),
-        capability=capability if type(capability) is str else None,
-        input_schema=input_schema,
-        output_schema=output_schema,
-        fields=jsontext.clone(declared),
-    )
+def make_commands(declared: dict[str, Json], schemas: Json) -> dict[str, ServiceCommand]:
+    return {
+        name: ServiceCommand(
+            name=name,
+            targeted=entry["targeted"],
+            modes=tuple(entry.get("modes", ())),
+            capability=text_at(entry, "capability"),
+            input_schema=schemas[entry["inputDigest"]],
+            output_schema=schemas[entry["outputDigest"]],
+            fields=jsontext.clone(entry),
+        )
+        for name, entry in declared.items()
+    }
 
 
-def fit(call: Invocation, command: ServiceCommand) -> Invocation:
+def fit(call: Invocation, declared: Json, input_schema: Any) -> Invocation:
     """The call as it is to be sent, or an error if the command cannot be called that way."""
     what = f"{call.endpoint}'s {call.command}"
-    if command.fields["class"] != "ephemeral":
-        kind = quoted(command.fields["class"])
+    modes = declared.get("modes", [])
+    if declared["class"] != "ephemeral":
+        kind = quoted(declared["class"])
         raise not_executed("class-mismatch", f"{what} is of class {kind}, which is not supported")
-    if call.target and not command.targeted:
+    if call.target and not declared["targeted"]:
         raise not_executed("bad-request", f"{what} takes no target")
-    if command.targeted and not (call.target and call.target.mode in command.modes):
-        modes = quoted(list(command.modes))
-        raise not_executed("bad-request", f"{what} needs a target in one of the modes {modes}")
-    if call.args is None and not _takes_null(command.input_schema):
-        return call._replace(args="{}")
-    return call
-
-
-def _takes_null(schema: Any) -> bool:
-    """Whether a schema accepts null, which is how a service validates absent arguments."""
-    kinds = schema.get("type") if type(schema) is dict else None
-    return kinds == "null" or (type(kinds) is list and "null" in kinds)
+    if declared["targeted"] and not (call.target and call.target.mode in modes):
+        message = f"{what} needs a target in one of the modes {quoted(modes)}"
+        raise not_executed("bad-request", message)
+    # A service validates absent arguments as null, so send {} unless the schema accepts null.
+    kinds = input_schema.get("type") if type(input_schema) is dict else None
+    takes_null = kinds == "null" or (type(kinds) is list and "null" in kinds)
+    return call._replace(args="{}") if call.args is None and not takes_null else call

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
-from cotal_sync._wire.services.envelopes import Detail
-from cotal_sync._wire.services.values import (
-    TARGET_UNMAPPED,
-    AgentInfo,
-    Target,
-    Version1,
-    check_instance,
-    printable,
-)
+from cotal_sync._wire.services import calls, values
+from cotal_sync._wire.services.calls import Invocation, object_at, text_at
+from cotal_sync._wire.services.values import MANAGER, AgentInfo, Target, Version1
 from cotal_sync._wire.shapes import fits
-from cotal_sync.errors import BadMessageError, ServiceError
-
-#: The key in an agent's ``card.meta`` that names the manager instance that runs it.
-INSTANCE_META = "ai.cotal.manager.instance"
+from cotal_sync.errors import ServiceError
 
 _SIBLING_DETAIL = "ai.cotal.manager.static-slot-observation"
-_WIRE_NAMES = {"name": "identity", "harness": "agent"}
+_WIRE_NAMES = {"persona": "name", "name": "identity", "harness": "agent"}
 _END_STATES = ("succeeded", "failed", "uncertain", "cancelled", "expired")
-_CAPABILITIES = dict.fromkeys(
-    (
-        *("spawn", "resolve-agent", "inspect", "goal-result", "despawn", "attach"),
-        *("list-personas", "show-persona", "define-persona", "remove-persona"),
-    ),
-    "spawn",
-)
+_SPAWNERS_COMMANDS = {
+    *("spawn", "resolve-agent", "inspect", "goal-result", "despawn", "attach"),
+    *("list-personas", "show-persona", "define-persona", "remove-persona"),
+}
+_READS = {
+    *("status", "ps", "slots", "inspect", "list-personas", "show-persona"),
+    *("run-status", "run-ps", "goal-result"),
+}
 
 
 class GoalEnd(NamedTuple):
@@ -43,23 +36,53 @@ class GoalEnd(NamedTuple):
     instance_id: str | None
 
 
-def capability_for(command: str, target: Target | None) -> str | None:
-    """The capability that a command needs, or None if every agent may call it."""
-    if command == "describe" or (target and target.mode == "self"):
+def is_read(call: Invocation) -> bool:
+    """Whether a call is known to be harmless to repeat. Contracts do not record that."""
+    return call.endpoint == MANAGER and call.command in _READS
+
+
+def _capability_for(call: Invocation) -> str | None:
+    """The capability that a call of the manager needs, or None if every agent may make it."""
+    mode = call.target and call.target.mode
+    if call.endpoint != MANAGER or call.command == "describe" or mode == "self":
         return None
-    if command.startswith("run-"):
+    if call.command.startswith("run-"):
         return "run"
-    return "admin" if target and target.mode == "any" else _CAPABILITIES.get(command, "admin")
+    return "spawn" if call.command in _SPAWNERS_COMMANDS and mode != "any" else "admin"
+
+
+def lacks_grant(call: Invocation, operation: str, subject: str) -> ServiceError:
+    """The error for a refusal, which names the grant and who can give it."""
+    capability = _capability_for(call)
+    if call.instance:
+        remedy = "it has no grant for that one instance, so leave `instance` out"
+    elif capability:
+        remedy = (
+            f"it lacks the `{capability}` capability. `cotal auth mint` never grants `spawn`, "
+            "`run` or `admin`: have `cotal spawn` or a manager launch this program from a "
+            f"persona with `capabilities: [{capability}]`"
+        )
+    elif call.command == "describe" or call.endpoint == MANAGER:
+        remedy = "use an agent's credential, from an issuer that is up to date"
+    else:
+        remedy = f"check the command's name, or use `cotal auth mint --endpoint {call.endpoint}`"
+    return values.not_executed(
+        "permission-denied",
+        f"this credential may not call {call.endpoint}'s {call.command} "
+        f"({operation} to {subject}); {remedy}",
+    )
 
 
 def spawn_args(persona: str, keywords: Mapping[str, str | None], options: object) -> Json:
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {type(options).__name__}")
     # The manager refuses a null, so None leaves an argument out.
-    args = {"name": _check_nonblank(persona, "persona")}
-    for keyword, value in keywords.items():
-        if value is not None:
-            args[_WIRE_NAMES.get(keyword, keyword)] = _check_nonblank(value, keyword)
+    given = {keyword: value for keyword, value in keywords.items() if value is not None}
+    args = {}
+    for keyword, value in ({"persona": persona} | given).items():
+        if not names.trim(names.check_text(value, keyword)):
+            raise ValueError(f"{keyword} must not be blank")
+        args[_WIRE_NAMES.get(keyword, keyword)] = value
     if "identity" in args:
         names.check_name(args["identity"])
     extra = {key: value for key, value in (options or {}).items() if value is not None}
@@ -70,36 +93,30 @@ def spawn_args(persona: str, keywords: Mapping[str, str | None], options: object
 
 
 def _bad(what: str, problem: str = "is malformed") -> ServiceError:
-    return ServiceError(f"the manager's {what} {problem}", code="internal", outcome="unknown")
-
-
-def _text(row: Json, key: str) -> str | None:
-    value = row.get(key)
-    return value if type(value) is str else None
+    return values.unreadable(f"the manager's {what} {problem}")
 
 
 def read_row(row: Any, own_owner: str) -> AgentInfo:
     """The agent in a manager's row. An ``id`` with no dot is an actor of the caller's owner."""
-    if type(row) is not dict or type(row.get("name")) is not str:
+    if text_at(row, "name") is None:
         raise _bad("row for an agent")
-    given = _text(row, "id") or ""
+    given = text_at(row, "id") or ""
     principal = given if "." in given else f"{own_owner}.{given}"
-    lifecycle_uid = _text(row, "lifecycleUid") or ""
+    lifecycle_uid = text_at(row, "lifecycleUid") or ""
     try:
         Target("owner", principal, lifecycle_uid)
     except ValueError:
         raise _bad(f"row for {quoted(row['name'])}") from None
-    uptime = row.get("uptimeMs")
     return AgentInfo(
         name=row["name"],
         id=principal,
         lifecycle_uid=lifecycle_uid,
-        role=_text(row, "role"),
-        harness=_text(row, "agent"),
-        model=_text(row, "model"),
-        status=_text(row, "status"),
-        presence=_text(row, "mesh"),
-        uptime=row["uptimeMs"] / 1000 if jsontext.is_count(uptime) else None,
+        role=text_at(row, "role"),
+        harness=text_at(row, "agent"),
+        model=text_at(row, "model"),
+        status=text_at(row, "status"),
+        presence=text_at(row, "mesh"),
+        uptime=row["uptimeMs"] / 1000 if jsontext.is_count(row.get("uptimeMs")) else None,
         fields=row,
     )
 
@@ -110,63 +127,60 @@ def read_rows(rows: Any, own_owner: str) -> list[AgentInfo]:
     return [read_row(row, own_owner) for row in rows]
 
 
-def read_instance(value: object) -> str | None:
-    try:
-        return check_instance(value)
-    except (TypeError, ValueError):
-        return None
+def _instance_at(record: object, key: str) -> str | None:
+    instance_id = text_at(record, key)
+    return instance_id if re.fullmatch(names.LIFECYCLE_UID, instance_id or "") else None
+
+
+def host_in_row(row: Json) -> str | None:
+    """The manager instance that runs a peer, according to the peer's roster row."""
+    return _instance_at(row["card"].get("meta"), "ai.cotal.manager.instance")
 
 
 def host_in_refusal(error: ServiceError) -> str | None:
     """The other manager that, according to a refusal, runs the agent."""
-    found = (detail for detail in error.details if detail["kind"] == _SIBLING_DETAIL)
-    return read_instance(next(found, {}).get("ownerInstanceId"))
+    return _instance_at(calls.detail_of(error, _SIBLING_DETAIL), "ownerInstanceId")
 
 
 def proves_gone(error: ServiceError, host: str | None) -> bool:
     """Whether the manager that ran a despawn's target says that it no longer does."""
     if error.instance_id is None or host not in (None, error.instance_id):
         return False
-    kinds = [detail["kind"] for detail in error.details]
-    return error.code == "not-found" or (error.code == "expired" and TARGET_UNMAPPED in kinds)
+    is_unmapped = error.code == "expired" and calls.detail_of(error, calls.TARGET_UNMAPPED)
+    return bool(is_unmapped) or error.code == "not-found"
 
 
 def read_acceptance(data: Any, goal_id: str) -> Json:
-    if type(data) is not dict or data.get("goalId") != goal_id or not _text(data, "fingerprint"):
+    if text_at(data, "goalId") != goal_id or not text_at(data, "fingerprint"):
         raise _bad("acceptance of the spawn")
-    return data
+    return dict(data)
 
 
 def readiness_seconds(acceptance: Json) -> float:
     """How long the manager gives the agent to join."""
-    millis = acceptance.get("readinessDeadlineMs")
-    return float(acceptance["readinessDeadlineMs"] / 1000 if jsontext.is_count(millis) else 0)
+    millis: Any = acceptance.get("readinessDeadlineMs")
+    return float(millis / 1000 if jsontext.is_count(millis) else 0)
 
 
 def read_progress(body: bytes, goal_id: str, instance_id: str) -> GoalEnd | None:
     """How a goal ended, or None unless the event is well formed and ends that goal."""
-    try:
-        event = jsontext.load_object(body)
-    except BadMessageError:
-        return None
+    event = calls.load_or_empty(body)
     ends_goal = event.get("goalId") == goal_id and event.get("phase") == "terminal"
     return _read_end(event, instance_id) if ends_goal else None
 
 
 def read_goal_result(data: Any, goal_id: str, acceptance: Json | None) -> GoalEnd | None:
     """How a goal ended, or None if no outcome is recorded yet."""
-    if type(data) is not dict or data.get("goalId") != goal_id:
+    if text_at(data, "goalId") != goal_id:
         raise _bad("answer about the spawn", "is about another goal")
     if "result" not in data:
         return None
     result = data["result"]
-    if type(result) is not dict or result.get("goalId") != goal_id:
+    if text_at(result, "goalId") != goal_id:
         raise _bad("record of the spawn", "is about another goal")
     if acceptance and result.get("fingerprint") != acceptance["fingerprint"]:
         raise _bad("record of the spawn", "has another fingerprint")
-    committer = result.get("committer")
-    instance_id = committer.get("instanceId") if type(committer) is dict else None
-    if end := _read_end(result, read_instance(instance_id)):
+    if end := _read_end(result, _instance_at(result.get("committer"), "instanceId")):
         return end
     raise _bad("record of the spawn", "has an unknown version or state")
 
@@ -174,8 +188,7 @@ def read_goal_result(data: Any, goal_id: str, acceptance: Json | None) -> GoalEn
 def _read_end(record: Json, instance_id: str | None) -> GoalEnd | None:
     if record.get("state") not in _END_STATES or not fits(record.get("v"), Version1):
         return None
-    data = record.get("data")
-    return GoalEnd(record["state"], data if type(data) is dict else {}, instance_id)
+    return GoalEnd(record["state"], object_at(record, "data"), instance_id)
 
 
 def spawned_agent(end: GoalEnd, acceptance: Json | None, own_owner: str) -> AgentInfo:
@@ -189,9 +202,9 @@ def spawned_agent(end: GoalEnd, acceptance: Json | None, own_owner: str) -> Agen
 
 
 def _failure(end: GoalEnd) -> ServiceError:
-    reasons = (_text(end.data, key) for key in ("error", "reason", "cancelledBy"))
+    reasons = (text_at(end.data, key) for key in ("error", "reason", "cancelledBy"))
     why = next(filter(None, reasons), "no reason was given")
-    message = f"the spawn ended as {end.state}: {printable(why)}"
+    message = f"the spawn ended as {end.state}: {values.printable(why)}"
     if end.state == "uncertain":
         message += "; the agent may still join, so look for it before you spawn another"
     details = end.data["details"] if type(end.data.get("details")) is list else ()
@@ -199,13 +212,6 @@ def _failure(end: GoalEnd) -> ServiceError:
         message,
         code=end.state,
         outcome="unknown" if end.state == "uncertain" else "executed",
-        details=tuple(each for each in details if fits(each, Detail)),
+        details=tuple(each for each in details if fits(each, calls.Detail)),
         instance_id=end.instance_id,
     )
-
-
-def _check_nonblank(value: object, what: str) -> str:
-    text = names.check_text(value, what)
-    if not names.trim(text):
-        raise ValueError(f"{what} must not be blank")
-    return text

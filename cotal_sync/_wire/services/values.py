@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, get_args
 
 from attrs import field, frozen
 from cattrs import BaseConverter
@@ -19,10 +19,6 @@ from cotal_sync.types import TargetMode
 MANAGER = "manager"
 #: The most characters in an endpoint's name, an owner or an actor.
 MAX_TOKEN = 64
-#: The kinds of an error's detail which show that the service refused before it ran the command.
-BIND_REFUSED = "ai.cotal.ep.bind-refused"
-TARGET_UNMAPPED = "ai.cotal.ep.target-unmapped"
-
 #: The version of a record, which must be 1. To JavaScript, 1.0 is the same number.
 Version1 = Annotated[float, Meta(ge=1, le=1)]
 
@@ -71,6 +67,11 @@ def printable(text: object) -> str:
 
 def not_executed(code: str, message: str) -> ServiceError:
     return ServiceError(message, code=code, outcome="not-executed")
+
+
+def unreadable(message: str) -> ServiceError:
+    """The error for an answer that does not show whether the command ran."""
+    return ServiceError(message, code="internal", outcome="unknown")
 
 
 @frozen
@@ -131,28 +132,3 @@ class AgentInfo:
     presence: str | None
     uptime: float | None
     fields: dict[str, Any] = field(repr=False)
-
-
-class Incarnation(NamedTuple):
-    """One run of one instance of a service. A restart keeps the id and changes the epoch."""
-
-    instance_id: str
-    epoch: int
-
-    def to_json(self) -> dict[str, Any]:
-        return {"instanceId": self.instance_id, "epoch": self.epoch}
-
-
-class Invocation(NamedTuple):
-    """A command to call, with its arguments as JSON text."""
-
-    endpoint: str
-    command: str
-    args: str | None = None
-    target: Target | None = None
-    #: The one instance that may answer.
-    instance: str | None = None
-    #: The instance that runs the target, if known. If it refuses, no other instance is tried.
-    host: str | None = None
-    #: The request's id. A spawn chooses it in advance, because it is also the goal's id.
-    request_id: str | None = None
