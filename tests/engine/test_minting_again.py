@@ -58,17 +58,17 @@ def live_rows(onlooker, name):
 
 
 def is_retired(endpoint):
-    return not endpoint._sessions._replaced
+    return not endpoint._sessions.replaced
 
 
 def is_drained(endpoint):
-    return all(drained.is_set for drained in endpoint._sessions._replaced.values())
+    return endpoint._sessions.running().waits_for is None
 
 
 def before_the_switch(monkeypatch, action):
     """Run an action once the successor has started, and before the endpoint's calls go to it."""
-    switch = SessionManager._switch_to_successor
-    monkeypatch.setattr(SessionManager, "_switch_to_successor", lambda *a: (action(), switch(*a)))
+    switch = SessionManager.switch_to_successor
+    monkeypatch.setattr(SessionManager, "switch_to_successor", lambda *a: (action(), switch(*a)))
 
 
 @pytest.mark.parametrize("ending", ["drain", "stop"])
@@ -79,7 +79,7 @@ def test_posts_keep_their_order_whichever_session_gets_each_first(mesh, monkeypa
     accept = ChannelDispatcher.accept
     monkeypatch.setattr(ChannelDispatcher, "accept", lambda *copy: copies(copy))
     pause = partial(poll, go.is_set, time.monotonic() + MAX_WAIT)
-    monkeypatch.setattr(succession, "_repeat_channel_changes", lambda *_: pause())
+    monkeypatch.setattr(succession.HandOver, "_repeat_channel_changes", lambda *_: pause())
     desk = mesh.endpoint("desk", creds=creds)
     desk.on_channel("news", posts)
     adopted = listen(desk, "creds-adopted")
