@@ -17,6 +17,8 @@ ENDED_TURNS = "turns"
 POSTS = "posts"
 #: The most seconds for which a claimed row belongs to one process, unless the claim is renewed.
 CLAIM = 30.0
+#: The most rows that one transaction claims of new messages, and again of retries.
+MAX_CLAIMED = 256
 
 
 class QueuedMessage(Struct, frozen=True, gc=False):
@@ -47,7 +49,7 @@ class QueueRequest(NamedTuple):
     #: Rows that are handed back, or whose claim is renewed, each with the seconds until it is due.
     #: Their ``failures`` and ``details`` are written too.
     postpone: Sequence[tuple[QueuedMessage, float]] = ()
-    #: How many new messages, and how many retries, to claim.
+    #: How many new messages, and how many retries, to claim. Each is capped at ``MAX_CLAIMED``.
     room: int = 0
     room_for_retries: int = 0
     claim_for: float = CLAIM
@@ -60,8 +62,8 @@ class QueueRequest(NamedTuple):
     #: The fingerprint of this process's path to the store, to be recorded, then any to look up.
     #: Containers that share a volume have different fingerprints, but find each other's here.
     fingerprints: Sequence[str] = ()
-    #: Queues whose rows move to this one.
-    inherit: Sequence[str] = ()
+    #: A queue whose rows move to this one.
+    inherit: str | None = None
 
 
 class QueueResponse(NamedTuple):
@@ -76,7 +78,7 @@ class QueueResponse(NamedTuple):
     has_reader: bool = False
     #: Those of the request's ``fingerprints`` that no process has recorded in this store.
     strangers: Sequence[str] = ()
-    #: How many rows have moved here from other queues.
+    #: How many rows have moved here from the other queue.
     inherited: int = 0
     #: The random name of the identity's rows, which differs from one store to another.
     scope: str | None = None

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
-from cotal_sync._rules.store_queue import ENDED_TURNS, QueuedMessage, QueueRequest, QueueResponse
+from cotal_sync._rules.store_queue import (
+    ENDED_TURNS,
+    MAX_CLAIMED,
+    QueuedMessage,
+    QueueRequest,
+    QueueResponse,
+)
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
@@ -81,12 +87,12 @@ def _exchange(tx: Transaction, request: QueueRequest) -> QueueResponse:
         add_reader(tx, queue)
     for own in request.fingerprints[:1]:
         add_reader(tx, f"at {own}")
-    if request.put and queue.startswith("dm_") and not _has_rows(tx, queue):
-        _delete_abandoned(tx)
+    if request.put and queue.startswith("dm_"):
+        _delete_abandoned(tx, queue)
     _put(tx, queue, request.put)
     inherited = 0
-    for other in request.inherit:
-        inherited += tx.execute(f"SELECT count(*) {_IN_QUEUE}", [tx.scope, other])[0][0]
+    if other := request.inherit:
+        inherited = tx.execute(f"SELECT count(*) {_IN_QUEUE}", [tx.scope, other])[0][0]
         update = "UPDATE cotal_queue SET queue = ? WHERE scope = ? AND queue = ?"
         tx.execute(update, [queue, tx.scope, other])
     tx.execute_many("DELETE FROM cotal_queue WHERE number = ?", [(n,) for n in request.remove])
@@ -113,8 +119,10 @@ def _put(tx: Transaction, queue: str, rows: Iterable[tuple[QueuedMessage, float]
     )
 
 
-def _delete_abandoned(tx: Transaction) -> None:
-    """Delete the queues of earlier runs' private inboxes, which nobody can receive any more."""
+def _delete_abandoned(tx: Transaction, own: str) -> None:
+    """Before a private inbox's first row, delete the queues that earlier runs' inboxes left."""
+    if tx.execute(f"SELECT 1 {_IN_QUEUE} LIMIT 1", [tx.scope, own]):
+        return
     tx.execute(
         "DELETE FROM cotal_queue WHERE scope = ? AND queue IN (SELECT queue FROM cotal_queue "
         "WHERE scope = ? AND substr(queue, 1, 3) = 'dm_' GROUP BY queue "
@@ -129,12 +137,13 @@ def _claimable(tx: Transaction, request: QueueRequest) -> list[int]:
     rows = []
     if request.asker:
         rows += tx.execute(f"{_SIZES} {_IN_QUEUE} AND asker = ? LIMIT 256", [*queue, request.asker])
-    if request.room:
-        rows += tx.execute(f"{_SIZES} {_NEW} LIMIT ?", [*queue, tx.now, request.room])
-    if request.room_for_retries:
+    if request.room > 0:
+        limit = min(MAX_CLAIMED, request.room)
+        rows += tx.execute(f"{_SIZES} {_NEW} LIMIT ?", [*queue, tx.now, limit])
+    if request.room_for_retries > 0:
         query = f"{_SIZES} {_RETRIES} AND available_at <= ? ORDER BY available_at LIMIT ?"
         due_by = float("inf") if request.early else tx.now
-        rows += tx.execute(query, [*queue, due_by, request.room_for_retries])
+        rows += tx.execute(query, [*queue, due_by, min(MAX_CLAIMED, request.room_for_retries)])
     numbers = []
     size = 0
     for number, length in rows:
@@ -175,10 +184,6 @@ def _state(tx: Transaction, request: QueueRequest) -> QueueResponse:
         strangers=[each for each in request.fingerprints if not has_reader(tx, f"at {each}")],
         scope=tx.scope,
     )
-
-
-def _has_rows(tx: Transaction, queue: str) -> bool:
-    return bool(tx.execute(f"SELECT 1 {_IN_QUEUE} LIMIT 1", [tx.scope, queue]))
 
 
 def has_reader(tx: Transaction, queue: str) -> bool:

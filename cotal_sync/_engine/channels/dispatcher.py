@@ -19,14 +19,8 @@ from cotal_sync._engine.receiving.attempts import (
     dedupe_key,
 )
 from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.dispatcher import (
-    SLOW_POLL,
-    RetryingDispatcher,
-    as_retry,
-    last_attempt,
-)
-from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED, StoredLease
-from cotal_sync._engine.receiving.window import AckWindow
+from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, RetryingDispatcher, as_retry
+from cotal_sync._engine.receiving.store_queue import StoredLease
 from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._rules.receiving import RecentIds
@@ -55,17 +49,17 @@ class ChannelDispatcher(RetryingDispatcher):
     For example, a post comes live, with no lease, and ``accept`` makes an attempt for each of its
     two handlers. While they run, its durable copy comes. That is a repeat, so it only gives the
     post a lease. The first handler returns. The second raises, and is retried alone, from memory.
-    When it too has returned, ``_end_attempt`` acknowledges the copy, and remembers the post's key.
+    When it too has returned, ``complete`` acknowledges the copy, and remembers the post's key.
     """
 
     def __init__(self, ctx: Context, receives: PendingReceives) -> None:
         self.durable_posts = DurablePostConsumer(ctx, self._accept_copy, self._durable_demand)
         super().__init__(ctx, self.durable_posts.consumer.leases, POSTS, SLOW_POLL)
-        self.queue.on_exchanged = self._fetch_copies
+        self._consumer = self.durable_posts.consumer
+        self.window = self._consumer.window
         self._receives = receives
         self._pools: list[HandlerPool] = []
         self._matches: dict[str, list[HandlerPool]] = {}
-        self._open: dict[Hashable, InboundMessage] = {}
         self._handled = RecentIds(MAX_QUEUED)
         #: While creds are replaced, two dispatchers get the same posts. The old one (the
         #: predecessor) handles them, and its successor parks them until it takes over.
@@ -86,8 +80,6 @@ class ChannelDispatcher(RetryingDispatcher):
         self._retries: dict[DeliveryAttempt, Timer] = {}
         #: For each attempt that follows a failure and has not ended, the one that failed.
         self._retrying: dict[DeliveryAttempt, DeliveryAttempt] = {}
-        self.window = AckWindow(ctx, self.durable_posts.consumer)
-        self.durable_posts.consumer.on_info = self.window.note
 
     @property
     def waiting_for_retry(self) -> int:
@@ -101,7 +93,7 @@ class ChannelDispatcher(RetryingDispatcher):
         for inbound in [inbound for inbound in self.parked if self._pools_for(inbound)]:
             self._unpark(inbound)
             self._route(inbound)
-        self.durable_posts.consumer.refresh()
+        self._consumer.refresh()
         self.queue.refresh()
 
     def accept(
@@ -150,7 +142,7 @@ class ChannelDispatcher(RetryingDispatcher):
         inherited = list(predecessor.parked)
         for inbound in inherited:
             predecessor._unpark(inbound)
-            predecessor._release(inbound)
+            predecessor._forget(inbound)
             inbound.lease = None
             self._open[inbound.key] = inbound
         ours = list(self.parked)
@@ -164,7 +156,7 @@ class ChannelDispatcher(RetryingDispatcher):
             if parked.lease:
                 self._leases.ack(parked.lease)
             self._unpark(parked)
-            self._release(parked)
+            self._forget(parked)
 
     def knows(self, envelope: Json) -> bool:
         key = dedupe_key(envelope)
@@ -196,7 +188,7 @@ class ChannelDispatcher(RetryingDispatcher):
     def unpark(self) -> None:
         while self.parked and self._receives.waiting and self._lend(next(iter(self.parked))):
             self._unpark(next(iter(self.parked)))
-        self.durable_posts.consumer.refresh()
+        self._consumer.refresh()
         self.queue.refresh()
 
     def count_overflow(self, count: int = 1) -> None:
@@ -207,9 +199,6 @@ class ChannelDispatcher(RetryingDispatcher):
             "have been dropped so far; use more threads, or a durable channel",
         )
 
-    def _on_ack(self, attempt: DeliveryAttempt) -> None:
-        self._end_attempt(attempt.inbound)
-
     def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
         """A post is offered again from memory, since a live copy cannot go back to the broker."""
         if self._ctx.lifecycle.draining:
@@ -217,8 +206,8 @@ class ChannelDispatcher(RetryingDispatcher):
         else:
             self._try_again(attempt, delay)
 
-    def _is_last_chance(self, attempt: DeliveryAttempt) -> bool:
-        return self._ctx.lifecycle.draining and not self._can_come_again(attempt.inbound)
+    def _is_last_chance(self, inbound: InboundMessage) -> bool:
+        return self._ctx.lifecycle.draining and not self._can_come_again(inbound)
 
     def _retry(self, attempt: DeliveryAttempt, delay: float) -> None:
         inbound = attempt.inbound
@@ -257,7 +246,7 @@ class ChannelDispatcher(RetryingDispatcher):
 
     def _on_retry_stored(self, attempt: DeliveryAttempt, delay: float, committed: bool) -> None:
         if committed:
-            self._end_attempt(attempt.inbound)
+            self.complete(attempt.inbound)
         else:
             self._retry_from_memory(attempt, delay)
 
@@ -274,12 +263,12 @@ class ChannelDispatcher(RetryingDispatcher):
             self._retrying.pop(attempt, None)
         super().finished(attempt, failure, seconds)
         if self.durable_posts.bound:
-            self._fetch_copies()
+            self._on_committed()
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
         inbound = attempt.inbound
         failed = self._retrying.pop(attempt, None)
-        if self._ctx.lifecycle.draining and failed and not self._can_come_again(inbound):
+        if failed and self._is_last_chance(inbound):
             self._give_up(failed, "stopped")
         elif self._ctx.lifecycle.draining:
             self._miss(inbound)
@@ -293,7 +282,7 @@ class ChannelDispatcher(RetryingDispatcher):
     def stop(self) -> None:
         """Hand back the posts that a later run can get. Others exist only here, so they stay."""
         self.take_over()
-        self.durable_posts.consumer.stop()
+        self._consumer.stop()
         for attempt in list(self._retries):
             self._resubmit(attempt)
         for pool in self._pools:
@@ -304,10 +293,9 @@ class ChannelDispatcher(RetryingDispatcher):
                     pool.submit(attempt)
 
     def close(self, *, exiting: bool) -> None:
-        for inbound in self._open.values():
-            running = inbound.open_attempts and inbound not in self._lent and not exiting
-            if inbound.lease:
-                (self._leases.forget if running else self._leases.nak)(inbound.lease)
+        for inbound in self._lent:
+            self._release(inbound)
+        super().close(exiting=exiting)
 
     def _can_come_again(self, inbound: InboundMessage) -> bool:
         """Whether a post that is handed back has a durable copy that a later run will read."""
@@ -375,12 +363,12 @@ class ChannelDispatcher(RetryingDispatcher):
                     attempt.unexplained = inbound.lease.metadata.deliveries - 1
                 pool.submit(attempt)
                 if self.durable_posts.bound and len(pool.attempts) >= _FAR_BEHIND:
-                    self.durable_posts.consumer.refresh()
+                    self._consumer.refresh()
         if has_overflowed:
             inbound.complete = False
             self._store_or_drop(inbound)
         if not inbound.open_attempts:
-            self._release(inbound)
+            self._forget(inbound)
 
     def _store_or_drop(self, inbound: InboundMessage) -> None:
         """A live post has found a handler's queue full. On a durable channel it must not be lost.
@@ -413,7 +401,7 @@ class ChannelDispatcher(RetryingDispatcher):
         self._lent[inbound] = None
         # An application that never acknowledges what it receives must not fill the memory.
         if len(self._lent) > min(MAX_QUEUED, 1 + MAX_QUEUED_BYTES // inbound.size):
-            self._release(next(iter(self._lent)))
+            self._forget(next(iter(self._lent)))
         return True
 
     def _park(self, inbound: InboundMessage) -> None:
@@ -422,7 +410,7 @@ class ChannelDispatcher(RetryingDispatcher):
         while len(self.parked) > MAX_QUEUED or self._parked_bytes > MAX_QUEUED_BYTES:
             oldest = next(iter(self.parked))
             self._unpark(oldest)
-            self._release(oldest)
+            self._forget(oldest)
             if not (oldest.lease or oldest.historical):
                 self.count_overflow()
 
@@ -442,18 +430,14 @@ class ChannelDispatcher(RetryingDispatcher):
 
     def _has_room_for_store(self) -> bool:
         """Posts keep coming while the store is failing or slow, so their number is bounded."""
-        count = len(self.set_aside.attempts) + self.queue.uncommitted
-        size = self.set_aside.bytes + self.queue.uncommitted_bytes
+        count = len(self._unsaved) + self.queue.uncommitted
+        size = self._unsaved_bytes + self.queue.uncommitted_bytes
         return count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES
 
     def _drop(self, inbound: InboundMessage) -> None:
         inbound.complete = False
         self.count_overflow()
-        self._end_attempt(inbound)
-
-    def _on_saved(self, attempt: DeliveryAttempt) -> None:
-        self._end_attempt(attempt.inbound)
-        self.durable_posts.consumer.refresh()
+        self.complete(inbound)
 
     def _try_again(self, attempt: DeliveryAttempt, delay: float) -> DeliveryAttempt:
         again = DeliveryAttempt(attempt.inbound, self, attempt.pool, attempt.failures)
@@ -480,9 +464,9 @@ class ChannelDispatcher(RetryingDispatcher):
         inbound.complete = False
         if not (self._can_come_again(inbound) or inbound.historical):
             self._ctx.counts["abandoned"] += 1
-        self._end_attempt(inbound)
+        self.complete(inbound)
 
-    def _end_attempt(self, inbound: InboundMessage) -> None:
+    def complete(self, inbound: InboundMessage) -> None:
         inbound.open_attempts -= 1
         if inbound.open_attempts:
             return
@@ -495,9 +479,9 @@ class ChannelDispatcher(RetryingDispatcher):
             self._handled_count += 1
             if not self._handled_count % _POSTS_PER_MILESTONE:
                 self.on_milestone()
-        self._release(inbound)
+        self._forget(inbound)
 
-    def _release(self, inbound: InboundMessage) -> None:
+    def _forget(self, inbound: InboundMessage) -> None:
         """Forget a post. Unless it was handled, a later copy of it counts as new."""
         if self._open.get(inbound.key) is inbound:
             del self._open[inbound.key]
@@ -509,13 +493,15 @@ class ChannelDispatcher(RetryingDispatcher):
     # Durable copies, and the store's queue.
 
     def _durable_demand(self) -> int:
+        if not self.durable_posts.bound:
+            return 0
         if self._copies_go_to_store():
             # Pulling does not wait for the commits, or a burst would outrun it.
             return self._durable_window() if self._has_room_for_store() else 0
         return self._room_for_copies()
 
     def _durable_window(self) -> int:
-        return min(_DURABLE_WINDOW, self.durable_posts.consumer.capacity())
+        return min(_DURABLE_WINDOW, self._consumer.capacity())
 
     def _room_for_copies(self) -> int:
         if self._receives.polling:
@@ -567,14 +553,14 @@ class ChannelDispatcher(RetryingDispatcher):
         shares = map(self._room_for_retries, self._pools)
         retries = min(shares, default=len(self._receives.waiting))
         # Copies that are on their way to the store occupy no handler.
-        room = min(MAX_CLAIMED, self._room_for_copies() + self.queue.uncommitted)
+        room = self._room_for_copies() + self.queue.uncommitted
         if len(self._leases.held) > _FAR_BEHIND + _MAX_RETRYING:
             room = 0
         return QueueRequest(POSTS, room=max(0, room), room_for_retries=retries)
 
-    def _fetch_copies(self) -> None:
+    def _on_committed(self) -> None:
         """Ask the broker and the store for as many durable copies as there is room for."""
-        self.durable_posts.consumer.refresh()
+        self._consumer.refresh()
         if (
             self.queue.has_new
             and self.queue.available
@@ -612,7 +598,7 @@ class ChannelDispatcher(RetryingDispatcher):
             self._route(inbound)
         else:
             inbound.open_attempts = 1
-            self._give_up(last_attempt(inbound, self, row), "stopped")
+            self._give_up_stored(inbound, row)
 
 
 def _row_of(envelope: Json, lease: Lease) -> QueuedMessage:

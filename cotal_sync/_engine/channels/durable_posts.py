@@ -22,11 +22,8 @@ class DurablePostConsumer:
     ) -> None:
         self._ctx = ctx
         self._accept = accept
-        self._demand = demand
-        self.consumer = PullConsumer(
-            ctx, ctx.space.stream("DLV"), ctx.identity.consumer("dlv"), self
-        )
-        self._info_subject = subjects.consumer_info(self.consumer.stream, self.consumer.name)
+        stream, name = ctx.space.stream("DLV"), ctx.identity.consumer("dlv")
+        self.consumer = PullConsumer(ctx, stream, name, demand, self._on_message)
         self.bound = False
         #: Tells whether the daemon is making copies of a channel's posts for this endpoint.
         self.is_member: Callable[[str], bool] = lambda _: False
@@ -37,13 +34,12 @@ class DurablePostConsumer:
         self.bound = await self._bind(conn)
 
     async def _bind(self, conn: Connection) -> bool:
-        ctx = self._ctx
-        excluded = self._ctx.exclusions()
+        ctx, stream, name = self._ctx, self.consumer.stream, self.consumer.name
         if not ctx.authed or describe_grants(ctx.credential, ctx.identity, ctx.space).read == ():
             return False
-        if excluded(self._info_subject):
+        if ctx.exclusions()(subjects.consumer_info(stream, name)):
             return False
-        ctx.check_publish(subjects.next_message(self.consumer.stream, self.consumer.name))
+        ctx.check_publish(subjects.next_message(stream, name))
         try:
             await self.consumer.bind(conn)
         except BrokerError as error:
@@ -52,20 +48,13 @@ class DurablePostConsumer:
             return False
         return True
 
-    async def find(self, conn: Connection) -> Json:
-        return await jetstream.api(conn, self._info_subject)
-
-    def demand(self) -> int:
-        return self._demand() if self.bound else 0
-
-    def on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
+    def _on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
         fields = parse_headers(headers)
         self._check_full(fields, lease.metadata.pending)
         try:
             post = open_frame(fields, body)
         except BadMessageError as error:
-            self.consumer.leases.term(lease)
-            self._ctx.reject(error)
+            self.consumer.leases.reject(lease, error)
             return
         if post["from"]["id"] == self._ctx.identity.id:
             self.consumer.leases.ack(lease)

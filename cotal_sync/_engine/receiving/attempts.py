@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import copy
 import hashlib
 from collections.abc import Callable, Hashable, Iterable
@@ -70,7 +69,7 @@ class InboundMessage(Struct, eq=False, gc=False):
     interruptions: int = 0
 
 
-class Dispatcher(abc.ABC):
+class Dispatcher:
     """The source of attempts, which also settles them.
 
     A *verdict* is an ack, a nak or a failure, and only an attempt's first verdict counts.
@@ -83,7 +82,7 @@ class Dispatcher(abc.ABC):
         if not attempt.settled:
             attempt.settled = True
             self._ctx.counts["handled"] += 1
-            self._on_ack(attempt)
+            self.complete(attempt.inbound)
 
     def nak(self, attempt: DeliveryAttempt, delay: float) -> None:
         if not attempt.settled:
@@ -107,22 +106,20 @@ class Dispatcher(abc.ABC):
             attempt.seconds = seconds
             self.fail(attempt, failure)
 
-    @abc.abstractmethod
     def working(self, attempt: DeliveryAttempt) -> None:
-        """Renew the attempt's lease now."""
+        """Renew the attempt's lease now, if it has one."""
 
-    @abc.abstractmethod
     def take_back(self, attempt: DeliveryAttempt) -> None:
         """The attempt never reached the application."""
 
-    @abc.abstractmethod
-    def _on_ack(self, attempt: DeliveryAttempt) -> None: ...
+    def complete(self, inbound: InboundMessage) -> None:
+        """An attempt at this message has been acknowledged, or is in the failed list."""
 
-    @abc.abstractmethod
-    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None: ...
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        """The application has handed the message back, to get it again after the delay."""
 
-    @abc.abstractmethod
-    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None: ...
+    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None:
+        """The attempt has raised, or has called ``fail()``."""
 
 
 class DeliveryAttempt(Struct, eq=False):
@@ -247,8 +244,8 @@ class PendingReceives:
         self._on_change = on_change
         self.waiting: dict[Outcome, float] = {}
         self._last_call = -_POLLING
-        self._deadlines = Timer(ctx.scope, self._expire)
-        self._idle = Timer(ctx.scope, self._check_idle)
+        #: Fires at the next deadline, or when the application stops counting as one that polls.
+        self._timer = Timer(ctx.scope, self._expire)
 
     @property
     def polling(self) -> bool:
@@ -256,7 +253,7 @@ class PendingReceives:
 
     def add(self, outcome: Outcome, deadline: float) -> None:
         self.waiting[outcome] = deadline
-        self._deadlines.at(deadline)
+        self._timer.at(deadline)
 
     def give(self, attempt: DeliveryAttempt) -> bool:
         while self.waiting:
@@ -269,7 +266,7 @@ class PendingReceives:
     def remove(self, outcome: Any) -> None:
         if self.waiting.pop(outcome, None) is not None:
             self._last_call = monotonic()
-            self._idle.after(_POLLING)
+            self._timer.after(_POLLING)
             self._on_change()
 
     def fail_all(self, error: CotalError) -> None:
@@ -284,13 +281,11 @@ class PendingReceives:
                 self.remove(outcome)
                 outcome.fail(CotalTimeoutError("no message arrived in time"))
             else:
-                self._deadlines.at(deadline)
-
-    def _check_idle(self) -> None:
+                self._timer.at(deadline)
         if not self.polling:
             self._on_change()
         elif not self.waiting:
-            self._idle.at(self._last_call + _POLLING)
+            self._timer.at(self._last_call + _POLLING)
 
 
 class HandlerRegistry:

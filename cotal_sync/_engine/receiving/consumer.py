@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import random
 from collections import deque
-from collections.abc import Callable
-from time import monotonic
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from statistics import median_low
+from time import monotonic, time
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
+from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection, Metadata
-from cotal_sync._nats.jetstream import check_leader, is_clustered, is_transient
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.backoff import redial_delay
+from cotal_sync._rules.receiving import AckFloor
 from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.streams import nanos
-from cotal_sync.errors import CotalError
+from cotal_sync.errors import BadMessageError, CotalError
 
 _REMEMBERED_ACKS = 1024
+_HEARTBEAT = 5
+#: While more messages than this are asked for, a refresh may wait for the next review.
+_FEW_ASKED = 8
+#: The broker's default limit on a consumer's unacknowledged messages.
+MAX_UNACKNOWLEDGED = 1000
+#: The share of the window that messages waiting for a retry may have.
+_RETRY_SHARE = 0.75
+#: While retries are being added, the broker is asked again after this time, or this many retries.
+_READ_EVERY = 0.1
+_READ_AFTER_RETRIES = 50
+#: Seconds for which the broker's last report counts towards the window.
+_TRUSTED_FOR = 35.0
+_MANY_RETRIES = 100
 
 
 def nak_body(delay: float) -> bytes:
@@ -71,6 +86,11 @@ class Leases:
         self._sent_acks: deque[str] = deque(maxlen=_REMEMBERED_ACKS)
         #: Set when the consumer may have had no leader, so that acks may have been lost.
         self.acks_in_doubt = False
+        #: For each sequence that was nak'd with a delay: when it is due, and whether the nak was
+        #: for want of a reader.
+        self.delayed: dict[int, tuple[float, bool]] = {}
+        #: Told of each delivery and ack, if the consumer may have to be created again.
+        self.floor: AckFloor | None = None
         self._conn: Connection | None = None
         self._renewal = Timer(ctx.scope, self._renew_all)
         #: Settles a lease that has no reply subject, because its message came from the store.
@@ -113,15 +133,30 @@ class Leases:
     def ack(self, lease: Lease) -> None:
         if self._settle(lease, b"+ACK") and lease.reply:
             self._sent_acks.append(lease.reply)
+        if self.floor:
+            self.floor.settled(lease.metadata.seq)
 
-    def term(self, lease: Lease) -> None:
+    def reject(self, lease: Lease, error: BadMessageError) -> None:
+        """Report a bad message, and have the broker deliver it no more."""
         self._settle(lease, b"+TERM")
+        if self.floor:
+            self.floor.settled(lease.metadata.seq)
+        self._ctx.reject(error)
 
     def nak(self, lease: Lease, delay: float = 0) -> None:
         # The broker applies a nak to the message, whoever holds it. So a lost lease sends none.
         if not lease.lost:
             self._settle(lease, nak_body(delay), until=lease.expires_at, delay=delay)
         self.forget(lease)
+        if delay and lease.reply:
+            self.delayed[lease.metadata.seq] = monotonic() + delay, False
+            if len(self.delayed) > 2 * MAX_UNACKNOWLEDGED:
+                self.still_delayed()
+
+    def still_delayed(self) -> dict[int, tuple[float, bool]]:
+        now = monotonic()
+        self.delayed = {seq: entry for seq, entry in self.delayed.items() if entry[0] > now}
+        return self.delayed
 
     def renew(self, leases: list[Lease]) -> None:
         """Restart the ack wait.
@@ -175,26 +210,105 @@ class Leases:
             self._renewal.after(self.ack_wait / 4)
 
 
-_HEARTBEAT = 5
-#: While more messages than this are asked for, a refresh may wait for the next review.
-_FEW_ASKED = 8
+class AckWindow:
+    """The broker's figures for a consumer, as last seen.
 
+    The broker delivers nothing new while ``limit`` messages are unacknowledged. Every process that
+    reads the consumer shares that window, so only the broker can say how full it is.
+    """
 
-class ConsumerOwner(Protocol):
-    """What a pull consumer needs from the dispatcher that it feeds."""
+    def __init__(self, ctx: Context, consumer: PullConsumer) -> None:
+        self._ctx = ctx
+        self._consumer = consumer
+        self.limit = MAX_UNACKNOWLEDGED
+        #: Messages that the broker has not delivered to anybody yet.
+        self.backlog = 0
+        self.unacknowledged = 0
+        #: Whether two reports in a row found the window full, with nothing new delivered between.
+        self.jammed = False
+        self._full_at: int | None = None
+        self._held_elsewhere = 0
+        self._retried_since: set[int] = set()
+        self._handled_at_reports = deque([0], maxlen=2)
+        self._read_at = -math.inf
+        self._broker_time: float | None = None
+        self._reading: asyncio.Task[None] | None = None
+        self._read_times = deque([0.0], maxlen=5)
 
-    async def find(self, conn: Connection) -> Json:
-        """The consumer's info, after creating the consumer if this endpoint owns it."""
+    def note(self, info: Json) -> None:
+        """Record the broker's description of the consumer."""
+        limit = info["config"].get("max_ack_pending", 0)
+        self.limit = limit if limit > 0 else MAX_UNACKNOWLEDGED
+        self.backlog = info["num_pending"]
+        self.unacknowledged = info["num_ack_pending"]
+        full = 0 < limit <= info["num_ack_pending"] and self.backlog > 0
+        position = info["delivered"]["stream_seq"]
+        self.jammed = full and position == self._full_at
+        self._full_at = position if full else None
+        # Deliveries that the broker made after this report may have overtaken it.
+        held = sum(lease.metadata.seq <= position for lease in self._consumer.leases.held)
+        self._held_elsewhere = info["num_ack_pending"] - held
+        self._retried_since = {seq for seq in self._retried_since if seq > position}
+        self._handled_at_reports.append(self._ctx.counts["handled"])
+        self._read_at = monotonic()
+        self._broker_time = jetstream.read_time(info["ts"]) if "ts" in info else None
 
-    def demand(self) -> int:
-        """How many more messages could be handled now."""
+    def read(self) -> None:
+        """Read the consumer's state in the background, unless a read is under way."""
+        conn = self._ctx.connections.conn
+        if conn and (self._reading is None or self._reading.done()):
+            self._reading = conn.scope.spawn(self._read(conn))
 
-    def on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
-        """Take charge of a message, whose lease is held already."""
+    def has_room_for_retry(self, lease: Lease, waiting_here: int) -> bool:
+        """Count one more message that is to wait in the broker for a retry, if it fits.
+
+        For example, the last report had 700 DMs unacknowledged, of which we held 20. So 680 were
+        waiting, or were in siblings' hands. If we have put off 70 since, this one is the 751st, and
+        is over three quarters of the window of 1,000.
+        """
+        self._retried_since.add(lease.metadata.seq)
+        age = monotonic() - self._read_at
+        if age > _READ_EVERY or len(self._retried_since) >= _READ_AFTER_RETRIES:
+            self.read()
+        waiting = len(self._retried_since)
+        # Fast handlers fill the window too, with what they have fetched ahead and with acks that
+        # are on their way. That must not send an occasional failure to the store.
+        flowing = self._ctx.counts["handled"] > self._handled_at_reports[0]
+        if age < _TRUSTED_FOR and (waiting_here >= _MANY_RETRIES or not flowing):
+            waiting += self._held_elsewhere
+        if waiting <= max(1, self.limit * _RETRY_SHARE):
+            return True
+        self._retried_since.discard(lease.metadata.seq)
+        return False
+
+    @property
+    def round_trip(self) -> float:
+        """The seconds that a request to the consumer takes: the median of the latest reads."""
+        return median_low(self._read_times)
+
+    def broker_time(self) -> float:
+        """Epoch seconds by the broker's clock, or by ours until that has been read."""
+        if self._broker_time is None:
+            return time()
+        return self._broker_time + monotonic() - self._read_at
+
+    def age_of(self, lease: Lease) -> float:
+        """Seconds since the message was stored."""
+        return self.broker_time() - lease.metadata.stored_ns / 1e9
+
+    async def _read(self, conn: Connection) -> None:
+        began = monotonic()
+        with contextlib.suppress(CotalError):  # The consumer reports its own failures.
+            self.note(await self._consumer.read_info(conn))
+            self._read_times.append(monotonic() - began)
 
 
 class PullConsumer:
     """One durable consumer, pulled on demand through whatever connection there is.
+
+    ``demand`` says how many more messages could be handled now. ``on_message`` takes charge of a
+    message, whose lease is held already. ``find`` is for an owner that does more than
+    ``read_info`` to get the consumer's info, such as creating the consumer.
 
     Open pulls outlast the demand by ``linger`` seconds, in case it comes straight back. With a
     ``linger``, the demand is also not worked out again while plenty of messages are asked for.
@@ -206,19 +320,27 @@ class PullConsumer:
     """
 
     def __init__(
-        self, ctx: Context, stream: str, name: str, owner: ConsumerOwner, linger: float = 0
+        self,
+        ctx: Context,
+        stream: str,
+        name: str,
+        demand: Callable[[], int],
+        on_message: Callable[[Lease, str, bytes, bytes], None],
+        find: Callable[[Connection], Awaitable[Json]] | None = None,
+        linger: float = 0,
     ) -> None:
         self._ctx = ctx
-        self._owner = owner
-        self._linger = linger
         self.stream = stream
         self.name = name
+        self._demand = demand
+        self._deliver = on_message
+        self._find = find or self.read_info
+        self._linger = linger
         self.leases = Leases(ctx)
+        self.window = AckWindow(ctx, self)
         #: Why the consumer cannot be read, when that is more than a passing fault.
         self.failure: CotalError | None = None
         self.on_failure: Callable[[CotalError], None] = lambda _: None
-        #: Given each description of the consumer that is read from the broker.
-        self.on_info: Callable[[Json], None] = lambda _: None
         self.on_recreated: Callable[[], object] = lambda: None
         self._conn: Connection | None = None
         self._puller: Puller | None = None
@@ -246,17 +368,21 @@ class PullConsumer:
         )
         conn.on_close(self._detach)
 
+    async def read_info(self, conn: Connection) -> Json:
+        return await jetstream.api(conn, subjects.consumer_info(self.stream, self.name))
+
     async def check(self, conn: Connection) -> Json:
         """Read the consumer's state again."""
         try:
-            info = await self._owner.find(conn)
+            info = await self._find(conn)
         except CotalError as error:
-            if not is_transient(error):
+            if not jetstream.is_transient(error):
                 self.failure = error
                 self._found = False
             raise
         conn.check_open()
-        check_leader(info, is_in_cluster=self._is_in_cluster and is_clustered(conn))
+        was_in_cluster = self._is_in_cluster and jetstream.is_clustered(conn)
+        jetstream.check_leader(info, is_in_cluster=was_in_cluster)
         self._is_in_cluster = "cluster" in info
         if self._created not in (None, info["created"]):
             self.leases.void()
@@ -267,9 +393,19 @@ class PullConsumer:
         self.failure = None
         self.leases.ack_wait = info["config"]["ack_wait"] / 1e9
         self.leases.attach(conn, info["num_ack_pending"])
-        self.on_info(info)
+        self.window.note(info)
         self.refresh()
         return info
+
+    async def check_and_report(self, conn: Connection) -> None:
+        """Like ``check``, but a lasting failure goes to ``on_failure``, and is warned of once."""
+        was_failing = self.failure is not None
+        with contextlib.suppress(CotalError):
+            await self.check(conn)
+        if self.failure:
+            if not was_failing:
+                self._ctx.warning(self.failure)
+            self.on_failure(self.failure)
 
     def start(self) -> None:
         self._pulling = self._conn is not None
@@ -313,7 +449,7 @@ class PullConsumer:
     def _pull(self) -> None:
         if not (self._pulling and self._puller):
             return
-        demand = self._owner.demand()
+        demand = self._demand()
         if not self._found:
             if demand > 0:
                 self.recover()
@@ -327,16 +463,22 @@ class PullConsumer:
         return self._puller is not None and self._puller.asked > 2 * max(0, demand)
 
     def _review_pulls(self) -> None:
-        if self._has_surplus(self._owner.demand()):
+        if self._has_surplus(self._demand()):
             self.cancel()
         self._pull()
 
     def _on_message(
         self, metadata: Metadata, subject: str, reply: str, headers: bytes, body: bytes
     ) -> None:
-        lease = Lease(metadata, reply, self.leases.ack_wait)
-        self.leases.hold(lease)
-        self._owner.on_message(lease, subject, headers, body)
+        leases = self.leases
+        lease = Lease(metadata, reply, leases.ack_wait)
+        leases.hold(lease)
+        if leases.floor:
+            leases.floor.delivered(metadata.seq, metadata.delivery)
+        if leases.delayed:
+            leases.delayed.pop(metadata.seq, None)
+        self.window.backlog = metadata.pending
+        self._deliver(lease, subject, headers, body)
         self.refresh()
 
     def _lost(self, _: CotalError) -> None:
@@ -351,16 +493,9 @@ class PullConsumer:
             if looked:
                 await asyncio.sleep(redial_delay(monotonic() - since, random.random()))
             looked = True
-            known = self.failure
-            try:
-                await self.check(conn)
-            except CotalError as error:
-                if self.failure and not known:
-                    self._ctx.warning(error)
-                if self.failure:
-                    self.on_failure(self.failure)
-                if self._owner.demand() <= 0:
-                    return
+            await self.check_and_report(conn)
+            if self._demand() <= 0:
+                return
 
     def _detach(self) -> None:
         self._conn = None

@@ -42,8 +42,6 @@ class DmDurable:
         #: Whether it has been found in a cluster, where it can be behind its stream.
         self.may_lag = False
         self._last_delivery = 0
-        #: The connection on which the inbox last found this consumer.
-        self.found_on: Connection | None = None
         #: Seconds between checks of the consumer. They come often enough to keep it from expiring.
         self.check_every = _LONGEST_CHECK
         #: Whether this private inbox outlives a crash, for the next run with this name to inherit.

@@ -116,15 +116,9 @@ class ReaderBinding(Dispatcher):
         self._reader = reader
         self.conn = conn
         self._ack_wait = ack_wait
-        durable = reader.durable
+        stream, name = reader.durable.stream, reader.durable.name
         self._puller = Puller(
-            conn,
-            durable.stream,
-            durable.name,
-            self._on_message,
-            self._lost,
-            _HEARTBEAT,
-            brief=False,
+            conn, stream, name, self._on_message, self._lost, _HEARTBEAT, brief=False
         )
         self._pulling = True
         self.fenced = False
@@ -141,8 +135,8 @@ class ReaderBinding(Dispatcher):
         self._pulling = False
         self._puller.cancel()
 
-    def _on_ack(self, attempt: DeliveryAttempt) -> None:
-        self.conn.publish(lease_of(attempt.inbound).reply, b"+ACK")
+    def complete(self, inbound: InboundMessage) -> None:
+        self.conn.publish(lease_of(inbound).reply, b"+ACK")
 
     def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
         self.conn.publish(lease_of(attempt.inbound).reply, nak_body(delay))
@@ -187,11 +181,9 @@ class ReaderBinding(Dispatcher):
             self.conn.publish(reply, b"+ACK")  # This tells a sibling to return its unread DMs.
             reader.pull()
             return
-        inbound = InboundMessage(
-            "dm", envelope, None, len(body), Lease(metadata, reply, self._ack_wait)
-        )
-        attempt = DeliveryAttempt(inbound, self, reader.pool)
-        reader.pool.submit(attempt)
+        lease = Lease(metadata, reply, self._ack_wait)
+        inbound = InboundMessage("dm", envelope, None, len(body), lease)
+        reader.pool.submit(DeliveryAttempt(inbound, self, reader.pool))
 
     def _lost(self, _: CotalError) -> None:
         self.conn.scope.spawn(self._bind_again())

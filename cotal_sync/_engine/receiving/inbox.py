@@ -13,13 +13,12 @@ from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
-from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
-from cotal_sync._engine.receiving.dispatcher import DurableDispatcher, lease_of, row_of
+from cotal_sync._engine.receiving.consumer import MAX_UNACKNOWLEDGED, Lease, PullConsumer
+from cotal_sync._engine.receiving.dispatcher import lease_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
-from cotal_sync._engine.receiving.other_stores import RECORDED_WITHIN, OtherStores
+from cotal_sync._engine.receiving.durable import DurableDispatcher, row_of
 from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue
-from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED
-from cotal_sync._engine.receiving.unread import DmReturner
+from cotal_sync._engine.receiving.unread import RECORDED_WITHIN, OtherStores
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing
 from cotal_sync._nats.connection import Connection
@@ -28,7 +27,7 @@ from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import ORDINARY, Match, Sibling
 from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, ReplyMatch, classify
-from cotal_sync._rules.store_queue import INBOX, QueueRequest
+from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.envelopes import open_envelope
@@ -37,9 +36,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import read_text
 from cotal_sync.errors import BadMessageError, CotalError
 
-#: The broker's default limit on unacknowledged DMs.
-_MAX_UNACKNOWLEDGED = 1000
-#: The share of that limit at which an inbox is crowded, and for how long it then counts as such.
+#: The share of the limit on unacknowledged DMs at which an inbox is crowded, and for how long.
 _CROWDED = 0.4
 _CROWDED_FOR = 60.0
 #: The share that may be queued for a handler. An open ask pulls DMs even if the handler has no room
@@ -65,25 +62,21 @@ class Inbox(DurableDispatcher):
 
     A *reader* is the DM handler, or a call of ``receive``.
 
-    A plain DM passes through ``on_message`` here and in the base class, which checks it and drops
-    repeats. ``_route`` finds that it answers no question, ``_decide`` has ``classify`` choose an
-    action, and the base class's ``_give`` queues it for the handler. When the handler has returned,
-    ``finished`` leads to ``_done``, which acknowledges it.
+    The base class checks each DM and drops repeats. ``_route`` finds out what the DM may answer,
+    and ``_offer`` has ``classify`` choose an action, and carries that out.
     """
 
     kind = "dm"
 
     def __init__(
-        self,
-        ctx: Context,
-        receives: PendingReceives,
-        daemon: DaemonClient,
-        agents: AgentTracker,
+        self, ctx: Context, receives: PendingReceives, daemon: DaemonClient, agents: AgentTracker
     ) -> None:
         self.durable = DmDurable(ctx)
-        consumer = PullConsumer(ctx, self.durable.stream, self.durable.name, self, _LINGER)
-        queue = self.durable.name if ctx.identity.private else INBOX
-        super().__init__(ctx, receives, consumer, queue, _STORE_POLL)
+        stream, name = self.durable.stream, self.durable.name
+        consumer = PullConsumer(ctx, stream, name, self._demand, self._unwrap, self._find, _LINGER)
+        consumer.on_failure = self._fail_waiters
+        self._is_shared = not ctx.identity.private
+        super().__init__(ctx, receives, consumer, INBOX if self._is_shared else name, _STORE_POLL)
         self._daemon = daemon
         self._agents = agents
         self._handled = ctx.inbox_position.handled
@@ -95,24 +88,18 @@ class Inbox(DurableDispatcher):
         self.reply_queue = ReplyQueue(agents, asking.principal_tag(address))
         #: DMs that wait here for a reader, oldest first.
         self.parked: dict[InboundMessage, None] = {}
-        #: For each sequence that was handed back with a delay: when it is due, and whether that
-        #: was for want of a reader.
-        self._delayed: dict[int, tuple[float, bool]] = {}
-        self.other_stores = OtherStores(self.queue)
-        self.returner = DmReturner(ctx, consumer, self.other_stores)
+        self.other_stores = OtherStores(ctx, consumer)
         self._crowded_at = self._replies_wanted_at = -math.inf
-        #: How many DMs may be unacknowledged.
-        self._limit = _MAX_UNACKNOWLEDGED
+        self._found_on: Connection | None = None
         self._checkup = Timer(ctx.scope, self._check)
         self._idle_check = Timer(ctx.scope, consumer.refresh)
-        consumer.on_failure = self._fail_waiters
-        self.queue.on_exchanged = self._on_exchanged
         self.queue.size = ctx.inbox_position.moved
-        self.queue.has_new = self._may_have_stored
+        self.queue.has_new = self._is_shared or self.queue.has_rows
 
     @property
-    def _is_shared(self) -> bool:
-        return not self._ctx.identity.private
+    def _limit(self) -> int:
+        """How many DMs may be unacknowledged."""
+        return min(MAX_UNACKNOWLEDGED, self.window.limit)
 
     # Binding and pulling.
 
@@ -124,18 +111,14 @@ class Inbox(DurableDispatcher):
             await self.durable.note_start(conn)
             self.consumer.attach(conn)
 
-    async def find(self, conn: Connection) -> Json:
+    async def _find(self, conn: Connection) -> Json:
         info = await self.durable.find(conn)
+        self._leases.floor = self.durable.ack_floor
         self._checkup.after(self.durable.check_every)
-        has_reconnected = self.durable.found_on not in (None, conn)
-        if has_reconnected and info["num_ack_pending"]:
+        if self._found_on not in (None, conn) and info["num_ack_pending"]:
             self._reclaim_lost(conn, info)
-        self.durable.found_on = conn
+        self._found_on = conn
         return info
-
-    def _on_info(self, info: Json) -> None:
-        super()._on_info(info)
-        self._limit = min(_MAX_UNACKNOWLEDGED, self.window.limit)
 
     def _reclaim_lost(self, conn: Connection, info: Json) -> None:
         """Nak the DMs that went down with the last connection, so that they skip the ack wait.
@@ -154,9 +137,9 @@ class Inbox(DurableDispatcher):
     def unacknowledged(self) -> set[int]:
         """The sequences of the broker's DMs that this process holds, or has nak'd with a delay."""
         leases = [lease for lease in self._leases.held if lease.reply and not lease.lost]
-        return {lease.metadata.seq for lease in leases} | self._still_delayed().keys()
+        return {lease.metadata.seq for lease in leases} | self._leases.still_delayed().keys()
 
-    def demand(self) -> int:
+    def _demand(self) -> int:
         room = self._room()
         if room > 0 and self.queue.has_new:  # The store's DMs are older, so they come first.
             self.queue.exchange_soon()
@@ -165,7 +148,7 @@ class Inbox(DurableDispatcher):
         if self._questions.open or self._awaits_replies():
             wanted = min(len(self._questions.open) + _SPARE_FOR_ASKS, _MOST_FOR_ASKS)
             room = max(room, _MOST_FOR_ASKS if self.window.backlog > _MOST_FOR_ASKS else wanted)
-        return min(room, _MAX_UNACKNOWLEDGED - len(self._leases.held))
+        return min(room, MAX_UNACKNOWLEDGED - len(self._leases.held))
 
     def _room(self) -> int:
         """How many more new DMs the readers could have."""
@@ -211,14 +194,7 @@ class Inbox(DurableDispatcher):
         if conn and self.durable.exists and not (self._stopping or self.consumer.failure):
             if not self._ctx.authed:
                 self.consumer.touch()
-            conn.scope.spawn(self._check_consumer(conn))
-
-    async def _check_consumer(self, conn: Connection) -> None:
-        with contextlib.suppress(CotalError):
-            await self.consumer.check(conn)
-        if self.consumer.failure:
-            self._ctx.warning(self.consumer.failure)
-            self._fail_waiters(self.consumer.failure)
+            conn.scope.spawn(self.consumer.check_and_report(conn))
 
     # Readers that come and go.
 
@@ -251,27 +227,19 @@ class Inbox(DurableDispatcher):
 
     # Classifying.
 
-    def on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
-        if lease.reply:
-            metadata = lease.metadata
-            self.durable.ack_floor.delivered(metadata.seq, metadata.delivery)
-            if self._delayed:
-                self._delayed.pop(metadata.seq, None)
-            if subject == self._own_subject:
-                subject, body = self._unwrap(headers, body)
-        super().on_message(lease, subject, headers, body)
-
-    def _unwrap(self, headers: bytes, body: bytes) -> tuple[str, bytes]:
-        """The subject and body of the DM that a ``DmReturner`` has wrapped, or else as they are."""
-        with contextlib.suppress(BadMessageError):
-            envelope = open_envelope("dm", self._own_subject, headers, body)
-            if probe := extensions.find_part(envelope, extensions.PROBE):
-                self.other_stores.note_scope(probe.get("store"))
-            elif returned := extensions.returned_dm(envelope):
-                self.other_stores.note_scope(returned.store)
-                sender = returned.envelope["from"]["id"]
-                return self._ctx.space.delivery_subject("dm", sender, self._own_id), returned.body
-        return self._own_subject, body
+    def _unwrap(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
+        """Pass a DM to ``on_message``, unwrapped if a sibling has returned it from its store."""
+        if subject == self._own_subject:
+            with contextlib.suppress(BadMessageError):
+                envelope = open_envelope("dm", subject, headers, body)
+                if probe := extensions.find_part(envelope, extensions.PROBE):
+                    self.other_stores.suspect(probe.get("store"))
+                elif returned := extensions.returned_dm(envelope):
+                    self.other_stores.suspect(returned.store)
+                    sender = returned.envelope["from"]["id"]
+                    subject = self._ctx.space.delivery_subject("dm", sender, self._own_id)
+                    body = returned.body
+        self.on_message(lease, subject, headers, body)
 
     def _route(self, inbound: InboundMessage, *, may_be_notice: bool = True) -> None:
         """Find out whether a DM may be a notice, an ask's answer or a turn's reply, and decide."""
@@ -288,50 +256,81 @@ class Inbox(DurableDispatcher):
             may_be_reply = not isinstance(match, Ask) or self._agents.is_agent(sender)
         else:
             may_be_reply = match is ORDINARY and self.reply_queue.may_be_reply(envelope)
-        self._decide(inbound, match, is_notice, may_be_reply)
+        self._offer(inbound, match, is_notice, may_be_reply)
 
-    def _offer(self, inbound: InboundMessage) -> None:
-        self._decide(inbound, ORDINARY)
-
-    def _decide(  # noqa: C901 (one branch for each action)
+    def _offer(
         self,
         inbound: InboundMessage,
-        match: Ask | Match | Sibling,
+        match: Ask | Match | Sibling = ORDINARY,
         is_notice: bool = False,
         may_be_reply: bool = False,
         reply_match: ReplyMatch | None = None,
     ) -> None:
-        """Have ``classify`` choose what becomes of a DM, and carry that out."""
-        facts = self._facts(inbound, match, is_notice, may_be_reply, reply_match)
+        """Gather the facts about a DM, have ``classify`` choose an action, and carry that out."""
+        queue, pool = self.queue, self.pool
+        has_reader = pool is not None or bool(self._receives.waiting)
+        # Before the store has been asked, it is not known to hold anything, or even to exist.
+        is_behind = queue.has_new and queue.state is not None
+        if pool and len(pool.attempts) > pool.handler.threads + _STORED_AHEAD:
+            too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
+            is_behind = is_behind or too_many or pool.bytes > MAX_QUEUED_BYTES
+        is_own = inbound.envelope["from"]["id"] == self._own_id
+        answers = None if isinstance(match, Ask) else match
+        facts = Facts(answers, has_reader, is_behind, is_notice, may_be_reply, is_own, reply_match)
+        is_simple = has_reader and not is_behind and match is ORDINARY and reply_match is None
+        if not (is_simple or answers is None):
+            self._add_details(facts, lease_of(inbound))
         action = classify(inbound.envelope, facts)
         if match is not ORDINARY and action in _FOR_APPLICATION:
             self.asks.count_late_reply(inbound.key)
-        if action is Action.DELIVER:
-            if not self._give(inbound):  # The receive() gave up just now.
-                self._offer(inbound)
-        elif action is Action.ANSWER:
+        if action is not Action.DELIVER:
+            self._carry_out(action, inbound, match)
+        elif not self._give(inbound):  # The receive() gave up just now.
+            self._offer(inbound)
+
+    def _add_details(self, facts: Facts, lease: Lease) -> None:
+        facts.is_authenticated = self._ctx.authed
+        facts.is_from_broker = bool(lease.reply)
+        facts.is_stopping = self._stopping
+        facts.can_store = self._can_store(lease)
+        facts.age = self.window.age_of(lease)
+        facts.is_private = not self._is_shared
+        facts.is_polling = self._receives.polling
+        facts.is_crowded = self._is_crowded()
+        facts.listens_for_late = self._ctx.host.listens("late-reply")
+        if isinstance(sibling := facts.match, Sibling):
+            # A DM with no reply subject came from the store, which gives a sibling's answer to
+            # other processes only once that sibling's ask has ended.
+            now, deliveries = self.window.broker_time(), lease.metadata.deliveries
+            facts.sibling_is_gone = not lease.reply or sibling.is_gone(now, facts.age, deliveries)
+            facts.sibling_shares_store = sibling.asker[:4] == self._ctx.settings.store_fingerprint
+            if self._is_shared and not facts.sibling_shares_store:
+                self.other_stores.suspect(sibling.asker[:4], is_fingerprint=True)
+
+    def _carry_out(
+        self, action: Action, inbound: InboundMessage, match: Ask | Match | Sibling
+    ) -> None:
+        lease = lease_of(inbound)
+        seq, deliveries = lease.metadata.seq, lease.metadata.deliveries
+        if action is Action.ANSWER:
             assert isinstance(match, Ask)
             self._answer(match, inbound)
         elif action is Action.CHECK_NOTICE:
             self._ctx.scope.spawn(self._check_notice(inbound))
         elif action is Action.RECORD:
-            metadata = lease_of(inbound).metadata
-            dm = Dm(metadata.seq, inbound.envelope, metadata.deliveries)
+            dm = Dm(seq, inbound.envelope, deliveries)
             self.reply_queue.add(dm, partial(self._on_matched, inbound, match))
         elif action is Action.MATCH_LATER:
-            delay = min(1.0, 0.1 * lease_of(inbound).metadata.deliveries)
-            self._pass_on(inbound, 0 if self._stopping else delay)
+            self._pass_on(inbound, 0 if self._stopping else min(1.0, 0.1 * deliveries))
         elif action is Action.PASS_TO_OTHER_STORE:
-            deliveries = lease_of(inbound).metadata.deliveries
-            self._hand_back(inbound, asking.sibling_delay(facts.age, deliveries))
-        elif action is Action.DROP:
-            self._done(inbound)
-        elif action is Action.EMIT_LATE:
-            self._done(inbound)
-            self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
+            self._hand_back(inbound, asking.sibling_delay(self.window.age_of(lease), deliveries))
         elif action is Action.PASS_TO_SIBLING:
-            deliveries = lease_of(inbound).metadata.deliveries
-            self._pass_on(inbound, asking.sibling_delay(facts.age, deliveries))
+            self._pass_on(inbound, asking.sibling_delay(self.window.age_of(lease), deliveries))
+        elif action is Action.DROP:
+            self.complete(inbound)
+        elif action is Action.EMIT_LATE:
+            self.complete(inbound)
+            self._ctx.host.emit("late-reply", self.settled_attempt(inbound))
         elif action is Action.STORE_FOR_SIBLING:
             assert isinstance(match, Sibling)
             ask_ends_in = match.deadline / 1000 - self.window.broker_time()
@@ -339,55 +338,9 @@ class Inbox(DurableDispatcher):
         elif action is Action.PARK:
             self._park(inbound)
         elif action is Action.HAND_BACK:
-            self._hand_back_unread(inbound, facts.age)
+            self._hand_back_unread(inbound, lease)
         else:
             self._store(inbound)
-
-    def _facts(
-        self,
-        inbound: InboundMessage,
-        match: Ask | Match | Sibling,
-        is_notice: bool,
-        may_be_reply: bool,
-        reply_match: ReplyMatch | None,
-    ) -> Facts:
-        queue, pool = self.queue, self.pool
-        # Before the store has been asked, it is not known to hold anything, or even to exist.
-        is_behind = queue.has_new and queue.state is not None
-        if pool and len(pool.attempts) > pool.handler.threads + _STORED_AHEAD:
-            too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
-            is_behind = is_behind or too_many or pool.bytes > MAX_QUEUED_BYTES
-        facts = Facts(
-            None if isinstance(match, Ask) else match,
-            pool is not None or bool(self._receives.waiting),
-            is_behind,
-            is_notice,
-            may_be_reply,
-            inbound.envelope["from"]["id"] == self._own_id,
-        )
-        is_simple = facts.has_reader and not is_behind and match is ORDINARY
-        if facts.match is None or (is_simple and reply_match is None):
-            return facts
-        lease = lease_of(inbound)
-        facts.reply_match = reply_match
-        facts.is_authenticated = self._ctx.authed
-        facts.is_from_broker = bool(lease.reply)
-        facts.is_stopping = self._stopping
-        facts.can_store = self._can_store(inbound)
-        facts.age = self.window.age_of(lease)
-        facts.is_private = not self._is_shared
-        facts.is_polling = self._receives.polling
-        facts.is_crowded = self._is_crowded()
-        facts.listens_for_late = self._ctx.host.listens("late-reply")
-        if isinstance(match, Sibling):
-            # A DM with no reply subject came from the store, which gives a sibling's answer to
-            # other processes only once that sibling's ask has ended.
-            now, deliveries = self.window.broker_time(), lease.metadata.deliveries
-            facts.sibling_is_gone = not lease.reply or match.is_gone(now, facts.age, deliveries)
-            facts.sibling_shares_store = match.asker[:4] == self._ctx.settings.store_fingerprint
-            if self._is_shared and not facts.sibling_shares_store:
-                self.other_stores.note_fingerprint(match.asker[:4])
-        return facts
 
     def _on_matched(
         self, inbound: InboundMessage, match: Ask | Match | Sibling, reply_match: ReplyMatch
@@ -395,12 +348,12 @@ class Inbox(DurableDispatcher):
         """Decide again, now that the store has said whether a DM is a turn's reply."""
         scope = asking.chat_scope(inbound.envelope, self.reply_queue.chat_tag)
         if reply_match is ReplyMatch.FOREIGN and self._is_shared:
-            self.other_stores.note_scope(scope)
+            self.other_stores.suspect(scope)
         if scope and "replyTo" in inbound.envelope:
             match = Match.LATE
         elif isinstance(match, Ask):
             match = ORDINARY
-        self._decide(inbound, match, reply_match=reply_match)
+        self._offer(inbound, match, reply_match=reply_match)
         self.consumer.refresh()
 
     def _answer(self, ask: Ask, inbound: InboundMessage) -> None:
@@ -416,9 +369,9 @@ class Inbox(DurableDispatcher):
         else:
             is_taken = ask.caller.succeed(self.settled_attempt(inbound))
         if is_taken:
-            self._done(inbound)
+            self.complete(inbound)
         else:
-            self._decide(inbound, Match.LATE)
+            self._offer(inbound, Match.LATE)
 
     def settled_attempt(self, inbound: InboundMessage) -> DeliveryAttempt:
         """An attempt that needs no verdict. Any thread may call this."""
@@ -431,7 +384,7 @@ class Inbox(DurableDispatcher):
             self._hand_back(inbound, 1.0)
             return
         if is_genuine and (notice := notice_in(inbound.envelope)):
-            self._done(inbound)
+            self.complete(inbound)
             text = read_text(inbound.envelope["parts"])
             self._ctx.host.emit("notice", Notice(notice[0], text, notice[1]))
         elif self._stopping:
@@ -445,74 +398,53 @@ class Inbox(DurableDispatcher):
         self.parked[inbound] = None
         fits = max(_STORED_AHEAD, self.consumer.capacity())
         if len(self.parked) > min(fits, self._limit * _CROWDED):
-            for oldest in [each for each in self.parked if self._can_store(each)]:
+            for oldest in [each for each in self.parked if self._can_store(lease_of(each))]:
                 del self.parked[oldest]
                 self._store(oldest)
 
     def _pass_on(self, inbound: InboundMessage, delay: float) -> None:
         """Hand back a DM that an ask or a turn may be waiting for.
 
-        It stays out of ``_delayed``, since ``unacknowledged`` would then vouch that it is no reply.
+        It does not count as delayed, since ``unacknowledged`` would then vouch that it is no reply.
         """
         self._hand_back(inbound, delay)
-        self._delayed.pop(lease_of(inbound).metadata.seq, None)
+        self._leases.delayed.pop(lease_of(inbound).metadata.seq, None)
 
-    def _hand_back_unread(self, inbound: InboundMessage, age: float) -> None:
-        lease = lease_of(inbound)
+    def _hand_back_unread(self, inbound: InboundMessage, lease: Lease) -> None:
         if not lease.reply:
             self._hand_back(inbound)
-        elif lease.metadata.deliveries <= 2 and self.demand() <= 0:
+        elif lease.metadata.deliveries <= 2 and self._demand() <= 0:
             # With no delay the DM keeps its place, for a receive() that may be about to come.
             self.consumer.cancel()
             self._hand_back(inbound)
         else:
-            delay = asking.unread_delay(age, len(self._delayed))
+            delay = asking.unread_delay(self.window.age_of(lease), len(self._leases.delayed))
             self._hand_back(inbound, delay)
-            self._delayed[lease.metadata.seq] = monotonic() + delay, True
-
-    def _release(self, inbound: InboundMessage, delay: float) -> None:
-        super()._release(inbound, delay)
-        lease = lease_of(inbound)
-        if delay and lease.reply:
-            self._delayed[lease.metadata.seq] = monotonic() + delay, False
-            if len(self._delayed) > 2 * _MAX_UNACKNOWLEDGED:
-                self._still_delayed()
-
-    def _still_delayed(self) -> dict[int, tuple[float, bool]]:
-        now = monotonic()
-        self._delayed = {seq: entry for seq, entry in self._delayed.items() if entry[0] > now}
-        return self._delayed
+            self._leases.delayed[lease.metadata.seq] = monotonic() + delay, True
 
     def _recall_unread(self) -> None:
         """Cut short the delay of the DMs that were handed back for want of a reader."""
         conn = self._ctx.connections.conn
-        if not (self._delayed and conn):
+        if not (self._leases.delayed and conn):
             return
-        for seq, (_, is_unread) in sorted(self._still_delayed().items()):
+        for seq, (_, is_unread) in sorted(self._leases.still_delayed().items()):
             if is_unread:
-                del self._delayed[seq]
+                del self._leases.delayed[seq]
                 self.durable.redeliver(conn, range(seq, seq + 1), set())
 
-    def _on_settled(self, lease: Lease) -> None:
-        self.durable.ack_floor.settled(lease.metadata.seq)
-
     # The store's queue.
-
-    @property
-    def _may_have_stored(self) -> bool:
-        return self._is_shared or self.queue.has_rows
 
     def _is_crowded(self) -> bool:
         """Whether unacknowledged DMs may soon reach the broker's limit, and so block answers."""
         if monotonic() - self._crowded_at < _CROWDED_FOR:
             return True
         threshold = self._limit * _CROWDED
-        if len(self._delayed) >= threshold:
-            return len(self._still_delayed()) >= threshold
+        if len(self._leases.delayed) >= threshold:
+            return len(self._leases.still_delayed()) >= threshold
         return self.window.unacknowledged >= self._limit * _QUEUED_SHARE
 
-    def _can_store(self, inbound: InboundMessage) -> bool:
-        return bool(lease_of(inbound).reply) and self.queue.available and not self._stopping
+    def _can_store(self, lease: Lease) -> bool:
+        return bool(lease.reply) and self.queue.available and not self._stopping
 
     def _store(self, inbound: InboundMessage, asker: str | None = None, due_in: float = 0) -> None:
         if not (self.pool or self._receives.polling):
@@ -539,47 +471,38 @@ class Inbox(DurableDispatcher):
         self.want_replies()
 
     def _to_claim(self) -> QueueRequest | None:
-        name = self.queue.name
-        if not self._may_have_stored:
+        queue = self.queue
+        if not (self._is_shared or queue.has_rows):
             return None
         if self._stopping:
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
-            return (
-                None
-                if self._is_shared
-                else QueueRequest(name, room_for_retries=MAX_CLAIMED, early=True)
-            )
-        asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
-        fingerprints = [self._ctx.settings.store_fingerprint, *self.other_stores.fingerprints]
-        request = QueueRequest(
-            name, asker=asker, fingerprints=fingerprints if self._is_shared else ()
-        )
-        has_found_store = self.queue.state is not None and self.queue.state.scope is not None
+            request = QueueRequest(queue.name, room_for_retries=MAX_CLAIMED, early=True)
+            return None if self._is_shared else request
+        request = QueueRequest(queue.name)
+        if self._is_shared:
+            asker = self._questions.asker if self._has_slow_ask() else None
+            fingerprints = [self._ctx.settings.store_fingerprint]
+            request = request._replace(asker=asker, fingerprints=fingerprints)
         if self.pool:
             room, retries = self._room(), self._room_for_retries(self.pool)
         elif self._receives.polling:
             # One transaction for each receive() would be slow, so some DMs are claimed ahead.
             ahead = max(self._room(), _STORED_AHEAD) if self._receives.waiting else 0
-            room, retries = ahead - len(self.parked), ahead - len(self.queue.retries)
-        elif asker or self.other_stores.fingerprints:
-            return request
-        elif not has_found_store and monotonic() - self.asks.changed_at < RECORDED_WITHIN:
-            return request  # A process that only asks looks once, for DMs that others have left.
+            room, retries = ahead - len(self.parked), ahead - len(queue.retries)
         else:
-            return None
-        room, retries = (min(MAX_CLAIMED, max(0, count)) for count in (room, retries))
+            # A process that only asks looks once, for DMs that others have left.
+            has_found_store = queue.state is not None and queue.state.scope is not None
+            has_asked = monotonic() - self.asks.changed_at < RECORDED_WITHIN
+            return request if request.asker or (has_asked and not has_found_store) else None
         return request._replace(room=room, room_for_retries=retries, reading=self._is_shared)
 
-    def _on_exchanged(self) -> None:
+    def _on_committed(self) -> None:
         queue = self.queue
         self._ctx.inbox_position.moved = queue.size
         if self._is_shared and queue.has_new and not (self.pool or self._receives.polling):
-            self.returner.start()
+            self.other_stores.start_returning()
         if self._has_slow_ask() and queue.available and self._is_crowded():
             self._recall_unread()  # The store may be working again.
-        self.other_stores.check_fingerprints()
-        if problem := self.other_stores.problem():
-            self._ctx.warn_once("other-store", problem)
         self.consumer.refresh()
 
     # Health.
@@ -647,7 +570,7 @@ class Inbox(DurableDispatcher):
 
     async def return_unread(self, deadline: float, *, keep: bool) -> None:
         await self.queue.flush(deadline)
-        await best_effort(self.returner.stop(keep=keep), deadline)
+        await best_effort(self.other_stores.stop(keep=keep), deadline)
 
     async def close_durable(self, conn: Connection, deadline: float) -> None:
         has_unhandled = bool(self.unhandled or (self.pool and self.pool.attempts))

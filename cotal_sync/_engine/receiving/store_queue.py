@@ -15,8 +15,6 @@ from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.store_queue import CLAIM, QueuedMessage, QueueRequest, QueueResponse
 from cotal_sync.errors import CotalError
 
-#: The most rows that one transaction claims of new messages, and again of retries.
-MAX_CLAIMED = 256
 #: Seconds before a failed transaction is repeated, or the claims are checked for renewal.
 _TICK = 1.0
 #: Retries that fall due within this many seconds of each other share a transaction.
@@ -33,12 +31,17 @@ class StoredLease(Lease):
         self.row = row
 
 
+async def exchange(ctx: Context, request: QueueRequest) -> QueueResponse:
+    return await ctx.host.offload(partial(ctx.host.store.exchange, request))
+
+
 class StoreQueue:
     """A dispatcher's traffic with its queue. All that has gathered goes in one transaction.
 
     ``to_claim`` gives what to claim, or None while nothing here reads the queue. Other processes
     write to the queue too, so a reader looks again every ``interval`` seconds. Where there is no
-    store yet, that look costs one ``stat``.
+    store yet, that look costs one ``stat``. ``on_exchanged`` is called after each transaction,
+    whether or not it has worked.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class StoreQueue:
         interval: float,
         to_claim: Callable[[], QueueRequest | None],
         on_claimed: Callable[[StoredLease], None],
+        on_exchanged: Callable[[], None],
     ) -> None:
         self._ctx = ctx
         self.name = name
@@ -56,13 +60,11 @@ class StoreQueue:
         self._interval = interval
         self._to_claim = to_claim
         self._on_claimed = on_claimed
-        #: Called after each transaction, whether or not it has worked.
-        self.on_exchanged: Callable[[], None] = lambda: None
+        self._on_exchanged = on_exchanged
         self._claim_seconds = min(CLAIM, max(3 * _TICK, ctx.settings.ack_wait))
         self._puts: list[tuple[QueuedMessage, float, Callable[[bool], None]]] = []
         #: Claimed rows that have a verdict: the seconds until they are due again, or None.
         self._settled: list[tuple[QueuedMessage, float | None]] = []
-        self._inherited: list[str] = []
         self.uncommitted_bytes = 0
         #: The claimed retries that have no verdict yet.
         self.retries: set[StoredLease] = set()
@@ -110,10 +112,17 @@ class StoreQueue:
         self.has_new = self.has_new or _is_new(row)
         self.exchange_soon()
 
-    def inherit(self, queue: str) -> None:
-        """Move another queue's rows to this one."""
-        self._inherited.append(queue)
+    async def inherit(self, queue: str) -> bool:
+        """Move another queue's rows to this one. False if the store has failed."""
+        try:
+            state = await exchange(self._ctx, QueueRequest(self.name, inherit=queue))
+        except CotalError as error:
+            self._ctx.warn_sparingly("store-failed", str(error))
+            return False
+        self.size += state.inherited
+        self.has_new = self.has_new or state.more
         self.exchange_soon()
+        return True
 
     def start(self) -> None:
         """Begin to look at the store. Before the first connection, its scope may not be known."""
@@ -133,7 +142,7 @@ class StoreQueue:
         await poll(lambda: self._task is None, deadline)
 
     def _look(self) -> None:
-        if self._settled or self._inherited or self._claims() or self._to_claim():
+        if self._settled or self._claims() or self._to_claim():
             self.exchange_soon()
 
     def _claims(self) -> list[StoredLease]:
@@ -152,11 +161,11 @@ class StoreQueue:
             while self._again:
                 self._again = False
                 await self._exchange()
-                self.on_exchanged()
+                self._on_exchanged()
         finally:
             self._task = None
         wait = self._interval
-        if self._settled or self._inherited or self._claims() or not self.available:
+        if self._settled or self._claims() or not self.available:
             wait = min(wait, _TICK)
         if self.state and self.state.next_retry is not None and not self.retries:
             wait = min(wait, max(_RETRY_STEP, self.state.next_retry))
@@ -174,22 +183,20 @@ class StoreQueue:
             put=[(row, delay) for row, delay, _ in puts],
             remove=[row.number for row, delay in settled if delay is None],
             postpone=handed_back + [(lease.row, seconds) for lease in renewed],
-            inherit=list(self._inherited),
             claim_for=seconds,
         )
         try:
-            state = await self._ctx.host.offload(partial(self._ctx.host.store.exchange, request))
+            state = await exchange(self._ctx, request)
         except CotalError as error:
             self._fail(error)
             return
         del self._puts[: len(puts)]
         self.uncommitted_bytes -= sum(len(row.envelope) for row, _, _ in puts)
         del self._settled[: len(settled)]
-        del self._inherited[: len(request.inherit)]
         for lease in renewed:
             if not lease.lost:
                 lease.expires_at = began + seconds
-        self.size += len(puts) + state.inherited
+        self.size += len(puts)
         self.state = state
         self.has_new = state.more or any(_is_new(row) for row, _, _ in self._puts)
         for _, _, on_done in puts:

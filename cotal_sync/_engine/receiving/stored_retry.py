@@ -51,7 +51,6 @@ class RetryFromStore(Dispatcher):
 
     async def run_on(self, pool: HandlerPool) -> None:
         self.attempt.pool = pool
-        self.attempt.own_handler = None
         pool.submit(self.attempt)
         await self.wait()
 
@@ -62,17 +61,8 @@ class RetryFromStore(Dispatcher):
         super().finished(attempt, failure, seconds)
         self._end()
 
-    def working(self, attempt: DeliveryAttempt) -> None:
-        """There is no lease to renew."""
-
-    def _on_ack(self, attempt: DeliveryAttempt) -> None:
-        """The caller of ``retry()`` takes the message out of the failed list."""
-
     def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
         attempt.failure = _HANDED_BACK
-
-    def _on_failure(self, attempt: DeliveryAttempt, failure: Failure) -> None:
-        """The caller of ``retry()`` records the failure."""
 
     def take_back(self, attempt: DeliveryAttempt) -> None:
         self.fail(attempt, _NOT_RUN)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 from functools import partial
 from time import monotonic
 
@@ -17,7 +18,8 @@ from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import STORE_TIMEOUT
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
-from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, DurableDispatcher, lease_of
+from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, lease_of
+from cotal_sync._engine.receiving.durable import DurableDispatcher
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, best_effort, poll
@@ -50,7 +52,8 @@ class TaskDispatcher(DurableDispatcher):
 
     def __init__(self, ctx: Context, receives: PendingReceives, daemon: DaemonClient) -> None:
         self._role = str(ctx.identity.role)
-        consumer = PullConsumer(ctx, ctx.space.stream("TASK"), f"svc_{self._role}", self)
+        stream, name = ctx.space.stream("TASK"), f"svc_{self._role}"
+        consumer = PullConsumer(ctx, stream, name, self._demand, self.on_message, self._find)
         super().__init__(ctx, receives, consumer, f"tasks {self._role}", SLOW_POLL)
         self._daemon = daemon
         #: When the TASK stream was created, exactly as the broker spells it.
@@ -64,7 +67,6 @@ class TaskDispatcher(DurableDispatcher):
         self.blocked: str | None = None
         self._unblocking = Timer(ctx.scope, self._unblock)
         self._paused = False
-        self._pause_timer = Timer(ctx.scope, self._end_pause)
         #: Unstarted tasks that go back to the broker once the store has recorded as much.
         self._returning: set[InboundMessage] = set()
         self._closed = False
@@ -73,7 +75,7 @@ class TaskDispatcher(DurableDispatcher):
     def _stopping(self) -> bool:
         return self._ctx.lifecycle.draining
 
-    async def find(self, conn: Connection) -> Json:
+    async def _find(self, conn: Connection) -> Json:
         stream = self.consumer.stream
         ctx = self._ctx
         subject = subjects.consumer_info(stream, self.consumer.name)
@@ -97,7 +99,7 @@ class TaskDispatcher(DurableDispatcher):
     async def _read_epoch(self, conn: Connection) -> str:
         return str((await provision.stream_info(conn, self.consumer.stream))["created"])
 
-    def demand(self) -> int:
+    def _demand(self) -> int:
         # Pull only for free threads, since a task that waits here is withheld from other holders.
         return 0 if self._paused else self._free() - len(self._taking) - bool(self._parked)
 
@@ -113,7 +115,7 @@ class TaskDispatcher(DurableDispatcher):
         if self.pool:
             room = self._room_for_retries(self.pool)
             if self.window.backlog:  # New tasks come one for each thread, so retries must too.
-                room = min(room, max(0, self.pool.handler.threads - len(self.queue.retries)))
+                room = min(room, self.pool.handler.threads - len(self.queue.retries))
             return QueueRequest(self.queue.name, room_for_retries=room)
         waiting = len(self._receives.waiting)
         return QueueRequest(self.queue.name, room_for_retries=waiting) if waiting else None
@@ -134,13 +136,13 @@ class TaskDispatcher(DurableDispatcher):
 
     def close(self, *, exiting: bool) -> None:
         self._closed = True
-        super().close(exiting=exiting)
+        # A task's sender is waiting for any worker, so even a running task is handed back now.
+        super().close(exiting=True)
 
     def unpark(self) -> None:
         """Offer the parked task to a new reader, or hand it back if no reader is expected."""
-        inbound = self._parked
-        self._parked = None
-        if inbound and (self._stopping or not inbound.lease or inbound.lease.lost):
+        inbound, self._parked = self._parked, None
+        if inbound and (self._stopping or lease_of(inbound).lost):
             self._hand_back(inbound)
         elif inbound:
             self._route(inbound)
@@ -150,25 +152,17 @@ class TaskDispatcher(DurableDispatcher):
     def _route(self, inbound: InboundMessage) -> None:
         if not lease_of(inbound).reply:
             self._offer(inbound)  # It was taken before it moved to the store.
-        elif self.demand() <= 0:
+        elif self._demand() <= 0:
             self._unclaimed(inbound)
         elif not self._ctx.authed or self._taken == (inbound.lease, self._ctx.connections.conn):
             self._offer(inbound)
         elif js_length(inbound.envelope["id"]) > _MAX_TAKE_ID:
-            self._leases.term(lease_of(inbound))
-            self._done(inbound)
             message = f"dropped a task that can never be taken: its id is over {_MAX_TAKE_ID} long"
-            self._ctx.reject(BadMessageError(message, reason="malformed-json"))
+            error = BadMessageError(message, reason="malformed-json")
+            self._leases.reject(lease_of(inbound), error)
+            self.complete(inbound)
         else:
             self._taking[inbound] = self._ctx.scope.spawn(self._take(inbound))
-
-    def _count_earlier(self, attempt: DeliveryAttempt, lease: Lease) -> None:
-        failures, attempt.unexplained = self._retries.earlier(lease)
-        attempt.number = failures + 1
-        if attempt.pool is None:  # For a handler, the store is asked about those deliveries first.
-            attempt.number += attempt.unexplained
-        elif not self._retries.was_handed_back(lease):
-            attempt.lapses = self.window.age_of(lease) / lease.ack_wait
 
     def _offer(self, inbound: InboundMessage) -> None:
         if not self._give(inbound):
@@ -204,27 +198,22 @@ class TaskDispatcher(DurableDispatcher):
 
     async def _take(self, inbound: InboundMessage) -> None:
         try:
-            failures = 0
-            while not await self._try_take(inbound):
-                failures += 1
-                await asyncio.sleep(min(_LONGEST_RETRY, retry_delay(failures) / 4))
+            for tries in itertools.count(1):
+                lease, conn = lease_of(inbound), self._ctx.connections.conn
+                if lease.lost:
+                    self._hand_back(inbound)
+                elif self._free() <= 0:
+                    self._unclaimed(inbound)
+                elif conn is None or not await self._request_take(conn, inbound, lease):
+                    await asyncio.sleep(min(_LONGEST_RETRY, retry_delay(tries) / 4))
+                    continue
+                break
         finally:
             del self._taking[inbound]
             self.consumer.refresh()
 
-    async def _try_take(self, inbound: InboundMessage) -> bool:
-        """Returns whether the task has been dealt with, one way or another."""
-        lease = lease_of(inbound)
-        conn = self._ctx.connections.conn
-        if lease.lost:
-            self._hand_back(inbound)
-        elif self._free() <= 0:
-            self._unclaimed(inbound)
-        else:
-            return conn is not None and await self._request_take(conn, inbound, lease)
-        return True
-
     async def _request_take(self, conn: Connection, inbound: InboundMessage, lease: Lease) -> bool:
+        """Returns whether the task has been dealt with, one way or another."""
         self._leases.renew([lease])
         epoch = self._epoch
         try:
@@ -232,8 +221,12 @@ class TaskDispatcher(DurableDispatcher):
             if not reply["ok"] and reply.get("code") not in _FINAL_REFUSALS:
                 raise DaemonError(f"the delivery daemon is busy: {daemon.refusal_text(reply)}")
         except PermissionDeniedError as error:
+            # It is our credential that cannot take the task, so leave tasks to other holders.
             self._report_blocked(error)
-            self._stand_aside(inbound)
+            self._paused = True
+            self._unclaimed(inbound)
+            await asyncio.sleep(_PAUSE)
+            self._paused = False
             return True
         except CotalError as error:
             if not conn.closed:
@@ -254,16 +247,6 @@ class TaskDispatcher(DurableDispatcher):
             self._leases.forget(lease)
         self._hand_back(inbound)
         return True
-
-    def _stand_aside(self, inbound: InboundMessage) -> None:
-        """Leave the task to another holder, since it is our credential that cannot take it."""
-        self._paused = True
-        self._pause_timer.after(_PAUSE)
-        self._unclaimed(inbound)
-
-    def _end_pause(self) -> None:
-        self._paused = False
-        self.consumer.refresh()
 
     def _report_blocked(self, error: CotalError) -> None:
         if self.blocked is None:

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import math
 import uuid
-from functools import partial
 from time import monotonic
 
 from cotal_sync._engine.context import Context
@@ -17,14 +16,13 @@ from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.receiving import dm_durable
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
-from cotal_sync._engine.receiving.other_stores import OtherStores
-from cotal_sync._engine.receiving.store_queue import MAX_CLAIMED, StoreQueue
+from cotal_sync._engine.receiving.store_queue import StoreQueue, exchange
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules.inbox import PROBE_LIFETIME
 from cotal_sync._rules.roster import is_live
-from cotal_sync._rules.store_queue import INBOX, QueueRequest, QueueResponse
+from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest, QueueResponse
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.envelopes import EnvelopeEncoder, id_header, open_envelope, seal
 from cotal_sync._wire.jsontext import Json
@@ -35,6 +33,14 @@ _LOOK_EVERY = 1.0
 _BATCH_EVERY = 0.1
 #: Seconds before a DM that the broker has refused is offered to it again.
 _REFUSED_DELAY = 60.0
+#: Seconds after an ask by which its process has recorded its fingerprint in its store.
+RECORDED_WITHIN = 2.5
+_REPORTED_FOR = 300.0
+_MOST_SUSPECTS = 10
+_PROBLEM = (
+    "another process has this identity and a different store, so DMs and replies can be stranded "
+    "in one of them; give them all the same store="
+)
 
 
 async def send_to_self(ctx: Context, part: Json) -> int:
@@ -50,8 +56,8 @@ async def send_to_self(ctx: Context, part: Json) -> int:
     return int((await jetstream.store(conn, subject, body, header))["seq"])
 
 
-class DmReturner:
-    """Sends the DMs in this process's store back to the inbox, for a reader with another store.
+class OtherStores:
+    """Notices a sibling process that has a different store, and gives it the DMs in ours.
 
     For example, a web process asks a question while its worker is down. To reach the answer, it
     moves 1,200 unread DMs to its store. It then leaves a *probe* in the inbox: a DM to itself,
@@ -64,15 +70,47 @@ class DmReturner:
     to have a reader.
     """
 
-    def __init__(self, ctx: Context, consumer: PullConsumer, other_stores: OtherStores) -> None:
+    def __init__(self, ctx: Context, consumer: PullConsumer) -> None:
         self._ctx = ctx
         self._consumer = consumer
-        self._other_stores = other_stores
+        #: The scopes and fingerprints that are being compared with our store.
+        self._suspects: set[str] = set()
+        self._found_at = -math.inf
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
         self._changed = Condition()
 
-    def start(self) -> None:
+    def problem(self) -> str | None:
+        return _PROBLEM if monotonic() - self._found_at < _REPORTED_FOR else None
+
+    def suspect(self, name: object, *, is_fingerprint: bool = False) -> None:
+        """A sibling's message has named a store, which may be ours or a different one.
+
+        Turns and probes name a store by its *scope*, which only one store has. Quick asks use no
+        store, and carry only a *fingerprint* of the path. Two paths may lead to one file, so an
+        unknown fingerprint counts only if its process fails to record it in our store.
+        """
+        has_room = len(self._suspects) < _MOST_SUSPECTS
+        if type(name) is str and name not in self._suspects and has_room:
+            self._suspects.add(name)
+            self._ctx.scope.spawn(self._compare(name, is_fingerprint))
+
+    async def _compare(self, name: str, is_fingerprint: bool) -> None:
+        ctx = self._ctx
+        with contextlib.suppress(CotalError):  # The store reports its own errors.
+            if not is_fingerprint and (await exchange(ctx, QueueRequest(INBOX))).scope != name:
+                self._report()
+            await asyncio.sleep(RECORDED_WITHIN)
+            request = QueueRequest(INBOX, fingerprints=[ctx.settings.store_fingerprint, name])
+            if is_fingerprint and name in (await exchange(ctx, request)).strangers:
+                self._report()
+        self._suspects.remove(name)
+
+    def _report(self) -> None:
+        self._found_at = monotonic()
+        self._ctx.warn_once("other-store", _PROBLEM)
+
+    def start_returning(self) -> None:
         """The store has DMs that nothing in this process reads."""
         if not self._stopping and (self._task is None or self._task.done()):
             self._task = self._ctx.scope.spawn(self._run())
@@ -84,7 +122,7 @@ class DmReturner:
         if self._task is None or keep:
             return
         await asyncio.wait([self._task])
-        state = await self._exchange(QueueRequest(INBOX))
+        state = await exchange(self._ctx, QueueRequest(INBOX))
         while state.more and not state.has_reader:
             state = await self._send_back(MAX_CLAIMED)
 
@@ -95,12 +133,12 @@ class DmReturner:
             with contextlib.suppress(CotalError):
                 # The store and the consumer report their own errors.
                 info = await self._consumer.check(self._ctx.connections.connected())
-                state = await self._exchange(QueueRequest(INBOX))
+                state = await exchange(self._ctx, QueueRequest(INBOX))
                 if not state.more:
                     return
                 if info["ack_floor"]["stream_seq"] >= probe_seq:
                     if not state.has_reader:
-                        self._other_stores.note_found()
+                        self._report()
                     room = MAX_CLAIMED - info["num_pending"] - info["num_ack_pending"]
                     if room > 0:
                         await self._send_back(room)
@@ -111,7 +149,7 @@ class DmReturner:
                     probed_at = monotonic()
 
     async def _send_back(self, count: int) -> QueueResponse:
-        state = await self._exchange(QueueRequest(INBOX, room=count))
+        state = await exchange(self._ctx, QueueRequest(INBOX, room=count))
         rows = state.claimed
         parts = [extensions.returned_part(row.envelope, state.scope) for row in rows]
         sends = [send_to_self(self._ctx, part) for part in parts]
@@ -123,11 +161,7 @@ class DmReturner:
             self._ctx.warn_sparingly(
                 "inbox-crowded", f"{message}; give their reader the same store="
             )
-        return await self._exchange(QueueRequest(INBOX, remove=list(sent), postpone=refused))
-
-    async def _exchange(self, request: QueueRequest) -> QueueResponse:
-        host = self._ctx.host
-        return await host.offload(partial(host.store.exchange, request))
+        return await exchange(self._ctx, QueueRequest(INBOX, remove=list(sent), postpone=refused))
 
 
 async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) -> None:
@@ -143,14 +177,11 @@ async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) 
         await asyncio.sleep(_LOOK_EVERY)
         with contextlib.suppress(CotalError):
             found = await jetstream.list_consumers(ctx.connections.connected(), stream)
-    owners = {info["name"]: dm_durable.previous_owner(info, ctx.settings.name) for info in found}
-    await asyncio.gather(
-        *(
-            _AbandonedInbox(ctx, stream, name).inherit(owner, roster, queue)
-            for name, owner in owners.items()
-            if owner and owner != ctx.identity.id
-        )
-    )
+    for info in found:
+        owner = dm_durable.previous_owner(info, ctx.settings.name)
+        if owner and owner != ctx.identity.id:
+            inbox = _AbandonedInbox(ctx, stream, info["name"])
+            ctx.scope.spawn(inbox.inherit(owner, roster, queue))
 
 
 class _AbandonedInbox:
@@ -158,7 +189,7 @@ class _AbandonedInbox:
 
     def __init__(self, ctx: Context, stream: str, name: str) -> None:
         self._ctx = ctx
-        self._consumer = PullConsumer(ctx, stream, name, self)
+        self._consumer = PullConsumer(ctx, stream, name, self._demand, self._on_message)
 
     async def inherit(self, owner: str, roster: RosterCache, queue: StoreQueue) -> None:
         ctx = self._ctx
@@ -174,11 +205,11 @@ class _AbandonedInbox:
 
     async def _empty(self, conn: Connection, queue: StoreQueue) -> None:
         consumer = self._consumer
-        info = await self.find(conn)
+        info = await consumer.read_info(conn)
         if info["num_waiting"]:
             return  # Its owner is reading after all, or another run of this name is.
         await consumer.bind(conn)
-        queue.inherit(consumer.name)
+        is_inherited = await queue.inherit(consumer.name)
         unacknowledged = range(info["ack_floor"]["stream_seq"], info["delivered"]["stream_seq"] + 1)
         delivery = info["delivered"]["consumer_seq"]
         dm_durable.redeliver(conn, consumer.stream, consumer.name, unacknowledged, delivery, set())
@@ -186,28 +217,22 @@ class _AbandonedInbox:
         try:
             while info["num_pending"] or info["num_ack_pending"]:
                 await asyncio.sleep(_BATCH_EVERY)
-                info = await self.find(conn)
+                info = await consumer.read_info(conn)
         finally:
             consumer.stop()
-        await queue.flush(math.inf)
-        if queue.available:
+        if is_inherited:
             await jetstream.api(conn, subjects.consumer_delete(consumer.stream, consumer.name))
 
-    async def find(self, conn: Connection) -> Json:
-        consumer = self._consumer
-        return await jetstream.api(conn, subjects.consumer_info(consumer.stream, consumer.name))
-
-    def demand(self) -> int:
+    def _demand(self) -> int:
         if self._ctx.lifecycle.draining:
             return 0
         return min(MAX_CLAIMED, self._consumer.capacity()) - len(self._consumer.leases.held)
 
-    def on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
+    def _on_message(self, lease: Lease, subject: str, headers: bytes, body: bytes) -> None:
         try:
             sender = open_envelope("dm", subject, headers, body)["from"]["id"]
         except BadMessageError as error:
-            self._consumer.leases.term(lease)
-            self._ctx.reject(error)
+            self._consumer.leases.reject(lease, error)
         else:
             self._ctx.scope.spawn(self._send_on(lease, sender, body))
 
