@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from cotal_sync._engine import now_ms
+from cotal_sync._engine import Engine, now_ms
 from cotal_sync._wire import activity, jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.endpoint import CotalEndpoint
@@ -67,28 +67,22 @@ class EventWriter:
         if not self._is_on:
             return
         self._seq += 1
-        frame = {"kind": activity.FRAME, "protocol": activity.PROTOCOL, "threadId": self._epoch}
-        numbered = {**frame, "runId": self._run_id, "epoch": self._epoch, "seq": self._seq}
+        head = {"kind": activity.FRAME, "protocol": activity.PROTOCOL, "threadId": self._epoch}
+        frame = {**head, "runId": self._run_id, "epoch": self._epoch, "seq": self._seq}
         channel = activity.channel_of(self._endpoint.id)
+
+        async def publish_payload(engine: Engine) -> None:
+            # The payload rail is no channel, so no call of the endpoint's can publish on it.
+            space, sender = engine.ctx.space, engine.ctx.sender
+            post: Json = {"id": str(uuid.uuid4()), "ts": now_ms(), "space": space.name}
+            post |= {"channel": channel, "from": sender, "parts": [frame | {"events": [payload]}]}
+            connection = await engine.connections.connection()
+            connection.publish(activity.payload_subject(space, sender["id"]), jsontext.dump(post))
+
         with contextlib.suppress(CotalError):  # An agent works on when its events cannot be sent.
             if payload:
-                self._publish_payload(channel, numbered | {"events": [payload]})
-            self._endpoint.multicast(channel, parts=[numbered | {"events": events}])
-
-    def _publish_payload(self, channel: str, frame: Json) -> None:
-        """The payload rail is no channel, so no call of the endpoint's can publish on it."""
-        sessions = self._endpoint._sessions
-        deadline = sessions.deadline(None)
-        session = sessions.connected(deadline)
-        space = session.settings.space
-        post = {"id": str(uuid.uuid4()), "ts": now_ms(), "space": space.name, "channel": channel}
-        body = jsontext.dump(post | {"from": session.sender, "parts": [frame]})
-
-        async def publish() -> None:
-            connection = await session.engine.connections.connection()
-            connection.publish(activity.payload_subject(space, session.sender["id"]), body)
-
-        session.call("publishing a payload", publish, deadline)
+                self._endpoint._sessions.call("publishing a payload", publish_payload, None)
+            self._endpoint.multicast(channel, parts=[frame | {"events": events}])
 
 
 def _event(type: str, **members: Any) -> Json:

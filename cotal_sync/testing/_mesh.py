@@ -421,8 +421,9 @@ class LocalMesh:
         """An endpoint to start. In a notebook, it replaces those of an earlier execution."""
         if (cell := current_cell()) is None:
             return self.endpoint(name, **options)
-        number, peers = self._cell_peers.get(name, (cell.number, []))
-        earlier, peers = ([], peers) if number == cell.number else (peers, [])
+        number, known = self._cell_peers.get(name, (cell.number, []))
+        peers = known if number == cell.number else []
+        earlier = known if number != cell.number else []
         if self.auth and not options.keys() & {"creds", "bearer"}:
             # Conversations belong to a credential, so with new creds a cell would ask all again.
             key = name, len(peers), *map(options.get, _HOLDER_OPTIONS)
@@ -449,14 +450,13 @@ class LocalMesh:
         return {"authorization": login} if login else {}
 
     def _launch(self, tries: int) -> None:
-        while tries:
-            tries -= 1
+        for tries_left in reversed(range(tries)):
             self._broker.port = self._broker.port or free_port()
             try:
                 self._broker.start()
                 break
             except BrokerUnreachableError:
-                if not tries:
+                if not tries_left:
                     raise
                 self._broker.port = 0  # Another process may have taken the port.
         if self.auth:

@@ -62,3 +62,11 @@ def test_a_dm_reader_gets_three_rows_and_its_inbox_in_a_private_file(mesh):
 def test_minted_creds_format_as_their_path(mesh):
     minted = mesh.mint()
     assert f"--creds {minted}" == f"--creds {minted.path}"
+
+
+def test_minting_for_a_principal_again_replaces_only_its_own_acl_row(mesh, wire):
+    holders = [mesh.mint(actor=actor) for actor in ("gate", "gate2", "gate")]
+    prefix = "$KV.cotal_acl_main."
+    info = wire.api("STREAM.INFO.KV_cotal_acl_main", {"subjects_filter": prefix + ">"})
+    kept = {f"{prefix}{each.id}.{each.lifecycle_uid}" for each in holders[1:]}
+    assert info["state"]["subjects"].keys() == kept
