@@ -15,8 +15,9 @@ import encodings.punycode  # noqa: F401
 import os
 import select
 import selectors
+import sys
 import weakref
-from _asyncio import Task
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -95,9 +96,10 @@ class EventLoop(asyncio.SelectorEventLoop):
         #: The inode of each socket that has been connected, for ``disown_sockets``.
         self._inodes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         super().__init__(_PollSelector() if hasattr(select, "poll") else selectors.SelectSelector())
-        # nest_asyncio replaces asyncio.Task with a class that current_task() does not see on
-        # Python 3.14, which makes every timeout of asyncio's and aiohttp's fail.
-        self.set_task_factory(lambda loop, work, **options: Task(work, loop=loop, **options))
+        if sys.version_info >= (3, 14):
+            # nest_asyncio replaces asyncio.Task with a class that current_task() no longer sees,
+            # which makes every timeout fail. This factory still makes tasks of asyncio's own class.
+            self.set_task_factory(partial(asyncio.eager_task_factory, eager_start=False))
 
     def time(self) -> float:
         # freezegun spares a clock according to the module that reads it, and is told to spare ours.

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Generic, TypeVar
 
 from cotal_sync._runtime import process
 from cotal_sync._runtime.fork_gate import thread_id
-from cotal_sync._runtime.threads import OneShotLock, ThreadBackend, new_rlock, worker_lock
+from cotal_sync._runtime.threads import ThreadBackend, new_one_shot_lock, new_rlock, this_thread
 
 T = TypeVar("T")
 
-_DEFERRED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 # Set on each worker to its executor and its thread's id, since neither a context nor an id alone
 # identifies a worker. Under gevent all workers share one thread. On the free-threaded build, a
 # thread that a handler starts inherits the handler's context.
@@ -28,7 +29,7 @@ def reject_deferred(result: object, what: str) -> None:
 
     A decorator can hide a coroutine function or a generator from any check made beforehand.
     """
-    if isinstance(result, _DEFERRED):
+    if isinstance(result, (CoroutineType, GeneratorType, AsyncGeneratorType)):
         if not isinstance(result, AsyncGeneratorType):
             result.close()
         noun = "a coroutine" if isinstance(result, CoroutineType) else "a generator"
@@ -43,6 +44,9 @@ class Executor(Generic[T]):
 
     For example, A1, A2 and B1 are submitted with keys A, A and B. A1 and B1 go to ``_ready``, and
     run at once on two threads. A2 waits in ``_behind``, and becomes ready when A1 has ended.
+
+    Only keys need a lock. An item is queued before a worker is looked for, and a worker says that
+    it is idle or gone before it looks at the queue again. So at least one of them sees the other.
     """
 
     def __init__(
@@ -56,151 +60,143 @@ class Executor(Generic[T]):
         process.reset_on_fork(self)
 
     def _reset(self) -> None:
-        self._lock = new_rlock()
         self._ready: deque[tuple[T, Hashable]] = deque()
         #: For each key that has an item ready or running, the items behind that one.
         self._behind: dict[Hashable, deque[T]] = {}
-        self._idle: list[OneShotLock] = []
-        self._workers: set[threading.Thread] = set()
-        self._worker_count = 0
-        self._closed = False
         self._behind_count = 0
+        self._keys_lock = new_rlock()
+        #: Each worker holds a seat, numbered from 0. A worker leaves if its number is too high.
+        self._seats: dict[int, object] = {}
+        #: For each idle worker, the function that wakes it.
+        self._idle: list[Callable[[], None]] = []
+        self._workers: set[threading.Thread] = set()
+        self._closed = False
         #: Why the last thread could not be started, while that keeps items waiting.
         self.refusal: RuntimeError | None = None
-
-    @property
-    def depth(self) -> int:
-        """How many items have not started."""
-        return len(self._ready) + self._behind_count
-
-    def submit(self, item: T, key: Hashable = None) -> None:
-        if key is None:
-            self._ready.append((item, None))
-            # No lock is needed, since a worker looks at the queue again once it counts as idle.
-            if not self._idle and self._worker_count >= self.threads:
-                return
-        with self._lock:
-            if key is not None:
-                if key in self._behind:
-                    self._behind[key].append(item)
-                    self._behind_count += 1
-                    return
-                self._behind[key] = deque()
-                self._ready.append((item, key))
-            if self._idle:
-                self._idle.pop().release()
-                return
-            if self._worker_count >= self.threads:
-                return
-            self._worker_count += 1
-        self._backend.run(self._spawn_worker)
-
-    def recall(self) -> list[T]:
-        """Take back the items that have not started."""
-        with self._lock:
-            jobs = list(iter(self._take, None))
-            items = [item for item, _ in jobs]
-            for waiting in self._behind.values():
-                items += waiting
-                waiting.clear()
-            for _, key in jobs:
-                self._behind.pop(key, None)
-            self._behind_count = 0
-        return items
-
-    def close(self) -> None:
-        """From now on a thread ends when it finds no work."""
-        with self._lock:
-            self._closed = True
-            while self._idle:
-                self._idle.pop().release()
-
-    @property
-    def finished(self) -> bool:
-        with self._lock:
-            return self._closed and not self._worker_count
-
-    def owns_this_thread(self) -> bool:
-        return _worker.get() == (self, thread_id())
-
-    def join(self, deadline: float) -> None:
-        for worker in self._workers.copy() - {threading.current_thread()}:
-            worker.join(max(0.0, deadline - monotonic()))
 
     def _after_fork(self) -> None:
         # A worker that forked must not go on to run the parent's queue in the child.
         self._reset()
         self._closed = True
 
-    def _spawn_worker(self) -> None:
+    @property
+    def depth(self) -> int:
+        """How many items have not started."""
+        return len(self._ready) + self._behind_count
+
+    @property
+    def finished(self) -> bool:
+        return self._closed and not (self._ready or self._seats)
+
+    def submit(self, item: T, key: Hashable = None) -> None:
+        if key is None:
+            self._ready.append((item, None))
+        else:
+            with self._keys_lock:
+                if key in self._behind:
+                    self._behind[key].append(item)
+                    self._behind_count += 1
+                    return
+                self._behind[key] = deque()
+                self._ready.append((item, key))
+        if not (self._idle and self._wake_worker()) and len(self._seats) < self.threads:
+            self._add_worker()
+
+    def recall(self) -> list[T]:
+        """Take back the items that have not started."""
+        items = []
+        with self._keys_lock:
+            with contextlib.suppress(IndexError):
+                while True:
+                    item, key = self._ready.popleft()
+                    items += [item, *self._behind.pop(key, ())]
+            for waiting in self._behind.values():
+                items += waiting
+                waiting.clear()
+            self._behind_count = 0
+        return items
+
+    def close(self) -> None:
+        """From now on a thread ends when it finds no work."""
+        self._closed = True
+        while self._idle:
+            self._wake_worker()
+
+    def owns_this_thread(self) -> bool:
+        return _worker.get() == (self, thread_id())
+
+    def join(self, deadline: float) -> None:
+        joined = {threading.current_thread()}
+        while workers := self._workers.copy() - joined:  # A worker may start another as it leaves.
+            for worker in workers:
+                worker.join(max(0.0, deadline - monotonic()))
+            joined |= workers
+
+    def _wake_worker(self) -> bool:
         try:
-            worker = self._backend.start_thread(self._name, self._work)
+            self._idle.pop()()
+        except IndexError:
+            return False
+        return True
+
+    def _add_worker(self) -> None:
+        claim = object()
+        for seat in range(self.threads):
+            if self._seats.setdefault(seat, claim) is claim:
+                self._backend.run(self._start_worker, seat)
+                return
+
+    def _start_worker(self, seat: int) -> None:
+        try:
+            worker = self._backend.start_thread(self._name, partial(self._work, seat))
         except RuntimeError as error:  # The interpreter is exiting, or the OS has none to give.
-            with self._lock:
-                self._worker_count -= 1
+            del self._seats[seat]
             if self.refusal is None:
                 self.refusal = error
-                self._backend.on_refusal(error, self._spawn_again)
+                self._backend.on_refusal(error, self._start_again)
         else:
             if worker:
                 self._workers -= {known for known in self._workers.copy() if not known.is_alive()}
                 self._workers.add(worker)
 
-    def _spawn_again(self) -> None:
-        with self._lock:
-            self.refusal = None
-            missing = max(0, min(len(self._ready), self.threads - self._worker_count))
-            self._worker_count += missing
-        for _ in range(missing):
-            self._backend.run(self._spawn_worker)
+    def _start_again(self) -> None:
+        self.refusal = None
+        for _ in range(min(len(self._ready), self.threads)):
+            self._add_worker()
 
-    def _work(self) -> None:
+    def _work(self, seat: int) -> None:
         _worker.set((self, thread_id()))
-        worker_lock.set(threading.Condition(self._lock))
-        key: Hashable = None
-        wake_up = self._backend.new_one_shot_lock()
-        while True:
-            is_free = key is None and self._ready and self._worker_count <= self.threads
-            job = (is_free and self._take()) or self._next(key, wake_up)
-            if job is None:
-                return
-            key = job[1]
-            self._run(job[0])
-            del job  # An idle thread must not keep its last item alive.
-
-    def _take(self) -> tuple[T, Hashable] | None:
-        try:
-            return self._ready.popleft()
-        except IndexError:
-            return None
-
-    def _next(self, finished_key: Hashable, wake_up: OneShotLock) -> tuple[T, Hashable] | None:
-        while True:
-            with self._lock:
-                if finished_key is not None:
-                    self._advance(finished_key)
-                    finished_key = None
-                if self._worker_count > self.threads:
-                    self._worker_count -= 1
-                    if self._idle:  # Pass on a wake-up that was meant for an item.
-                        self._idle.pop().release()
-                    return None
-                if self._closed or not self._backend.threads_may_idle:
-                    # submit() reads the count with no lock, and starts no thread if it is full. So
-                    # lower the count first, and only then look for a last item.
-                    self._worker_count -= 1
-                    if job := self._take():
-                        self._worker_count += 1
-                    return job
-                self._idle.append(wake_up)
-                if self._ready and (job := self._take()):
-                    self._idle.pop()
-                    return job
-            wake_up.acquire(True, -1)
+        wake_up = new_one_shot_lock(self._backend.is_green)
+        while seat < self.threads:
+            if self._ready:
+                try:
+                    item, key = self._ready.popleft()
+                except IndexError:  # Another worker was quicker.
+                    continue
+                self._run(item)
+                del item  # An idle thread must not keep its last item alive.
+                if key is not None:
+                    self._advance(key)
+            elif self._closed or not self._backend.threads_may_idle:
+                break
+            else:
+                self._idle.append(wake_up.release)
+                if self._ready or self._closed:
+                    self._wake_worker()
+                wake_up.acquire(True, -1)
+        self._seats.pop(seat, None)
+        if self._ready and not self._wake_worker():
+            self._add_worker()
 
     def _advance(self, key: Hashable) -> None:
-        if waiting := self._behind.get(key):
-            self._ready.append((waiting.popleft(), key))
-            self._behind_count -= 1
-        else:
-            self._behind.pop(key, None)
+        """Make the next item with this key ready."""
+        this_thread.may_wait = False  # The loop takes this lock too.
+        try:
+            with self._keys_lock:
+                if waiting := self._behind.get(key):
+                    self._ready.append((waiting.popleft(), key))
+                    self._behind_count -= 1
+                else:
+                    self._behind.pop(key, None)
+        finally:
+            this_thread.may_wait = True

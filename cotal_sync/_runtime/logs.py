@@ -7,10 +7,7 @@ carries one of our records is never logged itself, or each record would cause th
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import weakref
-from collections.abc import Iterator
 from contextvars import ContextVar
 
 from cotal_sync._runtime.executor import Executor
@@ -23,10 +20,7 @@ _LOGGERS = ("cotal_sync", "asyncio", "nats.aio.client", "aiohttp.client", "py.wa
 #: Each record about a single message starts with this, and is known by it in another's content.
 MESSAGE_TAG = "[cotal message]"
 
-LogQueue = Executor[logging.LogRecord]
-
 log = logging.getLogger("cotal_sync")
-_queues: weakref.WeakSet[LogQueue] = weakref.WeakSet()
 _in_message_record: ContextVar[bool] = ContextVar("cotal_in_message_record", default=False)
 
 
@@ -41,37 +35,18 @@ def log_message(content: str, template: str, *args: object) -> None:
         _in_message_record.reset(token)
 
 
-def new_log_queue() -> LogQueue:
+def new_log_queue() -> Executor[logging.LogRecord]:
     """A queue whose thread exists only while it has records to handle."""
     queue = Executor("cotal-log", _handle, 1, ThreadBackend())
     queue.close()
-    _queues.add(queue)
     return queue
 
 
-def flush(deadline: float) -> None:
-    """Wait for the queued records to be handled."""
-    for queue in list(_queues):
-        queue.join(deadline)
-
-
-@contextlib.contextmanager
-def diverted_to(queue: LogQueue) -> Iterator[None]:
-    """Send this thread's records to ``queue``."""
-    this_thread.log_queue = queue
-    try:
-        yield
-    finally:
-        this_thread.log_queue = None
-
-
 def _divert(record: logging.LogRecord) -> bool:
-    queue: LogQueue | None = getattr(this_thread, "log_queue", None)
-    if queue is None:
-        return True
-    if queue.depth < _MAX_QUEUED:
+    queue = this_thread.log_queue
+    if queue and queue.depth < _MAX_QUEUED:
         queue.submit(record)
-    return False
+    return queue is None
 
 
 def _handle(record: logging.LogRecord) -> None:

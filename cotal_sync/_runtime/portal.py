@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import logging
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -13,15 +12,7 @@ from typing import Any
 from cotal_sync._runtime import logs, process
 from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
-from cotal_sync._runtime.threads import (
-    Latch,
-    new_lock,
-    new_rlock,
-    start_real_thread,
-    this_thread,
-)
-
-_log = logging.getLogger("cotal_sync")
+from cotal_sync._runtime.threads import Latch, new_lock, new_rlock, start_real_thread, this_thread
 
 
 class Portal:
@@ -32,9 +23,11 @@ class Portal:
         self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._woken = False
         self._ended = Latch()
-        self._logs = logs.new_log_queue()
-        with logs.diverted_to(self._logs):
+        self.log_queue = this_thread.log_queue = logs.new_log_queue()
+        try:
             self._loop = EventLoop()
+        finally:
+            this_thread.log_queue = None
         self._burst = burst_of(self._loop)
         # call_soon_threadsafe would wake the loop too, but with one more system call each time.
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -79,7 +72,7 @@ class Portal:
     def join(self, deadline: float) -> None:
         if self._ended.wait(deadline) and self._thread:
             self._thread.join(max(0.1, deadline - monotonic()))
-        self._logs.join(deadline)
+        self.log_queue.join(deadline)
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's loop, without closing anything."""
@@ -103,21 +96,21 @@ class Portal:
                 try:
                     function(*args)
                 except Exception:
-                    _log.exception("a call on the loop thread failed")
+                    logs.log.exception("a call on the loop thread failed")
 
     def _run(self) -> None:
         if not self._claim.acquire(blocking=False):
             return
-        this_thread.is_loop = True
-        with logs.diverted_to(self._logs):
-            try:
-                self._loop.run_forever()
-                self.closed = True
-                self._loop.run_until_complete(self._wind_down())
-            finally:
-                self.closed = True
-                self._close_loop()
-                self._ended.set()
+        this_thread.may_wait = False
+        this_thread.log_queue = self.log_queue
+        try:
+            self._loop.run_forever()
+            self.closed = True
+            self._loop.run_until_complete(self._wind_down())
+        finally:
+            self.closed = True
+            self._close_loop()
+            self._ended.set()
 
     async def _wind_down(self) -> None:
         self._run_calls()

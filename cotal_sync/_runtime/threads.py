@@ -11,12 +11,22 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import Context, ContextVar
+from contextvars import Context
+from functools import partial
 from time import monotonic
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cotal_sync._runtime.fork_gate import unpatched
 from cotal_sync.errors import UsageError
+
+T = TypeVar("T")
+
+#: The loop enforces each deadline. A caller waits this much longer, in case the loop is starved.
+GRACE = 1.0
+# Python runs signal handlers on the main thread, but a signal that lands on another thread does
+# not interrupt the main thread's lock. So the main thread waits in slices.
+_SLICE = 0.25
+_LONGEST_WAIT = 3600.0
 
 
 def is_green() -> bool:
@@ -32,13 +42,12 @@ new_rlock: Callable[[], threading.RLock] = unpatched("_thread", "RLock")
 class _ThreadFacts(unpatched("threading", "local")):  # type: ignore[misc]
     """What is known of the current OS thread. gevent's ``local`` would be for each greenlet."""
 
-    is_loop = False
+    may_wait = True
+    #: The executor that handles this thread's log records, if the thread must not do so itself.
+    log_queue: Any = None
 
 
 this_thread = _ThreadFacts()
-#: Set on each worker to the lock of its executor, which the loop takes too. The lock is wrapped in
-#: a condition, because only that can tell whether this thread holds it.
-worker_lock: ContextVar[threading.Condition | None] = ContextVar("cotal_worker_lock", default=None)
 
 
 def may_wait() -> bool:
@@ -47,31 +56,15 @@ def may_wait() -> bool:
     It cannot if it is the loop thread, or holds a lock that the loop needs. Only a finalizer calls
     us from there, since the garbage collector runs finalizers on any thread, at any line.
     """
-    if this_thread.is_loop:
-        return False
-    if lock := worker_lock.get():
-        try:
-            lock.notify(0)  # This does nothing, except to raise unless this thread holds the lock.
-        except RuntimeError:
-            return True
-        return False
-    return True
+    return this_thread.may_wait
 
 
 def check_may_wait() -> None:
-    if not may_wait():
+    if not this_thread.may_wait:
         raise UsageError(
             "a call that waits cannot be made here, in a finalizer on one of cotal_sync's own "
             "threads; use the endpoint's futures, and do not wait for the result"
         )
-
-
-class OneShotLock(Protocol):
-    """A lock that is made held. Its maker waits to acquire it, and any thread releases it."""
-
-    def acquire(self, blocking: bool, timeout: float, /) -> bool: ...
-
-    def release(self) -> None: ...
 
 
 class _GreenLock:
@@ -91,11 +84,10 @@ class _GreenLock:
         self._hub.loop.run_callback_threadsafe(self._opened.set)
 
 
-def new_one_shot_lock() -> OneShotLock:
-    return _GreenLock() if is_green() else _real_lock()
-
-
-def _real_lock() -> OneShotLock:
+def new_one_shot_lock(for_greenlet: bool) -> threading.Lock | _GreenLock:
+    """A lock that is made held. Its maker waits to acquire it, and any thread releases it."""
+    if for_greenlet:
+        return _GreenLock()
     lock = new_lock()
     lock.acquire()
     return lock
@@ -109,8 +101,9 @@ class ThreadBackend:
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._gevent: Any = sys.modules["gevent"] if is_green() else None
-        self._hub: Any = self._gevent.get_hub() if self._gevent else None
+        self.is_green = is_green()
+        self._gevent: Any = sys.modules["gevent"] if self.is_green else None
+        self._hub: Any = self._gevent.get_hub() if self.is_green else None
         self._anchor: Any = None
         self._uwsgi = sys.modules.get("uwsgi")
         #: Called with the error when a thread cannot be started, and a function that tries again.
@@ -129,7 +122,7 @@ class ThreadBackend:
 
     def hold(self) -> None:
         """Tell gevent that a real thread may wake it, or a wait would look like a deadlock."""
-        if self._gevent:
+        if self.is_green:
             self._anchor = self._hub.loop.async_()
             self._anchor.start(lambda: None)
 
@@ -139,7 +132,7 @@ class ThreadBackend:
 
     def run(self, function: Callable[..., object], *args: Any) -> None:
         """Run a short step that touches ``threading`` objects, which gevent ties to a hub."""
-        if self._gevent:
+        if self.is_green:
             self._hub.loop.run_callback_threadsafe(self._gevent.spawn, self._step, function, args)
         else:
             function(*args)
@@ -148,17 +141,13 @@ class ThreadBackend:
         if self._pid == os.getpid():  # Unlike threads, a hub and its queue survive a fork.
             function(*args)
 
-    def new_one_shot_lock(self) -> OneShotLock:
-        """For a thread from ``start_thread``, which may wait at it without a timeout."""
-        return _GreenLock() if self._gevent else _real_lock()
-
     def start_thread(self, name: str, target: Callable[[], None]) -> threading.Thread | None:
         """Start a worker. Call this through ``run``.
 
         If gevent has patched only since the backend was made, the backend has no hub, and so the
         worker is an OS thread.
         """
-        return _start_daemon(name, target) if self._gevent else start_real_thread(name, target)
+        return _start_daemon(name, target) if self.is_green else start_real_thread(name, target)
 
 
 def start_real_thread(name: str, target: Callable[[], None]) -> threading.Thread | None:
@@ -190,14 +179,15 @@ def _start_daemon(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-T = TypeVar("T")
+def take(ticket: list[bool]) -> bool:
+    """Empty a list of one item, and return True to the only thread that gets the item.
 
-#: The loop enforces each deadline. A caller waits this much longer, in case the loop is starved.
-GRACE = 1.0
-# Python runs signal handlers on the main thread, but a signal that lands on another thread does
-# not interrupt the main thread's lock. So the main thread waits in slices.
-_SLICE = 0.25
-_LONGEST_WAIT = 3600.0
+    A pop is atomic, and cheaper than a lock.
+    """
+    try:
+        return ticket.pop()
+    except IndexError:
+        return False
 
 
 class Waiter(Generic[T]):
@@ -212,9 +202,8 @@ class Waiter(Generic[T]):
     _value: T
 
     def __init__(self) -> None:
-        self._settled = new_one_shot_lock()
-        # Whoever pops the ticket decides the outcome. A pop is atomic, and cheaper than a lock.
-        self._ticket = [True]
+        self._settled = new_one_shot_lock(is_green())
+        self._ticket = [True]  # Whoever takes it decides the outcome.
         self._error: BaseException | None = None
 
     def begin(self) -> bool:
@@ -222,14 +211,14 @@ class Waiter(Generic[T]):
         return bool(self._ticket)
 
     def succeed(self, value: T) -> bool:
-        if not self.withdraw():
+        if not take(self._ticket):
             return False
         self._value = value
         self._settled.release()
         return True
 
     def fail(self, error: BaseException) -> bool:
-        if not self.withdraw():
+        if not take(self._ticket):
             return False
         self._error = error
         self._settled.release()
@@ -237,10 +226,7 @@ class Waiter(Generic[T]):
 
     def withdraw(self) -> bool:
         """Refuse any later result. False if there is one already."""
-        try:
-            return self._ticket.pop()
-        except IndexError:
-            return False
+        return take(self._ticket)
 
     def wait(self, deadline: float, grace: float = 0) -> bool:
         """Wait until settled. On False, or on Ctrl-C, the waiter has been withdrawn.
@@ -295,23 +281,18 @@ class Latch:
             self._waiters.discard(waiter)
 
 
-class BackgroundCall(Generic[T]):
-    """A call on a thread of its own, so that a caller can stop waiting for it at a deadline."""
+class BackgroundCall(Waiter[T]):
+    """A call on a thread of its own, so that a caller can stop waiting for ``done`` at any time."""
 
     def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__()
         self.began = monotonic()
         self.done = Latch()
-        self._outcome: Waiter[T] = Waiter()
-        threading.Thread(
-            target=self._run, args=(function,), name="cotal-helper", daemon=True
-        ).start()
-
-    def result(self) -> T:
-        return self._outcome.result()
+        _start_daemon("cotal-helper", partial(self._run, function))
 
     def _run(self, function: Callable[[], T]) -> None:
         try:
-            self._outcome.succeed(function())
+            self.succeed(function())
         except BaseException as error:
-            self._outcome.fail(error)
+            self.fail(error)
         self.done.set()

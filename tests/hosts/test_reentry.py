@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import cotal_sync
+from cotal_sync._runtime.executor import Executor
+from cotal_sync._runtime.threads import ThreadBackend
 from tests.support import MAX_WAIT, Seen, eventually
 
 
@@ -94,15 +96,18 @@ def test_a_finalizer_on_our_own_threads_never_waits_and_loses_no_send(mesh, wire
         def __del__(self):
             seen(outcomes_of_calls(bob))
 
-    def collect_under_lock(dm):
-        with dm._attempt.pool.queue._lock:
-            Finalized()
+    class Key:
+        def __hash__(self):  # A worker looks its key up while it holds the lock.
+            if threading.current_thread().name == "worker" and not seen:
+                Finalized()
+            return 0
 
     if where == "the loop":
         bob._sessions.running().post(Finalized)
     else:
-        bob.on_dm(collect_under_lock)
-        bob.unicast(bob.id, "x")
+        queue = Executor("worker", id, 1, ThreadBackend())
+        queue.close()
+        queue.submit(None, Key())
     assert seen.wait() == [
         {"send": "outcome-unknown", "future": "_Future", "health": "dict"}
         | dict.fromkeys(("ask", "roster", "receive"), "usage")

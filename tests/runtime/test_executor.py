@@ -111,6 +111,22 @@ def test_an_item_submitted_after_the_close_still_runs(make):
     eventually(lambda: executor.finished)
 
 
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_no_item_is_stranded_by_a_worker_that_is_going_idle_or_leaving(make, threads, closed):
+    executor, done = make(threads=threads), threading.Semaphore(0)
+    if closed:
+        executor.close()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for number in range(2000):
+            executor.submit(done.release, "key" if number % 3 else None)
+            assert done.acquire(timeout=MAX_WAIT)
+    finally:
+        sys.setswitchinterval(interval)
+
+
 def test_a_worker_knows_itself_and_may_join_its_own_executor(make):
     executor, other, seen = make(), make(), Seen()
 

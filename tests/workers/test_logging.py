@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from cotal_sync._runtime import summary
+from cotal_sync._runtime import events
 from tests.support import Seen, echo, eventually, listen, numbers
 from tests.support.messaging import send_all
 
@@ -67,7 +67,7 @@ def test_a_failure_names_its_message_and_the_event_carries_the_delivery(mesh, wi
 
 @pytest.mark.parametrize("ending", ["period", "stop"])
 def test_a_flood_of_one_failure_is_summarised_and_hides_no_other(mesh, caplog, monkeypatch, ending):
-    monkeypatch.setattr(summary, "PERIOD", 3 if ending == "period" else 600)
+    monkeypatch.setattr(events, "_PERIOD", 3 if ending == "period" else 600)
     worker = mesh.connect("worker")
     send_all(worker, worker.id, [*numbers(200), "other"])
     worker.on_dm(lambda dm: int(dm.text) / 0, max_attempts=1)
