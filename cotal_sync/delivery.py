@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import traceback
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, cast
@@ -246,7 +247,8 @@ class Delivery:
             InheritedError: The delivery was received before a fork.
         """
         deadline = self._session.deadline(timeout)
-        self._flush_progress(deadline)
+        if self._progress:
+            self._flush_progress(deadline)
         receipt = self._send_back(text, data, parts, deadline)
         self._attempt.answered = True
         return receipt
@@ -278,7 +280,7 @@ class Delivery:
             text, data, [end_of_report(is_first=is_first)], converter=session.settings.converter
         )
         # An agent's reply has the context of a conversation too, but a question replies to nothing.
-        if self.channel or "replyTo" in self._envelope or not self._is_in_conversation():
+        if self.channel or "replyTo" in self._envelope or not _is_conversation(self.context_id):
             return
         if self._progress is None:
             self._progress = ProgressStream(partial(self._send_back, None, None))
@@ -291,9 +293,6 @@ class Delivery:
             self._session.check_process()
             self._progress.flush(deadline)
 
-    def _is_in_conversation(self) -> bool:
-        return (self.context_id or "").startswith("chat.")
-
     def _send_back(
         self, text: str | None, data: Any, parts: Parts | None, deadline: float | None
     ) -> Receipt:
@@ -301,18 +300,20 @@ class Delivery:
         session.check_process()
         if self._attempt.settled:  # Until then it is being handled, which a stop lets finish.
             session.check_usable()
+        envelope = self._envelope
+        kind = self._attempt.inbound.kind
         context = self.context_id
         content = envelopes.write_content(
-            text, data, parts, self.id or None, context, converter=session.settings.converter
+            text, data, parts, envelope["id"] or None, context, converter=session.settings.converter
         )
-        if self.kind == "anycast" and self._is_in_conversation() and not session.reads_dms():
+        if kind == "anycast" and _is_conversation(context) and not session.reads_dms():
             content = extensions.with_marker(content, extensions.TASKS_ONLY)
-        if depth := extensions.reply_depth(self._envelope):
+        if depth := extensions.reply_depth(envelope):
             content += f',"{extensions.REPLY_DEPTH}":{min(depth, 2**31) + 1}'
-        if self.channel is None:
-            route = envelopes.route_to("dm", self._envelope["from"]["id"])
+        if (channel := envelope.get("channel")) is None:
+            route = envelopes.route_to("dm", envelope["from"]["id"])
         else:
-            route = envelopes.route_to("channel", self.channel)
+            route = envelopes.route_to("channel", channel)
         return session.send(route, content, (), deadline or session.deadline(None))
 
     def ack(self) -> None:
@@ -422,6 +423,10 @@ class Delivery:
         return f"<Delivery {self.kind}{where} from {sender}: {text}>"
 
 
+def _is_conversation(context_id: str | None) -> bool:
+    return context_id is not None and context_id.startswith("chat.")
+
+
 def describe(attempt: DeliveryAttempt) -> str:
     """Which message this is and who sent it, for the log. It says nothing of the content."""
     envelope = attempt.inbound.envelope
@@ -446,41 +451,43 @@ def failure_of(session: DeliverySession, attempt: DeliveryAttempt, error: BaseEx
     handler = attempt.handler
     name = type(error).__name__
     account = _account_of(error)
+    delay = retry_delay(attempt.number)
+    if handler:
+        try:
+            delay = check_seconds(handler.backoff(attempt.number), "what backoff returns")
+        except BaseException as backoff_error:
+            session.emit("error", backoff_error)
     return Failure(
         error=account,
         public_text=account if handler and handler.expose_errors else f"the handler raised {name}",
         exception_type=name,
         traceback=_traceback_of(error),
         final="not-retried" if handler and not isinstance(error, handler.retry_on) else None,
-        delay=_delay(session, handler.backoff if handler else retry_delay, attempt.number),
+        delay=delay,
     )
 
 
 def _traceback_of(error: BaseException) -> str:
     """The exception's frames, and then a paragraph for each of its causes and group members."""
-    found = [("", error)]
-    for _, each in found:  # The list grows while it is read.
-        members = getattr(each, "exceptions", ())
-        related = (
-            [("In the group: ", member) for member in members] if type(members) is tuple else []
-        )
-        if each.__cause__ is not None or not each.__suppress_context__:
-            cause = each.__cause__ if each.__cause__ is not None else each.__context__
-            related.append(
-                ("Caused by: " if cause is each.__cause__ else "While handling: ", cause)
-            )
-        for label, other in related:
-            is_new = isinstance(other, BaseException) and all(other is not e for _, e in found)
-            if is_new and len(found) <= _MAX_CAUSES:
-                found.append((label, other))
-    paragraphs = []
-    for label, each in found:
+    paragraphs: list[str] = []
+    seen = set()
+    pending: deque[tuple[str, object]] = deque([("", error)])
+    while pending and len(paragraphs) <= _MAX_CAUSES:
+        label, each = pending.popleft()
+        if id(each) in seen or not isinstance(each, BaseException):
+            continue
+        seen.add(id(each))
         lines = [label + _account_of(each)] if label else []
         for frame, line in list(traceback.walk_tb(each.__traceback__))[-_MAX_FRAMES:]:
-            lines.append(
-                f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
-            )
+            code = frame.f_code
+            lines.append(f'File "{code.co_filename}", line {line}, in {code.co_name}')
         paragraphs.append("\n".join(lines))
+        if type(members := getattr(each, "exceptions", None)) is tuple:
+            pending += [("In the group: ", member) for member in members]
+        if each.__cause__ is not None:
+            pending.append(("Caused by: ", each.__cause__))
+        elif not each.__suppress_context__:
+            pending.append(("While handling: ", each.__context__))
     return "\n\n".join(paragraphs)
 
 
@@ -491,11 +498,3 @@ def _account_of(error: BaseException) -> str:
     except Exception:
         return name
     return f"{name}: {text}"[:_LONGEST_ERROR] if text else name
-
-
-def _delay(session: DeliverySession, backoff: Callable[[int], float], number: int) -> float:
-    try:
-        return check_seconds(backoff(number), "what backoff returns")
-    except BaseException as error:
-        session.emit("error", error)
-        return retry_delay(number)

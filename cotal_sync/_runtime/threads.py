@@ -102,8 +102,7 @@ class ThreadBackend:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self.is_green = is_green()
-        self._gevent: Any = sys.modules["gevent"] if self.is_green else None
-        self._hub: Any = self._gevent.get_hub() if self.is_green else None
+        self._hub: Any = sys.modules["gevent"].get_hub() if self.is_green else None
         self._anchor: Any = None
         self._uwsgi = sys.modules.get("uwsgi")
         #: Called with the error when a thread cannot be started, and a function that tries again.
@@ -133,7 +132,8 @@ class ThreadBackend:
     def run(self, function: Callable[..., object], *args: Any) -> None:
         """Run a short step that touches ``threading`` objects, which gevent ties to a hub."""
         if self.is_green:
-            self._hub.loop.run_callback_threadsafe(self._gevent.spawn, self._step, function, args)
+            spawn = sys.modules["gevent"].spawn
+            self._hub.loop.run_callback_threadsafe(spawn, self._step, function, args)
         else:
             function(*args)
 

@@ -1,4 +1,4 @@
-"""Counts the attempts at a message across processes and crashes, in the store.
+"""Counts the attempts at a message across processes and crashes, and refuses one too many.
 
 Only a message with earlier deliveries that this process cannot account for is recorded, so the
 usual message costs nothing. If the store fails, the count may be too low, and health() says so.
@@ -11,15 +11,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypeVar
 
-from cotal_sync._engine import STORE_TIMEOUT, DeliveryAttempt
-from cotal_sync._rules.retrying import (
-    OTHER_ATTEMPTS,
-    AttemptRecord,
-    earlier_attempts,
-    kills_its_process,
-)
+from cotal_sync._engine import STORE_TIMEOUT, DeliveryAttempt, Failure
+from cotal_sync._rules import retrying
+from cotal_sync._rules.retrying import AttemptRecord
 from cotal_sync._store import failed
 from cotal_sync._store.store import Store, Transaction
+from cotal_sync.delivery import NEVER_SETTLED
 from cotal_sync.errors import StoreError
 
 T = TypeVar("T")
@@ -28,25 +25,45 @@ T = TypeVar("T")
 #: ends at a message, and should cost no disk write.
 _FREE_DELIVERIES = 2
 
+CRASHED = Failure(
+    "the last attempt never ended: its process died, or lost its connection or lease",
+    "the handler's process died or hung",
+    final="crashed",
+)
+_REPLY_LOOP = Failure(
+    "it was not handled, since it is one of a long chain of replies to replies; have one of the "
+    "two handlers return without a reply() when message.reply_to is set",
+    "the handlers keep replying to each other",
+    final="reply-loop",
+)
 
-def begin(store: Store, attempt: DeliveryAttempt) -> bool:
-    """Correct the attempt's number, and record its start. False if it must not be run."""
-    limit = attempt.limit
-    return limit is None or _begin(store, attempt, attempt.number - 1, limit)
+
+def begin(store: Store, attempt: DeliveryAttempt) -> Failure | None:
+    """Correct the attempt's number, and record its start. Returns why it must not run, if so."""
+    inbound = attempt.inbound
+    # A message that is retried from the failed list has no key, and runs whatever its depth.
+    if inbound.key and "replyTo" in inbound.envelope and retrying.is_reply_loop(inbound.envelope):
+        return _REPLY_LOOP
+    if not attempt.unexplained or attempt.limit is None:
+        return None
+    return None if _begin(store, attempt, attempt.number - 1, attempt.limit) else CRASHED
 
 
-def begin_receive(store: Store, attempt: DeliveryAttempt) -> bool:
+def begin_receive(store: Store, attempt: DeliveryAttempt) -> Failure | None:
     """Like ``begin``, for a message that ``receive`` is about to return.
 
     An attempt that never ends may be a loop's ``break`` as well as its exception or a crash. So
     even a question gets as many attempts as any other message.
     """
-    lease = attempt.inbound.lease
+    inbound = attempt.inbound
+    if retrying.is_reply_loop(inbound.envelope):
+        return _REPLY_LOOP
     # With no record to go by, the engine takes each unexplained delivery of a task for a failure.
-    guessed = attempt.unexplained if attempt.inbound.kind == "anycast" else 0
-    if lease is None or (lease.metadata.deliveries <= _FREE_DELIVERIES and not guessed):
-        return True
-    return _begin(store, attempt, attempt.number - 1 - guessed, OTHER_ATTEMPTS)
+    guessed = attempt.unexplained if inbound.kind == "anycast" else 0
+    if not inbound.lease or (inbound.lease.metadata.deliveries <= _FREE_DELIVERIES and not guessed):
+        return None
+    failures = attempt.number - 1 - guessed
+    return None if _begin(store, attempt, failures, retrying.OTHER_ATTEMPTS) else NEVER_SETTLED
 
 
 def _begin(store: Store, attempt: DeliveryAttempt, failures: int, limit: int) -> bool:
@@ -56,8 +73,8 @@ def _begin(store: Store, attempt: DeliveryAttempt, failures: int, limit: int) ->
     records: list[AttemptRecord] = []
 
     def judge(record: AttemptRecord) -> tuple[int, bool]:
-        earlier = earlier_attempts(failures, attempt.unexplained, record, task=is_task)
-        allowed = not kills_its_process(earlier, limit, record, attempt.lapses)
+        earlier = retrying.earlier_attempts(failures, attempt.unexplained, record, task=is_task)
+        allowed = not retrying.kills_its_process(earlier, limit, record, attempt.lapses)
         return earlier + allowed, allowed
 
     def record_start(tx: Transaction) -> tuple[int, bool]:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import attrs
 
@@ -22,14 +22,13 @@ from cotal_sync._arguments import (
 from cotal_sync._engine import DEFAULT_MAX_HOLD, DeliveryAttempt, Handler
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
-from cotal_sync._rules.retrying import is_reply_loop
 from cotal_sync._runtime import process
 from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log, channels
-from cotal_sync._session.invoking import REPLY_LOOP, name_of, unwrap
+from cotal_sync._session.invoking import name_of, unwrap
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._session.session import Session
-from cotal_sync.delivery import NEVER_SETTLED, NOUNS, Delivery
+from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
 from cotal_sync.types import HandlerKind
 
@@ -45,7 +44,7 @@ def add(
     sessions: SessionManager, function: F, kind: HandlerKind, pattern: str, options: dict[str, Any]
 ) -> F:
     """Register a handler, and return its function."""
-    handler = _make_handler(function, kind, pattern, **options)
+    handler = _make_handler(function, kind, pattern, options)
     process.notice_fork()
     sessions.check_can_handle(handler)
     cell = shell.current_cell()
@@ -106,17 +105,14 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
 
 def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
     """Whether ``receive`` may give the message out. If not, it goes to the failed list."""
-    if is_reply_loop(attempt.inbound.envelope):
-        session.post(attempt.dispatcher.fail, attempt, REPLY_LOOP)
-        return False
     try:
-        admitted = attempt_log.begin_receive(session.store, attempt)
+        refusal = attempt_log.begin_receive(session.store, attempt)
     except BaseException:
         session.post(attempt.dispatcher.take_back, attempt)
         raise
-    if not admitted:
-        session.post(attempt.dispatcher.fail, attempt, NEVER_SETTLED)
-    return admitted
+    if refusal:
+        session.post(attempt.dispatcher.fail, attempt, refusal)
+    return refusal is None
 
 
 def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator[Delivery]:
@@ -182,46 +178,31 @@ def _swap(sessions: SessionManager, removed: list[Handler], added: list[Handler]
 
 
 def _make_handler(
-    function: Any,
-    kind: HandlerKind,
-    pattern: str,
-    *,
-    threads: int,
-    max_attempts: object,
-    retry_on: object,
-    backoff: object,
-    expose_errors: bool,
-    ordered: bool,
-    max_hold: float | Literal["auto"] | None,
-    around: Any,
-    replay: bool = False,
+    function: Any, kind: HandlerKind, pattern: str, options: dict[str, Any]
 ) -> Handler:
     check_function(function, "a handler")
-    if around is not None and not callable(around):
+    if options["around"] is not None and not callable(options["around"]):
         raise TypeError("around must be a function that returns a context manager")
+    if options["max_attempts"] not in (None, "auto"):
+        check_count(options["max_attempts"], "max_attempts")
+    max_hold = options["max_hold"]
     return Handler(
         kind=kind,
         function=function,
         name=name_of(function),
         slot=object(),
         pattern=pattern,
-        threads=check_count(threads, "threads", most=_MAX_THREADS),
-        max_attempts=_check_max_attempts(max_attempts),
-        retry_on=_check_retry_on(retry_on),
-        backoff=_check_backoff(backoff),
-        expose_errors=check_flag(expose_errors, "expose_errors"),
-        ordered=check_flag(ordered, "ordered"),
+        threads=check_count(options["threads"], "threads", most=_MAX_THREADS),
+        max_attempts=options["max_attempts"],
+        retry_on=_check_retry_on(options["retry_on"]),
+        backoff=_check_backoff(options["backoff"]),
+        expose_errors=check_flag(options["expose_errors"], "expose_errors"),
+        ordered=check_flag(options["ordered"], "ordered"),
         max_hold=DEFAULT_MAX_HOLD if max_hold == "auto" else _wait_limit(max_hold, "max_hold"),
         chose_max_hold=max_hold != "auto",
-        replay=check_flag(replay, "replay"),
-        around=around,
+        replay=check_flag(options.get("replay", False), "replay"),
+        around=options["around"],
     )
-
-
-def _check_max_attempts(value: object) -> int | Literal["auto"] | None:
-    if value is None:
-        return None
-    return "auto" if value == "auto" else check_count(value, "max_attempts")
 
 
 def _check_retry_on(value: object) -> tuple[type[BaseException], ...]:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from cotal_sync._engine import DeliveryAttempt, Failure, Frame, Handler
-from cotal_sync._rules.retrying import has_asker, is_reply_loop
+from cotal_sync._rules.retrying import has_asker
 from cotal_sync._runtime.events import Fault
 from cotal_sync._runtime.executor import reject_deferred
 from cotal_sync._runtime.logs import log
@@ -24,22 +24,11 @@ from cotal_sync._wire.names import parse_subject
 from cotal_sync.delivery import Delivery, DeliverySession, describe, failure_of, log_step
 from cotal_sync.errors import BadMessageError
 
+CRASHED = attempt_log.CRASHED
 TapHandler = Callable[[str, Message | None], object]
 
 #: Each is told the space and the exception when a handler raises. The pytest plugin adds one.
 failure_observers: list[Callable[[str, BaseException], None]] = []
-
-CRASHED = Failure(
-    "the last attempt never ended: its process died, or lost its connection or lease",
-    "the handler's process died or hung",
-    final="crashed",
-)
-REPLY_LOOP = Failure(
-    "it was not handled, since it is one of a long chain of replies to replies; have one of the "
-    "two handlers return without a reply() when message.reply_to is set",
-    "the handlers keep replying to each other",
-    final="reply-loop",
-)
 
 
 class _FailedDelivery(Delivery):
@@ -73,13 +62,9 @@ def run_handler(session: Session, attempt: DeliveryAttempt, *, interruptible: bo
     """
     handler = attempt.handler
     assert handler
-    inbound = attempt.inbound
-    # A message that is retried from the failed list has no key, and runs whatever its depth.
-    if "replyTo" in inbound.envelope and inbound.key and is_reply_loop(inbound.envelope):
-        session.post(attempt.dispatcher.finished, attempt, REPLY_LOOP, 0.0)
-        return
-    if attempt.unexplained and not attempt_log.begin(session.store, attempt):
-        session.post(attempt.dispatcher.finished, attempt, CRASHED, 0.0)
+    is_suspect = attempt.unexplained or "replyTo" in attempt.inbound.envelope
+    if is_suspect and (refusal := attempt_log.begin(session.store, attempt)):
+        session.post(attempt.dispatcher.finished, attempt, refusal, 0.0)
         return
     delivery = Delivery(attempt, session)
     failure = None
@@ -87,17 +72,16 @@ def run_handler(session: Session, attempt: DeliveryAttempt, *, interruptible: bo
     try:
         if handler.kind == "turn":
             _call_with_turn(session, handler, delivery.id)
-        elif handler.around is None and not session.registrations.middleware:
-            result = handler.function(delivery)
-            if result is not None:
-                _check_result(session, handler, attempt, result)
-        else:
-            _call_wrapped(session, handler, attempt, delivery)
+        elif handler.around is not None or session.registrations.middleware:
+            _call_wrapped(session, handler, delivery)
+        elif (result := handler.function(delivery)) is not None:
+            _check_result(session, handler, attempt, result)
     except BaseException as error:
         if interruptible and isinstance(error, KeyboardInterrupt):
             raise
         failure = report_failure(session, attempt, error)
-    delivery._flush_progress()
+    if delivery._progress:
+        delivery._flush_progress()
     seconds = monotonic() - started
     if attempt.recorded:
         attempt_log.end(session.store, attempt, handled=failure is None)
@@ -107,15 +91,13 @@ def run_handler(session: Session, attempt: DeliveryAttempt, *, interruptible: bo
     session.post(attempt.dispatcher.finished, attempt, failure, seconds)
 
 
-def _call_wrapped(
-    session: Session, handler: Handler, attempt: DeliveryAttempt, delivery: Delivery
-) -> None:
+def _call_wrapped(session: Session, handler: Handler, delivery: Delivery) -> None:
     with contextlib.ExitStack() as wrappers:
         for middleware in session.registrations.middleware:
             wrappers.enter_context(middleware(delivery))
         if handler.around is not None:
             wrappers.enter_context(handler.around())
-        _check_result(session, handler, attempt, handler.function(delivery))
+        _check_result(session, handler, delivery._attempt, handler.function(delivery))
 
 
 def _call_with_turn(session: Session, handler: Handler, turn_id: str) -> None:
@@ -130,8 +112,6 @@ def _check_result(
     session: Session, handler: Handler, attempt: DeliveryAttempt, result: object
 ) -> None:
     """A handler's return value is ignored, so warn if it looks like an answer."""
-    if result is None:
-        return
     reject_deferred(result, f"the handler {handler.name}")
     if attempt.answered or not (has_asker(attempt.inbound.envelope) and _is_content(result)):
         return

@@ -56,24 +56,17 @@ class Telemetry:
         self._consumed = meter.create_counter(
             "messaging.client.consumed.messages", "{message}", "Messages given to a handler."
         )
-        self._send_duration = meter.create_histogram(
-            "messaging.client.operation.duration",
-            "s",
-            "How long a send took.",
-            explicit_bucket_boundaries_advisory=_SECONDS,
-        )
-        self._ask_duration = meter.create_histogram(
-            "cotal.ask.duration",
-            "s",
-            "How long an ask took, with the wait for its answer.",
-            explicit_bucket_boundaries_advisory=_SECONDS,
-        )
-        self._process_duration = meter.create_histogram(
-            "messaging.process.duration",
-            "s",
-            "How long a handler call took.",
-            explicit_bucket_boundaries_advisory=_SECONDS,
-        )
+        histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_SECONDS)
+        #: The histogram of each operation.
+        self._durations = {
+            "send": histogram("messaging.client.operation.duration", "s", "How long a send took."),
+            "ask": histogram(
+                "cotal.ask.duration", "s", "How long an ask took, with the wait for its answer."
+            ),
+            "process": histogram(
+                "messaging.process.duration", "s", "How long a handler call took."
+            ),
+        }
         _instrumented[id(self)] = self
         meter.create_observable_gauge(
             "cotal.turns",
@@ -109,7 +102,6 @@ class Telemetry:
             kind=SpanKind.CLIENT if is_ask else SpanKind.PRODUCER,
             attributes=labels | {"messaging.destination.name": route.target},
         )
-        duration = self._ask_duration if is_ask else self._send_duration
         started = monotonic()
 
         def end(error: BaseException | None) -> None:
@@ -118,7 +110,7 @@ class Telemetry:
                 # A question that got no answer, or an error for one, was still sent well.
                 send_failed = not is_ask or isinstance(error, OutcomeUnknownError)
                 self._sent.add(1, send_labels | (failure if send_failed else {}))
-            duration.record(monotonic() - started, labels | failure)
+            self._durations[operation].record(monotonic() - started, labels | failure)
             span.end()
 
         token = _sending.set(span)
@@ -152,10 +144,6 @@ class Telemetry:
         message = delivery.message
         destination = message.channel or message.to_service or self._name
         labels = _labels("process", delivery.kind, destination)
-        details: dict[str, Any] = {
-            "messaging.message.id": delivery.id,
-            "cotal.attempt": delivery.attempt,
-        }
         fields = extensions.read_trace(delivery._envelope)
         carried = propagate.extract(fields, context.get_current())
         sender = trace.get_current_span(carried).get_span_context()
@@ -163,7 +151,7 @@ class Telemetry:
             _span_name("process", destination),
             carried,
             SpanKind.CONSUMER,
-            labels | details,
+            labels | {"messaging.message.id": delivery.id, "cotal.attempt": delivery.attempt},
             [trace.Link(sender)] if sender.is_valid else [],
         )
         self._consumed.add(1, labels)
@@ -176,7 +164,7 @@ class Telemetry:
             raise
         finally:
             context.detach(token)
-            self._process_duration.record(monotonic() - started, labels)
+            self._durations["process"].record(monotonic() - started, labels)
             span.end()
 
 
