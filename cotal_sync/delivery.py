@@ -52,11 +52,9 @@ class DeliverySession(Protocol):
     settings: Settings
     sender: Json
 
-    @property
-    def post(self) -> Callable[..., bool]: ...
+    def post(self, function: Callable[..., object], /, *args: Any) -> bool: ...
 
-    @property
-    def emit(self) -> Callable[[str, Any], None]: ...
+    def emit(self, event: str, payload: Any, /) -> None: ...
 
     def deadline(self, timeout: float | None) -> float: ...
 
@@ -342,7 +340,7 @@ class Delivery:
         is_task = self.kind == "anycast" and self.durable
         if (is_task or attempt.recorded) and not attempt.settled and may_wait():
             self._session.note_hand_back(attempt)
-        self._tell(self._attempt.dispatcher.nak, delay)
+        self._tell(attempt.dispatcher.nak, delay)
 
     def fail(self, text: str) -> None:
         """Give the message up for good: it goes to the failed list, with no further attempt.

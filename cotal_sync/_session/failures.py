@@ -57,32 +57,32 @@ class FailedMessage:
     @property
     def kind(self) -> HandlerKind:
         """``dm``, ``channel``, ``anycast``, or ``turn`` for a turn that ``on_turn`` failed on."""
-        return cast(HandlerKind, self._detail("kind"))
+        return cast(HandlerKind, self._row.details["kind"])
 
     @property
     def handler(self) -> str | None:
         """The qualified name of the handler that failed, or None for a ``receive()``."""
-        return cast(str | None, self._detail("handler"))
+        return cast(str | None, self._row.details["handler"])
 
     @property
     def error(self) -> str:
         """The last exception's type and text, or the text that was given to ``fail()``."""
-        return str(self._detail("error"))
+        return str(self._row.details["error"])
 
     @property
     def traceback(self) -> str:
         """Where that exception was raised, then each of its causes and group members, or ``""``."""
-        return str(self._detail("traceback"))
+        return str(self._row.details["traceback"])
 
     @property
     def attempts(self) -> int:
         """How many attempts have failed, those of ``retry()`` included."""
-        return int(self._detail("attempts"))
+        return int(self._row.details["attempts"])
 
     @property
     def reason(self) -> FailureReason:
         """Why it was set aside."""
-        return cast(FailureReason, self._detail("reason"))
+        return cast(FailureReason, self._row.details["reason"])
 
     @property
     def failed_at(self) -> datetime:
@@ -127,10 +127,13 @@ class FailedMessage:
         self, function: Callable[[Any], object] | None, deadline: float
     ) -> Literal["handled", "failed", "skipped"]:
         session = self._usable_session()
-        handler = self._registered_handler() if function is None else self._adopt(function)
+        if function is None:
+            handler = self._registered_handler()
+        else:
+            check_function(function, "the handler")
+            handler = Handler(self.kind, function, invoking.name_of(function), slot=object())
         # The claim keeps two calls, in any processes, from running the message at once.
-        token = os.urandom(8).hex()
-        claim = partial(failed.claim, key=self._row.key, token=token)
+        claim = partial(failed.claim, key=self._row.key, token=os.urandom(8).hex())
 
         def renew(seconds: float) -> None:
             session.store.write(partial(claim, seconds=seconds, is_new=False))
@@ -144,17 +147,10 @@ class FailedMessage:
         self._record(failure)
         return "failed" if failure else "handled"
 
-    def _detail(self, name: str) -> Any:
-        return self._row.details[name]
-
     def _usable_session(self) -> Session:
         self._session.check_process()
         self._session.check_usable()
         return self._session
-
-    def _adopt(self, function: Callable[[Any], object]) -> Handler:
-        check_function(function, "the handler")
-        return Handler(self.kind, function, invoking.name_of(function), slot=object())
 
     def _registered_handler(self) -> Handler:
         found = [each for each in self._session.registrations.handlers if each.kind == self.kind]
@@ -174,9 +170,9 @@ class FailedMessage:
         by_function = {id(each.function): each for each in reversed(matching)}
         named = [each for each in by_function.values() if each.name == self.handler]
         if len(named) > 1:
-            return [each for each in named if each.pattern == self._detail("pattern")]
+            return [each for each in named if each.pattern == self._row.details["pattern"]]
         # A handler that was the only one on its channel may have been renamed when it was fixed.
-        return named or (list(by_function.values()) if self._detail("alone") else [])
+        return named or (list(by_function.values()) if self._row.details["alone"] else [])
 
     def _run(
         self, handler: Handler, renew: Callable[[float], None], deadline: float
@@ -184,10 +180,18 @@ class FailedMessage:
         session = self._session
         envelope = jsontext.clone(self._row.envelope)
         inbound = InboundMessage(self.kind, envelope, None, 0, None)
-        inbound.historical = self._detail("historical")
+        inbound.historical = self._row.details["historical"]
         retry = RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
         session.post(retry.keep_claim, partial(renew, session.settings.ack_wait))
-        if not self._run_on_pool(retry, deadline):
+        try:
+            # A handler that waited for its own threads would wait for ever.
+            has_run = not session.workers.in_handler() and session.call(
+                "retry()", partial(session.engine.retry_on_pool, retry), deadline
+            )
+        except BaseException:
+            session.post(retry.finish_unattended, self._record)
+            raise
+        if not has_run:
             try:
                 invoking.run_handler(session, retry.attempt, interruptible=True)
             except KeyboardInterrupt:
@@ -196,17 +200,6 @@ class FailedMessage:
                 raise
             session.call("retry()", retry.wait, math.inf)
         return retry.attempt.failure
-
-    def _run_on_pool(self, retry: RetryFromStore, deadline: float) -> bool:
-        """False if the handler has no threads, or if waiting for them might never end."""
-        session = self._session
-        if session.workers.in_handler():
-            return False
-        try:
-            return session.call("retry()", partial(session.engine.retry_on_pool, retry), deadline)
-        except BaseException:
-            session.post(retry.finish_unattended, self._record)
-            raise
 
     def _record(self, failure: Failure | None) -> None:
         """Store how a retry went, which also ends its claim."""
@@ -313,7 +306,14 @@ def _tell_asker(session: Session, attempt: DeliveryAttempt) -> None:
     content = envelopes.write_content(
         attempt.failure.public_text, None, marker, envelope["id"] or None, envelope["contextId"]
     )
-    warn = partial(_warn_untold, session.emit, envelope["id"])
+    emit = session.emit  # The future must not keep the session alive.
+
+    def warn(error: BaseException | None) -> None:
+        if error:
+            message_id = envelope["id"]
+            text = f"the asker of message {quoted(message_id)} may not hear that it failed: {error}"
+            emit("warning", CotalWarning(text, code="asker-not-told", message_id=message_id))
+
     try:
         route = envelopes.route_to("dm", envelope["from"]["id"])
         sent = session.send_later(route, content, (), session.deadline(None))
@@ -321,11 +321,3 @@ def _tell_asker(session: Session, attempt: DeliveryAttempt) -> None:
         warn(error)
     else:
         sent.add_done_callback(lambda done: warn(done.exception()))
-
-
-def _warn_untold(
-    emit: Callable[[str, Any], None], message_id: str, error: BaseException | None
-) -> None:
-    if error:
-        text = f"the asker of message {quoted(message_id)} may not hear that it failed: {error}"
-        emit("warning", CotalWarning(text, code="asker-not-told", message_id=message_id))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -19,7 +20,7 @@ from cotal_sync._arguments import (
     check_seconds,
     check_timeout,
 )
-from cotal_sync._engine import DEFAULT_MAX_HOLD, DeliveryAttempt, Handler
+from cotal_sync._engine import DEFAULT_MAX_HOLD, Handler
 from cotal_sync._notebook import shell
 from cotal_sync._rules.backoff import retry_delay
 from cotal_sync._runtime import process
@@ -27,7 +28,6 @@ from cotal_sync._runtime.logs import log
 from cotal_sync._session import attempt_log, channels
 from cotal_sync._session.invoking import name_of, unwrap
 from cotal_sync._session.manager import SessionManager
-from cotal_sync._session.session import Session
 from cotal_sync.delivery import NOUNS, Delivery
 from cotal_sync.errors import CotalTimeoutError, EndpointStoppedError, UsageError
 from cotal_sync.types import HandlerKind
@@ -98,21 +98,16 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
         except EndpointStoppedError:
             if sessions.running() in (None, session) or sessions.lifecycle.stop_requested:
                 raise
-        else:
-            if _admit(session, delivery._attempt):
-                return delivery
-
-
-def _admit(session: Session, attempt: DeliveryAttempt) -> bool:
-    """Whether ``receive`` may give the message out. If not, it goes to the failed list."""
-    try:
-        refusal = attempt_log.begin_receive(session.store, attempt)
-    except BaseException:
-        session.post(attempt.dispatcher.take_back, attempt)
-        raise
-    if refusal:
+            continue
+        attempt = delivery._attempt
+        try:
+            refusal = attempt_log.begin_receive(session.store, attempt)
+        except BaseException:
+            session.post(attempt.dispatcher.take_back, attempt)
+            raise
+        if refusal is None:
+            return delivery
         session.post(attempt.dispatcher.fail, attempt, refusal)
-    return refusal is None
 
 
 def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator[Delivery]:
@@ -132,24 +127,19 @@ class _Deliveries:
     def __init__(self, begin: Callable[[], Generator[Delivery, None, None]]) -> None:
         self._begin = begin
         self._loop = begin()
-        self._has_given = False
         self._has_looped = False
 
     def __iter__(self) -> _Deliveries:
-        if self._has_given and self._has_looped:
-            self.close()
+        if self._has_looped and inspect.getgeneratorstate(self._loop) == inspect.GEN_SUSPENDED:
+            self._loop.close()
             self._loop = self._begin()
         self._has_looped = True
         return self
 
     def __next__(self) -> Delivery:
-        self._has_given = False
-        delivery = next(self._loop)
-        self._has_given = True
-        return delivery
+        return next(self._loop)
 
     def close(self) -> None:
-        self._has_given = False
         self._loop.close()
 
 
@@ -216,8 +206,8 @@ def _check_backoff(value: object) -> Callable[[int], float]:
     if value is None:
         return retry_delay
     if callable(value):
-        function: Callable[[int], float] = check_function(value, "backoff")
-        return function
+        check_function(value, "backoff")
+        return value
     seconds = check_seconds(value, "backoff")
     return lambda _: seconds
 

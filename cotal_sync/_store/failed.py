@@ -35,10 +35,6 @@ def oldest(tx: Transaction, limit: int | None) -> list[FailedRow]:
     return _select(tx, "ORDER BY number LIMIT ?", limit or _NO_LIMIT)
 
 
-def find(tx: Transaction, key: str) -> FailedRow | None:
-    return next(iter(_select(tx, "AND key = ?", key)), None)
-
-
 def update(tx: Transaction, key: str, details: dict[str, Any]) -> float:
     """Record a new failure, and return its time."""
     tx.execute(
@@ -55,9 +51,10 @@ def claim(
 
     Returns the row without the claim in its details. None if it is gone, or another call has it.
     """
-    row = find(tx, key)
-    if row is None:
+    rows = _select(tx, "AND key = ?", key)
+    if not rows:
         return None
+    row = rows[0]
     earlier = row.details.pop("claim", None) or {"token": None, "until": 0}
     if earlier["token"] != token and not (is_new and earlier["until"] <= tx.now):
         return None
