@@ -50,9 +50,8 @@ def _serve(args: Namespace, roles: list[str], agents: dict[str, str | None]) -> 
     # Every endpoint has consumers, and 2.15 brought a cap on them. Older brokers refuse the key.
     if server_version(server) >= (2, 15):
         config["jetstream"] = {"limits": {"default_max_consumers": -1}}
-    with LocalMesh(
-        args.space, auth=args.auth, port=args.port, config=config, server=server
-    ) as mesh:
+    mesh = LocalMesh(args.space, auth=args.auth, port=args.port, config=config, server=server)
+    with mesh:
         creds = _mint(mesh, roles) if args.auth else {}
         if not args.auth:
             # An open mesh is set up by its first endpoint, and until then looks like a typo.

@@ -47,9 +47,8 @@ def conversations(args: Namespace) -> None:
     if wanted is None:
         heads = ("ID", "WITH", "STATE", "TURNS", "UPDATED", "QUESTION")
         which = f"{args.state} conversations" if args.state else "conversations"
-        text = (
-            output.table(heads, map(_table_row, found)) or f"{absent} {which} in {store.location}"
-        )
+        table = output.table(heads, map(_table_row, found))
+        text = table or f"{absent} {which} in {store.location}"
     elif found:
         text = "\n".join(line for conversation in found for line in _transcript(conversation))
     else:
@@ -77,6 +76,7 @@ def _load(
         if records := turns.of_conversation(tx, context_id, None, None):
             under_way = (each for each in records if not (each.finished or each.phase == "paused"))
             current = next(under_way, records[-1])
+            shown = records if wanted else [current]
             kind, _, name = key.target.partition(" ")
             conversation = {
                 "id": key.name,
@@ -85,9 +85,7 @@ def _load(
                 "state": current.state,
                 "turn_count": len(records),
                 "updated_at": _to_time(max(record.changed_at for record in records)),
-                "turns": [
-                    _load_turn(tx, space, each) for each in (records if wanted else [current])
-                ],
+                "turns": [_load_turn(tx, space, record) for record in shown],
             }
             found.append(conversation)
     return found
@@ -170,25 +168,15 @@ def failed(args: Namespace) -> int:
     with opening as endpoint:
         store = target.connect(endpoint).store
         listed = endpoint.failed()
-        if action == "list":
-            heads = ("ID", "FAILED AT", "FROM", "TO", "ATTEMPTS", "TEXT", "ERROR")
-            is_missing = store.location.kind == "file" and not store.exists()
-            remark = ", which does not exist" if is_missing else ""
-            absence = f"{endpoint.card.name!r} has no failed messages in {store.location}{remark}"
-            table = output.table(heads, map(_failed_row, listed))
-            output.report(args, {"failed": list(map(_failed_json, listed))}, table or absence)
-            return 0
-        known = {each.message.id for each in listed}
-        if unknown := [quoted(each) for each in ids if each not in known]:
-            raise UsageError(f"no failed message has the id {unknown[0]}; nothing was changed")
-        results = []
-        for each in [each for each in listed if args.all or each.message.id in ids]:
-            outcome, error = _act(action, each)
-            results.append({"id": each.message.id, "outcome": outcome, "error": error})
-            if not args.json:
-                output.show(output.one_line(f"{each.message.id} {outcome} {error or ''}"))
-    output.report(args, {"results": results}, "")
-    return int(any(result["outcome"] == "failed" for result in results))
+        if action != "list":
+            return _act_on_each(args, action, listed if args.all else _select(listed, ids))
+    heads = ("ID", "FAILED AT", "FROM", "TO", "ATTEMPTS", "TEXT", "ERROR")
+    is_missing = store.location.kind == "file" and not store.exists()
+    remark = ", which does not exist" if is_missing else ""
+    absence = f"{endpoint.card.name!r} has no failed messages in {store.location}{remark}"
+    table = output.table(heads, map(_failed_row, listed))
+    output.report(args, {"failed": list(map(_failed_json, listed))}, table or absence)
+    return 0
 
 
 @contextlib.contextmanager
@@ -218,6 +206,24 @@ def _application(args: Namespace) -> Iterator[CotalEndpoint]:
 def _complain_unless_expected(warning: Exception) -> None:
     if getattr(warning, "code", None) != "not-started":
         output.complain(warning)
+
+
+def _select(listed: list[FailedMessage], ids: list[str]) -> list[FailedMessage]:
+    known = {each.message.id for each in listed}
+    if unknown := [each for each in ids if each not in known]:
+        raise UsageError(f"no failed message has the id {quoted(unknown[0])}; nothing was changed")
+    return [each for each in listed if each.message.id in ids]
+
+
+def _act_on_each(args: Namespace, action: str, chosen: list[FailedMessage]) -> int:
+    results = []
+    for each in chosen:
+        outcome, error = _act(action, each)
+        results.append({"id": each.message.id, "outcome": outcome, "error": error})
+        if not args.json:
+            output.show(output.one_line(f"{each.message.id} {outcome} {error or ''}"))
+    output.report(args, {"results": results}, "")
+    return int(any(result["outcome"] == "failed" for result in results))
 
 
 def _act(action: str, failed: FailedMessage) -> tuple[str, str | None]:
