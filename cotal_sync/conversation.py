@@ -18,8 +18,8 @@ from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._store.turns import ConversationKey
-from cotal_sync._turns import outcomes
 from cotal_sync._turns.client import Question, key_for
+from cotal_sync._turns.messages import asked_of
 from cotal_sync._turns.reader import TurnAccess, TurnReader, Until
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.envelopes import Parts, Route, check_message_id, route_to, write_content
@@ -56,7 +56,7 @@ class Turn(TurnReader):
     @property
     def question(self) -> Message:
         """The question. Its ``ts`` is when it was queued."""
-        return read_message(jsontext.load(self._question_body()))
+        return read_message(jsontext.load(self._access.client().question_of(self._record)))
 
     @property
     def state(self) -> TurnState:
@@ -73,7 +73,7 @@ class Turn(TurnReader):
         """What ``result()`` raises for a turn that has failed or been cancelled, or else None."""
         if self._poll().state not in ("failed", "cancelled"):
             return None
-        return outcomes.error_of(self._access.client().load(self.id), self)
+        return self._error_in(self._access.client().load(self.id))
 
     @property
     def peer(self) -> Sender | None:
@@ -199,7 +199,7 @@ class Turn(TurnReader):
 
     def _read_transcript(self) -> tuple[str, list[TurnText]]:
         text = self._text()
-        return f"Turn with {outcomes.asked_of(self._record)}", [text]
+        return f"Turn with {asked_of(self._record)}", [text]
 
     def _text(self) -> TurnText:
         said = [reply.message for reply in self.replies()]

@@ -25,6 +25,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync.types import TurnState
 
 Phase = Literal["behind", "waiting", "paused", "sending", "open", "closed"]
+TurnMessageKind = Literal["question", "reminder", "correction"]
 #: The wildcard for the sender of a task's replies, who may be any holder of the role.
 ANY_PEER = "*.*"
 
@@ -86,7 +87,7 @@ class TurnRecord(Struct, kw_only=True):
     #: How many messages have been claimed: questions, reminders and corrections.
     messages: int = 0
     #: What the newest message is. A correction gives its reason in ``mismatch``.
-    message_kind: Literal["question", "reminder", "correction"] = "question"
+    message_kind: TurnMessageKind = "question"
     reminders: int = 0
     corrections: int = 0
     mismatch: str | None = None
@@ -128,6 +129,13 @@ class TurnRecord(Struct, kw_only=True):
     failure: Json | None = None
     #: Whether the end was inferred from the agent's status, and not stated by the agent.
     guessed: bool = False
+
+    def note_peer(self, peer: str, name: str | None) -> None:
+        """Note who has the question now."""
+        self.peer = peer
+        self.peer_name = name
+        if peer not in self.asked:
+            self.asked.append(peer)
 
     @property
     def finished(self) -> bool:

@@ -7,7 +7,7 @@ A database does not use an index for a column that is inside an expression. So `
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,8 +29,8 @@ _NEXT_REVISION = (
     "(SELECT max(revision) FROM (SELECT max(revision) + 1 AS revision FROM cotal_turns "
     "WHERE scope = ? UNION ALL SELECT CAST(? AS BIGINT)) AS candidates)"
 )
-_TABLES_BY_TURN = ("cotal_questions", "cotal_replies", "cotal_batch_tasks")
 _UNFINISHED = "state IN ('queued', 'sent')"
+_WITH_PEER = "scope = ? AND phase IN ('sending', 'open')"
 _IDS_AT_ONCE = 500
 _EXPIRED_AT_ONCE = 16
 #: Seconds without a change after which even an unfinished conversation may expire.
@@ -58,13 +58,14 @@ class Backlog(NamedTuple):
     longest_wait: float
 
 
-def _placeholders(values: Collection[Any]) -> str:
-    return ", ".join("?" for _ in values)
-
-
-def _in_batches(ids: Iterable[str]) -> Iterable[list[str]]:
-    ids = list(ids)
-    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
+def _among(tx: Transaction, sql: str, parameters: list[Any], values: Iterable[str]) -> list[Any]:
+    """Run a statement that ends with ``IN``, for any number of values."""
+    values = list(values)
+    rows = []
+    for start in range(0, len(values), _IDS_AT_ONCE):
+        batch = values[start : start + _IDS_AT_ONCE]
+        rows += tx.execute(f"{sql} ({', '.join('?' for _ in batch)})", [*parameters, *batch])
+    return rows
 
 
 def _encode(text: str) -> bytes:
@@ -156,16 +157,12 @@ def pinned_peer(tx: Transaction, context_id: str) -> str | None:
     return peer
 
 
-def delete_conversation(tx: Transaction, context_id: str) -> list[str]:
-    """Delete a conversation with its turns and replies. Returns the ids of those turns."""
-    query = "SELECT id FROM cotal_turns WHERE context_id = ?"
-    turn_ids = [row[0] for row in tx.execute(query, [context_id])]
-    queue.forget_turns(tx, turn_ids)
-    for table in _TABLES_BY_TURN:
-        tx.execute(f"DELETE FROM {table} WHERE turn_id IN ({query})", [context_id])
-    tx.execute("DELETE FROM cotal_turns WHERE context_id = ?", [context_id])
+def delete_conversation(tx: Transaction, context_id: str) -> bool:
+    """Delete a conversation with its turns and replies. Returns whether it had any turn."""
+    rows = tx.execute("SELECT id FROM cotal_turns WHERE context_id = ?", [context_id])
+    delete(tx, [row[0] for row in rows])
     tx.execute("DELETE FROM cotal_conversations WHERE context_id = ?", [context_id])
-    return turn_ids
+    return bool(rows)
 
 
 def expire(tx: Transaction, ttl: float) -> None:
@@ -199,7 +196,7 @@ def add(tx: Transaction, turn: TurnRecord, content: str) -> None:
     values = [tx.scope, turn.id, turn.context_id, b"", *_values(turn)]
     tx.execute(
         f"INSERT INTO cotal_turns (scope, id, context_id, content, {', '.join(_COPIED)}, "
-        f"to_agent, details, revision) VALUES ({_placeholders(values)}, {_NEXT_REVISION})",
+        f"to_agent, details, revision) VALUES ({', '.join('?' for _ in values)}, {_NEXT_REVISION})",
         [*values, tx.scope, int(tx.now * 1e6)],
     )
     tx.execute("INSERT INTO cotal_questions VALUES (?, ?)", [turn.id, jsontext.to_bytes(content)])
@@ -230,11 +227,11 @@ def _record(*row: Any) -> TurnRecord:
     return msgspec.convert(members, TurnRecord)
 
 
-def delete(tx: Transaction, turn_id: str) -> None:
-    """Delete a turn whose question never left."""
-    for table in _TABLES_BY_TURN:
-        tx.execute(f"DELETE FROM {table} WHERE turn_id = ?", [turn_id])
-    tx.execute("DELETE FROM cotal_turns WHERE id = ?", [turn_id])
+def delete(tx: Transaction, turn_ids: list[str]) -> None:
+    queue.forget_turns(tx, turn_ids)
+    for table in ("cotal_questions", "cotal_replies", "cotal_batch_tasks"):
+        _among(tx, f"DELETE FROM {table} WHERE turn_id IN", [], turn_ids)
+    _among(tx, "DELETE FROM cotal_turns WHERE id IN", [], turn_ids)
 
 
 def _select(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[TurnRecord]:
@@ -250,12 +247,8 @@ def get(tx: Transaction, turn_id: str) -> TurnRecord | None:
 
 
 def get_many(tx: Transaction, turn_ids: Iterable[str]) -> list[TurnRecord]:
-    records = []
-    for ids in _in_batches(turn_ids):
-        records += _select(
-            tx, f"id IN ({_placeholders(ids)}) AND scope || '' = ?", [*ids, tx.scope]
-        )
-    return records
+    rows = _among(tx, f"{_SELECT} scope || '' = ? AND id IN", [tx.scope], turn_ids)
+    return [_record(*row) for row in rows]
 
 
 def with_mark(tx: Transaction, code: str) -> list[TurnRecord]:
@@ -277,13 +270,9 @@ def first_in(tx: Transaction, context_id: str, phase: str) -> TurnRecord | None:
 
 def is_conversation_busy(tx: Transaction, context_id: str) -> bool:
     """Whether one of the conversation's turns is under way, so that the next must wait."""
-    return bool(
-        tx.execute(
-            "SELECT 1 FROM cotal_turns WHERE context_id = ? "
-            "AND phase IN ('waiting', 'sending', 'open') AND state || '' IN ('queued', 'sent')",
-            [context_id],
-        )
-    )
+    under_way = "phase IN ('waiting', 'sending', 'open') AND state || '' IN ('queued', 'sent')"
+    query = f"SELECT 1 FROM cotal_turns WHERE context_id = ? AND {under_way}"
+    return bool(tx.execute(query, [context_id]))
 
 
 def content_of(tx: Transaction, turn_id: str) -> str:
@@ -303,12 +292,10 @@ def changed_since(tx: Transaction, revision: int | None) -> dict[str, int]:
     return dict(tx.execute(query, [tx.scope, revision or 0]))
 
 
-def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
-    revisions: dict[str, int] = {}
-    for ids in _in_batches(turn_ids):
-        query = f"SELECT id, revision FROM cotal_turns WHERE id IN ({_placeholders(ids)})"
-        revisions.update(tx.execute(query, ids))
-    return revisions
+def missing(tx: Transaction, turn_ids: set[str]) -> set[str]:
+    """Those of these turns that have been deleted."""
+    rows = _among(tx, "SELECT id FROM cotal_turns WHERE id IN", [], turn_ids)
+    return turn_ids - {row[0] for row in rows}
 
 
 def keep_wanted(tx: Transaction, seconds_by_id: Mapping[str, float]) -> None:
@@ -319,23 +306,19 @@ def keep_wanted(tx: Transaction, seconds_by_id: Mapping[str, float]) -> None:
     ids_by_end: defaultdict[float, list[str]] = defaultdict(list)
     for turn_id, seconds in seconds_by_id.items():
         ids_by_end[tx.now + round(seconds, 1)].append(turn_id)
+    update = "UPDATE cotal_turns SET wanted_until = ? WHERE wanted_until > 0 AND wanted_until < ?"
     for until, turn_ids in ids_by_end.items():
-        for ids in _in_batches(turn_ids):
-            tx.execute(
-                f"UPDATE cotal_turns SET wanted_until = ? WHERE id IN ({_placeholders(ids)}) "
-                "AND wanted_until > 0 AND wanted_until < ?",
-                [until, *ids, until],
-            )
+        _among(tx, f"{update} AND id IN", [until, until], turn_ids)
 
 
 def with_peers(tx: Transaction) -> list[TurnRecord]:
-    return _select(tx, "scope = ? AND phase IN ('sending', 'open')", [tx.scope])
+    """The turns that peers have, oldest first."""
+    return _select(tx, f"{_WITH_PEER} ORDER BY number + 0", [tx.scope])
 
 
 def with_agents(tx: Transaction) -> list[TurnRecord]:
     """The turns that agents have, oldest first. Each agent has only a few."""
-    where = "scope = ? AND phase IN ('sending', 'open') AND to_agent = 1"
-    return sorted(_select(tx, where, [tx.scope]), key=lambda turn: turn.number)
+    return _select(tx, f"{_WITH_PEER} AND to_agent = 1 ORDER BY number + 0", [tx.scope])
 
 
 def with_others(tx: Transaction, phase: str, after: int, limit: int) -> list[TurnRecord]:
@@ -428,11 +411,8 @@ def result_of(tx: Transaction, turn: TurnRecord) -> Json | None:
 
 
 def cursors(tx: Transaction, sources: Iterable[str]) -> dict[str, int]:
-    found: dict[str, int] = {}
-    for batch in _in_batches(sources):
-        query = "SELECT source, seq FROM cotal_cursors WHERE scope = ? AND source IN"
-        found.update(tx.execute(f"{query} ({_placeholders(batch)})", [tx.scope, *batch]))
-    return found
+    query = "SELECT source, seq FROM cotal_cursors WHERE scope = ? AND source IN"
+    return dict(_among(tx, query, [tx.scope], sources))
 
 
 def cursor_of(tx: Transaction, source: str) -> int | None:
@@ -447,21 +427,16 @@ def set_cursor(tx: Transaction, source: str, seq: int) -> None:
     )
 
 
-def oldest_open_in(tx: Transaction, source: str) -> TurnRecord | None:
-    where = "scope = ? AND phase IN ('sending', 'open') AND source = ? ORDER BY number + 0"
-    return _first(tx, where, [tx.scope, source])
-
-
 def is_source_open(tx: Transaction, source: str) -> bool:
-    query = "SELECT 1 FROM cotal_turns WHERE scope = ? AND phase IN ('sending', 'open')"
-    return bool(tx.execute(f"{query} AND source = ? LIMIT 1", [tx.scope, source]))
+    query = f"SELECT 1 FROM cotal_turns WHERE {_WITH_PEER} AND source = ? LIMIT 1"
+    return bool(tx.execute(query, [tx.scope, source]))
 
 
 def forget_old_cursors(tx: Transaction) -> None:
     """Delete unused cursors. A peer with a random address leaves a new one with each run."""
     tx.execute(
         "DELETE FROM cotal_cursors WHERE scope = ? AND updated_at < ? AND source NOT IN "
-        "(SELECT source FROM cotal_turns WHERE scope = ? AND phase IN ('sending', 'open'))",
+        f"(SELECT source FROM cotal_turns WHERE {_WITH_PEER})",
         [tx.scope, tx.now - _ABANDONED_AFTER, tx.scope],
     )
 
@@ -469,18 +444,23 @@ def forget_old_cursors(tx: Transaction) -> None:
 # Agents that have failed.
 
 
-def rests(tx: Transaction) -> dict[str, tuple[int, float]]:
-    """For each agent: how often it has failed since its last answer, and when its rest ends."""
-    query = "SELECT peer, failures, ends_at FROM cotal_rests WHERE scope = ?"
-    return {row[0]: (row[1], row[2]) for row in tx.execute(query, [tx.scope])}
+def resting(tx: Transaction) -> set[str]:
+    """The agents that get no question for now, because they have failed."""
+    query = "SELECT peer FROM cotal_rests WHERE scope = ? AND ends_at > ?"
+    return {row[0] for row in tx.execute(query, [tx.scope, tx.now])}
 
 
-def set_rest(tx: Transaction, peer: str, failures: int, ends_at: float) -> None:
-    tx.execute(
-        "DELETE FROM cotal_rests WHERE scope = ? AND (peer = ? OR ends_at < ?)",
-        [tx.scope, peer, tx.now - 86400],
-    )
-    tx.execute("INSERT INTO cotal_rests VALUES (?, ?, ?, ?)", [tx.scope, peer, failures, ends_at])
+def begin_rest(tx: Transaction, peer: str) -> None:
+    """Let an agent rest, for a time that grows with each failure since its last answer."""
+    if peer in resting(tx):  # One failure can end several turns.
+        return
+    query = "SELECT failures FROM cotal_rests WHERE scope = ? AND peer = ?"
+    failures = sum(row[0] for row in tx.execute(query, [tx.scope, peer]))
+    ends_at = tx.now + min(120.0, 2 * 3.0 ** min(failures, 8))
+    delete = "DELETE FROM cotal_rests WHERE scope = ? AND (peer = ? OR ends_at < ?)"
+    tx.execute(delete, [tx.scope, peer, tx.now - 86400])
+    insert = "INSERT INTO cotal_rests VALUES (?, ?, ?, ?)"
+    tx.execute(insert, [tx.scope, peer, failures + 1, ends_at])
 
 
 def end_rest(tx: Transaction, peer: str) -> None:

@@ -18,10 +18,10 @@ from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._store.turns import ConversationKey
-from cotal_sync._turns import follower, passes, replies
-from cotal_sync._turns.follower import Follower, Watch, turn_gone
-from cotal_sync._turns.messages import TurnMessage
-from cotal_sync._turns.passes import UNSEEN, TurnNews
+from cotal_sync._turns import follower, passes
+from cotal_sync._turns.follower import UNSEEN, Follower, Watch, turn_gone
+from cotal_sync._turns.messages import TurnMessage, question_body
+from cotal_sync._turns.passes import TurnNews
 from cotal_sync._turns.queue import Planner
 from cotal_sync._turns.states import WANTED_FOR, MeshView, TurnChanges, commit
 from cotal_sync._wire import jsontext, marks
@@ -100,16 +100,15 @@ class TurnClient:
         ``context_id`` is the conversation's, if it has no name and has had a turn already. A new
         conversation's is made from ``context_secret``, which by default is random.
         """
-        session = self._session
         route = question.route
-        content = session.with_trace(question.content)
+        content = self._session.with_trace(question.content)
         self._engine.check_size(len(content) + len(marks.note("", question.schema)))
         secret = os.urandom(16).hex()
         # Look for a repeat before looking for the peer, which may have left since it answered.
         if earlier := self._find_repeated(key, question, deadline):
             return earlier
         step = f"waiting for {route.target!r} to be online" if route.by_name else "reading presence"
-        view, peer, last_seq = session.call(step, partial(self._prepare, route), deadline)
+        view, peer, last_seq = self._session.call(step, partial(self._prepare, route), deadline)
         rows = [view.peers.rows.get(peer, {})] if peer else view.peers.holders(route.target)
         if any(map(is_agent, rows)):
             check_safe_content(content)
@@ -121,8 +120,7 @@ class TurnClient:
             turn_id = _turn_id(tx, key, context, question.message_id or secret, question.content)
             if earlier := _earlier_turn(tx, turn_id, question):
                 return earlier
-            turns.begin_conversation(tx, key, context, self.settings.conversation_ttl)
-            turn = _new_record(turn_id, context, question, view)
+            turn = self._new_turn(changes, key, context, turn_id, question)
             turn.peer = peer
             turn.to_agent = view.peers.is_agent(peer)
             if peer and rows[0]:
@@ -137,13 +135,13 @@ class TurnClient:
             if question.on_added:
                 question.on_added(tx, turn_id)
             turns.expire(tx, self.settings.conversation_ttl)
-            Planner(changes, view).plan()
+            Planner(changes).plan()
             return _get(tx, turn_id)
 
-        turn, changes = commit(self.store, add, deadline)
+        turn, changes = commit(self.store, view, add, deadline)
         own = [message for message in changes.to_send if message.turn_id == turn.id]
         changes.to_send = [message for message in changes.to_send if message not in own]
-        session.post(partial(self._follower.take_over, changes, has_planned=True))
+        self._session.post(partial(self._follower.take_over, changes, has_planned=True))
         for message in own:
             self._send_own(turn, message, deadline)
         return turn
@@ -152,8 +150,7 @@ class TurnClient:
         self, key: ConversationKey, question: Question, deadline: float
     ) -> TurnRecord | None:
         """The turn of an earlier question with the same ``message_id``."""
-        own_id = question.message_id
-        if not (own_id and self.store.exists()):
+        if not (own_id := question.message_id):
             return None
 
         def find(tx: Transaction) -> TurnRecord | None:
@@ -161,90 +158,100 @@ class TurnClient:
             turn_id = _turn_id(tx, key, context_id, own_id, question.content)
             return _earlier_turn(tx, turn_id, question)
 
-        turn = self.store.read(find, deadline)
-        self.follow()
+        turn = self.read(find, deadline)
         if turn and turn.wanted_until is not None and not question.needs_waiter:
             # send() is repeating an ask's question, which must now be sent even if nobody waits.
-            self.change(lambda changes: changes.keep_queued(_get(changes.tx, turn.id)), deadline)
+            self._change(lambda changes: changes.keep_queued(_get(changes.tx, turn.id)), deadline)
         return turn
 
     async def _prepare(self, route: Route) -> tuple[MeshView, str | None, int | None]:
         """The mesh, the id of the peer to ask, and on an open mesh the DM stream's position."""
+        engine = self._engine
         peer = None if route.kind == "anycast" else route.target
         if route.by_name:
-            peer = await self._engine.resolve_name(route.target)
-        view = await self._follower.look()
-        return view, peer, None if view.inbox else await self._engine.replies.last_seq()
+            peer = await engine.resolve_name(route.target)
+        await (engine.agents.first_look() if engine.watches_presence else engine.agents.refresh())
+        view = self._follower.view()
+        return view, peer, None if view.inbox else await engine.replies.last_seq()
 
     def _new_context(self, tx: Transaction, secret: str) -> str:
         return asking.chat_context(self._engine.shared_address, tx.scope, secret)
 
+    def _new_turn(
+        self, changes: TurnChanges, key: ConversationKey, context: str, id: str, question: Question
+    ) -> TurnRecord:
+        turns.begin_conversation(changes.tx, key, context, self.settings.conversation_ttl)
+        return TurnRecord(
+            id=id,
+            context_id=context,
+            sender=changes.view.sender,
+            role=question.route.target if question.route.kind == "anycast" else None,
+            by_name=question.route.by_name,
+            marks=question.marks,
+            custom_end=question.custom_end,
+            retries=question.retries,
+            schema=question.schema,
+            digest=_digest_of(question),
+        )
+
     def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
         """Send the caller's question from its own thread, so that a refusal is raised there."""
-        session = self._session
         send_by = min(deadline, monotonic() + self.settings.timeout)
         make = partial(follower.outgoing, self.settings.space.name, message, send_by)
         try:
-            receipt = session.send_outgoing(make, send_by)
+            receipt = self._session.send_outgoing(make, send_by)
         except (NotSentError, PermissionDeniedError):
-            if self.change(partial(_delete_refused, turn=turn), None):
+            if self._change(partial(_delete_refused, turn=turn)):
                 raise
         except CotalError:
             pass  # The turn stays claimed, and a follower sends it again.
         else:
-            if turn.wanted_until is not None:
-                session.post(self._follower.note_receipt, message, receipt.seq)
-                return
+            self._session.post(self._follower.note_receipt, message, receipt.seq)
             # Commit the receipt before send() returns. A script may exit then, and with no receipt
             # the next follower would send the question again.
-            with contextlib.suppress(CotalError):
-                confirm = partial(self._follower.confirm, message, receipt.seq)
-                session.call("noting the receipt", confirm, deadline)
+            if turn.wanted_until is None:
+                with contextlib.suppress(CotalError):
+                    self._session.call("noting the receipt", self._follower.next_pass, deadline)
 
     def adopt(self, task: TakenTask, schema: Json | None, deadline: float) -> TurnRecord:
         """Make a turn of an ask that went out with no note, and that an agent has answered.
 
         The agent's DM had no mark, so the turn begins with a reminder.
         """
-        sent = task.question
-        role = sent.get("toService")
+        role = task.question.get("toService")
         route = Route("anycast", role) if role else Route("dm", task.agent)
-        view, _, _ = self._session.call(
-            "reading the roster", partial(self._prepare, route), deadline
-        )
+        content = '"parts":' + jsontext.dump(task.question["parts"]).decode()
+        question = Question(route, content, schema=schema)
         secret = os.urandom(16).hex()
         key = key_for(route, None)
 
         def add(changes: TurnChanges) -> TurnRecord:
-            tx = changes.tx
-            context_id = self._new_context(tx, secret)
-            turn_id = _turn_id(tx, key, context_id, secret, "")
-            if earlier := turns.get(tx, turn_id):
+            turn_id = _turn_id(changes.tx, key, None, secret, "")
+            if earlier := turns.get(changes.tx, turn_id):
                 return earlier
-            turns.begin_conversation(tx, key, context_id, self.settings.conversation_ttl)
-            turn = _new_record(turn_id, context_id, Question(route, "", schema=schema), view)
-            turn.state, turn.phase = "sent", "open"
-            turn.peer, turn.to_agent, turn.asked = task.agent, True, [task.agent]
-            turn.peer_name = view.peers.rows[task.agent]["card"]["name"]
+            context_id = self._new_context(changes.tx, secret)
+            turn = self._new_turn(changes, key, context_id, turn_id, question)
+            turn.note_peer(task.agent, changes.peers.rows[task.agent]["card"]["name"])
+            turn.state, turn.phase, turn.to_agent = "sent", "open", True
             turn.mark = marks.code_for(turn_id)
             turn.attempts = turn.messages = 1
-            turn.asked_at = tx.now
+            turn.asked_at = changes.now
             turn.after_seq = turn.unmarked_seq = task.reply_seq
-            turns.add(tx, turn, '"parts":' + jsontext.dump(sent["parts"]).decode())
+            turns.add(changes.tx, turn, content)
             return turn
 
-        return self.change(add, deadline)
+        return self._change(add, deadline)
 
     # Reading.
 
     def follow(self) -> None:
         self._session.post(self._follower.follow)
 
-    def read(self, work: Callable[[Transaction], T]) -> T | None:
+    def read(self, work: Callable[[Transaction], T], deadline: float | None = None) -> T | None:
         """Run a query. With no store, which a read must not create, the result is None."""
         if not self.store.exists():
             return None
-        result = self.store.read(work)
+        result = self.store.read(work, deadline)
         self.follow()
         return result
 
@@ -252,18 +259,15 @@ class TurnClient:
         return self.store.read(lambda tx: passes.news_of(tx, _get(tx, turn_id)), deadline)
 
     def load_replies(
-        self, turn_id: str, after: int, deadline: float | None = None
+        self, turn_id: str, after: int, deadline: float
     ) -> tuple[TurnRecord, list[tuple[int, Json]]]:
-        def load(tx: Transaction) -> tuple[TurnRecord, list[tuple[int, Json]]]:
-            return _get(tx, turn_id), turns.replies_of(tx, turn_id, after)
+        return self.store.read(
+            lambda tx: (_get(tx, turn_id), turns.replies_of(tx, turn_id, after)), deadline
+        )
 
-        return self.store.read(load, deadline)
-
-    def question_of(self, turn_id: str, deadline: float | None = None) -> str:
-        def load(tx: Transaction) -> str:
-            return turns.content_of(tx, _get(tx, turn_id).id)
-
-        return self.store.read(load, deadline)
+    def question_of(self, turn: TurnRecord, deadline: float | None = None) -> bytes:
+        content = self.store.read(lambda tx: turns.content_of(tx, _get(tx, turn.id).id), deadline)
+        return question_body(turn, self.settings.space.name, content)
 
     def refresh(self, turn: TurnRecord, deadline: float, *, wait_for_siblings: float = 0) -> None:
         """Get into the store what has arrived for a turn. This never waits for its peer."""
@@ -295,8 +299,7 @@ class TurnClient:
             elif news.record.finished or past is not None:
                 waiter.succeed(news)
 
-        seen = UNSEEN if past is None else past  # A migrated turn has the revision 0.
-        watch = Watch(turn_id, on_news, seen, deadline=deadline)
+        watch = Watch(turn_id, on_news, UNSEEN if past is None else past, deadline=deadline)
         try:
             self.watch(watch)
             return waiter.result() if waiter.wait(deadline) else None
@@ -305,21 +308,19 @@ class TurnClient:
 
     # Changing.
 
-    def change(self, work: Callable[[TurnChanges], T], deadline: float | None) -> T:
-        result, changes = commit(self.store, work, deadline)
+    def _change(self, work: Callable[[TurnChanges], T], deadline: float | None = None) -> T:
+        view = self._session.read(self._follower.view)
+        result, changes = commit(self.store, view, work, deadline)
         self._session.post(self._follower.take_over, changes)
         return result
 
     def pause(self, turn_ids: list[str], deadline: float) -> None:
-        """Send no question or retry for these turns, until somebody waits for them."""
+        """Send no question or retry for these turns, until somebody waits for them.
 
-        def pause(changes: TurnChanges) -> None:
-            for turn in turns.get_many(changes.tx, turn_ids):
-                changes.pause(turn)
-
-        # If the store is busy until the deadline, the follower pauses them before it sends more.
+        If the store is busy until the deadline, the follower pauses them before it sends more.
+        """
         self._session.post(self._follower.pause, turn_ids)
-        self.change(pause, deadline)
+        self._session.call("pausing the questions", self._follower.next_pass, deadline)
 
     def accept(self, turn_id: str, seq: int, reply: Json, deadline: float) -> None:
         """End a turn at the reply that the application's ``until`` has passed.
@@ -331,13 +332,13 @@ class TurnClient:
             turn = _get(changes.tx, turn_id)
             if not turn.finished:
                 turns.put_reply(changes.tx, turn_id, seq, reply)
-                changes.succeed(turn, seq, stay_with=replies.holder_to_stay_with(reply))
+                changes.succeed(turn, seq, reply)
             elif turn.state == "done" and seq < (turn.result_seq or 0):
                 turn.result_seq = seq  # The agent's last reply came before this one was tested.
                 turns.put_reply(changes.tx, turn_id, seq, reply)
-                turns.save(changes.tx, turn)
+                changes.save(turn)
 
-        self.change(accept, deadline)
+        self._change(accept, deadline)
 
     def cancel(self, turn_id: str, *, only_if_unsent: bool = False) -> bool:
         """Give a turn up. Returns whether its question is sure never to run."""
@@ -349,7 +350,7 @@ class TurnClient:
             changes.end(turn, "cancelled")
             return turn, True
 
-        turn, is_cancelled = self.change(cancel, None)
+        turn, is_cancelled = self._change(cancel)
         return is_cancelled and (not turn.attempts or self._withdraw_task(turn))
 
     def _withdraw_task(self, turn: TurnRecord) -> bool:
@@ -367,20 +368,20 @@ class TurnClient:
     def delete(self, find: Callable[[Transaction], list[str]]) -> bool:
         """Delete the conversations whose context ids ``find`` gives, and say if there were any."""
 
-        def delete(tx: Transaction) -> tuple[list[TurnRecord], list[str]]:
+        def delete(tx: Transaction) -> tuple[list[TurnRecord], bool]:
             contexts = find(tx)
             sent = [turn for each in contexts if (turn := turns.first_in(tx, each, "open"))]
-            gone = [turn_id for each in contexts for turn_id in turns.delete_conversation(tx, each)]
-            return sent, gone
+            deleted = [each for each in contexts if turns.delete_conversation(tx, each)]
+            return sent, bool(deleted)
 
         if not self.store.exists():
             return False
-        sent, turn_ids = self.store.write(delete)
-        self._session.post(self._follower.note_deleted, turn_ids)
+        sent, has_deleted = self.store.write(delete)
+        self._session.post(self._follower.note_deleted)
         for turn in sent:
             self._withdraw_task(turn)
         self.store.scrub()
-        return bool(turn_ids)
+        return has_deleted
 
 
 def key_for(route: Route, name: str | None) -> ConversationKey:
@@ -424,28 +425,12 @@ def _digest_of(question: Question) -> str | None:
     return question.message_id and hashlib.sha256(jsontext.to_bytes(question.content)).hexdigest()
 
 
-def _new_record(turn_id: str, context_id: str, question: Question, view: MeshView) -> TurnRecord:
-    route = question.route
-    return TurnRecord(
-        id=turn_id,
-        context_id=context_id,
-        sender=view.sender,
-        role=route.target if route.kind == "anycast" else None,
-        by_name=route.by_name,
-        marks=question.marks,
-        custom_end=question.custom_end,
-        retries=question.retries,
-        schema=question.schema,
-        digest=_digest_of(question),
-    )
-
-
 def _delete_refused(changes: TurnChanges, turn: TurnRecord) -> bool:
     """Delete a turn whose question was refused. False if a sibling has sent it meanwhile."""
     stored = turns.get(changes.tx, turn.id)
     if stored and stored.revision != turn.revision:
         return False
     if stored:
-        turns.delete(changes.tx, turn.id)
+        turns.delete(changes.tx, [turn.id])
         changes.start_next_in(turn.context_id)
     return True

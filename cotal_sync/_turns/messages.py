@@ -1,4 +1,4 @@
-"""Writes the messages that a turn sends, and checks an answer against its turn's schema."""
+"""The messages that a turn sends, the check of its answer, and the error with which it fails."""
 
 from __future__ import annotations
 
@@ -7,15 +7,38 @@ from typing import NamedTuple
 from jsonschema.exceptions import best_match
 
 from cotal_sync._store.turn_record import TurnRecord
-from cotal_sync._wire import jsontext, marks
+from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, seal
 from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.names import quoted
 from cotal_sync._wire.parts import read_data, read_text
+from cotal_sync._wire.presence import read_condition
 from cotal_sync._wire.schema import Validator, json_in
-from cotal_sync.errors import DataMismatchError
+from cotal_sync.errors import (
+    CotalError,
+    DataMismatchError,
+    NotSentError,
+    PeerFailedError,
+    TurnCancelledError,
+)
 
 _ID_LENGTH = 36
 _LONGEST_REASON = 300
+#: By the ``reason`` that is stored. Only a store of format 1 has "restarted".
+_ACCOUNTS = {
+    "offline": "is offline",
+    "unmarked": (
+        "did not mark its answer, even when reminded, so there is no telling whether it has "
+        "finished; for a model that ignores the note, use conversation(..., marks=False)"
+    ),
+    "ignored": "went idle without replying",
+    "restarted": "has restarted since its last reply, so its answer may be incomplete",
+    "stream lost": "was asked before the broker lost its DMs, so its answer cannot be followed",
+    "inbox lost": (
+        "was asked before the creds were minted again, and what it said since is in an inbox that "
+        "only the old ones could read; see replies(), and ask again"
+    ),
+}
 
 
 class TurnMessage(NamedTuple):
@@ -38,7 +61,7 @@ def turn_id_in(message_id: str) -> str:
     return message_id[:_ID_LENGTH]
 
 
-def route_of(turn: TurnRecord) -> Route:
+def _route_of(turn: TurnRecord) -> Route:
     """Where a turn's newest question goes."""
     if turn.is_task or turn.peer is None:
         return Route("anycast", str(turn.role))
@@ -47,7 +70,7 @@ def route_of(turn: TurnRecord) -> Route:
 
 def write(turn: TurnRecord, content: str) -> TurnMessage:
     """A turn's newest message. ``content`` is the question as the application gave it."""
-    route = route_of(turn) if turn.message_kind == "question" else Route("dm", str(turn.peer))
+    route = _route_of(turn) if turn.message_kind == "question" else Route("dm", str(turn.peer))
     if turn.message_kind != "question" or turn.has_note:
         members = jsontext.load_object(jsontext.to_bytes(f"{{{content}}}"))
         content = jsontext.dump(_for_agent(turn, members))[1:-1].decode()
@@ -73,7 +96,7 @@ def question_body(turn: TurnRecord, space: str, content: str) -> bytes:
     """The envelope of a turn's question, as the application sees it."""
     content += f',"contextId":"{turn.context_id}"'
     draft = EnvelopeEncoder(space, turn.sender).draft(turn.id, int(turn.created_at * 1000), content)
-    route = route_of(turn)
+    route = _route_of(turn)
     return seal(draft, route.kind, route.target)
 
 
@@ -95,3 +118,33 @@ def with_checked_data(envelope: Json, schema: Json) -> Json:
         path = jsontext.spell_path(["data", *error.absolute_path])
         raise DataMismatchError(f"at {path}, {error.message[-_LONGEST_REASON:]}", path=path)
     return checked
+
+
+def asked_of(record: TurnRecord) -> str:
+    """A turn's peer or role, as an error names it."""
+    if record.peer is None:
+        return f"role {record.role!r}"
+    return quoted(record.peer_name or record.peer)
+
+
+def error_of(record: TurnRecord, result: Json | None) -> CotalError | None:
+    """Why a turn has no answer, if it has ended without one. ``result`` is its last reply."""
+    if record.state == "cancelled":
+        return TurnCancelledError("the turn was cancelled")
+    if record.state != "failed":
+        return None
+    if record.failure is None:
+        return extensions.remote_error(result or {}) or CotalError("the turn failed")
+    who = f"the agent {asked_of(record)}" if record.to_agent else asked_of(record)
+    reason = record.failure["reason"]
+    if record.failure.get("condition"):
+        condition = read_condition(record.failure["condition"])
+        detail = f": {quoted(condition.message)}" if condition.message else ""
+        text = f"{who} stopped work with the condition {condition.code}{detail}"
+        return PeerFailedError(text, condition=condition)
+    if reason == "mismatch":
+        text = f"the answer of {who} does not fit returns=: {ascii(record.mismatch)[1:-1]}"
+        return DataMismatchError(text, path=record.failure["path"])
+    if reason in _ACCOUNTS:
+        return PeerFailedError(f"{who} {_ACCOUNTS[reason]}")
+    return NotSentError(f"the question was {reason}")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from cotal_sync._rules.agents import failure_in, is_agent, is_idle
+from cotal_sync._rules.agents import Peers, failure_in, is_agent, is_idle
 from cotal_sync._store import turns
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import verdicts
-from cotal_sync._turns.states import MeshView, TurnChanges
+from cotal_sync._turns.states import TurnChanges
 from cotal_sync._wire.jsontext import Json
 
 #: How many questions of ours an agent may have, if it has gone idle on each.
@@ -19,6 +19,12 @@ _HEAD_FOR_AGENTS = 8
 _HEAD_FOR_OTHERS = 128
 
 
+def rows_of_lane(peers: Peers, lane: str) -> list[Json]:
+    """The rows of the live peers that could take a lane's questions."""
+    kind, _, name = lane.partition(" ")
+    return peers.holders(name) if kind == "role" else list(filter(None, [peers.live(name)]))
+
+
 class Planner:
     """One transaction's claims on the queue.
 
@@ -26,13 +32,12 @@ class Planner:
     So a long queue costs nothing, and cannot keep a question from an agent that is free.
     """
 
-    def __init__(self, changes: TurnChanges, view: MeshView) -> None:
+    def __init__(self, changes: TurnChanges) -> None:
         self._changes = changes
         self._tx = changes.tx
-        self._view = view
-        self._peers = view.peers
+        self._peers = changes.peers
         self._open: defaultdict[str | None, list[TurnRecord]] = defaultdict(list)
-        self._rests: dict[str, tuple[int, float]] = {}
+        self._resting: set[str] = set()
         #: The agents that are kept for an earlier question with ``marks=False``.
         self._reserved: set[str] = set()
 
@@ -41,7 +46,7 @@ class Planner:
         lanes = turns.waiting_lanes(self._tx)
         if not lanes:
             return False
-        self._rests = turns.rests(self._tx)
+        self._resting = turns.resting(self._tx)
         for turn in turns.with_agents(self._tx):
             if not verdicts.is_abandoned(turn, self._tx.now):
                 self._open[turn.peer].append(turn)
@@ -52,8 +57,7 @@ class Planner:
         return True
 
     def _head_of(self, lane: str) -> list[TurnRecord]:
-        kind, _, name = lane.partition(" ")
-        rows = self._peers.holders(name) if kind == "role" else [self._peers.live(name) or {}]
+        rows = rows_of_lane(self._peers, lane)
         if not (rows and all(map(is_agent, rows))):
             return turns.head_of(self._tx, lane, _HEAD_FOR_OTHERS)
         free = sum(map(self._is_free, rows))
@@ -76,11 +80,11 @@ class Planner:
             self._route_among(turn, untried or holders)
         elif holders or self._peers.trusted or not self._peers.with_role(turn.role):
             may_reach_agent = not holders or any(map(is_agent, holders))
-            self._changes.claim_question(turn, self._view, None, has_note=may_reach_agent)
+            self._changes.claim_question(turn, None, has_note=may_reach_agent)
 
     def _route_among(self, turn: TurnRecord, rows: list[Json]) -> None:
         if not is_agent(rows[0]):
-            self._changes.claim_question(turn, self._view, rows[0], has_note=False)
+            self._changes.claim_question(turn, rows[0], has_note=False)
             return
         free = [row for row in rows if self._is_free(row)]
         if not turn.marks:
@@ -88,7 +92,7 @@ class Planner:
             free = [row for row in free if is_idle(row) and not self._open[row["card"]["id"]]]
         if free:
             row = min(free, key=self._busyness)
-            self._changes.claim_question(turn, self._view, row, has_note=True)
+            self._changes.claim_question(turn, row, has_note=True)
             self._open[turn.peer].append(turn)
         elif not turn.marks:
             self._reserved.update(row["card"]["id"] for row in rows)
@@ -102,21 +106,20 @@ class Planner:
             self._route_to_role(turn)
         elif namesake:
             turn.peer = namesake
-            turns.save(self._tx, turn)
+            self._changes.save(turn)
             self._route(turn)
         elif turn.to_agent:
             self._changes.fail(turn, {"reason": "offline"})
         else:  # The question waits in the peer's inbox.
-            self._changes.claim_question(turn, self._view, None, has_note=False)
+            self._changes.claim_question(turn, None, has_note=False)
 
     def _is_free(self, row: Json) -> bool:
         agent = row["card"]["id"]
         has_recovered = is_idle(row) and not failure_in(row)
-        is_resting = self._rests.get(agent, (0, 0))[1] > self._tx.now and not has_recovered
+        is_resting = agent in self._resting and not has_recovered
         if is_resting or agent in self._reserved or len(self._open[agent]) >= MAX_OPEN:
             return False
-        now = self._tx.now
-        return all(verdicts.is_put_aside(turn, row, self._peers, now) for turn in self._open[agent])
+        return all(verdicts.is_put_aside(self._changes, turn, row) for turn in self._open[agent])
 
     def _busyness(self, row: Json) -> tuple[bool, int, bool, float]:
         """The least busy agent is healthy, has the fewest turns, and has been idle longest."""

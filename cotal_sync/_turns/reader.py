@@ -13,10 +13,10 @@ from cattrs import BaseConverter
 
 from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._store.turn_record import TurnRecord
-from cotal_sync._turns import messages, outcomes
+from cotal_sync._turns import messages
 from cotal_sync._turns.client import TurnClient
-from cotal_sync._turns.follower import Watch
-from cotal_sync._turns.passes import UNSEEN, TurnNews
+from cotal_sync._turns.follower import UNSEEN, Watch
+from cotal_sync._turns.passes import TurnNews
 from cotal_sync._wire import extensions, progress
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt, read_message
@@ -82,11 +82,6 @@ class TurnReader:
             for index, (seq, each) in enumerate(reports)
         ]
 
-    def _question_body(self, deadline: float | None = None) -> bytes:
-        client = self._access.client()
-        content = client.question_of(self._record.id, deadline)
-        return messages.question_body(self._record, client.settings.space.name, content)
-
     # Fetching.
 
     def _poll(self, deadline: float | None = None) -> TurnRecord:
@@ -147,39 +142,43 @@ class TurnReader:
     def _result(self, deadline: float) -> tuple[int, Json]:
         with self._attach_to_errors():
             news = self._wait(deadline)
-            while self._until and news and not news.record.finished:
+            while news and self._until:
                 self._test_replies(deadline)
+                if news.record.finished:
+                    break
                 news = self._wait(deadline, past=news.record.revision)
-            if news and self._until:
-                self._test_replies(deadline)
-                news = self._access.client().load(self._record.id, deadline)
-            return self._outcome(news)
+            return self._outcome(news, deadline)
 
     def _wait(self, deadline: float, past: int | None = None) -> TurnNews | None:
         """The turn once it has ended, or has changed if ``until`` or ``past`` asks for that."""
         last_look = max(deadline, monotonic() + _LAST_LOOK)
         client = self._access.client_by(last_look)
-        if self._record.finished:
-            return client.load(self._record.id, last_look)
         if last_look > deadline and past is None:
             with contextlib.suppress(CotalTimeoutError):
-                if self._poll(last_look).finished:
-                    return client.load(self._record.id, last_look)
+                self._poll(last_look)
+        if self._record.finished:
+            return client.load(self._record.id, last_look)
         if self._until and past is None:
             past = UNSEEN
         return client.wait(self._record.id, deadline, past=past)
 
-    def _outcome(self, news: TurnNews | None) -> tuple[int, Json]:
+    def _outcome(self, news: TurnNews | None, deadline: float = 0) -> tuple[int, Json]:
         """The result of a wait. ``news`` is None if its time has run out."""
         client = self._access.client()
-        news = news or client.load(self._record.id, monotonic() + _LAST_LOOK)
+        if news is None or self._until:  # The test may have chosen an earlier result.
+            news = client.load(self._record.id, max(deadline, monotonic() + _LAST_LOOK))
         record = self._record = news.record
         if not record.finished:
             raise self._no_reply(client)
-        if error := outcomes.error_of(news, self):
+        if error := self._error_in(news):
             raise error
         assert record.result_seq and news.result
         return record.result_seq, news.result
+
+    def _error_in(self, news: TurnNews) -> CotalError | None:
+        if error := messages.error_of(news.record, news.result):
+            error.turn = self
+        return error
 
     def _stream(self, deadline: float, after: int) -> Iterator[Reply]:
         first_dm, had = progress.read_seq(after)
@@ -194,9 +193,7 @@ class TurnReader:
                         if shown != first_dm or not 0 < place <= had:
                             yield reply
                 if news is None or record.finished:
-                    if news and self._until:  # The test may have chosen an earlier result.
-                        news = self._access.client().load(record.id, deadline)
-                    self._outcome(news)
+                    self._outcome(news, deadline)
                     return
                 news = self._wait(deadline, past=record.revision)
 
@@ -246,7 +243,7 @@ class TurnReader:
         why = client.explain(record, self._made_at)
         receipt = None
         if record.question_id and record.question_seq is not None:
-            body = self._question_body(monotonic() + _LAST_LOOK)
+            body = client.question_of(record, monotonic() + _LAST_LOOK)
             receipt = Receipt(record.question_id, record.question_seq, False, body)
-        text = f"no answer from {outcomes.asked_of(record)} in time; {why.text}"
+        text = f"no answer from {messages.asked_of(record)} in time; {why.text}"
         return NoReplyError(text, reason=why.reason, receipt=receipt, turn=self)

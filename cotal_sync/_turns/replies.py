@@ -34,27 +34,26 @@ _TRIES_FOR_ROSTER = 4
 _WAIT_FOR_RECEIPT = 30.0
 
 
-def match(changes: TurnChanges, view: MeshView, dm: Dm) -> ReplyMatch:
+def match(changes: TurnChanges, dm: Dm) -> ReplyMatch:
     """Record a DM in its turn, if it has one. Doing so twice changes nothing."""
     found = marks.find(dm.envelope)
     tied = _tied_turn(changes, dm)
-    from_agent = view.peers.is_agent(dm.sender) or bool(
-        tied and tied.to_agent and tied.peer == dm.sender
-    )
-    if tied and not from_agent and (dm.sender in view.peers.rows or not found):
-        return _match_tied(changes, view, dm, tied)
+    is_asked_agent = tied and tied.to_agent and tied.peer == dm.sender
+    from_agent = is_asked_agent or changes.peers.is_agent(dm.sender)
+    if tied and not from_agent and (dm.sender in changes.peers.rows or not found):
+        return _match_tied(changes, dm, tied)
     if len({mark.code for mark in found}) == 1:
         code = found[0].code
         known = [tied] if tied and tied.mark == code else turns.with_mark(changes.tx, code)
         for turn in known:
-            if _was_asked(turn, dm, view):
-                _record_marked(changes, view, dm, turn, done=found[0].done)
+            if _was_asked(changes, dm, turn):
+                _record_marked(changes, dm, turn, done=found[0].done)
                 return ReplyMatch.RECORDED
         if known:
             return ReplyMatch.NOT_A_REPLY
-    unclaimed = match_without_turn(view, dm, changes.tx.scope)
+    unclaimed = match_without_turn(changes.view, dm, changes.tx.scope)
     if unclaimed is ReplyMatch.NOT_A_REPLY:
-        return _match_unmarked(changes, view, dm, tied, has_marks=bool(found))
+        return _match_unmarked(changes, dm, tied, has_marks=bool(found))
     return unclaimed
 
 
@@ -86,11 +85,11 @@ def _is_plain(value: object) -> TypeGuard[str]:
     return type(value) is str and value.isascii() and value.isprintable()
 
 
-def _was_asked(turn: TurnRecord, dm: Dm, view: MeshView) -> bool:
+def _was_asked(changes: TurnChanges, dm: Dm, turn: TurnRecord) -> bool:
     """An agent may forward the note to a colleague, whose DMs are then not the answer."""
     if dm.sender in turn.asked:
         return True
-    row = view.peers.rows.get(dm.sender)
+    row = changes.peers.rows.get(dm.sender)
     role = (row["card"] if row else dm.envelope["from"]).get("role")
     return turn.is_task and not turn.to_agent and role == turn.role
 
@@ -98,29 +97,27 @@ def _was_asked(turn: TurnRecord, dm: Dm, view: MeshView) -> bool:
 # An agent's DMs.
 
 
-def _record_marked(
-    changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord, *, done: bool
-) -> None:
+def _record_marked(changes: TurnChanges, dm: Dm, turn: TurnRecord, *, done: bool) -> None:
     envelope = marks.hide(dm.envelope)
-    _note_answerer(changes, view, dm, turn, is_agent=True)
+    _note_answerer(changes, dm, turn, is_agent=True)
     seq = _add_reply(changes, turn, dm, envelope) if envelope.get("parts") else None
     if not done or turn.phase == "closed":
-        turns.save(changes.tx, turn)
+        changes.save(turn)
     elif turn.finished:
         changes.release(turn)
     elif seq is not None:
-        conclude(changes, view, turn, seq, envelope)
+        conclude(changes, turn, seq, envelope)
     elif not envelope.get("parts") and dm.seq > (turn.sent_seq or 0):
         turn.done_seq, turn.done_by = dm.seq, dm.sender
-        turns.save(changes.tx, turn)
+        changes.save(turn)
 
 
 def _match_unmarked(
-    changes: TurnChanges, view: MeshView, dm: Dm, tied: TurnRecord | None, *, has_marks: bool
+    changes: TurnChanges, dm: Dm, tied: TurnRecord | None, *, has_marks: bool
 ) -> ReplyMatch:
     """A DM with no mark, or with several, which only a turn with ``marks=False`` can take."""
-    if tied and tied.is_with_peer and _was_asked(tied, dm, view):
-        _note_answerer(changes, view, dm, tied, is_agent=True)
+    if tied and tied.is_with_peer and _was_asked(changes, dm, tied):
+        _note_answerer(changes, dm, tied, is_agent=True)
         concerned = [tied]
     else:
         concerned = [turn for turn in turns.with_agents(changes.tx) if turn.peer == dm.sender]
@@ -128,18 +125,18 @@ def _match_unmarked(
         if turn.mark is None and not has_marks:
             if turn is tied and turn.sent_seq is None:
                 turn.sent_seq = dm.seq - 1
-            if turn.sent_seq is None and changes.tx.now - turn.sent_at < _WAIT_FOR_RECEIPT:
+            if turn.sent_seq is None and changes.now - turn.sent_at < _WAIT_FOR_RECEIPT:
                 return ReplyMatch.TRY_LATER
             if dm.seq > (turn.sent_seq or turn.after_seq or 0):
                 _add_reply(changes, turn, dm, dm.envelope)
-                turns.save(changes.tx, turn)
+                changes.save(turn)
                 return ReplyMatch.RECORDED
         elif dm.seq > turn.unmarked_seq:
             turn.unmarked_seq = dm.seq
-            turns.save(changes.tx, turn)
+            changes.save(turn)
     if tied and tied.mark is None and dm.sender in tied.asked and not has_marks:
         _add_reply(changes, tied, dm, dm.envelope)
-        turns.save(changes.tx, tied)
+        changes.save(tied)
         return ReplyMatch.RECORDED
     return ReplyMatch.NOT_A_REPLY
 
@@ -147,20 +144,20 @@ def _match_unmarked(
 # Other peers' DMs.
 
 
-def _match_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) -> ReplyMatch:
-    if _stored_at(changes, turn, dm) is not None:
+def _match_tied(changes: TurnChanges, dm: Dm, turn: TurnRecord) -> ReplyMatch:
+    if _is_stored(changes, turn, dm):
         return ReplyMatch.RECORDED
     if turn.finished and dm.seq > (turn.result_seq or 0):
         return ReplyMatch.NOT_A_REPLY
     is_first_holder = turn.is_task and turn.peer is None and turn.attempts > 0
-    if not (is_first_holder or _was_asked(turn, dm, view)):
-        if view.inbox is None or not _claims_to_be_namesake(turn, dm):
+    if not (is_first_holder or _was_asked(changes, dm, turn)):
+        if changes.view.inbox is None or not _claims_to_be_namesake(turn, dm):
             return ReplyMatch.NOT_A_REPLY
-        if view.peers.namesake(str(turn.peer), str(turn.peer_name)) != dm.sender:
+        if changes.peers.namesake(str(turn.peer), str(turn.peer_name)) != dm.sender:
             is_early = dm.deliveries < _TRIES_FOR_ROSTER
             return ReplyMatch.TRY_LATER if is_early else ReplyMatch.NOT_A_REPLY
     envelope = marks.hide(dm.envelope)
-    _note_answerer(changes, view, dm, turn, is_agent=False)
+    _note_answerer(changes, dm, turn, is_agent=False)
     seq = _add_reply(changes, turn, dm, envelope)
     error = extensions.find_part(envelope, extensions.ERROR)
     is_progress = extensions.find_part(envelope, extensions.PROGRESS)
@@ -168,9 +165,9 @@ def _match_tied(changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord) 
         # An error with no type is a handler's refusal, which another attempt would only repeat.
         changes.fail(turn, None, may_retry="type" in error)
     elif seq is None or error or is_progress or turn.custom_end or turn.finished:
-        turns.save(changes.tx, turn)
+        changes.save(turn)
     else:
-        conclude(changes, view, turn, seq, envelope)
+        conclude(changes, turn, seq, envelope)
     return ReplyMatch.RECORDED
 
 
@@ -186,9 +183,7 @@ def _claims_to_be_namesake(turn: TurnRecord, dm: Dm) -> bool:
 # What both kinds share.
 
 
-def conclude(
-    changes: TurnChanges, view: MeshView, turn: TurnRecord, seq: int, envelope: Json
-) -> None:
+def conclude(changes: TurnChanges, turn: TurnRecord, seq: int, envelope: Json) -> None:
     """End a turn at its last reply, unless that does not fit the turn's schema."""
     sender = envelope["from"]["id"]
     turn.done_seq = None
@@ -196,7 +191,7 @@ def conclude(
         try:
             envelope = messages.with_checked_data(envelope, turn.schema)
         except DataMismatchError as error:
-            _send_back(changes, view, turn, sender, error)
+            _send_back(changes, turn, sender, error)
             return
         turns.put_reply(changes.tx, turn.id, seq, envelope)
     name = envelope["from"].get("name")
@@ -204,46 +199,36 @@ def conclude(
     turn.peer_name = name if type(name) is str else turn.peer_name
     turn.phase = "closed"
     turns.end_rest(changes.tx, sender)
-    changes.succeed(turn, seq, stay_with=holder_to_stay_with(envelope))
-
-
-def holder_to_stay_with(reply: Json) -> str | None:
-    reads_dms = not extensions.find_part(reply, extensions.TASKS_ONLY)
-    return reply["from"]["id"] if reads_dms else None
+    changes.succeed(turn, seq, envelope)
 
 
 def _send_back(
-    changes: TurnChanges, view: MeshView, turn: TurnRecord, sender: str, error: DataMismatchError
+    changes: TurnChanges, turn: TurnRecord, sender: str, error: DataMismatchError
 ) -> None:
     turn.mismatch = str(error)
     if sender != turn.peer or not turn.is_with_peer:
-        turns.save(changes.tx, turn)  # The answer is from an attempt that has failed already.
+        changes.save(turn)  # The answer is from an attempt that has failed already.
     elif turn.to_agent and turn.mark and turn.corrections < MAX_CORRECTIONS:
         turn.corrections += 1
-        changes.claim_message(turn, view, "correction")
+        changes.claim_message(turn, "correction")
     else:
         changes.fail(turn, {"reason": "mismatch", "path": error.path})
 
 
-def _note_answerer(
-    changes: TurnChanges, view: MeshView, dm: Dm, turn: TurnRecord, *, is_agent: bool
-) -> None:
+def _note_answerer(changes: TurnChanges, dm: Dm, turn: TurnRecord, *, is_agent: bool) -> None:
     """A reply shows that the question was stored, and who has taken a task."""
     if turn.finished or not turn.is_with_peer:
         return
     if turn.is_task and not turn.to_agent:
         name = dm.envelope["from"].get("name")
-        turn.peer = dm.sender
-        turn.peer_name = name if type(name) is str else None
-        if dm.sender not in turn.asked:
-            turn.asked.append(dm.sender)
-        if not (is_agent or dm.sender in view.peers.rows):
+        turn.note_peer(dm.sender, name if type(name) is str else None)
+        if not (is_agent or dm.sender in changes.peers.rows):
             changes.unlisted_workers.add(str(turn.role))
     if turn.peer != dm.sender:
         return
     if is_agent and not turn.to_agent:
         turn.to_agent = True
-        if view.inbox is None:
+        if changes.view.inbox is None:
             changes.open_source(turn, dm.seq)
     if turn.messages == 1:
         changes.note_sent(turn)
@@ -251,24 +236,24 @@ def _note_answerer(
 
 def _add_reply(changes: TurnChanges, turn: TurnRecord, dm: Dm, envelope: Json) -> int | None:
     """Store a reply. Returns its sequence in the turn, or None if it is stored already."""
-    if _stored_at(changes, turn, dm) is not None:
+    if _is_stored(changes, turn, dm):
         return None
     seq = dm.seq
     if seq <= turn.last_seq and turns.replies_of(changes.tx, turn.id, seq - 1, 1)[0][0] == seq:
         seq = turn.last_seq + 1  # A restored broker has given this sequence out twice.
     turns.put_reply(changes.tx, turn.id, seq, envelope)
-    turn.replied_at = changes.tx.now
+    turn.replied_at = changes.now
     if seq > turn.last_seq:
         turn.last_seq = seq
         turn.last_ts = envelope["ts"] if is_number(envelope.get("ts")) else 0
     return seq
 
 
-def _stored_at(changes: TurnChanges, turn: TurnRecord, dm: Dm) -> int | None:
+def _is_stored(changes: TurnChanges, turn: TurnRecord, dm: Dm) -> bool:
     if dm.seq > turn.last_seq:
-        return None
+        return False
     for seq, reply in turns.replies_of(changes.tx, turn.id, dm.seq - 1):
         is_same = reply["id"] == dm.envelope["id"] and reply["from"]["id"] == dm.sender
         if is_same and (reply["id"] or seq == dm.seq):
-            return seq
-    return None
+            return True
+    return False

@@ -9,12 +9,12 @@ import contextlib
 from functools import partial
 from typing import NamedTuple
 
-from cotal_sync._engine import Engine
 from cotal_sync._rules.agents import Peers, is_agent, is_idle
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turns import Backlog
 from cotal_sync._turns.client import TurnSession
+from cotal_sync._turns.queue import rows_of_lane
 from cotal_sync._turns.verdicts import REMIND_AFTER
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
@@ -47,87 +47,70 @@ class TurnReport(NamedTuple):
     stalls: list[Stall]
 
 
-class _Stored(NamedTuple):
-    """What the store says about the turns."""
-
-    backlog: list[Backlog]
-    failed: int
-    #: The targets, such as ``role support``, with which a conversation has lately come to an end.
-    served: set[str]
-    #: The agents that get no question for now, because they have failed.
-    resting: set[str]
-
-
 def make(session: TurnSession, deadline: float) -> TurnReport:
     """Count the turns. The roster is read only if some are overdue, to see who is at work."""
-    stored = _Stored([], 0, set(), set())
-    if session.store.exists():
-        stored = session.store.read(_load, deadline)
-    backlog = stored.backlog
+
+    def count(tx: Transaction) -> tuple[list[Backlog], int]:
+        return turns.backlog(tx, tx.now - STALLED_AFTER), turns.count_failed(tx)
+
+    backlog, failed = session.store.read(count, deadline) if session.store.exists() else ([], 0)
+    # A turn that is behind another in its conversation is stalled only if that other turn is.
+    overdue = [group for group in backlog if group.overdue and group.phase != "behind"]
+    stalled = {}
+    if overdue and (peers := _trusted_roster(session, deadline)):
+        stalled = session.store.read(partial(_find_stalls, overdue, backlog, peers), deadline)
     counts = TurnCounts(
         queued=sum(group.turns for group in backlog if group.phase in ("behind", "waiting")),
         sent=sum(group.turns for group in backlog if group.phase in ("sending", "open")),
-        stalled=0,
-        failed=stored.failed,
+        stalled=sum(group.overdue for group in stalled),
+        failed=failed,
     )
-    stalls = []
-    # A turn that is behind another in its conversation is stalled only if that other turn is.
-    overdue = [group for group in backlog if group.overdue and group.phase != "behind"]
-    if overdue and (peers := _trusted_roster(session, deadline)):
-        for group in overdue:
-            if stall := _judge(group, stored, peers):
-                counts["stalled"] += group.overdue
-                stalls.append(stall)
-    return TurnReport(counts, stalls)
-
-
-def _load(tx: Transaction) -> _Stored:
-    since = tx.now - STALLED_AFTER
-    resting = {agent for agent, (_, ends_at) in turns.rests(tx).items() if ends_at > tx.now}
-    return _Stored(
-        turns.backlog(tx, since), turns.count_failed(tx), turns.served_since(tx, since), resting
-    )
+    return TurnReport(counts, list(stalled.values()))
 
 
 def _trusted_roster(session: TurnSession, deadline: float) -> Peers | None:
+    agents = session.engine.agents
+
+    async def look() -> Peers:
+        if not agents.snapshot().trusted:
+            await agents.refresh()
+        return agents.snapshot()
+
     with contextlib.suppress(CotalTimeoutError):
-        peers = session.call("reading the roster", partial(_look, session.engine), deadline)
+        peers = session.call("reading the roster", look, deadline)
         return peers if peers.trusted else None
     return None
 
 
-async def _look(engine: Engine) -> Peers:
-    if not engine.agents.snapshot().trusted:
-        await engine.agents.refresh()
-    return engine.agents.snapshot()
-
-
-def _judge(group: Backlog, stored: _Stored, peers: Peers) -> Stall | None:
+def _find_stalls(
+    overdue: list[Backlog], backlog: list[Backlog], peers: Peers, tx: Transaction
+) -> dict[Backlog, Stall]:
     """Overdue turns are stalled, unless a peer is at work or the queue ahead of them is moving."""
-    kind, _, name = group.lane.partition(" ")
-    rows = peers.holders(name) if kind == "role" else list(filter(None, [peers.live(name)]))
-    if kind == "peer" and name in peers.rows:
-        name = peers.rows[name]["card"]["name"]
-    if any(not is_idle(row) or peers.status_age(row) < _IDLE_AFTER for row in rows):
-        return None
-    if group.phase == "waiting":
-        if _has_new_turn(rows, stored.backlog):
-            return None
-    # Questions for Python peers queue in the broker, and such a peer need not show that it works.
-    elif not any(map(is_agent, rows)) and stored.served & {group.lane, f"{kind} {name}"}:
-        return None
-    detail = (
-        f"{group.overdue} turn(s) for {kind} {quoted(name)} have not moved for up to "
-        f"{group.longest_wait:.0f} s"
-    )
-    return Stall(detail, _remedy(group, rows, stored.resting))
-
-
-def _has_new_turn(rows: list[Json], backlog: list[Backlog]) -> bool:
-    """Whether any of these peers has been sent a question, or has replied, lately."""
-    lanes = {f"peer {row['card']['id']}" for row in rows}
+    served = turns.served_since(tx, tx.now - STALLED_AFTER)
+    resting = turns.resting(tx)
+    # The lanes of the peers that have been sent a question, or have replied, lately.
     with_peers = [group for group in backlog if group.phase in ("sending", "open")]
-    return any(group.lane in lanes and group.overdue < group.turns for group in with_peers)
+    moving = {group.lane for group in with_peers if group.overdue < group.turns}
+    stalls = {}
+    for group in overdue:
+        rows = rows_of_lane(peers, group.lane)
+        kind, _, name = group.lane.partition(" ")
+        if kind == "peer" and name in peers.rows:
+            name = peers.rows[name]["card"]["name"]
+        if group.phase == "waiting":
+            is_moving = any(f"peer {row['card']['id']}" in moving for row in rows)
+        else:
+            # Questions for Python peers queue in the broker, and such a peer need not show work.
+            is_served = group.lane in served or f"{kind} {name}" in served
+            is_moving = is_served and not any(map(is_agent, rows))
+        is_at_work = any(not is_idle(row) or peers.status_age(row) < _IDLE_AFTER for row in rows)
+        if not (is_moving or is_at_work):
+            detail = (
+                f"{group.overdue} turn(s) for {kind} {quoted(name)} have not moved for up to "
+                f"{group.longest_wait:.0f} s"
+            )
+            stalls[group] = Stall(detail, _remedy(group, rows, resting))
+    return stalls
 
 
 def _remedy(group: Backlog, rows: list[Json], resting: set[str]) -> str:

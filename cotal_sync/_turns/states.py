@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from cotal_sync._rules.agents import Peers, failure_key, is_agent
 from cotal_sync._rules.store_queue import ENDED_TURNS
 from cotal_sync._store import queue, turns
 from cotal_sync._store.store import Store, Transaction
-from cotal_sync._store.turn_record import TurnRecord
+from cotal_sync._store.turn_record import TurnMessageKind, TurnRecord
 from cotal_sync._turns import messages
 from cotal_sync._turns.messages import TurnMessage
-from cotal_sync._wire import marks
+from cotal_sync._wire import extensions, marks
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.types import TurnState
 
@@ -38,21 +38,12 @@ class MeshView(NamedTuple):
     presence_ttl: float
 
 
-def retry_delay(failures: int) -> float:
-    return min(60.0, 2.0 ** min(failures - 1, 8))
-
-
-def rest_after(failures: int) -> float:
-    """Seconds for which an agent gets no question, after failing so often with no answer."""
-    return min(120.0, 2 * 3.0 ** min(failures - 1, 8))
-
-
 class _StepFailed(Exception):
     """A step has raised with no savepoint to go back to, so its transaction must run again."""
 
 
 def commit(
-    store: Store, work: Callable[[TurnChanges], T], deadline: float | None = None
+    store: Store, view: MeshView, work: Callable[[TurnChanges], T], deadline: float | None = None
 ) -> tuple[T, TurnChanges]:
     """Run ``work`` in a transaction that writes. Returns its result, and the changes it made.
 
@@ -60,7 +51,7 @@ def commit(
     """
 
     def run(tx: Transaction, has_savepoints: bool) -> tuple[T, TurnChanges]:
-        changes = TurnChanges(tx, has_savepoints)
+        changes = TurnChanges(tx, view, has_savepoints)
         return work(changes), changes
 
     try:
@@ -72,8 +63,11 @@ def commit(
 class TurnChanges:
     """The changes that one transaction makes to turns, and what must follow its commit."""
 
-    def __init__(self, tx: Transaction, has_savepoints: bool) -> None:
+    def __init__(self, tx: Transaction, view: MeshView, has_savepoints: bool) -> None:
         self.tx = tx
+        self.now = tx.now
+        self.view = view
+        self.peers = view.peers
         self._has_savepoints = has_savepoints
         #: A sentence about each step that has raised, and was undone.
         self.failed_steps: list[str] = []
@@ -107,6 +101,9 @@ class TurnChanges:
         if self._has_savepoints:
             tx.execute("RELEASE step")
 
+    def save(self, turn: TurnRecord) -> None:
+        turns.save(self.tx, turn)
+
     # Waiting.
 
     def place(self, turn: TurnRecord) -> None:
@@ -125,67 +122,66 @@ class TurnChanges:
         turn.wanted_until = 0
         if turn.is_unsent:
             turn.phase = "paused"
-        turns.save(self.tx, turn)
+        self.save(turn)
         self.start_next_in(turn.context_id)
 
     def resume(self, turn: TurnRecord) -> None:
         if turn.phase == "paused":
-            turn.wanted_until = self.tx.now + WANTED_FOR
+            turn.wanted_until = self.now + WANTED_FOR
             self.place(turn)
-            turns.save(self.tx, turn)
+            self.save(turn)
 
     def keep_queued(self, turn: TurnRecord) -> None:
         """Have an ask's question sent whether or not anybody waits for it."""
         self.resume(turn)
         turn.wanted_until = None
-        turns.save(self.tx, turn)
+        self.save(turn)
 
     def start_next_in(self, context_id: str) -> None:
         if turns.is_conversation_busy(self.tx, context_id):
             return
         if following := turns.first_in(self.tx, context_id, "behind"):
             self.place(following)
-            turns.save(self.tx, following)
+            self.save(following)
         else:
             turns.finish_conversation(self.tx, context_id)
 
     def return_to_role(self, turn: TurnRecord) -> None:
         """Queue a question for any holder, since the one that it was meant for has left."""
         turns.pin(self.tx, turn.context_id, None)
+        self._requeue(turn)
+
+    def _requeue(self, turn: TurnRecord) -> None:
         turn.state = "queued"
         turn.phase = "waiting"
-        turn.peer = None
-        turn.to_agent = False
-        turns.save(self.tx, turn)
+        if turn.role:
+            turn.peer = None
+            turn.to_agent = False
+        self.save(turn)
 
     # Sending.
 
-    def claim_question(
-        self, turn: TurnRecord, view: MeshView, row: Json | None, *, has_note: bool
-    ) -> None:
+    def claim_question(self, turn: TurnRecord, row: Json | None, *, has_note: bool) -> None:
         """Claim an attempt. ``row`` is the peer's, or None for a task or an unlisted peer."""
         if row:
-            turn.peer = row["card"]["id"]
-            turn.peer_name = row["card"]["name"]
-        if turn.peer and turn.peer not in turn.asked:
-            turn.asked.append(turn.peer)
+            turn.note_peer(row["card"]["id"], row["card"]["name"])
+        elif turn.peer:
+            turn.note_peer(turn.peer, turn.peer_name)
         turn.is_task = turn.peer is None
         turn.to_agent = is_agent(row)
         turn.asked_failure = failure_key(row) if row else None
         turn.mark = marks.code_for(turn.id) if turn.marks else None
         turn.has_note = has_note and turn.marks
-        turn.sender = view.sender
-        turn.stream_created = view.stream_created
-        turn.asked_at = self.tx.now
+        turn.sender = self.view.sender
+        turn.stream_created = self.view.stream_created
+        turn.asked_at = self.now
         turn.attempts += 1
         turn.reminders = turn.corrections = turn.unmarked_seq = 0
         turn.question_seq = turn.missing_since = turn.stranded_since = None
-        self.claim_message(turn, view, "question")
+        self.claim_message(turn, "question")
 
-    def claim_message(
-        self, turn: TurnRecord, view: MeshView, kind: Literal["question", "reminder", "correction"]
-    ) -> None:
-        if view.inbox is None:
+    def claim_message(self, turn: TurnRecord, kind: TurnMessageKind) -> None:
+        if self.view.inbox is None:
             self.open_source(turn, turn.after_seq or 0)
         turn.messages += 1
         turn.message_kind = kind
@@ -193,15 +189,15 @@ class TurnChanges:
         turn.phase = "sending"
         if kind == "question":
             turn.question_id = messages.newest_message_id(turn)
-        self.claim_again(turn, view)
+        self.claim_again(turn)
 
-    def claim_again(self, turn: TurnRecord, view: MeshView) -> None:
+    def claim_again(self, turn: TurnRecord) -> None:
         """Claim the newest message. If it is stored already, the broker drops the repeat."""
-        if view.inbox:  # A credential can send only from its own id, which a mint changes.
-            turn.sender = view.sender
-            turn.inbox = view.inbox
-        turn.sent_at = self.tx.now
-        turns.save(self.tx, turn)
+        if self.view.inbox:  # A credential can send only from its own id, which a mint changes.
+            turn.sender = self.view.sender
+            turn.inbox = self.view.inbox
+        turn.sent_at = self.now
+        self.save(turn)
         self.to_send.append(messages.write(turn, turns.content_of(self.tx, turn.id)))
 
     def open_source(self, turn: TurnRecord, after_seq: int) -> None:
@@ -214,32 +210,39 @@ class TurnChanges:
         # What a Python peer sent while it had no turn is skipped, and may be millions of DMs.
         turns.set_cursor(self.tx, turn.source, after_seq)
 
-    def confirm(self, turn: TurnRecord, view: MeshView, message: TurnMessage, seq: int) -> None:
-        """Note that the broker has stored a message, at this sequence of its stream."""
-        if message.id != messages.newest_message_id(turn):
+    def confirm(self, message: TurnMessage, outcome: int | str) -> None:
+        """Note the sequence at which the broker has stored a message, or why it never will."""
+        turn = turns.get(self.tx, message.turn_id)
+        if turn is None or message.id != messages.newest_message_id(turn):
+            return
+        if isinstance(outcome, str):
+            if turn.phase == "sending" and turn.finished:
+                self.release(turn)
+            elif turn.phase == "sending":
+                self.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
             return
         if message.id == turn.question_id:
-            turn.question_seq = seq
+            turn.question_seq = outcome
         if message.route.kind == "dm":
-            turn.sent_seq = seq
+            turn.sent_seq = outcome
             # A restored broker gives out sequences that have been read already.
-            if not view.inbox and (turns.cursor_of(self.tx, turn.source) or 0) > seq:
-                turns.set_cursor(self.tx, turn.source, seq)
+            if not self.view.inbox and (turns.cursor_of(self.tx, turn.source) or 0) > outcome:
+                turns.set_cursor(self.tx, turn.source, outcome)
         self.note_sent(turn)
-        turns.save(self.tx, turn)
+        self.save(turn)
 
     def note_sent(self, turn: TurnRecord) -> None:
         if turn.phase == "sending":
             turn.phase = "open"
-            turn.sent_at = self.tx.now
+            turn.sent_at = self.now
             turn.state = "sent" if turn.state == "queued" else turn.state
 
     # Ending.
 
-    def succeed(self, turn: TurnRecord, result_seq: int, *, stay_with: str | None) -> None:
-        """``stay_with`` is the holder that the conversation's next question should go to."""
-        if turn.role and stay_with:
-            turns.pin(self.tx, turn.context_id, stay_with)
+    def succeed(self, turn: TurnRecord, result_seq: int, result: Json) -> None:
+        """End a turn at a reply. A role's conversation stays with its sender, if that reads DMs."""
+        if turn.role and not extensions.find_part(result, extensions.TASKS_ONLY):
+            turns.pin(self.tx, turn.context_id, result["from"]["id"])
         turn.result_seq = result_seq
         self.end(turn, "done")
 
@@ -248,13 +251,8 @@ class TurnChanges:
         turn.failures += 1
         turn.done_seq = None
         if may_retry and turn.failures <= turn.retries:
-            turn.state = "queued"
-            turn.phase = "waiting"
-            turn.not_before = self.tx.now + retry_delay(turn.failures)
-            if turn.role:
-                turn.peer = None
-                turn.to_agent = False
-            turns.save(self.tx, turn)
+            turn.not_before = self.now + min(60.0, 2.0 ** min(turn.failures - 1, 8))
+            self._requeue(turn)
             return
         turn.failure = failure
         turn.result_seq = None if failure else turn.last_seq
@@ -264,10 +262,10 @@ class TurnChanges:
     def end(self, turn: TurnRecord, state: TurnState) -> None:
         """An agent that is still at work on the question stays busy with it until ``release``."""
         turn.state = state
-        turn.ended_at = self.tx.now
+        turn.ended_at = self.now
         if not (turn.to_agent and turn.is_with_peer):
             turn.phase = "closed"
-        turns.save(self.tx, turn)
+        self.save(turn)
         has_handler = queue.has_reader(self.tx, ENDED_TURNS)
         if has_handler and (name := turns.key_of(self.tx, turn.context_id).name) is not None:
             queue.queue_ended_turn(self.tx, turn, name)
@@ -276,9 +274,4 @@ class TurnChanges:
 
     def release(self, turn: TurnRecord) -> None:
         turn.phase = "closed"
-        turns.save(self.tx, turn)
-
-    def rest(self, agent: str) -> None:
-        failures, ends_at = turns.rests(self.tx).get(agent, (0, 0))
-        if ends_at <= self.tx.now:  # One failure can end several turns.
-            turns.set_rest(self.tx, agent, failures + 1, self.tx.now + rest_after(failures + 1))
+        self.save(turn)

@@ -241,7 +241,7 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
     mesh, caller, background, monkeypatch
 ):
     def run(store, given):
-        if given.to_check.get(turn.id, passes.UNSEEN) != passes.UNSEEN and not first_reply:
+        if turn.id in given.to_check - given.to_report and not first_reply:
             first_reply(background(next, turn.stream(MAX_WAIT)))
             watches.wait(2)
             raise cotal_sync.StoreError("the regular check of the watched turns has failed")

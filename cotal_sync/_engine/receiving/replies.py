@@ -40,6 +40,8 @@ class Page(NamedTuple):
 class _Source:
     """The DMs from one peer, or from any, to one address. ``name`` is those two ids."""
 
+    task: asyncio.Task[None]
+
     def __init__(self, name: str, cursor: int) -> None:
         self.name = name
         #: The store has matched every DM up to this sequence.
@@ -47,12 +49,11 @@ class _Source:
         #: When the last read that reached the end began.
         self.read_at = -math.inf
         self.is_due = True
-        self.is_followed = True
-        self.changed = Condition()
+        self.became_due = Condition()
 
     def read_soon(self, *_: object) -> None:
         self.is_due = True
-        self.changed.notify_all()
+        self.became_due.notify_all()
 
 
 class ReplyReader:
@@ -68,6 +69,7 @@ class ReplyReader:
         self._inbox = inbox
         self._stream = ctx.space.stream("DM")
         self._sources: dict[str, _Source] = {}
+        self._caught_up = Condition()
         self.queue = inbox.reply_queue
         #: Has the store match a page, and returns once ``follow`` has given the new cursors.
         self.match_page: Callable[[Page], Awaitable[None]]
@@ -93,13 +95,12 @@ class ReplyReader:
     def follow(self, cursors: Mapping[str, int]) -> None:
         """Read these sources from now on, each past its cursor, and no others."""
         for name in self._sources.keys() - cursors.keys():
-            dropped = self._sources.pop(name)
-            dropped.is_followed = False
-            dropped.read_soon()
+            self._sources.pop(name).task.cancel()
+            self._caught_up.notify_all()
         for name, cursor in cursors.items():
             if (source := self._sources.get(name)) is None:
                 source = self._sources[name] = _Source(name, cursor)
-                self._ctx.scope.spawn(self._keep_reading(source))
+                source.task = self._ctx.scope.spawn(self._keep_reading(source))
             elif cursor < source.cursor:
                 source.read_soon()
             source.cursor = cursor
@@ -124,12 +125,11 @@ class ReplyReader:
         sources = list(self._sources.values())
         for source in sources:
             source.read_soon()
-        for source in sources:
-            while source.is_followed and source.read_at < began:
-                if (left := began + limit - monotonic()) <= 0:
-                    return False
-                await source.changed.wait(left)
-        return True
+
+        def is_read(source: _Source) -> bool:
+            return source.read_at >= began or self._sources.get(source.name) is not source
+
+        return await self._caught_up.wait_for(lambda: all(map(is_read, sources)), limit)
 
     async def _read_inbox(
         self, conn: Connection, deadline: float, wait_for_siblings: float
@@ -166,7 +166,7 @@ class ReplyReader:
             pause = min(_LONGEST_INBOX_PAUSE, pause * 2)
 
     async def _keep_reading(self, source: _Source) -> None:
-        while source.is_followed:
+        while True:
             try:
                 await self._read_on(await self._ctx.connections.connection(), source)
             except CotalError:
@@ -179,35 +179,28 @@ class ReplyReader:
         subscription = conn.subscribe(subject, source.read_soon)
         try:
             # A broker that was restored or wiped numbers its DMs from further back.
-            while source.is_followed and source.cursor > await self.last_seq():
+            while source.cursor > await self.last_seq():
                 await self.match_page(Page(source.name, source.cursor, [], 0))
             pause = _SHORTEST_PAUSE
-            while source.is_followed:
+            while True:
                 # The broker passes a DM on before it stores it, so one read may be too early.
                 pause = _SHORTEST_PAUSE if source.is_due else min(_LONGEST_PAUSE, pause * 4)
                 source.is_due = False
-                if await self._read_to_end(conn, source, subject):
+                began = monotonic()
+                page, is_last = await self._read_page(conn, source, subject)
+                if page.next_cursor != page.cursor:
+                    await self.match_page(page)
+                if is_last and source.cursor >= page.next_cursor:
+                    source.read_at = began
+                    self._caught_up.notify_all()
+                elif source.cursor != page.cursor:
+                    continue  # There is more to read, and the store has matched some of this page.
+                if source.cursor != page.cursor:
                     pause = _LONGEST_PAUSE / 16
-                await source.changed.wait_for(lambda: source.is_due, pause)
+                await source.became_due.wait_for(lambda: source.is_due, pause)
         finally:
             if not conn.closed:
                 conn.unsubscribe(subscription)
-
-    async def _read_to_end(self, conn: Connection, source: _Source, subject: str) -> bool:
-        """Returns whether the cursor has moved."""
-        start = source.cursor
-        while source.is_followed:
-            began = monotonic()
-            page, is_last = await self._read_page(conn, source, subject)
-            if page.next_cursor != page.cursor:
-                await self.match_page(page)
-            if is_last and source.cursor >= page.next_cursor:
-                source.read_at = began
-                source.changed.notify_all()
-                break
-            if source.cursor == page.cursor:  # The store cannot match the first DM yet.
-                break
-        return source.cursor != start
 
     async def _read_page(
         self, conn: Connection, source: _Source, subject: str
