@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from cotal_sync._store import scopes
-from cotal_sync._store.database import Cursor, DatabaseError
+from cotal_sync._store.database import DatabaseError, Transaction
 
 #: A statement, or a function for what SQL alone cannot do.
-Step = str | Callable[[Cursor], None]
+Step = str | Callable[[Transaction], None]
 
 _VERSION_1 = (
     """CREATE TABLE cotal_scopes (
@@ -103,7 +103,7 @@ _KEPT = (
 _COLUMNS = ("number", "id", "context_id", "state", "phase", "role", "peer", "after_seq")
 
 
-def _convert_turns(cursor: Cursor) -> None:
+def _convert_turns(tx: Transaction) -> None:
     """Rewrite the turns of format 1 in format 2."""
     columns = ", ".join(f"t.{name}" for name in _COLUMNS)
     query = (
@@ -113,7 +113,7 @@ def _convert_turns(cursor: Cursor) -> None:
     )
     busy_contexts: set[str] = set()
     number = 0
-    while rows := cursor.execute(query, [number]):
+    while rows := tx.execute(query, [number]):
         for *values, details, updated_at, pinned in rows:
             old = json.loads(bytes(details)) | dict(zip(_COLUMNS, values, strict=True))
             number = old["number"]
@@ -127,7 +127,7 @@ def _convert_turns(cursor: Cursor) -> None:
             lane = f"peer {new['peer']}" if new["peer"] else f"role {old['role']}"
             replier = "*.*" if new["is_task"] and not new["to_agent"] else new["peer"]
             source = f"{new['sender']['id']} {replier}"
-            cursor.execute(
+            tx.execute(
                 "UPDATE cotal_turns SET state = ?, phase = ?, lane = ?, source = ?, to_agent = ?, "
                 "wanted_until = ?, changed_at = ?, details = ? WHERE number = ?",
                 [
@@ -135,7 +135,7 @@ def _convert_turns(cursor: Cursor) -> None:
                     *(updated_at, json.dumps(new).encode(), number),
                 ],
             )
-    cursor.execute_many(
+    tx.execute_many(
         "UPDATE cotal_conversations SET unfinished = 1 WHERE context_id = ?",
         [(context_id,) for context_id in busy_contexts],
     )
@@ -254,11 +254,11 @@ _VERSION_2: tuple[Step, ...] = (
 MIGRATIONS: tuple[tuple[Step, ...], ...] = (_VERSION_1, _VERSION_2)
 
 
-def version_of(cursor: Cursor) -> int:
+def version_of(tx: Transaction) -> int:
     """The version of the format, which is 0 for an empty database. A newer one is refused."""
-    if not cursor.has_table("cotal_schema"):
+    if not tx.has_table("cotal_schema"):
         return 0
-    rows = cursor.execute("SELECT version FROM cotal_schema")
+    rows = tx.execute("SELECT version FROM cotal_schema")
     if len(rows) != 1 or type(rows[0][0]) is not int:
         raise DatabaseError("it is damaged: it does not say which version of the format it has")
     if (version := rows[0][0]) > len(MIGRATIONS):
@@ -269,19 +269,19 @@ def version_of(cursor: Cursor) -> int:
     return version
 
 
-def migrate(cursor: Cursor) -> None:
+def migrate(tx: Transaction) -> None:
     """Bring the database up to date, in a transaction that has the schema's lock."""
-    version = version_of(cursor)
+    version = version_of(tx)
     if version == len(MIGRATIONS):
         return
-    cursor.begin_migration()
+    tx.begin_migration()
     if version == 0:
-        cursor.execute("CREATE TABLE cotal_schema (version INTEGER NOT NULL)")
-        cursor.execute("INSERT INTO cotal_schema VALUES (0)")
+        tx.execute("CREATE TABLE cotal_schema (version INTEGER NOT NULL)")
+        tx.execute("INSERT INTO cotal_schema VALUES (0)")
     for migration in MIGRATIONS[version:]:
         for step in migration:
             if isinstance(step, str):
-                cursor.execute(step.format(**cursor.column_types))
+                tx.execute(step.format(**tx.column_types))
             else:
-                step(cursor)
-    cursor.execute("UPDATE cotal_schema SET version = ?", [len(MIGRATIONS)])
+                step(tx)
+    tx.execute("UPDATE cotal_schema SET version = ?", [len(MIGRATIONS)])
