@@ -493,7 +493,7 @@ class Conversation:
         return turn
 
     def _find_context(self, tx: Transaction) -> str | None:
-        return self._context_id if self.id is None else turns.find_conversation(tx, self._key)
+        return turns.find_conversation(tx, self._key, self._context_id)
 
     def _load_turns(self, last: int | None, up_to: int | None = None) -> list[Turn]:
         def load(tx: Transaction) -> list[TurnRecord]:
@@ -524,9 +524,8 @@ def find_turn(access: TurnAccess, turn_id: str, returns: Any = None) -> Turn | N
         conversation._marks = record.marks
         return Turn(conversation, record, returns)
 
-    # A database may refuse any other text, which is no turn's id anyway.
-    is_plain = names.check_text(turn_id, "turn_id").isascii() and turn_id.isprintable()
-    return access.client().read(load) if is_plain else None
+    names.check_text(turn_id, "turn_id")
+    return access.client().read(load)
 
 
 def _stored_conversation(access: TurnAccess, key: ConversationKey, context_id: str) -> Conversation:

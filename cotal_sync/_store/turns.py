@@ -79,11 +79,13 @@ def _decode(data: bytes) -> str:
 # Conversations.
 
 
-def find_conversation(tx: Transaction, key: ConversationKey) -> str | None:
-    """The context id of the conversation with this name and target."""
+def find_conversation(tx: Transaction, key: ConversationKey, known: str | None) -> str | None:
+    """A conversation's context id. Without a name it has only the one that is ``known``."""
+    if key.name is None:
+        return known
     rows = tx.execute(
         "SELECT context_id FROM cotal_conversations WHERE scope = ? AND name = ? AND target = ?",
-        [tx.scope, _encode(key.name or ""), _encode(key.target)],
+        [tx.scope, _encode(key.name), _encode(key.target)],
     )
     return str(rows[0][0]) if rows else None
 
@@ -238,12 +240,15 @@ def _select(tx: Transaction, where: str, parameters: Sequence[Any]) -> list[Turn
     return [_record(*row) for row in tx.execute(f"{_SELECT} {where}", parameters)]
 
 
-def _first(tx: Transaction, where: str, parameters: Sequence[Any]) -> TurnRecord | None:
-    return next(iter(_select(tx, f"{where} LIMIT 1", parameters)), None)
+def _first(tx: Transaction, where: str, wanted_id: str, *others: str) -> TurnRecord | None:
+    # An id may come from a peer. Ours are printable ASCII, and a database may refuse other text.
+    if not (wanted_id.isascii() and wanted_id.isprintable()):
+        return None
+    return next(iter(_select(tx, f"{where} LIMIT 1", [wanted_id, *others])), None)
 
 
 def get(tx: Transaction, turn_id: str) -> TurnRecord | None:
-    return _first(tx, "id = ? AND scope || '' = ?", [turn_id, tx.scope])
+    return _first(tx, "id = ? AND scope || '' = ?", turn_id, tx.scope)
 
 
 def get_many(tx: Transaction, turn_ids: Iterable[str]) -> list[TurnRecord]:
@@ -265,7 +270,7 @@ def of_conversation(
 
 def first_in(tx: Transaction, context_id: str, phase: str) -> TurnRecord | None:
     where = "context_id = ? AND phase = ? AND scope || '' = ? ORDER BY context_id, phase, number"
-    return _first(tx, where, [context_id, phase, tx.scope])
+    return _first(tx, where, context_id, phase, tx.scope)
 
 
 def is_conversation_busy(tx: Transaction, context_id: str) -> bool:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from cotal_sync._engine import Engine, Outcome, Outgoing, Settings, TakenTask, stopped_error
 from cotal_sync._rules import asking
 from cotal_sync._rules.agents import Explanation, explain_unsent, is_agent
+from cotal_sync._rules.roster import look_up_step
 from cotal_sync._runtime.threads import Waiter
 from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._store.turns import ConversationKey
 from cotal_sync._turns import follower, passes
-from cotal_sync._turns.follower import UNSEEN, Follower, Watch, turn_gone
+from cotal_sync._turns.follower import Follower, Watch, turn_gone
 from cotal_sync._turns.messages import TurnMessage, question_body
 from cotal_sync._turns.passes import TurnNews
 from cotal_sync._turns.queue import Planner
@@ -107,7 +108,7 @@ class TurnClient:
         # Look for a repeat before looking for the peer, which may have left since it answered.
         if earlier := self._find_repeated(key, question, deadline):
             return earlier
-        step = f"waiting for {route.target!r} to be online" if route.by_name else "reading presence"
+        step = look_up_step(route.target) if route.by_name else "reading presence"
         view, peer, last_seq = self._session.call(step, partial(self._prepare, route), deadline)
         rows = [view.peers.rows.get(peer, {})] if peer else view.peers.holders(route.target)
         if any(map(is_agent, rows)):
@@ -115,7 +116,7 @@ class TurnClient:
 
         def add(changes: TurnChanges) -> TurnRecord:
             tx = changes.tx
-            context = context_id if key.name is None else turns.find_conversation(tx, key)
+            context = turns.find_conversation(tx, key, context_id)
             context = context or self._new_context(tx, context_secret or secret)
             turn_id = _turn_id(tx, key, context, question.message_id or secret, question.content)
             if earlier := _earlier_turn(tx, turn_id, question):
@@ -143,7 +144,7 @@ class TurnClient:
         changes.to_send = [message for message in changes.to_send if message not in own]
         self._session.post(partial(self._follower.take_over, changes, has_planned=True))
         for message in own:
-            self._send_own(turn, message, deadline)
+            self._send_own(turn, message, view, deadline)
         return turn
 
     def _find_repeated(
@@ -154,14 +155,14 @@ class TurnClient:
             return None
 
         def find(tx: Transaction) -> TurnRecord | None:
-            context_id = None if key.name is None else turns.find_conversation(tx, key)
+            context_id = turns.find_conversation(tx, key, None)
             turn_id = _turn_id(tx, key, context_id, own_id, question.content)
             return _earlier_turn(tx, turn_id, question)
 
         turn = self.read(find, deadline)
         if turn and turn.wanted_until is not None and not question.needs_waiter:
             # send() is repeating an ask's question, which must now be sent even if nobody waits.
-            self._change(lambda changes: changes.keep_queued(_get(changes.tx, turn.id)), deadline)
+            self._change(lambda changes: changes.resume(turn.id, needs_waiter=False), deadline)
         return turn
 
     async def _prepare(self, route: Route) -> tuple[MeshView, str | None, int | None]:
@@ -194,14 +195,18 @@ class TurnClient:
             digest=_digest_of(question),
         )
 
-    def _send_own(self, turn: TurnRecord, message: TurnMessage, deadline: float) -> None:
+    def _send_own(
+        self, turn: TurnRecord, message: TurnMessage, view: MeshView, deadline: float
+    ) -> None:
         """Send the caller's question from its own thread, so that a refusal is raised there."""
         send_by = min(deadline, monotonic() + self.settings.timeout)
         make = partial(follower.outgoing, self.settings.space.name, message, send_by)
         try:
             receipt = self._session.send_outgoing(make, send_by)
         except (NotSentError, PermissionDeniedError):
-            if self._change(partial(_delete_refused, turn=turn)):
+            is_deleted, changes = commit(self.store, view, partial(_delete_refused, turn=turn))
+            self._session.post(self._follower.take_over, changes)
+            if is_deleted:
                 raise
         except CotalError:
             pass  # The turn stays claimed, and a follower sends it again.
@@ -296,10 +301,10 @@ class TurnClient:
         def on_news(news: TurnNews | CotalError) -> None:
             if isinstance(news, CotalError):
                 waiter.fail(news)
-            elif news.record.finished or past is not None:
+            else:
                 waiter.succeed(news)
 
-        watch = Watch(turn_id, on_news, UNSEEN if past is None else past, deadline=deadline)
+        watch = Watch(turn_id, on_news, past, deadline=deadline)
         try:
             self.watch(watch)
             return waiter.result() if waiter.wait(deadline) else None

@@ -60,13 +60,13 @@ def turn_gone() -> UsageError:
 class Watch:
     """A subscription to the changes of one turn. ``on_news`` runs on the loop, and must not block.
 
-    It is called for every change past ``revision``. Its last call has an error, or the news that
-    the turn has ended.
+    Its last call has an error, or the news that the turn has ended. With a ``revision``, it is also
+    called for every change past that revision.
     """
 
     turn_id: str
     on_news: Callable[[TurnNews | CotalError], None]
-    revision: int = UNSEEN
+    revision: int | None = None
     #: Whether this is a wait for the answer, which keeps an ask's question in the queue.
     is_waiting: bool = True
     #: When that wait ends. An ask's question is not sent after it, even if this process is killed.
@@ -113,10 +113,13 @@ class Follower:
         self._passes_wanted = self._passes_begun = self._passes_ended = 0
         self._pass_ended = Condition()
         self._store_error: CotalError | None = None
-        self._next = PassInput()
-        self._pages: list[Page] = []
         self._last = PassResult()
-        self._verdicts_due: dict[str, object] = {}
+        # What the next pass is to do. ``PassInput`` describes each.
+        self._writes = False
+        self._steps: list[Callable[[TurnChanges], None]] = []
+        self._pages: list[Page] = []
+        self._cleared: dict[str, object] = {}
+        self._to_report: set[str] = set()
         #: The turns whose messages have been given to the outbox, and have no committed receipt.
         self.in_flight: set[str] = set()
         self._watches: dict[str, list[Watch]] = {}
@@ -124,7 +127,6 @@ class Follower:
         self._sources_used: dict[str, float] = {}
         self._catching_up: asyncio.Task[None] | None = None
         self._could_send = False
-        self._sweep_after = 0
         self._swept_at = self._checked_at = -math.inf
         self._replies.queue.on_added = self._on_event
         self._replies.match_page = self._match_page
@@ -165,7 +167,7 @@ class Follower:
 
     def note_receipt(self, message: TurnMessage, outcome: int | str) -> None:
         """A receipt is not urgent, so it waits a moment to share the commit of a quick reply."""
-        self._next.receipts.append((message, outcome))
+        self._steps.append(lambda changes: changes.note_receipt(message, outcome))
         self._pause = _SHORTEST_PAUSE
         self._timer.after(_SHORTEST_PAUSE)
         if self._ctx.lifecycle.draining:
@@ -173,7 +175,7 @@ class Follower:
 
     async def next_pass(self) -> None:
         """Wait for a pass that begins after this call, and commits every receipt so far."""
-        self._next.writes |= bool(self._next.receipts)
+        self._writes |= bool(self._steps)
         self._on_event()
         number = self._passes_wanted
         await self._pass_ended.wait_for(lambda: self._passes_ended >= number)
@@ -188,7 +190,7 @@ class Follower:
             await self.next_pass()  # On an open mesh, a pass finds out which sources to read.
         await self._replies.catch_up(_POLL_LIMIT, wait_for_siblings)
         await self.next_pass()
-        if turn.id in self._verdicts_due and self._catching_up:
+        if turn.id in self._last.due and self._catching_up:
             await asyncio.wait([self._catching_up], timeout=_POLL_LIMIT)
             await self.next_pass()
         await self._pass_ended.wait_for(lambda: turn.id not in self.in_flight, _POLL_LIMIT)
@@ -202,7 +204,7 @@ class Follower:
             watch.on_news(stopped_error())
         else:
             self._watches.setdefault(watch.turn_id, []).append(watch)
-            self._next.to_report.add(watch.turn_id)
+            self._to_report.add(watch.turn_id)
             self.follow()
             self._on_event()
 
@@ -215,7 +217,7 @@ class Follower:
                 del self._watches[watch.turn_id]
 
     def pause(self, turn_ids: list[str]) -> None:
-        self._next.wanted.update(dict.fromkeys(turn_ids, False))
+        self._steps += [partial(TurnChanges.pause, turn_id=turn_id) for turn_id in turn_ids]
         self._write_soon()
 
     def note_deleted(self) -> None:
@@ -264,11 +266,11 @@ class Follower:
         self._pass_soon()
 
     def _write_soon(self) -> None:
-        self._next.writes = True
+        self._writes = True
         self._on_event()
 
     def _on_timer(self) -> None:
-        self._next.writes |= bool(self._next.receipts)
+        self._writes |= bool(self._steps)
         self._pass_soon()
 
     def _on_agent_change(self) -> None:
@@ -302,51 +304,46 @@ class Follower:
     def _set_timer(self) -> None:
         if self._is_following and not self._ctx.lifecycle.closing:
             longest = _BUSY_PAUSE if self._has_unfinished_turns() else _IDLE_PAUSE
-            if not self._next.receipts:
+            if not self._steps:
                 self._timer.cancel()
             self._timer.after(min(longest, self._pause))
             self._pause = min(longest, self._pause * 2)
 
     async def _pass(self) -> None:
+        given = await self._gather()
+        try:
+            self._last = await self._ctx.host.offload(partial(passes.run, self._store, given))
+        except CotalError as error:
+            self._store_error = error
+            self._ctx.warn_sparingly("store-failed", str(error))
+            self._to_report |= given.to_report
+            self._writes |= given.writes
+            self._replies.queue.settle([ReplyMatch.TRY_LATER] * len(given.dms))
+        else:
+            self._store_error = None
+            del self._steps[: len(given.steps)]
+            self._apply(self._last)
+
+    async def _gather(self) -> PassInput:
         dms = [dm for dm, _ in self._replies.queue.waiting]
         pages, self._pages = self._pages, []
         read = [dm for page in pages for dm in page.dms]
         await self._agents.look_for(dm.sender for dm in (*dms, *read) if "replyTo" in dm.envelope)
-        given, self._next = self._next, PassInput()
-        given.dms, given.pages = dms, pages
-        self._add_state(given)
-        self._add_timed_work(given)
-        if not given.writes:
-            self._next.receipts, given.receipts = given.receipts, []
-        try:
-            result = await self._ctx.host.offload(partial(passes.run, self._store, given))
-        except CotalError as error:
-            self._store_error = error
-            self._ctx.warn_sparingly("store-failed", str(error))
-            self._next.receipts[:0] = given.receipts
-            self._next.to_report |= given.to_report
-            self._next.wanted = given.wanted | self._next.wanted
-            self._next.writes |= given.writes
-            self._replies.queue.settle([ReplyMatch.TRY_LATER] * len(dms))
-        else:
-            self._store_error = None
-            self._apply(given, result)
-
-    def _add_state(self, given: PassInput) -> None:
         ctx = self._ctx
-        is_ready = self._is_following and self._agents.has_looked and ctx.connections.conn
-        given.may_send = bool(is_ready) and not (self._replacement or ctx.lifecycle.stop_requested)
-        given.view = self.view()
-        given.in_flight = self.in_flight
-        given.watched = self._watches
-        given.revision = self._last.revision
-        oldest = monotonic() - _LATE_REPLIES_FOR
-        self._sources_used = {key: at for key, at in self._sources_used.items() if at > oldest}
-        given.sources = frozenset(self._sources_used)
-
-    def _add_timed_work(self, given: PassInput) -> None:
-        """Decide whether the pass writes, and add the check and the sweep if they are due."""
         now = monotonic()
+        is_ready = self._is_following and self._agents.has_looked and ctx.connections.conn
+        given = PassInput(
+            view=self.view(),
+            last=self._last,
+            may_send=bool(is_ready) and not (self._replacement or ctx.lifecycle.stop_requested),
+            dms=dms,
+            pages=pages,
+            cleared=self._cleared,
+            in_flight=self.in_flight,
+            watched=self._watches,
+            to_report=self._to_report,
+            sources=set(self._sources_used),
+        )
         if now - self._checked_at > WANTED_FOR / 3:
             self._checked_at = now
             # A turn that has been deleted leaves no revision, so only this check finds it.
@@ -354,36 +351,38 @@ class Follower:
             for turn_id, watches in self._watches.items():
                 if deadlines := [each.deadline for each in watches if each.is_waiting]:
                     given.to_keep[turn_id] = min(WANTED_FOR, max(deadlines) - now)
-        work = given.dms, given.pages, given.cleared, given.wanted, given.to_keep
-        given.writes |= any(work) or (given.may_send and not self._could_send)
-        self._could_send = given.may_send
-        if (given.writes or self._has_unfinished_turns()) and now - self._swept_at >= _BUSY_PAUSE:
+        has_become_able = given.may_send and not self._could_send
+        has_work = any([self._writes, has_become_able, dms, pages, given.cleared, given.to_keep])
+        if (has_work or self._has_unfinished_turns()) and now - self._swept_at >= _BUSY_PAUSE:
             self._swept_at = now
+            given.sweeps = True
+        if has_work or given.sweeps:
             given.writes = True
-            given.sweep_after = self._sweep_after
+            given.steps = self._steps.copy()
+        self._could_send = given.may_send
+        self._writes = False
+        self._cleared = {}
+        self._to_report = set()
+        return given
 
-    def _apply(self, given: PassInput, result: PassResult) -> None:
-        self._last = result
-        self.in_flight.difference_update(message.turn_id for message, _ in given.receipts)
+    def _apply(self, result: PassResult) -> None:
         if result.changes:
             self._after_commit(result.changes)
-            self._verdicts_due = result.due
-            self._replies.queue.agents_asked = result.agents_asked
-        if given.sweep_after is not None:
-            self._sweep_after = result.sweep_after
+            if result.due and not self._catching_up:
+                self._catching_up = self._ctx.scope.spawn(self._clear(result.due))
+        self._replies.queue.agents_asked = result.agents_asked
         self._replies.queue.settle(result.matches)
         if ReplyMatch.RECORDED in result.matches:
             self.follow()
         if self._is_following:
-            self._fetch_replies()
-        if result.due and not self._catching_up:
-            self._catching_up = self._ctx.scope.spawn(self._clear(result.due))
+            self._fetch_replies(result)
         for turn_id, news in result.news.items():
             self._tell_watches(turn_id, news or turn_gone())
         if failure := self._replies.failure:
             self._fail_watches(failure)
 
     def _after_commit(self, changes: TurnChanges) -> None:
+        self.in_flight -= changes.receipted
         for message in changes.to_send:
             self.in_flight.add(message.turn_id)
             deadline = monotonic() + self._ctx.settings.timeout
@@ -406,11 +405,13 @@ class Follower:
                 self._pass_soon()
             await asyncio.sleep(_BUSY_PAUSE)
 
-    def _fetch_replies(self) -> None:
-        self._sources_used.update(dict.fromkeys(self._last.open_sources, monotonic()))
-        cursors = self._last.cursors
+    def _fetch_replies(self, result: PassResult) -> None:
+        now = monotonic()
+        used = self._sources_used | dict.fromkeys(result.open_sources, now)
+        self._sources_used = {key: at for key, at in used.items() if now - at < _LATE_REPLIES_FOR}
+        cursors = result.cursors
         self._replies.follow({key: cursors[key] for key in cursors.keys() & self._sources_used})
-        if self._last.open_sources:
+        if result.open_sources:
             self._replies.keep_pulling()
 
     async def _match_page(self, page: Page) -> None:
@@ -423,7 +424,7 @@ class Follower:
             # By then the broker has delivered again whatever a dead process was holding.
             wait_for_siblings = self._ctx.settings.ack_wait + _POLL_LIMIT
             if await self._replies.catch_up(2 * wait_for_siblings, wait_for_siblings):
-                self._next.cleared = due
+                self._cleared = due
                 self._on_event()
         except CotalError:
             await asyncio.sleep(_IDLE_PAUSE)
@@ -441,10 +442,10 @@ class Follower:
                 watch.on_news(copy.copy(news))
             return
         if news.record.phase == "paused" and self._is_waited_for(turn_id):
-            self._next.wanted[turn_id] = True
-            self._on_event()
+            self._steps.append(partial(TurnChanges.resume, turn_id=turn_id))
+            self._write_soon()
         for watch in list(self._watches.get(turn_id, ())):
-            if watch.revision != news.record.revision:
+            if watch.revision not in (None, news.record.revision):
                 watch.revision = news.record.revision
                 watch.on_news(news)
 
@@ -452,7 +453,7 @@ class Follower:
         """Fail the waits, and pause the unsent questions of the asks among them."""
         waited_for = list(filter(self._is_waited_for, self._watches))
         self._fail_watches(stopped_error())
-        if waited_for or self._next.wanted or self._next.receipts:
+        if waited_for or self._steps:
             self.pause(waited_for)
 
     def _fail_watches(self, error: CotalError) -> None:

@@ -6,8 +6,8 @@ the other processes have written.
 
 from __future__ import annotations
 
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from cotal_sync._store import turns
 from cotal_sync._store.store import Store, Transaction
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import replies, verdicts
-from cotal_sync._turns.messages import TurnMessage
 from cotal_sync._turns.queue import Planner
 from cotal_sync._turns.states import MeshView, TurnChanges, commit
 from cotal_sync._wire.jsontext import Json
@@ -35,44 +34,10 @@ class TurnNews(NamedTuple):
 
 
 @dataclass(slots=True)
-class PassInput:
-    """What a follower gathers for its next pass."""
-
-    #: Whether the pass may have a step to take.
-    writes: bool = False
-    #: For each message that was sent: its sequence, or why the broker will never take it.
-    receipts: list[tuple[TurnMessage, int | str]] = field(default_factory=list)
-    #: The verdicts that were due before the follower last caught up with the broker.
-    cleared: dict[str, object] = field(default_factory=dict)
-    #: The turns to report even if they have not changed.
-    to_report: set[str] = field(default_factory=set)
-    #: The turns to resume (True) or to pause (False).
-    wanted: dict[str, bool] = field(default_factory=dict)
-
-    # The rest is filled in as the pass begins.
-    view: MeshView = field(init=False)
-    dms: list[Dm] = field(init=False)
-    pages: list[Page] = field(init=False)
-    #: Whether the follower moves turns on, and does not only record their replies.
-    may_send: bool = False
-    #: The turns whose messages it is still sending, and those whose changes it wants.
-    in_flight: Container[str] = ()
-    watched: Container[str] = ()
-    #: The revision up to which it has had the changes.
-    revision: int | None = None
-    #: The sources to read, apart from those of open turns.
-    sources: frozenset[str] = frozenset()
-    #: Where the sweep of Python peers' turns goes on, if one is due.
-    sweep_after: int | None = None
-    #: If a check is due: the watched turns, and the seconds for which the awaited ones stay wanted.
-    to_check: set[str] = field(default_factory=set)
-    to_keep: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
 class PassResult:
-    """What a pass has found and committed, and what the follower must do about it."""
+    """What the passes have found, and what the follower must do about the newest."""
 
+    #: The revision up to which the changes have been reported.
     revision: int | None = None
     has_waiting: bool = False
     open_sources: set[str] = field(default_factory=set)
@@ -85,7 +50,37 @@ class PassResult:
     #: The verdicts that wait for a catch-up, each with the facts that it rests on.
     due: dict[str, object] = field(default_factory=dict)
     agents_asked: frozenset[str] = frozenset()
+    #: The number of the turn after which the next sweep goes on.
     sweep_after: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class PassInput:
+    """What a follower has gathered for one pass."""
+
+    view: MeshView
+    last: PassResult
+    #: Whether the follower moves turns on, and does not only record their replies.
+    may_send: bool
+    dms: list[Dm]
+    pages: list[Page]
+    #: The verdicts that were due before the follower last caught up with the broker.
+    cleared: dict[str, object]
+    #: The turns whose messages it is still sending.
+    in_flight: Container[str]
+    #: The turns whose changes it wants, and those to report even if they have not changed.
+    watched: Container[str]
+    to_report: set[str]
+    #: The sources to read, apart from those of open turns.
+    sources: set[str]
+    #: Whether the pass may have a step to take, and whether it judges Python peers' turns too.
+    writes: bool = False
+    sweeps: bool = False
+    #: The receipts, pauses and resumptions to commit, in order.
+    steps: list[Callable[[TurnChanges], None]] = field(default_factory=list)
+    #: If a check is due: the watched turns, and the seconds for which the awaited ones stay wanted.
+    to_check: set[str] = field(default_factory=set)
+    to_keep: dict[str, float] = field(default_factory=dict)
 
 
 def run(store: Store, given: PassInput) -> PassResult:
@@ -96,25 +91,22 @@ def run(store: Store, given: PassInput) -> PassResult:
         return commit(store, given.view, partial(_take_steps, given=given))[0]
 
     def read(tx: Transaction) -> PassResult:
-        return _report(tx, given, PassResult(has_waiting=bool(turns.waiting_lanes(tx))))
+        has_waiting = bool(turns.waiting_lanes(tx))
+        result = replace(given.last, has_waiting=has_waiting, matches=[], changes=None)
+        return _report(tx, given, result)
 
     return store.read(read)
 
 
 def _take_steps(changes: TurnChanges, given: PassInput) -> PassResult:
     tx = changes.tx
-    result = PassResult(changes=changes)
-    for message, outcome in given.receipts:
-        changes.confirm(message, outcome)
+    result = PassResult(changes=changes, sweep_after=given.last.sweep_after)
+    turns.keep_wanted(tx, given.to_keep)
+    for step in given.steps:
+        step(changes)
     result.matches = [_match(changes, dm) for dm in given.dms]
     for page in given.pages:
         _match_page(changes, page)
-    turns.keep_wanted(tx, given.to_keep)
-    for turn_id, is_wanted in given.wanted.items():
-        # Pausing a turn can change the next in its conversation, so each is read just in time.
-        if turn := turns.get(tx, turn_id):
-            step = changes.resume if is_wanted else changes.pause
-            step(turn)
     _judge_all(changes, given, result)
     result.has_waiting = Planner(changes).plan() if given.may_send else True
     _report(tx, given, result)
@@ -130,8 +122,8 @@ def _report(tx: Transaction, given: PassInput, result: PassResult) -> PassResult
     result.open_sources = turns.open_sources(tx)
     if given.view.inbox is None:
         result.cursors = turns.cursors(tx, result.open_sources | given.sources)
-    changed = turns.changed_since(tx, given.revision)
-    result.revision = max(changed.values(), default=given.revision or 0)
+    changed = turns.changed_since(tx, given.last.revision)
+    result.revision = max(changed.values(), default=given.last.revision or 0)
     turn_ids = given.to_report | {turn_id for turn_id in changed if turn_id in given.watched}
     found = {turn.id: news_of(tx, turn) for turn in turns.get_many(tx, turn_ids)}
     result.news = dict.fromkeys(turn_ids | turns.missing(tx, given.to_check)) | found
@@ -161,8 +153,8 @@ def _judge_all(changes: TurnChanges, given: PassInput, result: PassResult) -> No
     judged = turns.with_agents(tx)
     result.agents_asked = frozenset(str(turn.peer) for turn in judged)
     judged += turns.get_many(tx, given.cleared)
-    if given.sweep_after is not None:
-        page = turns.with_others(tx, "open", given.sweep_after, _SWEEP)
+    if given.sweeps:
+        page = turns.with_others(tx, "open", result.sweep_after, _SWEEP)
         result.sweep_after = page[-1].number if len(page) == _SWEEP else 0
         judged += page + turns.with_others(tx, "sending", 0, _SWEEP)
     for turn in {turn.id: turn for turn in judged if turn.is_with_peer}.values():

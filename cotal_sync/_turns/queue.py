@@ -65,7 +65,7 @@ class Planner:
 
     def _route(self, turn: TurnRecord) -> None:
         if turn.wanted_until is not None and turn.wanted_until < self._tx.now:
-            self._changes.pause(turn)
+            self._changes.pause(turn.id)
         elif turn.peer is None:
             self._route_to_role(turn)
         elif row := self._peers.live(turn.peer):

@@ -1,17 +1,22 @@
-"""Reads a turn on the application's thread: polls it, fetches its replies, and waits for it."""
+"""Reads a turn for the application: polls it, fetches its replies, and waits for it."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from cattrs import BaseConverter
 
 from cotal_sync._notebook.transcript import ShowLive
+from cotal_sync._runtime.futures import Promise
+from cotal_sync._runtime.threads import Latch
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages
 from cotal_sync._turns.client import TurnClient
@@ -21,14 +26,22 @@ from cotal_sync._wire import extensions, progress
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt, read_message
 from cotal_sync._wire.schema import json_schema
-from cotal_sync.errors import CotalError, CotalTimeoutError, NoReplyError, StoreError
+from cotal_sync.delivery import Delivery
+from cotal_sync.errors import (
+    CotalError,
+    CotalTimeoutError,
+    NoReplyError,
+    SendTimeoutError,
+    StoreError,
+)
 from cotal_sync.values import Reply
 
 #: Seconds that a wait gets past its deadline, to look at its turn once more and to pause it.
 _LAST_LOOK = 0.25
 #: Seconds for which a list of replies waits for one that a sibling process is still storing.
 _WAIT_FOR_SIBLINGS = 1.0
-
+#: Seconds that a cancel waits for a start under way, which takes long if the broker is silent.
+_CANCEL_TIMEOUT = 0.5
 
 Until = Callable[[Reply], object]
 
@@ -135,7 +148,7 @@ class TurnReader:
             if isinstance(news, TurnNews) and news.record.last_seq > self._tested_seq:
                 client.run_job(test, self._record.id)
 
-        client.watch(Watch(self._record.id, on_news, is_waiting=False))
+        client.watch(Watch(self._record.id, on_news, UNSEEN, is_waiting=False))
 
     # Waiting.
 
@@ -247,3 +260,96 @@ class TurnReader:
             receipt = Receipt(record.question_id, record.question_seq, False, body)
         text = f"no answer from {messages.asked_of(record)} in time; {why.text}"
         return NoReplyError(text, reason=why.reason, receipt=receipt, turn=self)
+
+
+@dataclass(slots=True, eq=False)
+class TurnFuture:
+    """Settles the future of an ask that goes on as a turn. No thread waits: its steps are jobs."""
+
+    promise: Promise[Delivery]
+    #: Commits the turn, or returns None if it has passed the promise on to a quick ask.
+    start: Callable[[], TurnReader | None]
+    deliver: Callable[[int, Json], Delivery]
+    run_job: Callable[[Callable[[], None], object], None]
+    deadline: float
+    #: One ticket, for whichever comes first: the start, the deadline or a cancel.
+    _ticket: list[bool] = field(default_factory=lambda: [True])
+    _started: Latch = field(default_factory=Latch)
+    _turn: TurnReader | None = None
+    _unwatch: Callable[[], object] = lambda: None
+    _timer: asyncio.TimerHandle | None = None
+
+    def begin(self, order_key: object) -> None:
+        """Call this on the loop. Questions with the same key are queued in the order of calls."""
+        self.promise.future.may_cancel = self._withdraw
+        # A cancelled promise counts against the limit on pending futures until begin() is called.
+        self.promise.future.add_done_callback(lambda _: self.promise.begin())
+        if self.deadline < math.inf:
+            self._timer = asyncio.get_running_loop().call_at(self.deadline, self._on_deadline)
+        self.run_job(self._start_turn, order_key)
+
+    def _take_ticket(self) -> bool:
+        try:
+            return self._ticket.pop()  # This is atomic, and unlike a lock it is safe under gevent.
+        except IndexError:
+            return False
+
+    def _start_turn(self) -> None:
+        try:
+            if not self.promise.future.cancelled() and self._take_ticket():
+                self._turn = self.start()
+                self._watch()
+        except BaseException as error:
+            self.promise.fail(error)
+        finally:
+            self._started.set()
+
+    def _watch(self) -> None:
+        if turn := self._turn:
+            watch = Watch(turn._record.id, self._on_end, deadline=self.deadline)
+            self._unwatch = turn._access.client().watch(watch)
+
+    def _withdraw(self) -> bool:
+        """Whether the question is now sure never to be sent. The thread that cancels calls this."""
+        if self._take_ticket():
+            return True
+        if not self._started.wait(min(self.deadline, monotonic() + _CANCEL_TIMEOUT)):
+            return False  # The turn may yet be committed.
+        if self._turn is None:
+            return not self.promise.future.done()
+        # Stop watching first. Otherwise the turn's cancellation would fail the future.
+        self._unwatch()
+        with contextlib.suppress(CotalError):
+            if self._turn._access.client().cancel(self._turn._record.id, only_if_unsent=True):
+                return True
+        self._watch()
+        return False
+
+    def _on_end(self, news: TurnNews | CotalError) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if isinstance(news, CotalError):
+            news.turn = self._turn
+            self.promise.fail(news)
+        else:
+            self.run_job(partial(self._settle, news), None)
+
+    def _on_deadline(self) -> None:
+        if self._take_ticket():
+            self.promise.fail(SendTimeoutError("the question could not be queued in time"))
+        else:
+            self.run_job(partial(self._settle, None), None)
+
+    def _settle(self, news: TurnNews | None) -> None:
+        self._started.wait(math.inf)
+        self._unwatch()
+        turn = self._turn
+        if turn is None or not self.promise.begin():
+            return
+        try:
+            with turn._attach_to_errors():
+                if news is None:
+                    turn._stop_wanting()
+                self.promise.succeed(self.deliver(*turn._outcome(news)))
+        except BaseException as error:
+            self.promise.fail(error)

@@ -13,8 +13,6 @@ Any other peer ties every reply to its question, and its first that is not progr
 
 from __future__ import annotations
 
-from typing import TypeGuard
-
 from cotal_sync._engine import Dm
 from cotal_sync._rules import asking
 from cotal_sync._rules.inbox import ReplyMatch
@@ -71,18 +69,13 @@ def _tied_turn(changes: TurnChanges, dm: Dm) -> TurnRecord | None:
     reply_to = dm.envelope.get("replyTo")
     context_id = dm.envelope.get("contextId")
     tx = changes.tx
-    if _is_plain(reply_to):
+    if type(reply_to) is str:
         return turns.get(tx, messages.turn_id_in(reply_to))
-    if reply_to is None and _is_plain(context_id):
+    if reply_to is None and type(context_id) is str:
         turn = turns.first_in(tx, context_id, "open") or turns.first_in(tx, context_id, "sending")
         # A question carries the context too, and a peer may be asking itself.
         return turn if turn and turn.id != messages.turn_id_in(dm.envelope["id"]) else None
     return None
-
-
-def _is_plain(value: object) -> TypeGuard[str]:
-    """Whether a peer's value could be an id of ours. A database may refuse any other text."""
-    return type(value) is str and value.isascii() and value.isprintable()
 
 
 def _was_asked(changes: TurnChanges, dm: Dm, turn: TurnRecord) -> bool:

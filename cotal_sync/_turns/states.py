@@ -72,6 +72,8 @@ class TurnChanges:
         #: A sentence about each step that has raised, and was undone.
         self.failed_steps: list[str] = []
         self.to_send: list[TurnMessage] = []
+        #: The ids of the turns whose messages the broker has stored or refused.
+        self.receipted: set[str] = set()
         #: Whether a turn has been queued for the ``on_turn`` handler.
         self.has_work_for_handler = False
         #: The roles whose tasks have been answered by a worker that has no roster row.
@@ -115,9 +117,10 @@ class TurnChanges:
         if turn.role and not turn.failures:
             turn.peer = turns.pinned_peer(self.tx, turn.context_id)
 
-    def pause(self, turn: TurnRecord) -> None:
+    def pause(self, turn_id: str) -> None:
         """Keep an ask's question from being sent, or sent again, since nobody waits for it."""
-        if turn.wanted_until is None or turn.finished:
+        turn = turns.get(self.tx, turn_id)
+        if turn is None or turn.wanted_until is None or turn.finished:
             return
         turn.wanted_until = 0
         if turn.is_unsent:
@@ -125,17 +128,14 @@ class TurnChanges:
         self.save(turn)
         self.start_next_in(turn.context_id)
 
-    def resume(self, turn: TurnRecord) -> None:
-        if turn.phase == "paused":
-            turn.wanted_until = self.now + WANTED_FOR
-            self.place(turn)
+    def resume(self, turn_id: str, *, needs_waiter: bool = True) -> None:
+        """Put an ask's question back in the queue, for as long as somebody waits or for good."""
+        turn = turns.get(self.tx, turn_id)
+        if turn and (turn.phase == "paused" or not needs_waiter):
+            turn.wanted_until = self.now + WANTED_FOR if needs_waiter else None
+            if turn.phase == "paused":
+                self.place(turn)
             self.save(turn)
-
-    def keep_queued(self, turn: TurnRecord) -> None:
-        """Have an ask's question sent whether or not anybody waits for it."""
-        self.resume(turn)
-        turn.wanted_until = None
-        self.save(turn)
 
     def start_next_in(self, context_id: str) -> None:
         if turns.is_conversation_busy(self.tx, context_id):
@@ -210,24 +210,27 @@ class TurnChanges:
         # What a Python peer sent while it had no turn is skipped, and may be millions of DMs.
         turns.set_cursor(self.tx, turn.source, after_seq)
 
-    def confirm(self, message: TurnMessage, outcome: int | str) -> None:
+    def note_receipt(self, message: TurnMessage, outcome: int | str) -> None:
         """Note the sequence at which the broker has stored a message, or why it never will."""
+        self.receipted.add(message.turn_id)
         turn = turns.get(self.tx, message.turn_id)
         if turn is None or message.id != messages.newest_message_id(turn):
             return
-        if isinstance(outcome, str):
-            if turn.phase == "sending" and turn.finished:
-                self.release(turn)
-            elif turn.phase == "sending":
-                self.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
-            return
+        if isinstance(outcome, int):
+            self._confirm(turn, message, outcome)
+        elif turn.phase == "sending" and turn.finished:
+            self.release(turn)
+        elif turn.phase == "sending":
+            self.fail(turn, {"reason": f"not sent: {outcome}"}, may_retry=False)
+
+    def _confirm(self, turn: TurnRecord, message: TurnMessage, seq: int) -> None:
         if message.id == turn.question_id:
-            turn.question_seq = outcome
+            turn.question_seq = seq
         if message.route.kind == "dm":
-            turn.sent_seq = outcome
+            turn.sent_seq = seq
             # A restored broker gives out sequences that have been read already.
-            if not self.view.inbox and (turns.cursor_of(self.tx, turn.source) or 0) > outcome:
-                turns.set_cursor(self.tx, turn.source, outcome)
+            if not self.view.inbox and (turns.cursor_of(self.tx, turn.source) or 0) > seq:
+                turns.set_cursor(self.tx, turn.source, seq)
         self.note_sent(turn)
         self.save(turn)
 
