@@ -9,7 +9,7 @@ from concurrent.futures import wait
 import pytest
 
 from cotal_sync._engine.services import manager as manager_client
-from cotal_sync._session import agents
+from cotal_sync._session import services
 from tests.support import MAX_WAIT, eventually, listen
 from tests.support.services import FIRST, SECOND, UID, Call, fails, row, scripted_manager
 from tests.support.wire import presence_row
@@ -85,7 +85,7 @@ def test_bad_arguments_are_refused_before_connecting(caller):
 
 
 def test_a_spawn_with_no_manager_fails_within_the_endpoints_timeout(mesh, monkeypatch):
-    monkeypatch.setattr(agents, "SPAWN_TIMEOUT", 3600)
+    monkeypatch.setattr(services, "SPAWN_TIMEOUT", 3600)
     caller = mesh.endpoint("caller", timeout=1)
     caller.roster(timeout=MAX_WAIT)
     with fails("deadline-exceeded", "not-executed", "check that it is running"):
@@ -173,7 +173,7 @@ def test_e19_a_wrong_goal_fingerprint_or_agent_is_an_error(caller, manager):
 
 
 def test_e20_the_default_wait_covers_the_readiness_window(caller, manager, monkeypatch, background):
-    monkeypatch.setattr(agents, "SPAWN_TIMEOUT", 2)
+    monkeypatch.setattr(services, "SPAWN_TIMEOUT", 2)
     caller.describe_service("manager")
     manager.on["spawn"] = lambda call: call.accept(readinessDeadlineMs=600_000)
     spawning = background(caller.spawn, "reviewer")
