@@ -13,7 +13,7 @@ from cotal_sync._notebook import markup
 from cotal_sync._notebook.live import LiveView, Source
 from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._notebook.transcript import LiveTranscript, Steps, transcript
-from cotal_sync._session import channels, presence
+from cotal_sync._session import channels
 from cotal_sync._session.activity import Activity
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._turns.reader import TurnAccess
@@ -34,10 +34,10 @@ class RosterSource(Source):
 
     def __init__(self, sessions: SessionManager, timeout: float | None) -> None:
         self._sessions = sessions
-        self._roster = presence.roster(sessions, timeout)
+        self._roster = sessions.roster(timeout)
 
     def refresh(self) -> None:
-        self._roster = presence.roster(self._sessions, _READ_TIMEOUT)
+        self._roster = self._sessions.roster(_READ_TIMEOUT)
 
     def html(self, notes: list[str], alert: str) -> str:
         view = self._roster.view
@@ -74,7 +74,7 @@ class ChannelSource(Source):
         health = self._sessions.health()
         # A stalled connection counts as connected for a long time, but the roster goes stale soon.
         is_watching = not self._sessions.config.settings.read_once
-        stalled = is_watching and presence.view(self._sessions).state == "stale"
+        stalled = is_watching and self._sessions.presence_view().state == "stale"
         self._silent = stalled or health["state"] != "connected"
         reconnects = health["retries"]["reconnects"]
         if health["state"] == "connected" and reconnects != self._reconnects:

@@ -22,7 +22,6 @@ from cotal_sync import (
 from cotal_sync._notebook import markup
 from cotal_sync._wire.messages import read_message
 from cotal_sync._wire.presence import read_presence
-from cotal_sync.values import make_roster
 from tests.support.wire import envelope, presence_row
 
 CURRENT = PresenceView("current")
@@ -61,7 +60,7 @@ def test_peers_text_stays_text_in_every_table():
     row["card"]["role"] = HOSTILE
     post = envelope(HOSTILE, channel=HOSTILE) | {"from": {"id": "local.a", "name": HOSTILE}}
     info = ChannelInfo(HOSTILE, 1, "live", True, None, ChannelConfig(description=HOSTILE))
-    shown = {4: make_roster(([row], CURRENT)), 3: history(post), 2: ChannelList((info,))}
+    shown = {4: Roster([row], CURRENT), 3: history(post), 2: ChannelList((info,))}
     for count, table in shown.items():
         page = Page(table._repr_html_())
         assert page.tags <= {"div", "b", "span", "table", "thead", "tbody", "tr", "th", "td"}
@@ -86,7 +85,7 @@ def test_the_roster_shows_ages_and_puts_offline_peers_last():
         condition={"code": "rate_limit", "since": NOW - 3 * 86_400_000},
     )
     gone, ahead = presence_row("local.abe", status="offline"), presence_row(statusSince=NOW + 9000)
-    page = Page(markup.roster(make_roster(([gone, busy, ahead], CURRENT)), CURRENT, NOW))
+    page = Page(markup.roster(Roster([gone, busy, ahead], CURRENT), CURRENT, NOW))
     assert page.caption == "Roster 3 peers"
     assert page.rows[1:] == [
         ["raw", "", "● idle 0s", "", "", ""],
@@ -99,7 +98,7 @@ def test_the_roster_says_what_each_peer_can_do():
     able = presence_row("local.able")
     skills = [{"id": "a", "name": "review"}, {"id": "b", "name": HOSTILE}]
     able["card"] |= {"description": HOSTILE, "skills": skills}
-    roster = make_roster(([able, presence_row("local.plain")], CURRENT))
+    roster = Roster([able, presence_row("local.plain")], CURRENT)
     cells = [row[-1] for row in Page(roster._repr_html_()).rows]
     assert cells == ["can do", f"{HOSTILE} skills: review, {HOSTILE}", ""]
     assert [(record["description"], record["skills"]) for record in roster.records()] == [
@@ -113,7 +112,7 @@ def test_a_roster_builds_its_rows_only_when_they_are_looked_at_and_is_still_a_va
     monkeypatch.setattr(
         values, "read_presence", lambda row: built.append(row) or read_presence(row)
     )
-    roster = make_roster(([presence_row(f"local.{name}") for name in "cab"], CURRENT))
+    roster = Roster([presence_row(f"local.{name}") for name in "cab"], CURRENT)
     assert (len(roster), built) == (3, [])
     assert (roster[-1].card.name, roster[2] is roster[-1], len(built)) == ("c", True, 3)
     assert [peer.card.name for peer in roster[::-1]] == list("cba")
@@ -132,7 +131,7 @@ def test_a_table_says_how_far_to_trust_it():
 
 
 def test_a_huge_roster_does_not_bloat_the_notebook():
-    roster = make_roster(([presence_row(f"local.p{n}") for n in range(1000)], CURRENT))
+    roster = Roster([presence_row(f"local.p{n}") for n in range(1000)], CURRENT)
     page = Page(roster._repr_html_())
     assert (page.caption, len(page.rows)) == ("Roster 1000 peers, 200 shown", 201)
     assert repr(roster).count("Presence(") == 20 and "980 more" in repr(roster)
@@ -142,7 +141,7 @@ def test_a_huge_roster_does_not_bloat_the_notebook():
 @pytest.mark.parametrize("stamp", [-1, 1e300, 10**400, "soon", None])
 def test_a_stamp_that_is_no_time_spoils_neither_the_table_nor_the_column(stamp):
     rows = [presence_row("local.a", statusSince=NOW), presence_row("local.b", statusSince=stamp)]
-    roster, posts = make_roster((rows, CURRENT)), history(envelope(ts=NOW), envelope(ts=stamp))
+    roster, posts = Roster(rows, CURRENT), history(envelope(ts=NOW), envelope(ts=stamp))
     for table, column in ((roster, "status_since"), (posts, "ts")):
         assert len(Page(table._repr_html_()).rows) == 3
         times = pandas.DataFrame(table.records())[column]

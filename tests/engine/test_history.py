@@ -328,10 +328,20 @@ def test_a_read_deletes_its_own_consumer_unchecked_only_while_that_cannot_have_e
     assert checks_in_a_read() == 1
 
 
-def test_the_broker_says_when_a_consumer_last_delivered(mesh, wire, proxy):
-    """In a cluster, that keeps a sibling's long read from being taken for a stuck consumer."""
-    me = mesh.connect("me", servers=proxy.url)
-    wire.post("general")
-    me.channel_history("general")
-    described = [frame.body for frame in proxy.received if b"consumer_info_response" in frame.body]
-    assert b'"last_active"' in described[-1]
+def test_a_siblings_long_read_is_not_taken_for_a_stuck_consumer_in_a_cluster(
+    mesh, wire, background, monkeypatch
+):
+    monkeypatch.setattr(history.jetstream, "is_clustered", lambda _: True)
+    me = mesh.connect("me")
+    flood(wire, "general", numbers(20))
+    name = wire.inbox(me)["name"].replace("dm_", "chathist_", 1)
+    config = {"name": name, "ack_policy": "none", "inactive_threshold": 2 * 10**9}
+    request = {"stream_name": "CHAT_main", "config": config}
+    created = wire.api(f"CONSUMER.CREATE.CHAT_main.{name}", request)["created"]
+    reading = background(me.channel_history, "general", timeout=MAX_WAIT)
+    wire.subscribe("_INBOX.sibling")
+    for _ in range(16):
+        wire.publish(f"$JS.API.CONSUMER.MSG.NEXT.CHAT_main.{name}", b"1", reply="_INBOX.sibling")
+        time.sleep(0.25)
+    assert wire.api(f"CONSUMER.INFO.CHAT_main.{name}")["created"] == created
+    assert texts(reading.result()) == numbers(20)

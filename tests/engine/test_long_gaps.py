@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from cotal_sync._engine.channels import dispatcher, history, manager, subscription
+from cotal_sync._engine.channels import dispatcher, held_posts, history, manager, subscription
 from cotal_sync.errors import BrokerError
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, settled
@@ -95,6 +95,24 @@ def test_a_long_resume_from_a_floor_goes_on_after_the_start(mesh, wire):
     seen.gate.set()
     assert settled(seen, wire, "general") == numbers(290, 10)
     assert [post.historical for post in seen] == [True] * 290 + [False]
+
+
+@pytest.mark.usefixtures("small_queues")
+def test_live_posts_that_cannot_be_held_during_a_gap_come_from_history(
+    mesh, wire, proxy, monkeypatch
+):
+    monkeypatch.setattr(held_posts, "MAX_QUEUED", 20)
+    me, seen = mesh.connect("me", servers=proxy.url), Gated()
+    me.on_channel("general", seen)
+    disconnect(me, proxy)
+    flood(wire, "general", numbers(200))
+    proxy.resume()
+    eventually(lambda: me.health()["queue_depth"] >= 50)
+    flood(wire, "general", numbers(200, 200))
+    me.unicast(me.id, "a round trip, behind the live posts")
+    seen.gate.set()
+    assert settled(seen, wire, "general") == numbers(400)
+    assert me.health()["drops"]["posts"] == 0
 
 
 def test_a_gap_is_read_once_the_broker_has_a_consumer_to_spare(mesh, wire, proxy):

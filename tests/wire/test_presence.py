@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotal_sync import Card, Condition, Presence, PresenceView, Runtime, presence_ages
+from cotal_sync import Card, Condition, Presence, PresenceView, Roster, Runtime, presence_ages
 from cotal_sync._rules.roster import Moment, RosterState
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.presence import bad_field, read_presence
 from cotal_sync.errors import BadMessageError
-from cotal_sync.values import make_roster
 
 KEY = "local.a"
 CARD = {"id": KEY, "name": "a", "kind": "agent"}
@@ -158,7 +157,7 @@ def follow(body):
         state.put(KEY, entry, 1000, Moment(1000, 1000, 1000))
     state.age_out(1000.5)
     state.merge({KEY: (row, 1000)}, Moment(1000, 1000, 1000))
-    roster = make_roster((list(state.rows.values()), PresenceView("current")))
+    roster = Roster(list(state.rows.values()), PresenceView("current"))
     assert all(age is None or 0 <= age < math.inf for age in ages(roster[0], 1e4))
     assert roster._repr_html_().encode()
     return roster.records()

@@ -169,6 +169,8 @@ class HistoryReader:
         self, conn: Connection, subject: str, info: Json, empty: HistoryPage
     ) -> HistoryPage:
         """Read ever longer tails of the stream, until a tail fills a copy of the empty page."""
+        if empty.start_time:
+            return await self.read(conn, subject, info, replace(empty))
         first = max(1, info["state"]["first_seq"])
         span = 2 * int(empty.limit)
         while True:

@@ -79,8 +79,8 @@ class ChannelManager:
         subscription.is_joining = True
         policies = await connections.retrying(partial(self._subscribe, joining=[subscription]))
         try:
-            catch_up = partial(subscription.catch_up, policy=policies[channel])
-            return await connections.retrying(catch_up)
+            await connections.retrying(partial(subscription.catch_up, policy=policies[channel]))
+            return subscription.backfilled
         finally:
             if self._subscriptions.get(channel) is subscription:
                 subscription.is_joining = False
@@ -112,7 +112,7 @@ class ChannelManager:
         policies = await self._subscribe(conn, joining)
         info = await self._history.describe(conn)
         for subscription in joining:
-            subscription.mark_join(StreamPosition.of(info))
+            subscription.joined_at = subscription.joined_at or StreamPosition.of(info)
         deadline = monotonic() + _START_REPLAY_TIME
         for subscription in joining:
             if subscription.position is None and monotonic() < deadline:

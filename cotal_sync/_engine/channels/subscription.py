@@ -18,7 +18,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
@@ -48,6 +47,9 @@ _PROPAGATION_TIME = 10.0
 #: Seconds for which a gap may stay unreadable before live posts go on without it.
 _GAP_TIMEOUT = 60.0
 
+#: The rows of a gap by sender and channel, or minus infinity where none can have been lost.
+_Counts = dict[tuple[str, str], float]
+
 
 class StreamPosition(NamedTuple):
     """A sequence, and the stream's creation time, which tells a recreated stream apart."""
@@ -65,20 +67,7 @@ class StreamPosition(NamedTuple):
 
 
 class _NoRoom(Exception):
-    """The handlers have no room for another post, and the read of a gap may not wait for them."""
-
-
-@dataclass(slots=True)
-class _GapRead:
-    """The progress of reading one gap, in the stream that ``info`` describes."""
-
-    info: Json
-    wait_for_room: bool
-    #: The number of posts that have been delivered.
-    count: int = 0
-    #: The number of rows by sender and channel, or minus infinity where none can have been lost.
-    rows_from: dict[tuple[str, str], float] = field(default_factory=dict)
-    has_warned: bool = False
+    """The handlers have no room for another post, and a join may not wait for them."""
 
 
 class ChannelSubscription:
@@ -117,10 +106,12 @@ class ChannelSubscription:
         self._connection_numbers = itertools.count()
         #: Whether the channel's policy lets a gap be read.
         self._replays = False
-        #: Whether history must be read afresh before a held post is delivered.
-        self._must_reread = False
+        #: Whether history must be read before a held post is delivered.
+        self._must_read = False
+        #: The number of posts that history has given.
+        self.backfilled = 0
         #: Posts that were stored up to here are older than the join, even if the join is retried.
-        self._joined_at: StreamPosition | None = None
+        self.joined_at: StreamPosition | None = None
         #: Every post up to here has been seen. It is None until the join's replay is done.
         self.position: StreamPosition | None = None
         self._next_position: StreamPosition | None = None
@@ -158,7 +149,7 @@ class ChannelSubscription:
         self._sids = {known: sid for known, sid in self._sids.items() if not known.closed}
         if conn not in self._sids:
             self._ctx.check_subscribe(self._subject)
-            if self._joined_at is None:
+            if self.joined_at is None:
                 # These came on a lost connection, before the join had a place in the stream.
                 # The posts after them could not be found, so they would be followed by a gap.
                 self._held.clear()
@@ -169,7 +160,7 @@ class ChannelSubscription:
 
     def check_for_gap(self) -> None:
         """Hold live posts back until history has given any that did not come live."""
-        self._must_reread = True
+        self._must_read = True
         if self.flowing and self._replays:
             self.flowing = None
             self.keep_flowing()
@@ -180,7 +171,7 @@ class ChannelSubscription:
         if conn and self.flowing is not conn and not self.is_joining:
             if self._reading:
                 self._reading.cancel()
-            self._reading = conn.scope.spawn(self._catch_up_patiently(conn))
+            self._reading = conn.scope.spawn(self._catch_up_in_background(conn))
 
     def is_listening(self, conn: Connection) -> bool:
         return conn in self._sids
@@ -207,45 +198,36 @@ class ChannelSubscription:
             self._posts.count_overflow(self._held.left_out)
             self._held.left_out = 0
 
-    def mark_join(self, position: StreamPosition) -> None:
-        """Fix where the join is in the stream, unless that is known already."""
-        self._joined_at = self._joined_at or position
+    async def catch_up(self, conn: Connection, policy: Policy) -> None:
+        """Deliver a new join's replay, or the gap since the last connection.
 
-    async def catch_up(
-        self, conn: Connection, policy: Policy, *, wait_for_room: bool = False
-    ) -> int:
-        """Deliver a new join's replay, or the gap since the last connection. Returns its size.
-
-        Without ``wait_for_room``, this returns early when the handlers have no room for more. The
-        subscription is then not flowing yet, and a later call continues from there.
+        Only the background read waits for the handlers to have room. Any other call then returns
+        early, and ``keep_flowing`` continues from there.
         """
         # Read after subscribing, or a post made in between would reach neither path.
         await self.listen(conn)
-        self._must_reread = False
-        gap = _GapRead(await self._history.describe(conn), wait_for_room)
-        end = StreamPosition.of(gap.info)
+        self._must_read = False
+        info = await self._history.describe(conn)
+        end = StreamPosition.of(info)
         self._replays = policy.replay
         is_after_outage = self.position is not None or conn is not self._first_conn
-        joined_at = self._joined_at = (self._joined_at or end).in_stream_of(end)
-        start = self.position or joined_at
-        is_unread = bool(self._held)
-        if self.position is None and policy.replay:
-            if self._floor is None:
-                gap.count = await self._replay(conn, policy, gap.info)
-                start, is_unread = end, False
-            else:
-                start = start._replace(seq=min(self._floor, start.seq))
-        self.position = start.in_stream_of(end)
-        is_behind = end.seq > self.position.seq
+        self.joined_at = (self.joined_at or end).in_stream_of(end)
+        if policy.replay and self.position is None and self._floor is not None:
+            self.position = self.joined_at._replace(seq=min(self._floor, self.joined_at.seq))
+        if policy.replay and self.position is None:
+            await self._replay(conn, policy, info)
+            self.position = end
+        else:
+            self.position = (self.position or self.joined_at).in_stream_of(end)
+            self._must_read |= bool(self._held) or end.seq > self.position.seq
         with contextlib.suppress(_NoRoom):
             if policy.replay:
-                await self._read_gap(conn, gap, is_unread=is_unread or is_behind)
-            elif is_behind and is_after_outage:
+                await self._read_gap(conn)
+            elif end.seq > self.position.seq and is_after_outage:
                 self._warn_of_gap("its replay is off")
             self._advance_to(end.seq)
             self._next_position = None
             self.flow(conn)
-        return gap.count
 
     def advance(self, position: StreamPosition) -> None:
         # In a cluster, the stream's description can arrive before the live posts that it counts.
@@ -253,13 +235,13 @@ class ChannelSubscription:
         self.position = self._next_position or self.position
         self._next_position = position
 
-    async def _catch_up_patiently(self, conn: Connection) -> None:
+    async def _catch_up_in_background(self, conn: Connection) -> None:
         self.failure = None
         deadline = math.inf
         while True:
             try:
                 policy = await self._registry.policy(conn, self.channel)
-                await self.catch_up(conn, policy, wait_for_room=True)
+                await self.catch_up(conn, policy)
                 return
             except CotalError as error:
                 if isinstance(error, PermissionDeniedError) and not self.is_listening(conn):
@@ -282,20 +264,23 @@ class ChannelSubscription:
             channel=self.channel,
         )
 
-    async def _replay(self, conn: Connection, policy: Policy, info: Json) -> int:
+    async def _replay(self, conn: Connection, policy: Policy, info: Json) -> None:
         if not (info["state"]["last_seq"] or self._held):
-            return 0
+            return
+        empty = HistoryPage(MAX_QUEUED, MAX_QUEUED_BYTES)
+        if policy.replay_window is not None:
+            empty.start_time = max(0, jetstream.read_time(info["ts"]) - policy.replay_window)
         # The broker delivers a post before storing it, so read until history has a held post.
         for _ in range(_READS):
             live = self._held.keys_with_id()
-            page = await self._read_replay(conn, policy, info)
+            page = await self._history.read_newest(conn, self._subject, info, empty)
             if not live or any(dedupe_key(row.envelope) in live for row in reversed(page.rows)):
                 break
             await asyncio.sleep(_STORE_WAIT)
         rows = self._of_others(page)
         # If nothing was stored between the join and ``info``, a row that did not also come live
         # was posted before the join, even if it was stored later.
-        is_unbroken = self._joined_at == StreamPosition.of(info)
+        is_unbroken = self.joined_at == StreamPosition.of(info)
         by_source = self._held.by_source()
         for start in range(0, len(rows), _SLICE):
             for row in rows[start : start + _SLICE]:
@@ -303,93 +288,79 @@ class ChannelSubscription:
                     self._posts.accept(*self._held.take(key))
                 self._deliver(row, historical=is_unbroken or self._is_before_join(row))
             await self._posts.make_room()
-        return len(rows)
 
-    async def _read_replay(self, conn: Connection, policy: Policy, info: Json) -> HistoryPage:
-        page = HistoryPage(MAX_QUEUED, MAX_QUEUED_BYTES)
-        if policy.replay_window is None:
-            return await self._history.read_newest(conn, self._subject, info, page)
-        page.start_time = max(0, jetstream.read_time(info["ts"]) - policy.replay_window)
-        return await self._history.read(conn, self._subject, info, page)
-
-    async def _read_gap(self, conn: Connection, gap: _GapRead, *, is_unread: bool) -> None:
-        """Deliver history in pages for as long as any ``is_unread``, and then the held posts."""
+    async def _read_gap(self, conn: Connection) -> None:
+        """Deliver history in pages for as long as it must be read, and then the held posts."""
         rereads = _READS - 1
-        while True:
+        rows_from: _Counts = {}
+        self._must_read |= bool(self._held.left_out)
+        while self._must_read or self._held or self._held.left_out:
+            if not self._must_read:
+                await self._release(self._held.all_keys())
+                # If more posts came while the handlers were busy, read on to advance the position.
+                self._must_read |= bool(self._held or self._held.left_out)
+                continue
             if self._held.left_out:
                 # Live posts were dropped, so any sender may now have lost posts.
-                gap.rows_from = {key: max(0, count) for key, count in gap.rows_from.items()}
-            if self._held.left_out or self._must_reread:
+                rows_from = {key: max(0, count) for key, count in rows_from.items()}
                 self._held.left_out = 0
-                self._must_reread = False
-                gap.info = await self._history.describe(conn)
-                is_unread = True
-            if is_unread:
-                live = self._held.keys_with_id()
-                is_unread = await self._read_page(conn, gap)
-                # The broker delivers a post before storing it, so read on until a held post shows.
-                if any(key not in self._held for key in live):
-                    rereads = 0
-                elif live and rereads and not is_unread:
-                    rereads -= 1
-                    is_unread = True
-                    await asyncio.sleep(_STORE_WAIT)
-            if not (is_unread or self._must_reread):
-                await self._release(self._held.all_keys(), gap)
-                if not (self._held or self._held.left_out):
-                    return
-                # More posts came while the handlers were busy. Read again, to advance the position.
-                is_unread = True
+            self._must_read = False
+            live = self._held.keys_with_id()
+            has_more = await self._read_page(conn, rows_from)
+            self._must_read |= has_more
+            # The broker delivers a post before storing it, so read until history has a held post.
+            if any(key not in self._held for key in live):
+                rereads = 0
+            elif live and rereads and not has_more:
+                rereads -= 1
+                self._must_read = True
+                await asyncio.sleep(_STORE_WAIT)
 
-    async def _read_page(self, conn: Connection, gap: _GapRead) -> bool:
+    async def _read_page(self, conn: Connection, rows_from: _Counts) -> bool:
         """Deliver the rows that follow the position, and return whether history has more."""
         assert self.position
+        info = await self._history.describe(conn)
         page = HistoryPage(last_seq=self.position.seq, stops_early=True)
-        rows = self._of_others(await self._history.read(conn, self._subject, gap.info, page))
+        rows = self._of_others(await self._history.read(conn, self._subject, info, page))
         if conn is self._last_flowing:
             # A post with no id cannot be matched, and on this connection it has come live already.
             rows = [row for row in rows if row.envelope["id"]]
-        self._check_for_loss(conn, gap, itertools.filterfalse(self._is_before_join, rows))
+        # The broker keeps a limited number of posts for each sender on a channel. If the gap holds
+        # that many from one sender, older posts may have been discarded.
+        most_before = max(rows_from.values(), default=0)
+        self._count_rows(conn, rows, rows_from)
+        most = max(rows_from.values(), default=0)
+        if max(0, most_before) < info["config"]["max_msgs_per_subject"] <= most:
+            self._warn_of_gap("more were made than the broker keeps")
         by_source = self._held.by_source()
         for row in rows:
             # A burst can push its own first posts out of history, so deliver the held ones first.
-            await self._release(self._held.before(row.envelope, by_source), gap)
-            await self._wait_for_room(row.envelope, gap)
+            await self._release(self._held.before(row.envelope, by_source))
+            await self._wait_for_room(row.envelope)
             self._deliver(row, historical=self._is_before_join(row))
             self._advance_to(row.seq)
-            gap.count += 1
-            if not gap.count % _SLICE:
+            if not self.backfilled % _SLICE:
                 await asyncio.sleep(0)
         self._advance_to(page.last_seq)
         return page.more
 
-    def _check_for_loss(self, conn: Connection, gap: _GapRead, rows: Iterable[Row]) -> None:
-        """Count the rows, and warn when they first show that posts may have been lost.
-
-        The broker keeps a limited number of posts for each sender on a channel. If the gap holds
-        that many from one sender, older posts may have been discarded.
-        """
-        for row in rows:
+    def _count_rows(self, conn: Connection, rows: list[Row], rows_from: _Counts) -> None:
+        for row in itertools.filterfalse(self._is_before_join, rows):
             key = row.envelope["from"]["id"], row.envelope["channel"]
-            if key not in gap.rows_from:
+            if key not in rows_from:
                 # If a sender's first row is a post that we have seen, none of theirs was lost.
                 came_live = conn is self._last_flowing and dedupe_key(row.envelope) in self._held
-                is_known = came_live or self._posts.knows(row.envelope)
-                gap.rows_from[key] = -math.inf if is_known else 0
-            gap.rows_from[key] += 1
-        most = max(gap.rows_from.values(), default=0)
-        if most >= gap.info["config"]["max_msgs_per_subject"] > 0 and not gap.has_warned:
-            gap.has_warned = True
-            self._warn_of_gap("more were made than the broker keeps")
+                rows_from[key] = -math.inf if came_live or self._posts.knows(row.envelope) else 0
+            rows_from[key] += 1
 
-    async def _release(self, keys: Iterable[Hashable], gap: _GapRead) -> None:
+    async def _release(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
-            await self._wait_for_room(self._held.envelope(key), gap)
+            await self._wait_for_room(self._held.envelope(key))
             self._posts.accept(*self._held.take(key))
 
-    async def _wait_for_room(self, envelope: Json, gap: _GapRead) -> None:
+    async def _wait_for_room(self, envelope: Json) -> None:
         while not self._posts.has_room(envelope):
-            if not gap.wait_for_room:
+            if asyncio.current_task() is not self._reading:
                 raise _NoRoom
             await asyncio.sleep(_ROOM_WAIT)
 
@@ -402,7 +373,7 @@ class ChannelSubscription:
         return [row for row in page.rows if row.envelope["from"]["id"] != self._ctx.identity.id]
 
     def _is_before_join(self, row: Row) -> bool:
-        return self._joined_at is None or row.seq <= self._joined_at.seq
+        return self.joined_at is None or row.seq <= self.joined_at.seq
 
     def _deliver(self, row: Row, *, historical: bool) -> None:
         key = dedupe_key(row.envelope)
@@ -411,3 +382,4 @@ class ChannelSubscription:
             self._held.take(key)
             historical = False
         self._posts.accept(row.envelope, row.size, historical=historical)
+        self.backfilled += 1

@@ -33,7 +33,7 @@ def _make_room(memory: dict[str, Any] | set[str]) -> None:
 class AgentTracker:
     """What the roster shows of the peers that this endpoint asks."""
 
-    def __init__(self, ctx: Context, cache: RosterCache, *_: object) -> None:
+    def __init__(self, ctx: Context, cache: RosterCache) -> None:
         self._ctx = ctx
         self._cache = cache
         self._roster = cache.roster

@@ -46,7 +46,7 @@ _NEW_ID_WAIT = 2.0
 class NameResolver:
     """The look-up from a display name to a peer's id. Pass names through ``names.fold`` first."""
 
-    def __init__(self, ctx: Context, cache: RosterCache, *_: object) -> None:
+    def __init__(self, ctx: Context, cache: RosterCache) -> None:
         self._ctx = ctx
         self._cache = cache
         self._roster = cache.roster
@@ -72,27 +72,22 @@ class NameResolver:
         others = (mention for mention in mentions if mention != own_name)
         return next((mention for mention in others if not self._roster.has_name(mention)), None)
 
-    def _only_holder(self, name: str, rows: list[Json]) -> str:
-        if len(rows) > 1:
-            ids = ", ".join(row["card"]["id"] for row in rows[:_IDS_LISTED])
-            raise AmbiguousPeerError(
-                f"{len(rows)} peers are called {quoted(name)}; address one by its id: {ids}",
-                name=name,
-                candidates=tuple(map(read_presence, rows)),
-            )
-        return str(rows[0]["card"]["id"])
+    def _ambiguous_peer(self, name: str, rows: list[Json]) -> AmbiguousPeerError:
+        ids = ", ".join(row["card"]["id"] for row in rows[:_IDS_LISTED])
+        return AmbiguousPeerError(
+            f"{len(rows)} peers are called {quoted(name)}; address one by its id: {ids}",
+            name=name,
+            candidates=tuple(map(read_presence, rows)),
+        )
 
     def _unknown_peer(self, name: str) -> UnknownPeerError:
+        text = f"the roster has no other peer called {quoted(name)}; check the name, or wait for it"
         if ids := self._roster.of_other_owners(name, self._own_id):
-            return UnknownPeerError(
+            text = (
                 f"no peer of your own is called {quoted(name)}, and a name never means another "
-                f"owner's; address that one by its id: {', '.join(ids[:_IDS_LISTED])}",
-                name=name,
+                f"owner's; address that one by its id: {', '.join(ids[:_IDS_LISTED])}"
             )
-        return UnknownPeerError(
-            f"the roster has no other peer called {quoted(name)}; check the name, or wait for it",
-            name=name,
-        )
+        return UnknownPeerError(text, name=name)
 
     def overdue(self, name: str, mentions: Iterable[str]) -> CotalError:
         """The error for a send whose deadline came while it was waiting in ``look_up``."""
@@ -141,9 +136,10 @@ class NameResolver:
                 elif not name:
                     return ""
                 elif holders := await self._reachable_holders(conn, name):
-                    all_gone = len(holders) > 1 and not is_live(holders[0])
-                    if not all_gone or monotonic() >= undecided_until:
-                        return self._only_holder(name, holders)
+                    if len(holders) == 1:
+                        return str(holders[0]["card"]["id"])
+                    if is_live(holders[0]) or monotonic() >= undecided_until:
+                        raise self._ambiguous_peer(name, holders)
             except CotalError as error:
                 if not (conn.closed or self._is_worth_retrying(conn, error)):
                     raise
