@@ -9,5 +9,5 @@ identity's followers may take a turn's next step. Every step is a transaction:
 4. ``verdicts``: where no last reply comes, the roster shows when to remind and when to give up.
 
 ``states`` has the transitions that those share, and ``passes`` runs 2 to 4 for the follower.
-``reader`` is how the application's thread waits for a turn.
+``reader`` is how a thread or a future waits for a turn.
 """

@@ -103,7 +103,8 @@ def _take_steps(changes: TurnChanges, given: PassInput) -> PassResult:
     result = PassResult(changes=changes, sweep_after=given.last.sweep_after)
     turns.keep_wanted(tx, given.to_keep)
     for step in given.steps:
-        step(changes)
+        with changes.step("noting a receipt or a pause"):
+            step(changes)
     result.matches = [_match(changes, dm) for dm in given.dms]
     for page in given.pages:
         _match_page(changes, page)

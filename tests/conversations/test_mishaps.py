@@ -215,6 +215,27 @@ def test_a_question_that_cannot_be_sent_holds_up_no_other(mesh, caller, monkeypa
     assert (stuck.state, stuck.attempts) == ("queued", 0)
 
 
+def test_a_queued_question_that_the_broker_refuses_fails_and_holds_up_no_other(mesh, caller):
+    mesh.agent("claude", script := Paused())
+    chat = caller().conversation("claude")
+    first = chat.send("first")
+    # The text and the note fit the broker's limit, but not with the rest of the envelope.
+    refused, last = chat.send("x" * (2**20 - 300)), chat.send("last")
+    script.go.set()
+    with pytest.raises(cotal_sync.NotSentError, match="the broker's limit"):
+        refused.result(MAX_WAIT)
+    assert first.result(MAX_WAIT) and last.result(MAX_WAIT)
+
+
+def test_a_send_that_the_broker_refuses_leaves_no_turn(mesh, caller):
+    mesh.agent("claude")
+    chat = caller().conversation("claude", id="1")
+    with pytest.raises(cotal_sync.MessageTooLargeError):
+        chat.send("x" * (2**20 - 300))
+    assert chat.turns == []
+    assert chat.ask("next", timeout=MAX_WAIT).text == "answer to: next"
+
+
 def test_a_turn_is_never_saved_in_a_form_that_cannot_be_read(mesh, caller):
     def spoil(tx):
         record = turns.get(tx, turn.id)
