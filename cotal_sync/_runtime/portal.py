@@ -7,12 +7,14 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from cotal_sync._runtime import logs, process
 from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._runtime.eventloop import EventLoop, finish_other_tasks
 from cotal_sync._runtime.threads import Latch, new_lock, new_rlock, start_real_thread, this_thread
+
+User = TypeVar("User")
 
 
 class Portal:
@@ -74,12 +76,6 @@ class Portal:
             self._thread.join(max(0.1, deadline - monotonic()))
         self.log_queue.join(deadline)
 
-    def disown(self) -> None:
-        """In a forked child: let go of the parent's loop, without closing anything."""
-        self.closed = True
-        self._loop.disown_sockets()
-        process.keep_forever(self)
-
     def _on_wake(self) -> None:
         # The calls come first, since their callers are waiting for the writes that they cause.
         self._run_calls()
@@ -122,38 +118,35 @@ class Portal:
         self._wake_reader.close()
 
 
-class _SharedPortal:
-    """The process's one portal, which stays open for as long as anybody has entered it."""
+class SharedPortal(Generic[User]):
+    """The process's one portal, which stays open for as long as it has users."""
 
     def __init__(self) -> None:
         self._lock = new_rlock()
-        self._portal: Portal | None = None
-        self._users = 0
+        #: The users, oldest first. They all have the same portal.
+        self.users: dict[User, Portal] = {}
         process.reset_on_fork(self)
 
-    def enter(self) -> Portal:
+    def enter(self, user: User) -> Portal:
         with self._lock:
+            portal = next(iter(self.users.values()), None)
             # The loop's callbacks would otherwise keep this caller's context variables for good.
-            self._portal = self._portal or contextvars.Context().run(Portal)
-            self._users += 1
-            return self._portal
+            self.users[user] = portal or contextvars.Context().run(Portal)
+            return self.users[user]
 
-    def leave(self) -> bool:
+    def leave(self, user: User) -> bool:
         """Returns whether this was the last user, so that the loop thread is ending."""
         with self._lock:
-            self._users -= 1
-            if self._users or self._portal is None:
-                return False
-            self._portal.close()
-            self._portal = None
-            return True
+            portal = self.users.pop(user)
+            if not self.users:
+                portal.close()
+            return not self.users
 
     def _after_fork(self) -> None:
-        if self._portal:
-            self._portal.disown()
+        """Let go of the parent's loop, without closing anything."""
+        for portal in set(self.users.values()):
+            portal.closed = True
+            portal._loop.disown_sockets()
+        process.keep_forever(self.users)
+        self.users = {}
         self._lock = new_rlock()
-        self._portal = None
-        self._users = 0
-
-
-shared_portal = _SharedPortal()

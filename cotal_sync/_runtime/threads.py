@@ -235,10 +235,10 @@ class Waiter(Generic[T]):
         """
         try:
             check_may_wait()
-            longest = (
-                _SLICE if threading.get_ident() == threading.main_thread().ident else _LONGEST_WAIT
-            )
+            longest = _SLICE
             while not self._settled.acquire(True, max(0.001, min(longest, deadline - monotonic()))):
+                if threading.get_ident() != threading.main_thread().ident:
+                    longest = _LONGEST_WAIT
                 if monotonic() < deadline:
                     continue
                 if grace:

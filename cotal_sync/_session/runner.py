@@ -18,7 +18,7 @@ from time import monotonic
 from cotal_sync._engine import BaseEngine
 from cotal_sync._runtime import process
 from cotal_sync._runtime.logs import log
-from cotal_sync._runtime.portal import shared_portal
+from cotal_sync._runtime.portal import SharedPortal
 from cotal_sync._runtime.threads import GRACE, Latch
 from cotal_sync._session.workers import Workers
 
@@ -28,9 +28,9 @@ _EXIT_TIMEOUT = 2.5
 _CLOSING = 0.25
 _LOG_TIMEOUT = 0.5
 
-#: The runners of this process that have not stopped, oldest first.
-_running: dict[EngineRunner, None] = {}
-#: The child of multiprocessing that has been told to stop them at its exit.
+#: Its users are the runners of this process that have not stopped.
+_shared_portal: SharedPortal[EngineRunner] = SharedPortal()
+#: The child of multiprocessing that has been told to stop those runners at its exit.
 _hooked_pid: int | None = None
 
 
@@ -53,22 +53,15 @@ class EngineRunner:
         #: The session, when it has work to do whether or not the application refers to it.
         self.keep_alive: object = None
         self._detach_finalizer: Callable[[], object] = lambda: None
-        self._pid = os.getpid()
+        #: In a forked child this is the id of the parent, which still owns the engine.
+        self.pid = os.getpid()
         self._ends_loop = False
         self._stop_task: asyncio.Task[None] | None = None
         self._stop_deadline = 0.0
-        self._portal = shared_portal.enter()
+        self._portal = _shared_portal.enter(self)
         self.post = self._portal.post
         workers.attach(self._portal, engine.ctx)
-        process.reset_on_fork(self)
-        _running[self] = None
         _hook_multiprocessing()
-
-    def _after_fork(self) -> None:
-        self.inherited = True
-        if self in _running:
-            del _running[self]
-            process.keep_forever(self)
 
     def begin_stop(self, timeout: float, *, exiting: bool = False) -> None:
         """Start the stop. This takes no lock and never waits, so a signal handler may call it."""
@@ -94,7 +87,7 @@ class EngineRunner:
 
     def _stop_dropped(self) -> None:
         """The finalizer of the session. Accepted sends keep their own deadlines."""
-        if self._pid == os.getpid() and not self.engine.lifecycle.stop_requested:
+        if self.pid == os.getpid() and not self.engine.lifecycle.stop_requested:
             self.begin_stop(math.inf)
             name = self.engine.settings.name
             message = f"the endpoint {name!r} was dropped while connected; keep one, or stop() it"
@@ -154,8 +147,7 @@ class EngineRunner:
             name = self.engine.settings.name
             figures = (self.engine.counts[key] for key in ("sent", "handled", "given_up"))
             log.info("%r has stopped: %d sent, %d handled, %d failed", name, *figures)
-        _running.pop(self, None)
-        self._ends_loop = shared_portal.leave()
+        self._ends_loop = _shared_portal.leave(self)
         self.workers.close()
         # The finalizer refers to this runner, which may refer to the session through a handler or
         # an error. The session could then never be collected.
@@ -168,7 +160,7 @@ def _stop_all() -> None:
     """Stop the endpoints that are running at the exit, all at once."""
     process.notice_fork()
     with contextlib.suppress(KeyboardInterrupt):
-        waits = [runner._begin_exit() for runner in _running.copy()]
+        waits = [runner._begin_exit() for runner in _shared_portal.users.copy()]
         for wait in waits:
             wait()
 

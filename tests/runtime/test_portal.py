@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from cotal_sync import CotalEndpoint, UsageError
-from cotal_sync._runtime.portal import Portal, _SharedPortal
+from cotal_sync._runtime.portal import Portal, SharedPortal
 from tests.support import MAX_WAIT, Seen, eventually
 
 
@@ -77,12 +77,12 @@ def test_closing_runs_what_was_accepted_cancels_tasks_and_ends_the_thread(portal
 
 
 def test_the_shared_portal_lasts_until_its_last_user_leaves():
-    shared = _SharedPortal()
-    first = shared.enter()
-    assert shared.enter() is first
-    assert not shared.leave() and shared.leave()
-    second = shared.enter()
-    assert second is not first and shared.leave()
+    shared = SharedPortal()
+    first = shared.enter("a")
+    assert shared.enter("b") is first
+    assert not shared.leave("a") and shared.leave("b")
+    second = shared.enter("c")
+    assert second is not first and shared.leave("c")
     for portal in (first, second):
         portal.join(monotonic() + MAX_WAIT)
         assert portal.closed
