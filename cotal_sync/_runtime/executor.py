@@ -65,8 +65,8 @@ class Executor(Generic[T]):
         self._behind: dict[Hashable, deque[T]] = {}
         self._behind_count = 0
         self._keys_lock = new_rlock()
-        #: Each worker holds a seat, numbered from 0. A worker leaves if its number is too high.
-        self._seats: dict[int, object] = {}
+        #: One object for each worker. A worker that finds more seats than ``threads`` leaves.
+        self._seats: set[object] = set()
         #: For each idle worker, the function that wakes it.
         self._idle: list[Callable[[], None]] = []
         self._workers: set[threading.Thread] = set()
@@ -99,8 +99,8 @@ class Executor(Generic[T]):
                     return
                 self._behind[key] = deque()
                 self._ready.append((item, key))
-        if not (self._idle and self._wake_worker()) and len(self._seats) < self.threads:
-            self._add_worker()
+        if self._idle or len(self._seats) < self.threads:
+            self._find_worker()
 
     def recall(self) -> list[T]:
         """Take back the items that have not started."""
@@ -139,18 +139,17 @@ class Executor(Generic[T]):
             return False
         return True
 
-    def _add_worker(self) -> None:
-        claim = object()
-        for seat in range(self.threads):
-            if self._seats.setdefault(seat, claim) is claim:
-                self._backend.run(self._start_worker, seat)
-                return
+    def _find_worker(self) -> None:
+        if not self._wake_worker() and len(self._seats) < self.threads:
+            seat = object()
+            self._seats.add(seat)
+            self._backend.run(self._start_worker, seat)
 
-    def _start_worker(self, seat: int) -> None:
+    def _start_worker(self, seat: object) -> None:
         try:
             worker = self._backend.start_thread(self._name, partial(self._work, seat))
         except RuntimeError as error:  # The interpreter is exiting, or the OS has none to give.
-            del self._seats[seat]
+            self._seats.discard(seat)
             if self.refusal is None:
                 self.refusal = error
                 self._backend.on_refusal(error, self._start_again)
@@ -162,12 +161,12 @@ class Executor(Generic[T]):
     def _start_again(self) -> None:
         self.refusal = None
         for _ in range(min(len(self._ready), self.threads)):
-            self._add_worker()
+            self._find_worker()
 
-    def _work(self, seat: int) -> None:
+    def _work(self, seat: object) -> None:
         _worker.set((self, thread_id()))
         wake_up = new_one_shot_lock(self._backend.is_green)
-        while seat < self.threads:
+        while len(self._seats) <= self.threads:
             if self._ready:
                 try:
                     item, key = self._ready.popleft()
@@ -184,9 +183,9 @@ class Executor(Generic[T]):
                 if self._ready or self._closed:
                     self._wake_worker()
                 wake_up.acquire(True, -1)
-        self._seats.pop(seat, None)
-        if self._ready and not self._wake_worker():
-            self._add_worker()
+        self._seats.discard(seat)
+        if self._ready:
+            self._find_worker()
 
     def _advance(self, key: Hashable) -> None:
         """Make the next item with this key ready."""
