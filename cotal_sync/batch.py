@@ -18,8 +18,8 @@ from attrs import frozen
 from tqdm import tqdm
 
 from cotal_sync._arguments import check_count, check_flag, check_timeout, deadline_after
-from cotal_sync._batches.items import Items, Prompt
-from cotal_sync._batches.ledger import BatchOptions, add_note
+from cotal_sync._batches.items import Items, Job, Prompt
+from cotal_sync._batches.ledger import add_note
 from cotal_sync._batches.pacing import MAX_WINDOW
 from cotal_sync._batches.results import Result, make_frame
 from cotal_sync._batches.run import Run
@@ -32,6 +32,7 @@ from cotal_sync._runtime.threads import new_rlock
 from cotal_sync._session import live_views
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import names
+from cotal_sync._wire.envelopes import route_to
 from cotal_sync._wire.schema import json_schema
 from cotal_sync.errors import BrokerUnreachableError, CotalTimeoutError, InheritedError, StoreError
 
@@ -80,30 +81,31 @@ class Batch:
         if concurrency is not None:
             check_count(concurrency, "concurrency", most=MAX_WINDOW)
         converter = sessions.config.settings.converter
-        self._options = BatchOptions(
-            role=names.check_role(role),
+        self._shows_bar = _is_watched() if progress is None else check_flag(progress, "progress")
+        self._job = Job(
+            sessions=sessions,
+            route=route_to("anycast", role),
             id=id,
             returns=returns,
             schema=None if returns is None else json_schema(returns, converter),
             timeout=ASK_TIMEOUT if timeout is None else check_timeout(timeout, least=0.001),
             retries=check_count(retries, "retries", least=0),
             concurrency=concurrency,
+            items=Items(items, prompt, converter),
         )
-        self._shows_bar = _is_watched() if progress is None else check_flag(progress, "progress")
-        self._run = Run(sessions, Items(items, prompt, converter), self._options)
+        self._run = Run(self._job)
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._sessions = sessions
 
     @property
     def role(self) -> str:
         """The role that is asked."""
-        return self._options.role
+        return self._job.route.target
 
     @property
     def id(self) -> str | None:
         """The id under which the answers are stored, if it was given one."""
-        return self._options.id
+        return self._job.id
 
     @property
     def progress(self) -> BatchProgress:
@@ -115,7 +117,7 @@ class Batch:
                 failed += len(result.positions)
             else:
                 by_peer[result.peer or ""] += len(result.positions)
-        return BatchProgress(self._run.items.total, by_peer.total(), failed, dict(by_peer))
+        return BatchProgress(self._job.items.total, by_peer.total(), failed, dict(by_peer))
 
     def as_completed(self, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
         """Give each item's position and answer as it comes, beginning with those that have come.
@@ -163,8 +165,7 @@ class Batch:
             TypeError: The frame is pyarrow's, and no Arrow type holds all of a column's answers.
             CotalError: Any of the errors of ``as_completed()``.
         """
-        results = list(self._follow(deadline_after(timeout, math.inf)))
-        return make_frame(results, self._run.items, self._options.schema)
+        return make_frame(list(self._follow(deadline_after(timeout, math.inf))), self._job)
 
     def retry_failed(self) -> int:
         """Forget the items' errors, so that the next wait on the batch asks those items again.
@@ -173,7 +174,7 @@ class Batch:
             How many items had failed.
         """
         with self._locked(math.inf):
-            return self._run.retry_failed()
+            return self._run.ledger.retry_failed()
 
     def live(self) -> LiveView:
         """Show the progress, failures and peers in a notebook, redrawn until the batch ends.
@@ -186,7 +187,7 @@ class Batch:
         Raises:
             UsageError: This is not a notebook.
         """
-        return live_views.show(self._sessions, lambda: _BatchSource(self))
+        return live_views.show(self._job.sessions, lambda: _BatchSource(self))
 
     def _repr_html_(self, notes: Iterable[str] = (), alert: str = "") -> str:
         errors: Counter[str] = Counter()
@@ -226,7 +227,7 @@ class Batch:
         return self._in_order(self._run.ledger.results)
 
     def _in_order(self, results: list[Result]) -> list[Any]:
-        answers: list[Any] = [None] * self._run.items.count
+        answers: list[Any] = [None] * self._job.items.count
         for result in results:
             for position, answer in result.answers():
                 answers[position] = answer
@@ -235,12 +236,12 @@ class Batch:
     def _follow(self, deadline: float) -> Generator[Result, None, None]:
         """Run the batch to its end, and give every result from the first."""
         run, results = self._run, self._run.ledger.results
-        given = 0
+        given = failed = 0
         try:
             with self._locked(deadline):
                 if not run.finished:
                     run.resume(deadline)
-            with _Bar(self.role, run.items.total, shown=self._shows_bar) as bar:
+            with _new_bar(self.role, self._job.items.total, shown=self._shows_bar) as bar:
                 while True:
                     with self._locked(deadline):
                         while given == len(results) and not run.finished:
@@ -252,7 +253,10 @@ class Batch:
                         return
                     given += len(fresh)
                     for result in fresh:
-                        bar.add(result)
+                        if result.error:
+                            failed += len(result.positions)
+                            bar.set_postfix(failed=failed, refresh=False)
+                        bar.update(len(result.positions))
                         yield result
         except BaseException as error:
             # If another thread holds the lock then it is waiting, and the batch goes on.
@@ -307,28 +311,15 @@ class _BatchSource(Source):
         return self._batch._repr_html_(notes, alert)
 
 
-class _Bar(contextlib.ExitStack):
-    """A progress bar that also counts the failures. Unless it is ``shown``, it does nothing."""
-
-    def __init__(self, role: str, total: int | None, *, shown: bool) -> None:
-        super().__init__()
-        self._bar = None
-        self._failed = 0
-        if shown:
-            # A notebook shows stderr as if it were an error.
-            stream = sys.stdout if ipython_shell() else sys.stderr
-            with delay_forks():  # tqdm imports more to measure the terminal.
-                make = _bar_class(os.getpid())
-                bar = make(desc=role, total=total, unit="item", file=stream, miniters=1)
-            self._bar = self.enter_context(bar)
-
-    def add(self, result: Result) -> None:
-        if self._bar is None:
-            return
-        if result.error:
-            self._failed += len(result.positions)
-            self._bar.set_postfix(failed=self._failed, refresh=False)
-        self._bar.update(len(result.positions))
+def _new_bar(role: str, total: int | None, *, shown: bool) -> Any:
+    """A progress bar. Unless it is ``shown``, it does nothing."""
+    make = _bar_class(os.getpid())
+    if not shown:
+        return make(disable=True)
+    # A notebook shows stderr as if it were an error.
+    stream = sys.stdout if ipython_shell() else sys.stderr
+    with delay_forks():  # tqdm imports more to measure the terminal.
+        return make(desc=role, total=total, unit="item", file=stream, miniters=1)
 
 
 def _is_watched() -> bool:

@@ -9,23 +9,23 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from typing import Any
 
-from cotal_sync._batches.items import KEY_SIZE
+from cotal_sync._batches.items import KEY_SIZE, Job
 from cotal_sync._session.live_views import turn_access
 from cotal_sync._session.manager import SessionManager
 from cotal_sync._store import batches, turns
 from cotal_sync._store.batches import StoredTask
 from cotal_sync._store.store import Transaction
-from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns.client import Question
 from cotal_sync._turns.follower import Watch
 from cotal_sync._turns.passes import TurnNews
 from cotal_sync._wire import jsontext
-from cotal_sync._wire.envelopes import Route
 from cotal_sync.conversation import Conversation, Turn
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import CotalError
@@ -34,75 +34,70 @@ from cotal_sync.errors import CotalError
 _PAUSE_TIMEOUT = 1.0
 
 
-class QuickAsk:
-    """A task that is asked as ``futures.ask_role`` would ask it."""
+@dataclass(slots=True)
+class Task:
+    """Items that are in flight together."""
 
-    def __init__(self, future: Future[Delivery]) -> None:
-        self._future = future
-
-    def watch(self, on_end: Callable[[], None]) -> None:
-        # The base class's method calls back on the loop thread, which saves a thread switch.
-        Future.add_done_callback(self._future, lambda done: None if done.cancelled() else on_end())
-
-    def outcome(self) -> Delivery | BaseException:
-        return self._future.exception() or self._future.result()
-
-    def cancel(self) -> bool:
-        """Keep the task from being sent. False if it is too late."""
-        return self._future.cancel()
-
-
-class TurnAsk:
-    """A task that is asked as a turn, in a conversation of its own."""
-
-    def __init__(self, sessions: SessionManager, turn: Turn, stored: StoredTask) -> None:
-        self.turn = turn
-        self.stored = stored
-        self._sessions = sessions
-        self._end: TurnNews | CotalError | None = None
-        self._on_end: Callable[[], None] = lambda: None
-        self._unwatch: Callable[[], object] = lambda: None
-
-    @property
-    def record(self) -> TurnRecord:
-        return self.turn._record
-
-    @property
-    def has_ended(self) -> bool:
-        return self._end is not None
+    positions: Sequence[int]
+    #: How often its items have been asked, counting this time.
+    attempts: int
+    is_chunk: bool
+    sent_at: float
+    ask: Future[Delivery] | TurnAsk
+    #: For a task of an earlier run, the offset of each of these items in that task.
+    offsets: Sequence[int] | None = None
 
     def watch(self, on_end: Callable[[], None]) -> None:
-        self._on_end = on_end
-        if self._end:
+        ask = self.ask
+        if isinstance(ask, Future):
+            # The base class's method calls back on the loop thread, which saves a thread switch.
+            Future.add_done_callback(ask, lambda done: None if done.cancelled() else on_end())
+        elif ask.end:
             on_end()
         else:
-            self.set_waiting(is_waiting=True)
+            ask.on_end = on_end
+            ask.set_waiting(is_waiting=True)
+
+    def outcome(self) -> Any:
+        """The ``Delivery`` or the error. For a turn that has not ended, the error says why not."""
+        ask = self.ask
+        if isinstance(ask, Future):
+            return ask.exception() or ask.result()
+        if isinstance(ask.end, CotalError):
+            return ask.end
+        try:
+            seq, envelope = ask.turn._outcome(ask.end)
+            session = ask.sessions.connected(ask.sessions.deadline(None))
+        except CotalError as error:
+            return error
+        return Delivery(session.engine.recorded_answer(seq, envelope), session)
+
+
+@dataclass(slots=True, eq=False)
+class TurnAsk:
+    """A task's turn, which has a conversation of its own, and the task's row in the store."""
+
+    sessions: SessionManager
+    turn: Turn
+    stored: StoredTask
+    end: TurnNews | CotalError | None = None
+    on_end: Callable[[], None] = lambda: None
+    _unwatch: Callable[[], object] = lambda: None
 
     def set_waiting(self, *, is_waiting: bool) -> None:
         """A queued question is sent only while somebody waits. Its end is noted either way."""
         self._unwatch()
-        if not self._end:
-            watch = Watch(self.turn.id, self.note_news, is_waiting=is_waiting)
+        if not self.end:
+            watch = Watch(self.turn.id, self._note_news, is_waiting=is_waiting)
             client = self.turn._access.client()
             # This comes first, so that Ctrl-C leaves no watch that cannot be ended.
             self._unwatch = partial(client.unwatch, watch)
             client.watch(watch)
 
-    def note_news(self, news: TurnNews | CotalError) -> None:
-        if not self._end and (isinstance(news, CotalError) or news.record.finished):
-            self._end = news
-            self._on_end()
-
-    def outcome(self) -> Delivery | BaseException:
-        """The answer or the error. For a turn that has not ended, the error says why not."""
-        if isinstance(self._end, CotalError):
-            return self._end
-        try:
-            seq, envelope = self.turn._outcome(self._end)
-            session = self._sessions.connected(self._sessions.deadline(None))
-        except CotalError as error:
-            return error
-        return Delivery(session.engine.recorded_answer(seq, envelope), session)
+    def _note_news(self, news: TurnNews | CotalError) -> None:
+        if not self.end and (isinstance(news, CotalError) or news.record.finished):
+            self.end = news
+            self.on_end()
 
 
 def _keys_in(task: StoredTask) -> list[bytes]:
@@ -120,11 +115,10 @@ class StoredTasks:
     the rows that other runs have added. So of two runs that reach an item at once, one asks.
     """
 
-    def __init__(self, sessions: SessionManager, route: Route, batch_id: str | None) -> None:
-        self._sessions = sessions
-        self._access = turn_access(sessions)
-        self._route = route
-        identity = os.urandom(16) if batch_id is None else jsontext.dump([route.target, batch_id])
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._access = turn_access(job.sessions)
+        identity = os.urandom(16) if job.id is None else jsontext.dump([job.route.target, job.id])
         self._name = hashlib.sha256(identity).hexdigest()
         #: By an item's key: the newest task that may have its answer, and the item's offset there.
         self.offered: dict[bytes, tuple[StoredTask, int]] = {}
@@ -138,9 +132,10 @@ class StoredTasks:
     def load(self, deadline: float) -> None:
         self._access.client_by(deadline).read(self._read_new_rows)
 
-    def has_any(self, keys: Iterable[bytes]) -> bool:
-        """Whether a stored task is known for any of these items."""
-        return not self.offered.keys().isdisjoint(keys)
+    def check_unasked(self, positions: Sequence[int]) -> None:
+        """Raise AlreadyAsked if a stored task is known for any of these items."""
+        if self.offered and not self.offered.keys().isdisjoint(self._job.keys(positions)):
+            raise AlreadyAsked
 
     def offer(self, task: StoredTask) -> None:
         """Make a task the first place to look for the answers to its items."""
@@ -158,29 +153,31 @@ class StoredTasks:
 
         def on_added(tx: Transaction, turn_id: str) -> None:
             self._read_new_rows(tx)
-            if self.has_any(_keys_in(task)):
+            if not self.offered.keys().isdisjoint(_keys_in(task)):
                 raise AlreadyAsked
             self._newest = {turn_id}
             batches.add(tx, self._name, task._replace(turn_id=turn_id))
 
         question = question._replace(needs_waiter=True, on_added=on_added)
-        turn = Conversation(self._access, self._route)._start(question, deadline)
-        return TurnAsk(self._sessions, turn, task._replace(turn_id=turn.id))
+        turn = Conversation(self._access, self._job.route)._start(question, deadline)
+        return TurnAsk(self._job.sessions, turn, task._replace(turn_id=turn.id))
 
-    def find(self, task: StoredTask) -> TurnAsk | None:
-        """A stored task's turn, unless that has expired or was deleted."""
+    def adopt(self, positions: Sequence[int]) -> Task | None:
+        """The stored task that all of these items are offered, unless it has expired or gone."""
+        offers = [self.offered[key] for key in self._job.keys(positions)]
+        stored, offsets = offers[0][0], [offset for _, offset in offers]
 
         def load(tx: Transaction) -> TurnNews | None:
-            record = turns.get(tx, task.turn_id)
+            record = turns.get(tx, stored.turn_id)
             return TurnNews(record, turns.result_of(tx, record)) if record else None
 
         if not (news := self._access.client().read(load)):
             return None
-        conversation = Conversation(self._access, self._route)
+        conversation = Conversation(self._access, self._job.route)
         conversation._context_id = news.record.context_id
-        ask = TurnAsk(self._sessions, Turn(conversation, news.record), task)
-        ask.note_news(news)
-        return ask
+        end = news if news.record.finished else None
+        ask = TurnAsk(self._job.sessions, Turn(conversation, news.record), stored, end)
+        return Task(positions, stored.attempts, stored.is_chunk, monotonic(), ask, offsets)
 
     def pause(self, asks: list[TurnAsk]) -> None:
         """Send no further question for these turns, and no retry, until somebody waits again."""

@@ -36,6 +36,7 @@ from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import DataPart
+from cotal_sync._wire.shapes import read_as
 from cotal_sync._wire.unstructure import copy_data, json_rows
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import BadMessageError
@@ -96,9 +97,9 @@ def values_in(part: Chunk | Answers) -> Any:
 def read_answers(reply: Delivery, most: int) -> tuple[Answers, Any]:
     """The checked reply to a chunk that had ``most`` items, and the reply's values."""
     try:
-        answers = msgspec.convert(find_part(reply._envelope, ANSWERS), Answers)
+        answers = read_as(find_part(reply._envelope, ANSWERS), Answers)
         values = values_in(answers)
-    except (ValueError, OSError, msgspec.ValidationError) as error:
+    except (ValueError, OSError) as error:
         raise BadMessageError(f"no reply to a chunk: {error}", reason="malformed-json") from None
     failed = {error.offset for error in answers.errors if 0 <= error.offset < answers.count}
     adds_up = len(failed) == len(answers.errors) == answers.count - len(values)
@@ -171,7 +172,7 @@ class ItemHandler:
             task.reply(parts=[self._answer_chunk(task, msgspec.convert(part, Chunk))])
             return
         item = task.data if find_part(task._envelope, "data") else task.text
-        (answer,) = self._as_json(task, self._call(task, [item], None))
+        (answer,) = self._call(task, [item], None)
         if isinstance(answer, str):
             task.reply(answer)
         else:
@@ -191,7 +192,8 @@ class ItemHandler:
         done = 0
         # The function is called on spans of items, whose ends are on this stack. A span that raises
         # is split: if row 5 of 8 is bad, the spans are 0-8, 0-4, 4-8, 4-6, 4-5, 5-6, 6-8.
-        ends = self._span_ends(len(items))
+        span = max(1, len(items)) if self.takes == "frames" else 1
+        ends = list(range(len(items), 0, -span))
         while ends and not (done and (monotonic() > began + chunk.budget or task.stopping)):
             try:
                 results.append(self._call(task, items[done : ends[-1]], chunk.library))
@@ -204,9 +206,10 @@ class ItemHandler:
                 errors.append(_item_error(task, done, error))
             done = ends.pop()
         seconds = (monotonic() - began) / max(1, done)
-        values = self._join(results)
-        if chunk.arrow is None:
-            values = self._as_json(task, values)
+        if results and chunk.arrow is not None:
+            values = frames.join_tables(results)
+        else:
+            values = [answer for answers in results for answer in answers]
 
         def make(count: int) -> Json:
             failed = msgspec.to_builtins([error for error in errors if error.offset < count])
@@ -215,12 +218,8 @@ class ItemHandler:
 
         return fit(done, make, chunk.limit).part
 
-    def _span_ends(self, count: int) -> list[int]:
-        """The ends of the first spans, last first. Each item is a span of its own."""
-        return list(range(count, 0, -1))
-
     def _call(self, task: Delivery, items: Any, library: str | None) -> Any:
-        """The answers to a span of items."""
+        """The answers to a span of items: a list of JSON for a list, and a table for a table."""
         answer = self.func(items[0])
         reject_deferred(answer, "the handler")
         # A copy, since the function may change the same object for the chunk's next item.
@@ -228,14 +227,6 @@ class ItemHandler:
             return [copy_data(answer, "the answer", DEPTH, task._session.settings.converter)]
         except (TypeError, ValueError) as error:
             raise UnsendableAnswer(str(error)) from error
-
-    def _join(self, results: list[Any]) -> Any:
-        return [answer for (answer,) in results]
-
-    def _as_json(self, task: Delivery, answers: Any) -> list[Any]:
-        if isinstance(answers, list):
-            return answers
-        return json_rows(frames.answers_in(answers), task._session.settings.converter, "the answer")
 
 
 class FrameHandler(ItemHandler):
@@ -253,9 +244,6 @@ class FrameHandler(ItemHandler):
         # chunk would otherwise fault its pages in again. See M_MMAP_THRESHOLD in mallopt(3).
         bytes(2**24)
 
-    def _span_ends(self, count: int) -> list[int]:
-        return [count] if count else []
-
     def _call(self, task: Delivery, items: Any, library: str | None) -> Any:
         if library not in frames.LIBRARIES:
             library = frames.default_library()
@@ -265,12 +253,13 @@ class FrameHandler(ItemHandler):
             frame = frames.from_arrow(items, self._library or library)
         result = self.func(frame)
         try:
-            return frames.result_to_arrow(result, items)
+            table = frames.result_to_arrow(result, items)
+            if not isinstance(items, list):
+                return table
+            converter = task._session.settings.converter
+            return json_rows(frames.answers_in(table), converter, "the answer")
         except (TypeError, ValueError) as error:
             raise UnsendableAnswer(str(error)) from error
-
-    def _join(self, results: list[Any]) -> Any:
-        return frames.join_tables(results) if results else []
 
 
 def _is_retried(task: Delivery, error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from datetime import datetime
 from hashlib import sha256
 from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from cattrs import BaseConverter
@@ -18,8 +18,10 @@ from cattrs import BaseConverter
 from cotal_sync._arguments import check_function
 from cotal_sync._batches import frames, ipc
 from cotal_sync._runtime.fork_gate import lazy_property
+from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import jsontext, tables
-from cotal_sync._wire.jsontext import type_name
+from cotal_sync._wire.envelopes import Route
+from cotal_sync._wire.jsontext import Json, type_name
 from cotal_sync._wire.unstructure import copy_data, json_rows, to_plain
 from cotal_sync.errors import UsageError
 
@@ -30,6 +32,26 @@ DEPTH = 5
 KEY_SIZE = 16
 
 
+class Job(NamedTuple):
+    """One batch's endpoint, items and checked options."""
+
+    sessions: SessionManager
+    route: Route
+    id: str | None
+    returns: Any
+    schema: Json | None
+    timeout: float
+    retries: int
+    concurrency: int | None
+    items: Items
+
+    def keys(self, positions: Sequence[int]) -> list[bytes]:
+        """The keys of some items in the store. Only a batch with an ``id`` has later runs."""
+        if self.id is None:
+            return [position.to_bytes(KEY_SIZE, "big") for position in positions]
+        return self.items.keys(positions, jsontext.dump(self.schema))
+
+
 class Items:
     """The items of one batch, each known by its position.
 
@@ -38,7 +60,7 @@ class Items:
     """
 
     def __init__(self, source: Any, prompt: Prompt | None, converter: BaseConverter | None) -> None:
-        self._converter = converter
+        self.converter = converter
         self._pack = msgspec.msgpack.Encoder(enc_hook=self._to_plain).encode
         if isinstance(prompt, str):
             prompt = _Template(prompt).fill
@@ -167,7 +189,7 @@ class Items:
         # An array may hold what JSON cannot, and its repr leaves out the middle of a long array.
         if getattr(cell, "ndim", 0):
             return _with_utc_offsets(cell.tolist())
-        return to_plain(cell, "item", DEPTH, self._converter)
+        return to_plain(cell, "item", DEPTH, self.converter)
 
     def _cells(self) -> tuple[list[str], Iterable[Any]]:
         """The table's column names, and all of its rows."""
@@ -185,14 +207,14 @@ class Items:
     @lazy_property
     def _rows(self) -> list[Any]:
         """The table as JSON. A value that JSON cannot carry refuses the whole table."""
-        return json_rows(self._table, self._converter)
+        return json_rows(self._table, self.converter)
 
     def _question(self, item: Any) -> Any:
         if self._prompt:
             return _render(self._prompt, item)
         try:
             # A copy, since a generator may change one dict and yield it again.
-            return copy_data(item, "data", DEPTH, self._converter)
+            return copy_data(item, "data", DEPTH, self.converter)
         except (TypeError, ValueError) as error:
             return error
 

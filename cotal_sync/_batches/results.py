@@ -16,7 +16,7 @@ from cattrs import BaseConverter
 from msgspec import Struct
 
 from cotal_sync._batches import frames
-from cotal_sync._batches.items import DEPTH, Items
+from cotal_sync._batches.items import DEPTH, Items, Job
 from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Message, read_message
@@ -55,21 +55,19 @@ class Result(Struct):
             return self.values
         return list(frames.answers_in(self.values).to_pylist())
 
-    def read_as(self, returns: Any, schema: Json) -> None:
-        """Fill in ``typed``, or raise DataMismatchError."""
-        assert self.reply
-        converter = self.reply._session.settings.converter
+    def read_as(self, job: Job) -> list[Any]:
+        """Each answer as the batch's ``returns`` type. Raises DataMismatchError."""
+        assert self.reply and job.schema is not None
         typed = []
         for answer in self.plain_values():
             try:
-                value = _read_answer(answer, returns, converter)
+                typed.append(_read_answer(answer, job))
             except DataMismatchError:
                 if not isinstance(answer, str) or find_part(self.reply._envelope, "data"):
                     raise
                 # Text that does not fit as it stands is read as JSON, as ask() reads it.
-                value = _read_answer(json_in(answer, schema), returns, converter)
-            typed.append(value)
-        self.typed = typed
+                typed.append(_read_answer(json_in(answer, job.schema), job))
+        return typed
 
     def answers(self) -> Iterator[tuple[int, Any]]:
         """Each item's position, with its ``Delivery`` or its error."""
@@ -86,12 +84,12 @@ class Result(Struct):
         return zip(self.positions, answers, strict=True)
 
 
-def _read_answer(answer: Any, returns: Any, converter: BaseConverter | None) -> Any:
+def _read_answer(answer: Any, job: Job) -> Any:
     try:  # An Arrow table holds more than JSON does: dates, but also bytes and infinities.
         plain = write_data(answer, "data", DEPTH, None)
     except (TypeError, ValueError) as error:
         raise DataMismatchError(str(error), path="data") from None
-    return data_as(plain, returns, converter=converter)
+    return data_as(plain, job.returns, converter=job.items.converter)
 
 
 class _TypedAnswer(Delivery):
@@ -132,15 +130,16 @@ class _ChunkAnswer(_TypedAnswer):
         return read_message(self._envelope | {"parts": [{"kind": kind, kind: self._plain}]})
 
 
-def make_frame(results: list[Result], items: Items, schema: Json | None) -> Any:
+def make_frame(results: list[Result], job: Job) -> Any:
     """A frame with a row for each item. Every item must be in one of the results."""
+    items = job.items
     library = items.library or frames.default_library()
     results = sorted((each for each in results if each.positions), key=lambda r: r.positions[0])
     answered = [result for result in results if result.error is None]
-    if not answered and (fields := _field_names(schema or {})):
+    if not answered and (fields := _field_names(job.schema or {})):
         native = frames.from_columns({name: [None] * items.count for name in fields}, library)
     else:
-        native = _answer_frame(answered, items.count, library)
+        native = _answer_frame(answered, items, library)
     answers = narwhals.from_native(native, eager_only=True)
     answers = answers.rename({name: f"answer_{name}" for name in _DETAILS if name in answers})
     errors = [each.error and f"{type(each.error).__name__}: {each.error}" for each in results]
@@ -175,12 +174,12 @@ def _field_names(schema: Json) -> list[str]:
     return list(schema.get("properties", ()))
 
 
-def _answer_frame(results: list[Result], count: int, library: str) -> Any:
+def _answer_frame(results: list[Result], items: Items, library: str) -> Any:
     """The answers' own columns, with a row of missing values for each item that failed."""
     # For each item, the number of its answer among all the answers. None if that is its position.
     rows: list[int | None] | None = None
-    if not _are_in_order(results, count):
-        rows = [None] * count
+    if not _are_in_order(results, items.count):
+        rows = [None] * items.count
         for row, position in enumerate(chain.from_iterable(each.positions for each in results)):
             rows[position] = row
     if results and all(not isinstance(each.values, list | None) for each in results):
@@ -188,21 +187,19 @@ def _answer_frame(results: list[Result], count: int, library: str) -> Any:
         with contextlib.suppress(frames.load("pyarrow").ArrowException, TypeError, ValueError):
             table = frames.join_tables([result.values for result in results])
             return frames.from_arrow(table if rows is None else table.take(rows), library)
-    values = [value for result in results for value in _cells(result)]
+    values = [value for result in results for value in _cells(result, items.converter)]
     if rows is not None:
         values = [None if row is None else values[row] for row in rows]
     return frames.from_values(values, frames.ANSWER, library)
 
 
-def _cells(result: Result) -> list[Any]:
+def _cells(result: Result, converter: BaseConverter | None) -> list[Any]:
     """Each answer, as a dict of its fields or as one value.
 
     A typed answer has its defaults filled in, and keeps its dates, times and decimals.
     """
     if result.typed is None:
         return result.plain_values()
-    assert result.reply
-    converter = result.reply._session.settings.converter
     kept = date, time, timedelta, Decimal
     cell: Any
     cells = []

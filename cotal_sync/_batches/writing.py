@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
-import msgspec
-
 from cotal_sync._batches import chunks, frames, ipc
-from cotal_sync._batches.items import Items, as_text
+from cotal_sync._batches.items import Job, as_text
 from cotal_sync._batches.pacing import ChunkSize
 from cotal_sync._session import presence
-from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
+from cotal_sync._wire.shapes import fits
 from cotal_sync.errors import (
     BrokerError,
     CotalTimeoutError,
@@ -52,11 +49,9 @@ class Holders(NamedTuple):
 class TaskWriter:
     """Writes one batch's tasks, and keeps track of the holders that they are for."""
 
-    def __init__(self, sessions: SessionManager, items: Items, role: str, timeout: float) -> None:
-        self._sessions = sessions
-        self._items = items
-        self._role = role
-        self._timeout = timeout
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._items = job.items
         self.holders = Holders()
         #: When the holders should be read again.
         self.stale_at = -math.inf
@@ -66,8 +61,8 @@ class TaskWriter:
 
     def read_holders(self, wait_deadline: float) -> None:
         """Read the roster, for no longer than the wait on the batch may last."""
-        deadline = min(wait_deadline, self._sessions.deadline(None))
-        holders = _read_holders(self._sessions, self._role, max(0, deadline - monotonic()))
+        deadline = min(wait_deadline, self._job.sessions.deadline(None))
+        holders = _read_holders(self._job, max(0, deadline - monotonic()))
         if monotonic() >= wait_deadline:  # A read that was cut short does not show the role vacant.
             return
         # on_item workers need JSON and on_frame workers Arrow, so a mixed role gets plain tasks.
@@ -89,11 +84,11 @@ class TaskWriter:
         return self._write_chunk(positions) if self.chunk_size else self._write_task(positions)
 
     def _new_chunk_size(self, holders: Holders, deadline: float) -> ChunkSize:
-        session = self._sessions.connected(deadline)
+        session = self._job.sessions.connected(deadline)
         max_payload = session.call("max_payload", session.engine.max_payload, deadline)
         limit = min(max_payload, _LARGEST_CHUNK) * 15 // 16  # The rest is for the envelope.
         # Even a chunk that uses its whole budget must end well within the timeout.
-        longest = self._timeout / _BUDGET_FACTOR / 2
+        longest = self._job.timeout / _BUDGET_FACTOR / 2
         seconds = _FRAME_CHUNK_SECONDS if holders.take_frames else _ITEM_CHUNK_SECONDS
         share = math.ceil((self._items.total or 0) / holders.threads)
         if holders.take_frames and self._items.is_table:
@@ -152,23 +147,19 @@ class TaskWriter:
         return count, content
 
 
-def _read_holders(sessions: SessionManager, role: str, timeout: float) -> Holders:
+def _read_holders(job: Job, timeout: float) -> Holders:
     """The role's live holders. While the roster cannot be read, the role counts as vacant."""
     try:
-        roster = presence.roster(sessions, timeout)
+        roster = presence.roster(job.sessions, timeout)
     except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
         return Holders()
-    metas = [
-        row.card.meta or {} for row in roster if row.card.role == role and row.status != "offline"
-    ]
-    if not (roster.view.fresh and metas):
-        return Holders()
-    holders = Holders(len(metas), sum(bool(meta.get("connector")) for meta in metas))
-    support = []
-    for meta in metas:
-        with contextlib.suppress(msgspec.ValidationError):
-            support.append(msgspec.convert(meta.get(chunks.CARD_KEY), chunks.ChunkSupport))
-    return holders._replace(
-        threads=sum(each.threads for each in support) if len(support) == len(metas) else 0,
-        take_frames=sum(each.takes == "frames" for each in support),
+    live = [row.card for row in roster if row.status != "offline" and roster.view.fresh]
+    metas = [card.meta or {} for card in live if card.role == job.route.target]
+    entries = [meta.get(chunks.CARD_KEY) for meta in metas]
+    support = [entry for entry in entries if entry and fits(entry, chunks.ChunkSupport)]
+    return Holders(
+        live=len(metas),
+        agents=sum(bool(meta.get("connector")) for meta in metas),
+        threads=sum(each["threads"] for each in support) if len(support) == len(metas) else 0,
+        take_frames=sum(each["takes"] == "frames" for each in support),
     )

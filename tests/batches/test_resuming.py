@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from unittest import mock
 from zoneinfo import ZoneInfo
 
 import numpy
@@ -16,6 +17,7 @@ import pyarrow
 import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
+from cotal_sync._batches import asking
 from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
@@ -122,11 +124,22 @@ def test_ctrl_c_while_a_frames_rows_get_their_keys_changes_no_key(mesh, monkeypa
                 raise KeyboardInterrupt
 
     batch = caller.batch("scorer", frame, id="job")
-    monkeypatch.setattr(batch._run.items, "_keys", Interrupted())
+    monkeypatch.setattr(batch._job.items, "_keys", Interrupted())
     with pytest.raises(KeyboardInterrupt):
         batch.results(MAX_WAIT)
     batch.results(MAX_WAIT)
     assert len(calls) == 3
+
+
+def test_ctrl_c_while_a_stored_answer_is_read_does_not_lose_it(mesh, calls, monkeypatch):
+    caller = mesh.endpoint("notebook")
+    run(caller, [1])
+    batch = caller.batch("scorer", [1], id="job")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(asking, "TurnAsk", mock.Mock(side_effect=KeyboardInterrupt))
+        batch.results(MAX_WAIT)
+    assert batch.results(MAX_WAIT)[0].data == 2
+    assert calls == {1: 1}
 
 
 @pytest.mark.parametrize("nest", [lambda time: time, lambda time: [{"at": time}]])
