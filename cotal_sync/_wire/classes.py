@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from datetime import timedelta
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -57,6 +58,12 @@ def substitute(cls: Any, arguments: dict[Any, Any]) -> Any:
     if variables := get_origin(cls) and getattr(cls, "__parameters__", ()):
         return cls[tuple(arguments.get(variable, variable) for variable in variables)]
     return next((argument for variable, argument in arguments.items() if variable is cls), cls)
+
+
+def python_counterpart(cls: Any) -> type:
+    """The class as which a numpy scalar is sent. A ``datetime64`` is text, at any resolution."""
+    kinds = {"b": bool, "i": int, "u": int, "f": float, "m": timedelta}
+    return kinds.get(sys.modules["numpy"].dtype(cls).kind, str)
 
 
 def is_pydantic(cls: Any) -> bool:

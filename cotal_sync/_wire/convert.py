@@ -13,7 +13,8 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_structure_fn, override
 
-from cotal_sync._wire.jsontext import Json, is_count, is_number
+from cotal_sync._wire.classes import origin_of
+from cotal_sync._wire.jsontext import is_count, is_number
 
 T = TypeVar("T")
 _Hook = Callable[[Any, Any], Any]
@@ -21,55 +22,35 @@ _Hook = Callable[[Any, Any], Any]
 _converter = cattrs.Converter(detailed_validation=False)
 
 
-def _strict(accepts: Callable[[Any], bool], convert: _Hook) -> _Hook:
+def _strict(accepts: Callable[[Any], bool], convert: _Hook | None = None) -> _Hook:
     def hook(value: Any, cls: Any) -> Any:
         if not accepts(value):
             raise TypeError(f"a {type(value).__name__} where {cls} belongs")
-        return convert(value, cls)
+        return convert(value, cls) if convert else value
 
     return hook
 
 
-def _is_generic(origin: object) -> Callable[[Any], bool]:
-    return lambda cls: get_origin(cls) is origin
+def _generic_hook(cls: Any) -> _Hook:
+    """The hook for a ``Literal``, a ``tuple[X, ...]`` or a ``dict[str, X]``."""
+    origin, arguments = get_origin(cls), get_args(cls)
+    if origin is Literal:
+        return _strict(lambda value: value in arguments)
+
+    def read_items(items: Any, _: Any) -> Any:
+        if origin is tuple:
+            return tuple(_converter.structure(item, arguments[0]) for item in items)
+        return {key: _converter.structure(item, arguments[1]) for key, item in items.items()}
+
+    return _strict(lambda value: type(value) is (list if origin is tuple else dict), read_items)
 
 
-def _items(value: list[Any], cls: Any) -> tuple[Any, ...]:
-    return tuple(_converter.structure(item, cls.__args__[0]) for item in value)
-
-
-def _entries(value: Json, cls: Any) -> Json:
-    return {key: _converter.structure(item, cls.__args__[1]) for key, item in value.items()}
-
-
-def _exactly(value: Any, cls: Any) -> Any:
-    if type(value) is not cls:
-        raise TypeError(f"a {type(value).__name__} where {cls} belongs")
-    return value
-
-
-def _number(value: Any, cls: Any) -> Any:
-    if not is_number(value):
-        raise TypeError(f"a {type(value).__name__} where a finite number belongs")
-    return value
-
-
-def _one_of(value: Any, cls: Any) -> Any:
-    if value not in cls.__args__:
-        raise TypeError(f"a value that is not one of {cls.__args__}")
-    return value
-
-
-_converter.register_structure_hook_func(_is_generic(Literal), _one_of)
-_converter.register_structure_hook(str, _exactly)
-_converter.register_structure_hook(bool, _exactly)
-_converter.register_structure_hook(float, _number)
+_converter.register_structure_hook(str, _strict(lambda value: type(value) is str))
+_converter.register_structure_hook(bool, _strict(lambda value: type(value) is bool))
+_converter.register_structure_hook(float, _strict(is_number))
 _converter.register_structure_hook(int, _strict(is_count, lambda value, _: int(value)))
-_converter.register_structure_hook_func(
-    _is_generic(tuple), _strict(lambda value: type(value) is list, _items)
-)
-_converter.register_structure_hook_func(
-    _is_generic(dict), _strict(lambda value: type(value) is dict, _entries)
+_converter.register_structure_hook_factory(
+    lambda cls: origin_of(cls) in (Literal, tuple, dict), _generic_hook
 )
 
 

@@ -6,6 +6,7 @@ import json
 import marshal
 import math
 import re
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar, cast
 
@@ -20,8 +21,13 @@ MAX_DEPTH = 100
 _LARGEST_PAYLOAD = 64 * 2**20
 
 Json = dict[str, Any]
+#: The name of a whole value, and then the keys and indexes that lead to one of its items.
+Path = Sequence[Any]
 T = TypeVar("T")
 
+_CONTAINERS = (dict, list, tuple)
+_ALWAYS_VALID = frozenset({int, bool, type(None)})
+_PLAIN = _ALWAYS_VALID | {str, float, *_CONTAINERS}
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
@@ -106,53 +112,109 @@ def is_count(value: object) -> bool:
     return is_number(value) and value >= 0 and value == int(value)  # type: ignore
 
 
+def is_sendable_scalar(value: object) -> bool:
+    """A quick test that passes most scalars, which then need no ``Copier``."""
+    if type(value) is str:
+        return len(value) <= _LARGEST_PAYLOAD
+    return type(value) in _ALWAYS_VALID or (type(value) is float and math.isfinite(value))
+
+
+def is_plain(value: object) -> bool:
+    """Whether ``json`` writes this value, given that it can write any items in it."""
+    return value is None or isinstance(value, (str, int, float, *_CONTAINERS))
+
+
+def _require_plain(value: object, path: Path) -> object:
+    if not is_plain(value):
+        raise TypeError(f"{spell_path(path)} is a {type_name(value)}, which is not JSON")
+    return value
+
+
 def check(value: object, path: str, depth: int) -> None:
     """Refuse what JSON cannot carry unchanged, naming its path. ``depth`` levels enclose it."""
-    if (size := _measure(value, [path], set(), {}, depth)) > _LARGEST_PAYLOAD:
-        raise MessageTooLargeError(
-            f"{path} is at least {size} bytes as JSON, and no broker takes more than "
-            f"{_LARGEST_PAYLOAD}; store the content elsewhere, and send a reference to it",
-            size=size,
-            limit=_LARGEST_PAYLOAD,
-        )
+    Copier(_require_plain).copy_whole(value, path, depth)
 
 
-def _measure(
-    value: object, path: list[Any], parents: set[int], sizes: dict[tuple[int, int], int], depth: int
-) -> int:
-    """Check a value, and give a lower bound for the length of its JSON.
+class Copier:
+    """Copies one value into dicts, lists and scalars, and refuses what JSON would change.
 
-    JSON repeats a container wherever it is held, so after 40 rounds of ``x = [x, x]`` it would be
-    terabytes long. ``sizes`` has the containers that were measured, by id and depth, so that such
-    a value is refused after 40 steps.
+    ``simplify`` is given each item of another type, with its path. It returns a scalar, or a
+    container whose items are still to be copied.
     """
-    if isinstance(value, str):
-        return len(value) + 2
-    if value is None or isinstance(value, int):
-        return 1
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise _not_finite(value, path)
-        return 3
-    if not isinstance(value, (dict, list, tuple)):
-        raise TypeError(f"{spell_path(path)} is a {type_name(value)}, which is not JSON")
-    if size := sizes.get((id(value), depth), 0):
-        return size
-    if id(value) in parents or depth >= MAX_DEPTH:
-        raise bad_nesting(path, cycle=id(value) in parents)
-    parents.add(id(value))
-    is_object = isinstance(value, dict)
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if is_object:
-            if not isinstance(key, str):
-                raise bad_key(key, path)
-            size += len(key) + 3
-        path.append(key)
-        size += _measure(item, path, parents, sizes, depth + 1) + 1
-        path.pop()
-    parents.remove(id(value))
-    sizes[id(value), depth] = size + 1
-    return size + 1
+
+    def __init__(self, simplify: Callable[[Any, Path], Any], *, allow_nan: bool = False) -> None:
+        self._simplify = simplify
+        self._allow_nan = allow_nan
+        #: A lower bound for the length of the JSON so far.
+        self._size = 0
+        self._parents: set[int] = set()
+        #: By id and depth, each finished container with its copy and its size. JSON repeats a
+        #: container wherever it is held, so 40 rounds of ``x = [x, x]`` would make terabytes, and
+        #: this refuses them in 40 steps. The original is kept so that no other object gets its id.
+        self._finished: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+
+    def copy_whole(self, value: object, name: str, depth: int) -> Any:
+        """Like ``copy``, but also refuse a value that no message could hold."""
+        copied = self.copy(value, (name,), depth)
+        if self._size > _LARGEST_PAYLOAD:
+            raise MessageTooLargeError(
+                f"{name} is at least {self._size} bytes as JSON, and no broker takes more than "
+                f"{_LARGEST_PAYLOAD}; store the content elsewhere, and send a reference to it",
+                size=self._size,
+                limit=_LARGEST_PAYLOAD,
+            )
+        return copied
+
+    def copy(self, value: Any, path: Path, depth: int) -> Any:
+        plain = value if type(value) in _PLAIN else self._simplify(value, path)
+        if isinstance(plain, str):
+            self._size += len(plain)
+        elif isinstance(plain, _CONTAINERS):
+            return self._copy_container(value, plain, path, depth)
+        elif isinstance(plain, float) and not (math.isfinite(plain) or self._allow_nan):
+            raise ValueError(
+                f"{spell_path(path)} is {plain}, which JSON cannot carry; send None or a string "
+                f"for such a {type_name(plain)}"
+            )
+        return plain
+
+    def _copy_container(self, value: object, items: Any, path: Path, depth: int) -> Any:
+        if finished := self._finished.get((id(value), depth)):
+            self._size += finished[2]
+            return finished[1]
+        if id(value) in self._parents:
+            raise ValueError(f"{spell_path(path)} contains itself")
+        if depth >= MAX_DEPTH:
+            where = spell_path(path[:4])
+            raise ValueError(f"{where}... nests past the limit of {MAX_DEPTH} levels")
+        self._parents.add(id(value))
+        size_before = self._size
+        copied: Any = self._with_text_keys(items, path) if isinstance(items, dict) else list(items)
+        self._size += 2 * len(copied)
+        for key, item in copied.items() if type(copied) is dict else enumerate(copied):
+            kind = type(item)  # Most items are scalars, which are not worth a call each.
+            if kind is str:
+                self._size += len(item)
+            elif not (kind in _ALWAYS_VALID or (kind is float and math.isfinite(item))):
+                copied[key] = self.copy(item, (*path, key), depth + 1)
+        self._parents.remove(id(value))
+        self._finished[id(value), depth] = value, copied, self._size - size_before
+        return copied
+
+    def _with_text_keys(self, members: dict[Any, Any], path: Path) -> Json:
+        copied = {}
+        for key, item in members.items():
+            name = key if type(key) in _PLAIN else self._simplify(key, (*path, key))
+            if not isinstance(name, str):
+                raise TypeError(
+                    f"{spell_path(path)} has the key {quoted(key)}; JSON keys are strings, so "
+                    f"convert each {type_name(key)} with str(), or send a list"
+                )
+            if name in copied:
+                raise ValueError(f"{spell_path((*path, name))} is given by two keys")
+            self._size += len(name)
+            copied[name] = item
+        return copied
 
 
 def check_safe_integers(value: Any, *path: Any) -> None:
@@ -162,29 +224,9 @@ def check_safe_integers(value: Any, *path: Any) -> None:
             check_safe_integers(item, *path, key)
     elif isinstance(value, int) and abs(value) > 2**53:
         raise ValueError(
-            f"{spell_path([*path])} is an integer past 2^53, which Cotal's agents and its "
+            f"{spell_path(path)} is an integer past 2^53, which Cotal's agents and its "
             "delivery daemon would round; send it as a string"
         )
-
-
-def _not_finite(value: float, path: list[Any]) -> ValueError:
-    return ValueError(
-        f"{spell_path(path)} is {value}, which JSON cannot carry; send None or a string for "
-        f"such a {type_name(value)}"
-    )
-
-
-def bad_nesting(path: list[Any], *, cycle: bool) -> ValueError:
-    if cycle:
-        return ValueError(f"{spell_path(path)} contains itself")
-    return ValueError(f"{spell_path(path[:4])}... nests past the limit of {MAX_DEPTH} levels")
-
-
-def bad_key(key: object, path: list[Any]) -> TypeError:
-    return TypeError(
-        f"{spell_path(path)} has the key {quoted(key)}; JSON keys are strings, so convert each "
-        f"{type_name(key)} with str(), or send a list"
-    )
 
 
 def type_name(value: object) -> str:
@@ -193,5 +235,5 @@ def type_name(value: object) -> str:
     return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
-def spell_path(path: list[Any]) -> str:
+def spell_path(path: Path) -> str:
     return str(path[0]) + "".join(f"[{quoted(key)}]" for key in path[1:])

@@ -9,7 +9,7 @@ from cattrs import BaseConverter
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.convert import reader
-from cotal_sync._wire.parts import Part, data_of, read_parts, text_of
+from cotal_sync._wire.parts import DataPart, Part, TextPart, read_parts
 from cotal_sync._wire.structure import data_as
 
 T = TypeVar("T")
@@ -47,12 +47,12 @@ class Message:
     @property
     def text(self) -> str:
         """The text parts, one to a line."""
-        return text_of(self.parts)
+        return "\n".join([part.text for part in self.parts if isinstance(part, TextPart)])
 
     @property
     def data(self) -> Any:
         """The value of the first data part, or None."""
-        return data_of(self.parts)
+        return next((part.data for part in self.parts if isinstance(part, DataPart)), None)
 
     def data_as(self, cls: type[T], *, converter: BaseConverter | None = None) -> T:
         """Read ``data`` as a type, strictly: the string ``"3"`` is no ``int``.

@@ -160,10 +160,6 @@ def _read_part(part: Json) -> Part:
             return ExtensionPart(kind, {key: part[key] for key in part if key != "kind"})
 
 
-def text_of(parts: tuple[Part, ...]) -> str:
-    return "\n".join([part.text for part in parts if isinstance(part, TextPart)])
-
-
 def read_text(parts: Any) -> str:
     """The text of a peer's parts, without the cost of making values of them."""
     texts = []
@@ -179,7 +175,3 @@ def read_data(parts: Any) -> Any:
         if type(part) is dict and part.get("kind") == "data" and "data" in part:
             return part["data"]
     return None
-
-
-def data_of(parts: tuple[Part, ...]) -> Any:
-    return next((part.data for part in parts if isinstance(part, DataPart)), None)

@@ -11,7 +11,6 @@ import dataclasses
 import json
 import os
 import re
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
@@ -60,7 +59,6 @@ _SCALARS: dict[type, Json] = {
     timedelta: {"type": "string", "format": "duration"},
     UUID: {"type": "string", "format": "uuid"},
 }
-_NUMPY_KINDS = {"b": bool, "i": int, "u": int, "f": float, "M": str, "m": timedelta}
 #: Annotations that say something about their first argument, and are read as that argument.
 _QUALIFIERS = (Annotated, Final, NotRequired, ReadOnly, Required)
 
@@ -201,7 +199,7 @@ class _SchemaWriter:
 
     def _scalar(self, cls: Any) -> Json:
         if is_from(cls, "numpy", "generic"):
-            cls = _NUMPY_KINDS.get(sys.modules["numpy"].dtype(cls).kind, str)
+            cls = classes.python_counterpart(cls)
         for base, schema in _SCALARS.items():
             if is_subclass(int if is_subclass(cls, Flag) else cls, base):
                 return dict(schema)

@@ -23,21 +23,13 @@ from cattrs import BaseConverter, Converter
 from cattrs.errors import StructureHandlerNotFoundError
 from typing_extensions import is_typeddict
 
-from cotal_sync._wire import jsontext, models
-from cotal_sync._wire.classes import (
-    aliased_type,
-    is_alias,
-    is_from,
-    is_pydantic,
-    is_record,
-    is_union,
-    name_of,
-    origin_of,
-)
+from cotal_sync._wire import classes, jsontext, models
+from cotal_sync._wire.classes import is_from, is_pydantic, is_record, name_of, origin_of
 from cotal_sync._wire.unstructure import keep_default_writing, write_data
 from cotal_sync.errors import DataMismatchError
 
 T = TypeVar("T")
+_Hook = Callable[[Any, Any], Any]
 
 _KINDS = {
     NoneType: "null",
@@ -74,12 +66,7 @@ class _Mismatch(ValueError):
 
 
 class _ItemError(ValueError):
-    """A failure in one item of an array or an object."""
-
-    def __init__(self, key: str | int, cause: Exception) -> None:
-        super().__init__(key, cause)
-        self.key = key
-        self.cause = cause
+    """A failure inside an array or an object. Its ``args`` are the path to its cause."""
 
 
 def _mismatch(value: Any, cls: Any) -> _Mismatch:
@@ -92,10 +79,10 @@ def _require(value: Any, cls: Any, *kinds: type) -> None:
         raise _mismatch(value, cls)
 
 
-def _scalar(value: Any, cls: Any) -> Any:
-    """The structure hook for each class that is sent as one JSON scalar, and its subclasses."""
+def _scalar(read: _Hook, value: Any, cls: Any) -> Any:
+    """The structure hook for a class that is sent as one JSON scalar, and for its subclasses."""
     try:
-        return _read_scalar(value, cls)
+        return read(value, cls)
     except (ValueError, ArithmeticError):
         raise _mismatch(value, cls) from None
 
@@ -106,7 +93,9 @@ def _read_scalar(value: Any, cls: Any) -> Any:
     if issubclass(cls, date | time):
         return _read_time(value, cls)
     if issubclass(cls, timedelta):
-        return _read_duration(value, cls)
+        nanoseconds = _read_nanoseconds(value, cls)
+        is_exact = is_from(cls, "pandas", "Timedelta")
+        return cls(nanoseconds) if is_exact else cls(microseconds=nanoseconds // 1000)
     if issubclass(cls, Decimal):
         _require(value, cls, str, int, float)
         return cls(str(value))
@@ -170,28 +159,17 @@ def _read_nanoseconds(value: Any, cls: Any) -> int:
     return -nanoseconds if sign else nanoseconds
 
 
-def _read_duration(value: Any, cls: Any) -> Any:
-    nanoseconds = _read_nanoseconds(value, cls)
-    if is_from(cls, "pandas", "Timedelta"):
-        return cls(nanoseconds)
-    return cls(microseconds=nanoseconds // 1000)
-
-
-def _numpy_scalar(value: Any, cls: Any) -> Any:
+def _read_numpy(value: Any, cls: Any) -> Any:
     numpy = sys.modules["numpy"]
-    try:
-        if cls is numpy.timedelta64:
-            nanoseconds = _read_nanoseconds(value, cls)
-            return cls(nanoseconds, "ns") if nanoseconds % 1000 else cls(nanoseconds // 1000, "us")
-        if cls is numpy.datetime64:
-            if type(value) is not str or not value[:1].isdigit():
-                raise _mismatch(value, cls)
-            return cls(value)
-        plain = {"b": bool, "i": int, "u": int, "f": float}.get(numpy.dtype(cls).kind, str)
-        with numpy.errstate(over="raise"):
-            return cls(_read_scalar(value, plain))
-    except (ValueError, ArithmeticError):
-        raise _mismatch(value, cls) from None
+    plain = classes.python_counterpart(cls)
+    if plain is timedelta:
+        nanoseconds = _read_nanoseconds(value, cls)
+        return cls(nanoseconds, "ns") if nanoseconds % 1000 else cls(nanoseconds // 1000, "us")
+    value = _read_scalar(value, plain)
+    if cls is numpy.datetime64 and not value[:1].isdigit():  # numpy would also read "now".
+        raise _mismatch(value, cls)
+    with numpy.errstate(over="raise"):
+        return cls(value)
 
 
 def _pydantic(value: Any, cls: Any) -> Any:
@@ -209,10 +187,7 @@ def _pydantic(value: Any, cls: Any) -> Any:
     changed = _contents(value) - _contents(models.write(model, cls, check=False))
     for refusal in refusals:
         if _contents(refusal["input"]) & changed:
-            cause: Exception = _Mismatch(f"was refused: {refusal['msg']}")
-            for key in reversed(refusal["loc"]):
-                cause = _ItemError(key, cause)
-            raise cause
+            raise _ItemError(*refusal["loc"]) from _Mismatch(f"was refused: {refusal['msg']}")
     return model
 
 
@@ -238,19 +213,11 @@ def _no_hook(value: Any, cls: Any) -> Any:
     raise StructureHandlerNotFoundError(f"there is no hook for {cls}", cls)
 
 
-def _null(value: Any, cls: Any) -> None:
-    _require(value, cls, NoneType)
-
-
-def _literal(value: Any, cls: Any) -> Any:
-    return _find(value, cls, get_args(cls))
-
-
 def _item(converter: Converter, key: str | int, value: Any, cls: Any) -> Any:
     try:
         return converter.structure(value, cls)
     except Exception as error:
-        raise _ItemError(key, error) from None
+        raise _ItemError(key) from error
 
 
 def _array(converter: Converter, value: Any, cls: Any) -> Any:
@@ -273,7 +240,7 @@ def _mapping(converter: Converter, value: Any, cls: Any) -> Any:
     }
 
 
-def _from_object(make_hook: Callable[[Any], Any], cls: Any) -> Callable[[Any, Any], Any]:
+def _from_object(make_hook: Callable[[Any], Any], cls: Any) -> _Hook:
     hook = make_hook(cls)
 
     def checked(value: Any, _: Any) -> Any:
@@ -286,7 +253,7 @@ def _from_object(make_hook: Callable[[Any], Any], cls: Any) -> Callable[[Any, An
 def _is_mixed_union(cls: Any) -> bool:
     """Whether this is a union that cattrs cannot read: neither an optional nor all of records."""
     members = [member for member in get_args(cls) if member is not NoneType]
-    return is_union(cls) and len(members) > 1 and not all(map(is_record, members))
+    return classes.is_union(cls) and len(members) > 1 and not all(map(is_record, members))
 
 
 def _mixed_union(converter: Converter, value: Any, cls: Any) -> Any:
@@ -326,9 +293,9 @@ def _best_reading(converter: Converter, value: Any, readings: list[Any]) -> Any:
 
     distances = list(map(distance, readings))
     best = [each for each, gap in zip(readings, distances, strict=True) if gap == min(distances)]
-    classes = {type(each) for each in best if is_record(type(each)) or is_pydantic(type(each))}
-    if len(classes) > 1:
-        names = " and ".join(sorted(map(name_of, classes)))
+    fitting = {type(each) for each in best if is_record(type(each)) or is_pydantic(type(each))}
+    if len(fitting) > 1:
+        names = " and ".join(sorted(map(name_of, fitting)))
         raise _Mismatch(f"fits {names} equally; give each a Literal field that tells them apart")
     return best[0]
 
@@ -342,16 +309,16 @@ def make_converter() -> Converter:
     converter = Converter()
     keep_default_writing(converter)
     for cls in (str, int, float, Enum, date, time, timedelta, Decimal, UUID):
-        converter.register_structure_hook(cls, _scalar)
+        converter.register_structure_hook(cls, partial(_scalar, _read_scalar))
     converter.register_structure_hook(bytes, _no_hook)  # cattrs would read 3 as three zero bytes.
     add = converter.register_structure_hook_func
-    add(lambda cls: cls is NoneType, _null)
+    add(lambda cls: cls is NoneType, lambda value, cls: _require(value, cls, NoneType))
     add(lambda cls: origin_of(cls) in ARRAYS, partial(_array, converter))
     add(lambda cls: origin_of(cls) in OBJECTS, partial(_mapping, converter))
-    add(lambda cls: origin_of(cls) is Literal, _literal)
+    add(lambda cls: origin_of(cls) is Literal, lambda value, cls: _find(value, cls, get_args(cls)))
     add(_is_mixed_union, partial(_mixed_union, converter))
-    add(is_alias, lambda value, cls: converter.structure(value, aliased_type(cls)))
-    add(lambda cls: is_from(cls, "numpy", "generic"), _numpy_scalar)
+    add(classes.is_alias, lambda value, cls: converter.structure(value, classes.aliased_type(cls)))
+    add(lambda cls: is_from(cls, "numpy", "generic"), partial(_scalar, _read_numpy))
     add(is_pydantic, _pydantic)
     converter.register_structure_hook_factory(
         is_record, lambda cls: _from_object(converter.gen_structure_attrs_fromdict, cls)
@@ -396,7 +363,7 @@ def data_as(data: Any, cls: type[T], *, converter: BaseConverter | None = None) 
 def _causes(error: Any, path: list[Any]) -> Iterator[tuple[list[Any], Exception]]:
     """The failures inside an error, each with its path."""
     if isinstance(error, _ItemError):
-        yield from _causes(error.cause, [*path, error.key])
+        yield from _causes(error.__cause__, [*path, *error.args])
     elif isinstance(error, cattrs.ClassValidationError | cattrs.IterableValidationError):
         located, others = error.group_exceptions()
         for inner, note in located:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, get_args, get_type_hints
 from uuid import UUID
 
@@ -19,39 +19,22 @@ from cattrs.fns import identity
 
 from cotal_sync._wire import jsontext, models, tables
 from cotal_sync._wire.classes import init_fields, is_from, is_pydantic, is_record, is_subclass
-from cotal_sync._wire.jsontext import Json, spell_path, type_name
+from cotal_sync._wire.jsontext import Copier, Json, Path, spell_path, type_name
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-_PLAIN = _SCALARS | {dict, list, tuple}
 #: The levels around a message's data: a durable copy's frame, the envelope, its parts, the part.
 DATA_DEPTH = 4
 
 
 def write_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """Plain JSON for a value that ``depth`` levels enclose, or an error that names the path.
-
-    With no converter, a value that is plain JSON already is not copied.
-    """
-    if converter is None:
-        try:
-            jsontext.check(value, path, depth)
-        except TypeError:
-            pass
-        else:
-            return value
-    return copy_data(value, path, depth, converter)
-
-
-def copy_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """Like ``write_data``, but always a copy, for a value that may change before it is sent."""
-    written = to_plain(value, path, depth, converter)
-    jsontext.check(written, path, depth)
-    return written
+    """A copy in plain JSON of a value that ``depth`` levels enclose. An error names the path."""
+    if jsontext.is_sendable_scalar(value):
+        return value
+    return Copier(partial(_simplify, converter)).copy_whole(value, path, depth)
 
 
 def to_plain(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """A copy made of dicts, lists and scalars. It may still hold a NaN, or be too large to send."""
-    return value if type(value) in _SCALARS else _Walk(path, converter).convert(value, depth)
+    """Like ``write_data``, for a value that is not sent, and so may be large or hold a NaN."""
+    return Copier(partial(_simplify, converter), allow_nan=True).copy(value, (path,), depth)
 
 
 def json_rows(
@@ -177,80 +160,24 @@ def _annotations(cls: type) -> dict[str, Any]:
         return {}
 
 
-class _Walk:
-    """The conversion of one value, with the path to the item that is being converted."""
-
-    def __init__(self, root: str, converter: cattrs.BaseConverter | None) -> None:
-        self._path: list[Any] = [root]
-        self._parents: set[int] = set()
-        self._converter = converter
-        #: Each finished container by its id, so that one which is held in many places is converted
-        #: once. The original is kept too, since Python gives a freed object's id to another.
-        self._finished: dict[int, tuple[Any, Any]] = {}
-
-    def convert(self, value: Any, depth: int) -> Any:
-        if type(value) in _SCALARS:
-            return value
-        if finished := self._finished.get(id(value)):
-            return finished[1]
-        plain = value if type(value) in _PLAIN else self._simplify(value)
-        if not isinstance(plain, dict | list | tuple):
-            return plain
-        if id(value) in self._parents or depth >= jsontext.MAX_DEPTH:
-            raise jsontext.bad_nesting(self._path, cycle=id(value) in self._parents)
-        self._parents.add(id(value))
-        converted: Any
-        if isinstance(plain, dict):
-            converted = self._convert_object(plain, depth)
-        else:
-            converted = [self._convert_item(n, item, depth) for n, item in enumerate(plain)]
-        self._parents.remove(id(value))
-        self._finished[id(value)] = value, converted
-        return converted
-
-    def _convert_object(self, members: dict[Any, Any], depth: int) -> Json:
-        converted = {}
-        for key, item in members.items():
-            name = key if type(key) in _PLAIN else self._simplify(key)
-            if not isinstance(name, str):
-                raise jsontext.bad_key(key, self._path)
-            if name in converted:
-                raise ValueError(f"{spell_path([*self._path, name])} is given by two keys")
-            converted[name] = self._convert_item(name, item, depth)
-        return converted
-
-    def _convert_item(self, key: str | int, item: Any, depth: int) -> Any:
-        self._path.append(key)
-        converted = self.convert(item, depth + 1)
-        self._path.pop()
-        return converted
-
-    def _simplify(self, value: Any) -> Any:
-        """A JSON scalar for the value, or a container whose items are still to be converted."""
-        simpler = self._apply(self._converter, value) if self._converter else value
-        # An enum's value, say, may need a step of its own.
-        for _ in range(jsontext.MAX_DEPTH):
-            if simpler is None or isinstance(simpler, str | int | float | dict | list | tuple):
+def _simplify(converter: cattrs.BaseConverter | None, value: Any, path: Path) -> Any:
+    """A JSON scalar for the value, or a container whose items are still to be converted."""
+    try:
+        simpler = converter.unstructure(value) if converter else value
+        for _ in range(jsontext.MAX_DEPTH):  # An enum's value, say, may need a step of its own.
+            if jsontext.is_plain(simpler):
                 return simpler
-            before = simpler
-            simpler = self._apply(_built_in, before)
+            before, simpler = simpler, _built_in.unstructure(simpler)
             if simpler is before:
                 break
-        if isinstance(simpler, bytes | bytearray | memoryview):
-            remedy = "send it as text, with base64.b64encode(value).decode()"
-        elif tables.is_table(simpler):
-            remedy = "make a pandas, polars or pyarrow frame of it, as compute() or collect() does"
-        else:
-            remedy = "convert it first, or give the endpoint a converter= with a hook for it"
-        raise TypeError(
-            f"{spell_path(self._path)} is a {type_name(value)}, which is not JSON; {remedy}"
-        )
-
-    def _apply(self, converter: cattrs.BaseConverter, value: Any) -> Any:
-        try:
-            return converter.unstructure(value)
-        except Exception as error:
-            raise ValueError(
-                f"{spell_path(self._path)} is a {type_name(value)} that could not be converted: "
-                f"{error}"
-            ) from error
+    except Exception as error:
+        raise ValueError(
+            f"{spell_path(path)} is a {type_name(value)} that could not be converted: {error}"
+        ) from error
+    if isinstance(simpler, bytes | bytearray | memoryview):
+        remedy = "send it as text, with base64.b64encode(value).decode()"
+    elif tables.is_table(simpler):
+        remedy = "make a pandas, polars or pyarrow frame of it, as compute() or collect() does"
+    else:
+        remedy = "convert it first, or give the endpoint a converter= with a hook for it"
+    raise TypeError(f"{spell_path(path)} is a {type_name(value)}, which is not JSON; {remedy}")

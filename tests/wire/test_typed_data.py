@@ -27,7 +27,6 @@ from cotal_sync import DataMismatchError, DataPart, make_converter
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.envelopes import write_content
 from cotal_sync._wire.structure import data_as
-from cotal_sync._wire.unstructure import write_data
 
 T = TypeVar("T")
 
@@ -352,11 +351,6 @@ def test_a_converter_adds_types_and_overrides_built_in_ones(make):
     ]
     value = Box([Fraction(1, 3)])
     assert data_as(sent(value, converter), Box[list[Fraction]], converter=converter) == value
-
-
-def test_plain_json_is_not_copied():
-    value = {"a": [1, 2.5, None, ("b",)]}
-    assert write_data(value, "data", 0, None) is value
 
 
 def test_no_heavy_library_is_imported():
