@@ -7,9 +7,9 @@ from cotal_sync._notebook.live import LiveView as LiveView
 from cotal_sync._rules.freshness import PresenceView as PresenceView
 from cotal_sync._rules.own_presence import PresenceWriteFailure as PresenceWriteFailure
 from cotal_sync._session.activity import Activity as Activity
-from cotal_sync._session.agents import SpawnedAgent as SpawnedAgent
 from cotal_sync._session.channels import Tap as Tap
 from cotal_sync._session.failures import FailedMessage as FailedMessage
+from cotal_sync._session.services import SpawnedAgent as SpawnedAgent
 from cotal_sync._wire.activity import ActivityEvent as ActivityEvent
 from cotal_sync._wire.activity import ToolCall as ToolCall
 from cotal_sync._wire.daemon import AnycastStatus as AnycastStatus

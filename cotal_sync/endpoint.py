@@ -39,15 +39,15 @@ from cotal_sync._notebook.shell import ipython_shell
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.own_presence import OwnPresence, PresenceWriteFailure
 from cotal_sync._runtime.fork_gate import delay_forks
-from cotal_sync._session import agents, ambient, failures, handlers, invoking, live_views, services
+from cotal_sync._session import ambient, failures, handlers, invoking, live_views, services
 from cotal_sync._session import channels as channel_calls
 from cotal_sync._session.activity import Activity
-from cotal_sync._session.agents import SpawnedAgent
 from cotal_sync._session.channels import Tap
 from cotal_sync._session.factory import make_session
 from cotal_sync._session.failures import FailedMessage
 from cotal_sync._session.live_views import ChannelSource, RosterSource, turn_access
 from cotal_sync._session.manager import SessionManager
+from cotal_sync._session.services import SpawnedAgent
 from cotal_sync._session.session import Session
 from cotal_sync._wire import names
 from cotal_sync._wire.daemon import AnycastStatus, Notice
@@ -1840,7 +1840,7 @@ class CotalEndpoint:
         """
         given = {"name": name, "prompt": prompt, "role": role, "model": model}
         given |= {"harness": harness, "cwd": cwd}
-        return agents.spawn(self._sessions, persona, given, options, timeout)
+        return services.spawn(self._sessions, persona, given, options, timeout)
 
     def resume_spawn(self, goal_id: str, timeout: float | None = None) -> SpawnedAgent:
         """Go on waiting for a spawn that this identity began. This never starts an agent.
@@ -1855,7 +1855,7 @@ class CotalEndpoint:
         Raises:
             ServiceError: As for ``spawn``.
         """
-        return agents.resume_spawn(self._sessions, goal_id, timeout)
+        return services.resume_spawn(self._sessions, goal_id, timeout)
 
     def list_agents(
         self, *, instance: str | None = None, timeout: float | None = None
@@ -1873,7 +1873,7 @@ class CotalEndpoint:
         Raises:
             ServiceError: The manager refused, or did not answer.
         """
-        return agents.list_agents(self._sessions, instance, timeout)
+        return services.list_agents(self._sessions, instance, timeout)
 
     def inspect_agent(self, name: str, timeout: float | None = None) -> AgentInfo:
         """Ask the manager about one of its agents.
@@ -1888,7 +1888,7 @@ class CotalEndpoint:
         Raises:
             ServiceError: With the code ``not-found``, no manager runs it.
         """
-        return agents.inspect_agent(self._sessions, name, timeout)
+        return services.inspect_agent(self._sessions, name, timeout)
 
     def despawn(
         self,
@@ -1910,7 +1910,7 @@ class CotalEndpoint:
         Raises:
             ServiceError: No manager runs it, or the manager refused or did not answer.
         """
-        agents.despawn(self._sessions, name, graceful, mode, timeout)
+        services.despawn(self._sessions, name, graceful, mode, timeout)
 
     # Notebooks.
 

@@ -36,7 +36,7 @@ from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.presence import PresenceEvent, read_presence
 from cotal_sync.delivery import Delivery
-from cotal_sync.values import make_roster
+from cotal_sync.values import Roster
 
 _PAST_EVERY_POST = 2**53
 
@@ -129,7 +129,7 @@ class _WeakLinks:
         if event == "presence":
             return PresenceEvent(payload.type, read_presence(payload.row))
         if event == "roster":
-            return make_roster(payload)
+            return Roster(*payload)
         if event == "late-reply" and (session := self.session()):
             return Delivery(payload, session)
         return payload

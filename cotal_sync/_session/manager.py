@@ -45,7 +45,7 @@ from cotal_sync.errors import (
     UsageError,
 )
 from cotal_sync.types import Health, HealthState, TurnCounts
-from cotal_sync.values import Roster, make_roster
+from cotal_sync.values import Roster
 
 T = TypeVar("T")
 
@@ -73,8 +73,6 @@ class SessionManager:
         self.logins.check_options()
 
     def _after_fork(self) -> None:
-        for session in self._all_sessions():
-            session.runner.inherited = True
         self._reset()
 
     def _reset(self) -> None:
@@ -437,7 +435,7 @@ class SessionManager:
         if not session.features.watch_presence:
             return session.read_presence(deadline)
         read = session.engine.cache.known_roster
-        return make_roster(session.call("the first presence snapshot", read, deadline))
+        return Roster(*session.call("the first presence snapshot", read, deadline))
 
     def presence_view(self) -> PresenceView:
         if session := self.running():

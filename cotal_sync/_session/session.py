@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -27,7 +28,6 @@ from cotal_sync._engine import (
 )
 from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._rules.store_queue import ENDED_TURNS
-from cotal_sync._runtime import process
 from cotal_sync._runtime.events import Listener
 from cotal_sync._runtime.futures import MAX_PENDING, Promise
 from cotal_sync._runtime.logs import log, log_message
@@ -35,14 +35,13 @@ from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, ma
 from cotal_sync._session import attempt_log
 from cotal_sync._session.identity import Login
 from cotal_sync._session.runner import EngineRunner
-from cotal_sync._session.turn_futures import TurnFuture
 from cotal_sync._store import queue
 from cotal_sync._store.store import Store
 from cotal_sync._turns import messages
 from cotal_sync._turns import report as turn_report
 from cotal_sync._turns.client import Question, TurnClient
 from cotal_sync._turns.follower import Follower
-from cotal_sync._turns.reader import TurnAccess
+from cotal_sync._turns.reader import TurnAccess, TurnFuture
 from cotal_sync._wire.envelopes import EnvelopeEncoder, Route, check_safe_content, derive_id
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.messages import Receipt
@@ -61,7 +60,7 @@ from cotal_sync.errors import (
     UsageError,
 )
 from cotal_sync.types import EventName, Health
-from cotal_sync.values import Roster, make_roster
+from cotal_sync.values import Roster
 
 if TYPE_CHECKING:
     from cotal_sync._session.telemetry import Telemetry
@@ -175,8 +174,7 @@ class Session:
         attempt_log.note_hand_backs(self.store, [attempt])
 
     def check_process(self) -> None:
-        process.notice_fork()
-        if self.runner.inherited:
+        if self.runner.pid != os.getpid():
             raise InheritedError("this was received before a fork; only the parent may use it")
 
     def check_usable(self) -> None:
@@ -259,11 +257,11 @@ class Session:
     def read_presence(self, deadline: float) -> Roster:
         engine = self.engine
         try:
-            return make_roster(self.call("reading presence", engine.cache.read_roster, deadline))
+            return Roster(*self.call("reading presence", engine.cache.read_roster, deadline))
         except EndpointStoppedError:
             raise
         except CotalError as error:
-            error.roster = make_roster(self.read(engine.cache.last_known))
+            error.roster = Roster(*self.read(engine.cache.last_known))
             raise
 
     # Health.
