@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 from attrs import field, frozen
 from cattrs import BaseConverter
 
-from cotal_sync._engine import Listing, now_ms
+from cotal_sync._engine import now_ms
 from cotal_sync._notebook import markup, transcript
 from cotal_sync._notebook.markup import to_time
 from cotal_sync._rules.freshness import PresenceView
@@ -267,10 +267,6 @@ class ServiceDescription:
 def _argument_names(schema: Any) -> str:
     properties = schema.get("properties") if isinstance(schema, dict) else None
     return ", ".join(properties) if isinstance(properties, dict) else ""
-
-
-def make_roster(listing: Listing) -> Roster:
-    return Roster(*listing)
 
 
 @frozen
