@@ -24,7 +24,7 @@ from cotal_sync._store.batches import StoredTask
 from cotal_sync._store.store import Transaction
 from cotal_sync._turns.client import Question
 from cotal_sync._turns.follower import Watch
-from cotal_sync._turns.passes import TurnNews
+from cotal_sync._turns.passes import TurnNews, news_of
 from cotal_sync._wire import jsontext
 from cotal_sync.conversation import Conversation, Turn
 from cotal_sync.delivery import Delivery
@@ -88,15 +88,15 @@ class TurnAsk:
         """A queued question is sent only while somebody waits. Its end is noted either way."""
         self._unwatch()
         if not self.end:
-            watch = Watch(self.turn.id, self._note_news, is_waiting=is_waiting)
+            watch = Watch(self.turn.id, self._note_end, is_waiting=is_waiting)
             client = self.turn._access.client()
             # This comes first, so that Ctrl-C leaves no watch that cannot be ended.
             self._unwatch = partial(client.unwatch, watch)
             client.watch(watch)
 
-    def _note_news(self, news: TurnNews | CotalError) -> None:
-        if not self.end and (isinstance(news, CotalError) or news.record.finished):
-            self.end = news
+    def _note_end(self, end: TurnNews | CotalError) -> None:
+        if not self.end:
+            self.end = end
             self.on_end()
 
 
@@ -163,13 +163,13 @@ class StoredTasks:
         return TurnAsk(self._job.sessions, turn, task._replace(turn_id=turn.id))
 
     def adopt(self, positions: Sequence[int]) -> Task | None:
-        """The stored task that all of these items are offered, unless it has expired or gone."""
+        """The stored task on offer for all of these items. None if it expired or was deleted."""
         offers = [self.offered[key] for key in self._job.keys(positions)]
         stored, offsets = offers[0][0], [offset for _, offset in offers]
 
         def load(tx: Transaction) -> TurnNews | None:
             record = turns.get(tx, stored.turn_id)
-            return TurnNews(record, turns.result_of(tx, record)) if record else None
+            return news_of(tx, record) if record else None
 
         if not (news := self._access.client().read(load)):
             return None

@@ -14,15 +14,14 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from cotal_sync._batches import chunks, frames
 from cotal_sync._batches.asking import Task, TurnAsk
 from cotal_sync._batches.items import KEY_SIZE, Job
 from cotal_sync._batches.results import Result
 from cotal_sync._batches.writing import TaskWriter
-from cotal_sync._session.invoking import CRASHED
+from cotal_sync._session.attempt_log import CRASHED
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.messages import Message
 from cotal_sync.delivery import Delivery

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from cotal_sync._batches import chunks, frames, ipc
 from cotal_sync._batches.items import Job, as_text
 from cotal_sync._batches.pacing import ChunkSize
-from cotal_sync._session import presence
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.shapes import fits
@@ -33,6 +32,8 @@ _LARGEST_SHARE = 2000
 _FRAME_CHUNK_SECONDS = 10.0
 #: By what factor a chunk may overrun its time before the worker hands the rest back.
 _BUDGET_FACTOR = 5
+#: How many items a task holds, and its content or else the first item's error.
+_Written = tuple[int, str | Exception]
 
 
 class Holders(NamedTuple):
@@ -79,9 +80,11 @@ class TaskWriter:
         self._chunks_refused = True
         self.stale_at = -math.inf
 
-    def write(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
-        """How many of these items go in the next task, and its content or the first one's error."""
-        return self._write_chunk(positions) if self.chunk_size else self._write_task(positions)
+    def write(self, positions: Sequence[int]) -> _Written:
+        """Write a task for the first of these items, and for as many more as it can hold."""
+        if self.chunk_size:
+            return self._write_chunk(positions, self.chunk_size)
+        return 1, self._write_task(positions)
 
     def _new_chunk_size(self, holders: Holders, deadline: float) -> ChunkSize:
         session = self._job.sessions.connected(deadline)
@@ -98,15 +101,15 @@ class TaskWriter:
             most = min(max(share, _SMALLEST_SHARE), _LARGEST_SHARE)
         return ChunkSize(min(longest, seconds), most, limit, monotonic())
 
-    def _write_task(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
+    def _write_task(self, positions: Sequence[int]) -> str | Exception:
         """One item as a plain task. An agent gets it as text, and any other holder as data."""
         (question,) = self._items.questions(positions)
         if isinstance(question, Exception):
-            return 1, question
+            return question
         holders = self.holders
         text = as_text(question) if holders.agents or isinstance(question, str) else None
         if holders.agents and not (text or "").strip():
-            return 1, ValueError("the item is empty, so there is nothing to ask an agent")
+            return ValueError("the item is empty, so there is nothing to ask an agent")
         parts = [] if text is None else [f'{{"kind":"text","text":{jsontext.to_text(text)}}}']
         if not (isinstance(question, str) or 0 < holders.agents == holders.live):
             parts.append(f'{{"kind":"data","data":{jsontext.to_text(question)}}}')
@@ -114,22 +117,20 @@ class TaskWriter:
                 if holders.agents:
                     jsontext.check_safe_integers(question, "data")
             except ValueError as error:
-                return 1, error
+                return error
         content = f'"parts":[{",".join(parts)}]'
         if (holders.take_frames or not holders.live) and self._items.has_arrow:
             # An on_frame worker may take this task, and must get the row with its dtypes.
             part = self._chunk_part(frames.take(self._items.arrow, positions), 0, _LARGEST_CHUNK)
             content += f',"{chunks.CHUNK}":{jsontext.to_text(part)}'
-        return 1, content
+        return content
 
     def _chunk_part(self, values: Any, budget: float, limit: int) -> Json:
         fields = {"budget": budget, "limit": limit, "library": self._items.library}
         return chunks.make_part(chunks.CHUNK, fields, values)
 
-    def _write_chunk(self, positions: Sequence[int]) -> tuple[int, str | Exception]:
+    def _write_chunk(self, positions: Sequence[int], size: ChunkSize) -> _Written:
         """As many of the items as fit in a chunk. It ends before an item that cannot be sent."""
-        size = self.chunk_size
-        assert size
         values: Any
         if self.holders.take_frames and self._items.is_table:
             values = frames.take(self._items.arrow, positions)
@@ -150,7 +151,7 @@ class TaskWriter:
 def _read_holders(job: Job, timeout: float) -> Holders:
     """The role's live holders. While the roster cannot be read, the role counts as vacant."""
     try:
-        roster = presence.roster(job.sessions, timeout)
+        roster = job.sessions.roster(timeout)
     except (BrokerError, CotalTimeoutError, NotConnectedError, PermissionDeniedError):
         return Holders()
     live = [row.card for row in roster if row.status != "offline" and roster.view.fresh]
