@@ -305,7 +305,7 @@ class CotalEndpoint:
         """What the credential in use allows, as far as it says."""
         identity, credential = self._sessions.login()
         if session := self._sessions.running():
-            credential = session.base_engine.credential
+            credential = session.base_engine.ctx.credential
         return describe_grants(credential, identity, self._sessions.config.settings.space)
 
     @property
@@ -1483,7 +1483,7 @@ class CotalEndpoint:
         """
         deadline = self._sessions.deadline(timeout)
         session = self._sessions.connected(deadline)
-        if session.engine.watches_presence:
+        if session.engine.cache.watching:
             raise UsageError(
                 "this endpoint watches presence, so use roster(); read_presence() is for one "
                 "made with watch_presence=False or read_once=True"

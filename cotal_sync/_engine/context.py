@@ -16,7 +16,7 @@ from cotal_sync._rules.lifecycle import Lifecycle
 from cotal_sync._wire.credentials import Credential
 from cotal_sync._wire.envelopes import write_sender
 from cotal_sync._wire.identity import Identity
-from cotal_sync.errors import BadMessageError, CotalError, CotalWarning, NotConnectedError
+from cotal_sync.errors import BadMessageError, CotalWarning, NotConnectedError
 from cotal_sync.types import HealthState
 
 T = TypeVar("T")
@@ -28,7 +28,6 @@ class Connections(Protocol):
     """What a feature may ask of the ``ConnectionManager``, where each member is described."""
 
     conn: Connection | None
-    last_error: CotalError | None
 
     @property
     def state(self) -> HealthState: ...
@@ -42,8 +41,6 @@ class Connections(Protocol):
     def connected(self) -> Connection: ...
 
     def not_connected(self) -> NotConnectedError: ...
-
-    def timed_out(self, what: str) -> CotalError: ...
 
     async def retrying(self, operation: Callable[[Connection], Awaitable[T]]) -> T: ...
 

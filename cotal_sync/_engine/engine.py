@@ -263,10 +263,6 @@ class Engine(BaseEngine):
     # Turns. Any thread may use the properties, ``turn_sender`` and ``recorded_answer``.
 
     @property
-    def has_connected(self) -> bool:
-        return self.connections.ever_connected
-
-    @property
     def shared_address(self) -> str:
         return shared_address(self.ctx.identity, self.settings.name)
 
@@ -425,7 +421,7 @@ class Engine(BaseEngine):
                 bind = again
             await asyncio.sleep(_REBIND_AGAIN_AFTER)
         # ``activate`` may have run before a caller's inbox was attached, and so not started it.
-        if conn is self.ctx.connections.conn and not self.lifecycle.draining:
+        if conn is self.connections.conn and not self.lifecycle.draining:
             self.inbox.consumer.start()
 
     async def _bind_step(

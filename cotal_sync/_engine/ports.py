@@ -123,8 +123,5 @@ class Host(Protocol):
     def handler_queue(self, threads: int) -> WorkQueue[Any]:
         """Threads that give each attempt to ``run_handler``, in ``_session/invoking.py``."""
 
-    def in_handler(self) -> bool:
-        """Whether the calling thread belongs to a handler's queue."""
-
     def offload(self, function: Callable[[], T]) -> Awaitable[T]:
         """Run a function that may block, such as a store transaction, on a helper thread."""

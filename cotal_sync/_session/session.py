@@ -35,6 +35,7 @@ from cotal_sync._runtime.threads import GRACE, Latch, Waiter, check_may_wait, ma
 from cotal_sync._session import attempt_log
 from cotal_sync._session.identity import Login
 from cotal_sync._session.runner import EngineRunner
+from cotal_sync._session.workers import run_job
 from cotal_sync._store import queue
 from cotal_sync._store.store import Store
 from cotal_sync._turns import messages
@@ -135,7 +136,8 @@ class Session:
         self._entropy = Entropy()
         #: Whether the store has been told that this identity has an ``on_turn`` handler.
         self._queues_ended_turns = False
-        self._turn_jobs = self.workers.new_queue("cotal-turn", _run, _TURN_THREADS)
+        #: Runs a turn's job. Jobs with the same key run one at a time, in order.
+        self.run_turn_job = self.workers.new_queue("cotal-turn", run_job, _TURN_THREADS).submit
         #: None for a DM-only reader.
         self.follower = Follower(ctx, engine, store) if isinstance(engine, Engine) else None
         runner.stop_when_dropped(self)
@@ -301,7 +303,7 @@ class Session:
 
     def report_turns(self) -> turn_report.TurnReport | None:
         """None if there are no turns to count, or the store fails, which is reported as such."""
-        if self.follower and self.features.consume and self.engine.has_connected:
+        if self.follower and self.features.consume and self.engine.connections.ever_connected:
             with contextlib.suppress(CotalError):
                 return turn_report.make(self, monotonic() + _HEALTH_TIMEOUT / 2)
         return None
@@ -315,8 +317,8 @@ class Session:
         self.check_usable()
         engine = self._consuming("have a conversation")
         # The store tells open meshes apart by their DM streams, so connect before using it.
-        if not engine.has_connected:
-            self.call("connecting", engine.connect, deadline)
+        if not engine.connections.ever_connected:
+            self.call("connecting", engine.connections.connection, deadline)
         if not self._queues_ended_turns and self.registrations.has_turn_handler():
             self.store.write(lambda tx: queue.add_reader(tx, ENDED_TURNS), deadline)
             self._queues_ended_turns = True
@@ -332,10 +334,6 @@ class Session:
 
     def _turn_access(self) -> TurnAccess:
         return TurnAccess(self.turn_client, self.deadline, self.settings.converter, self._show_live)
-
-    def run_turn_job(self, job: Callable[[], None], key: object = None) -> None:
-        """Jobs with the same key run one at a time, in order."""
-        self._turn_jobs.submit(job, key)
 
     def with_trace(self, content: str) -> str:
         """A turn's question with the current trace, which stays with it while it is queued."""
@@ -370,7 +368,7 @@ class Session:
         if own_id is None:
             return self._entropy.uuid()
         # On an open mesh, the process that repeats a send may have another id but the same name.
-        sender = self.sender["id" if self.base_engine.credential else "name"]
+        sender = self.sender["id" if self.login.credential else "name"]
         return derive_id(own_id, sender, route)
 
     def _promise(self, content: str, deadline: float) -> Promise[Any]:
@@ -483,8 +481,8 @@ class _AskCall:
                 self._post()
             return turn
 
-        run_job = self._session.run_turn_job
-        future = TurnFuture(self._promise, start_turn, self._turn_answer, run_job, self._deadline)
+        submit = self._session.run_turn_job
+        future = TurnFuture(self._promise, start_turn, self._turn_answer, submit, self._deadline)
         future.begin(self._route)
         return True
 
@@ -530,10 +528,6 @@ class _AskCall:
         while session.successor:
             session = session.successor
         return Delivery(session.engine.recorded_answer(seq, envelope), session, self._returns)
-
-
-def _run(job: Callable[[], None]) -> None:
-    job()
 
 
 def _settle_with(method: Callable[[], T], waiter: Waiter[T]) -> None:

@@ -44,9 +44,7 @@ class Workers:
         self._warned_of_refusal = False
         self.events = EventDispatcher(listeners, present, self._backend)
         self.futures = PendingFutures(self._backend)
-        self._helpers: Executor[Callable[[], None]] = Executor(
-            "cotal-helper", lambda job: job(), _HELPER_THREADS, self._backend
-        )
+        self._helpers = Executor("cotal-helper", run_job, _HELPER_THREADS, self._backend)
         self._queues: set[Executor[Any]] = set()
 
     def attach(self, portal: Portal, ctx: Context) -> None:
@@ -141,6 +139,10 @@ class Workers:
         if not self._warned_of_refusal:
             self._warned_of_refusal = True
             self.emit("warning", CotalWarning(_no_thread(error), code="no-thread"))
+
+
+def run_job(job: Callable[[], None]) -> None:
+    job()
 
 
 def _no_thread(error: RuntimeError) -> str:
