@@ -21,6 +21,14 @@ CLAIM = 30.0
 MAX_CLAIMED = 256
 
 
+def path_name(fingerprint: str) -> str:
+    """The name under which a process records its path to the store, among the store's readers.
+
+    Containers that share a volume have different fingerprints, but find each other's there.
+    """
+    return f"at {fingerprint}"
+
+
 class QueuedMessage(Struct, frozen=True, gc=False):
     """One row of a queue. A queue has each pair of ``stored_ns`` and ``seq`` once."""
 
@@ -57,11 +65,10 @@ class QueueRequest(NamedTuple):
     early: bool = False
     #: Also claim the answers that are kept for this asker.
     asker: str | None = None
-    #: Record that this store has a reader for the queue.
-    reading: bool = False
-    #: The fingerprint of this process's path to the store, to be recorded, then any to look up.
-    #: Containers that share a volume have different fingerprints, but find each other's here.
-    fingerprints: Sequence[str] = ()
+    #: Names to record among the store's readers: a queue that we read, or a ``path_name``.
+    readers: Sequence[str] = ()
+    #: A name to look for among the readers.
+    look_up: str | None = None
     #: A queue whose rows move to this one.
     inherit: str | None = None
 
@@ -74,10 +81,8 @@ class QueueResponse(NamedTuple):
     more: bool = False
     #: Seconds until the next retry is due, if there is any.
     next_retry: float | None = None
-    #: Whether any process has ever read the queue from this store.
+    #: Whether any process has recorded the request's ``look_up`` in this store.
     has_reader: bool = False
-    #: Those of the request's ``fingerprints`` that no process has recorded in this store.
-    strangers: Sequence[str] = ()
     #: How many rows have moved here from the other queue.
     inherited: int = 0
     #: The random name of the identity's rows, which differs from one store to another.

@@ -40,25 +40,22 @@ def exchange(store: Store, request: QueueRequest, deadline: float | None = None)
     If a commit's confirmation is lost, the transaction runs again. The rows that the first run
     claimed are then only delayed: they can be claimed again once that claim expires.
     """
+
+    def poll(tx: Transaction) -> QueueResponse | None:
+        is_recorded = all(has_reader(tx, name) for name in request.readers)
+        must_write = request.inherit or not is_recorded or _claimable(tx, request)
+        return None if must_write else _state(tx, request)
+
     if not (request.put or request.remove or request.postpone):
         if not store.exists():
             return QueueResponse()
-        state, claimable = store.read(
-            lambda tx: (_state(tx, request), _claimable(tx, request)), deadline
-        )
-        is_unrecorded = any(own in state.strangers for own in request.fingerprints[:1])
-        is_new_reader = request.reading and not state.has_reader
-        if not (claimable or request.inherit or is_unrecorded or is_new_reader):
+        if state := store.read(poll, deadline):
             return state
     return store.write(partial(_exchange, request=request), deadline)
 
 
 def add_reader(tx: Transaction, queue: str) -> None:
-    """Record that a process reads this queue.
-
-    The same table lists the ``Location.fingerprint`` of each process that has used this store, as
-    a queue named ``at <fingerprint>``. A peer with an unlisted fingerprint has another store.
-    """
+    """Record that a process reads this queue."""
     tx.execute("INSERT INTO cotal_readers VALUES (?, ?) ON CONFLICT DO NOTHING", [tx.scope, queue])
 
 
@@ -83,10 +80,8 @@ def forget_turns(tx: Transaction, turn_ids: Iterable[str]) -> None:
 
 def _exchange(tx: Transaction, request: QueueRequest) -> QueueResponse:
     queue = request.queue
-    if request.reading:
-        add_reader(tx, queue)
-    for own in request.fingerprints[:1]:
-        add_reader(tx, f"at {own}")
+    for name in request.readers:
+        add_reader(tx, name)
     if request.put and queue.startswith("dm_"):
         _delete_abandoned(tx, queue)
     _put(tx, queue, request.put)
@@ -180,8 +175,7 @@ def _state(tx: Transaction, request: QueueRequest) -> QueueResponse:
     return QueueResponse(
         more=bool(tx.execute(f"SELECT 1 {_NEW} LIMIT 1", [*queue, tx.now])),
         next_retry=None if next_retry is None else max(0.0, next_retry - tx.now),
-        has_reader=has_reader(tx, request.queue),
-        strangers=[each for each in request.fingerprints if not has_reader(tx, f"at {each}")],
+        has_reader=request.look_up is not None and has_reader(tx, request.look_up),
         scope=tx.scope,
     )
 

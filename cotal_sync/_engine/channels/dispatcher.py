@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Callable, Container, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic
 
 from cotal_sync._engine.channels.durable_posts import DurablePostConsumer
@@ -37,6 +37,7 @@ _MAX_RETRYING = 500
 #: With this many posts queued for a handler, durable copies move to the store.
 _FAR_BEHIND = 500
 _POSTS_PER_MILESTONE = 1000
+_CACHED_CHANNELS = 4096
 
 
 class _LiveAfterReplay(InboundMessage):
@@ -59,7 +60,7 @@ class ChannelDispatcher(RetryingDispatcher):
         self.window = self._consumer.window
         self._receives = receives
         self._pools: list[HandlerPool] = []
-        self._matches: dict[str, list[HandlerPool]] = {}
+        self._pools_on = lru_cache(_CACHED_CHANNELS)(self._match_pools)
         self._handled = RecentIds(MAX_QUEUED)
         #: While creds are replaced, two dispatchers get the same posts. The old one (the
         #: predecessor) handles them, and its successor parks them until it takes over.
@@ -81,20 +82,7 @@ class ChannelDispatcher(RetryingDispatcher):
         #: For each attempt that follows a failure and has not ended, the one that failed.
         self._retrying: dict[DeliveryAttempt, DeliveryAttempt] = {}
 
-    @property
-    def waiting_for_retry(self) -> int:
-        return len(self._retries)
-
-    def set_pools(self, pools: list[HandlerPool]) -> None:
-        self._pools = pools
-        self._matches = {}
-        for attempt in [attempt for attempt in self._retries if attempt.pool not in (None, *pools)]:
-            self._resubmit(attempt)
-        for inbound in [inbound for inbound in self.parked if self._pools_for(inbound)]:
-            self._unpark(inbound)
-            self._route(inbound)
-        self._consumer.refresh()
-        self.queue.refresh()
+    # Posts that arrive, and their repeats.
 
     def accept(
         self, envelope: Json, size: int, lease: Lease | None = None, *, historical: bool = False
@@ -121,185 +109,9 @@ class ChannelDispatcher(RetryingDispatcher):
         elif lease:
             self._leases.ack(lease)
 
-    def wait_behind(self, predecessor: ChannelDispatcher) -> None:
-        """Park each post until ``take_over``, and drop those that the predecessor gets too."""
-        self._handled = predecessor._handled
-        self._open_elsewhere = predecessor._open
-        self._predecessor = predecessor
-        predecessor._successor = self
-
-    def take_over(self) -> None:
-        """From now on, a post that both get is handled by the one that got it first."""
-        if predecessor := self._predecessor:
-            self._predecessor = None
-            predecessor._successor = None
-            predecessor._open_elsewhere = self._open
-            self.set_pools(self._pools)
-            self.unpark()
-
-    def inherit_parked(self, predecessor: ChannelDispatcher) -> None:
-        """Take over the predecessor's parked posts, which are older than ours."""
-        inherited = list(predecessor.parked)
-        for inbound in inherited:
-            predecessor._unpark(inbound)
-            predecessor._forget(inbound)
-            inbound.lease = None
-            self._open[inbound.key] = inbound
-        ours = list(self.parked)
-        for inbound in ours:
-            self._unpark(inbound)
-        for inbound in inherited + ours:
-            self._route(inbound)
-
-    def _drop_copy(self, key: Hashable) -> None:
-        if parked := self._open.get(key):
-            if parked.lease:
-                self._leases.ack(parked.lease)
-            self._unpark(parked)
-            self._forget(parked)
-
     def knows(self, envelope: Json) -> bool:
         key = dedupe_key(envelope)
         return key in self._open or key in self._handled
-
-    def has_room(self, envelope: Json) -> bool:
-        """Whether a post from history can be taken now, with no risk that any is dropped."""
-        if pools := self._pools_for(InboundMessage("channel", envelope, None, 0, None)):
-            return all(
-                len(pool.attempts) < MAX_QUEUED // 2 and pool.bytes < MAX_QUEUED_BYTES // 2
-                for pool in pools
-            )
-        # Parked posts that no receive() is taking must not hold up those that have handlers.
-        if self._pools and not (self._receives.polling or self._predecessor):
-            return True
-        return len(self.parked) < MAX_QUEUED // 2 and self._parked_bytes < MAX_QUEUED_BYTES // 2
-
-    async def make_room(self) -> None:
-        """Wait briefly for a handler that is behind.
-
-        History can be paused, but live posts cannot.
-        """
-        await asyncio.sleep(0)
-        await poll(
-            lambda: all(len(pool.attempts) < MAX_QUEUED // 2 for pool in self._pools),
-            monotonic() + 0.25,
-        )
-
-    def unpark(self) -> None:
-        while self.parked and self._receives.waiting and self._lend(next(iter(self.parked))):
-            self._unpark(next(iter(self.parked)))
-        self._consumer.refresh()
-        self.queue.refresh()
-
-    def count_overflow(self, count: int = 1) -> None:
-        self._ctx.counts["posts"] += count
-        self._ctx.warn_sparingly(
-            "posts-dropped",
-            f"channel posts come faster than they are handled, and {self._ctx.counts['posts']} "
-            "have been dropped so far; use more threads, or a durable channel",
-        )
-
-    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
-        """A post is offered again from memory, since a live copy cannot go back to the broker."""
-        if self._ctx.lifecycle.draining:
-            self._miss(attempt.inbound)
-        else:
-            self._try_again(attempt, delay)
-
-    def _is_last_chance(self, inbound: InboundMessage) -> bool:
-        return self._ctx.lifecycle.draining and not self._can_come_again(inbound)
-
-    def _retry(self, attempt: DeliveryAttempt, delay: float) -> None:
-        inbound = attempt.inbound
-        if self._ctx.lifecycle.draining:
-            self._miss(inbound)
-        elif self._has_room_for_retry(attempt) or not self.queue.available:
-            self._retry_from_memory(attempt, delay)
-        elif self._can_wait_for_store(inbound):
-            # Several handlers may fail on one post, and a live post has no stamp of the broker's.
-            # A random stamp keeps their rows apart.
-            seq = inbound.lease.metadata.seq if inbound.lease else 0
-            row = QueuedMessage(seq, random.getrandbits(62), jsontext.dump(inbound.envelope))
-            handler = attempt.pool and self._name_of(attempt.pool)
-            row = as_retry(row, attempt, handler=handler, historical=inbound.historical)
-            self._lent.pop(inbound, None)
-            self.queue.put(row, delay, partial(self._on_retry_stored, attempt, delay))
-        else:
-            self._drop(inbound)
-
-    def _has_room_for_retry(self, attempt: DeliveryAttempt) -> bool:
-        """A retry that came from the store goes back there, to make way for the next."""
-        return (
-            max(len(self._retrying), len(self._retries)) < _MAX_RETRYING
-            and not (attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2)
-            and attempt.inbound.lease not in self.queue.retries
-        )
-
-    def _retry_from_memory(self, attempt: DeliveryAttempt, delay: float) -> None:
-        again = self._try_again(attempt, delay)
-        again.failures += 1
-        again.number += 1
-        if again.pool:
-            self._retrying[again] = attempt
-        else:
-            attempt.inbound.failures += 1
-
-    def _on_retry_stored(self, attempt: DeliveryAttempt, delay: float, committed: bool) -> None:
-        if committed:
-            self.complete(attempt.inbound)
-        else:
-            self._retry_from_memory(attempt, delay)
-
-    def _name_of(self, pool: HandlerPool) -> str:
-        """A name for a handler that is the same in the next run. Namesakes are numbered."""
-        wanted = pool.handler.name, pool.handler.pattern
-        alike = [
-            each for each in self._pools if (each.handler.name, each.handler.pattern) == wanted
-        ]
-        return f"{' '.join(wanted)} {alike.index(pool) if pool in alike else 0}"
-
-    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
-        if self._retrying:
-            self._retrying.pop(attempt, None)
-        super().finished(attempt, failure, seconds)
-        if self.durable_posts.bound:
-            self._on_committed()
-
-    def take_back(self, attempt: DeliveryAttempt) -> None:
-        inbound = attempt.inbound
-        failed = self._retrying.pop(attempt, None)
-        if failed and self._is_last_chance(inbound):
-            self._give_up(failed, "stopped")
-        elif self._ctx.lifecycle.draining:
-            self._miss(inbound)
-        elif inbound.open_attempts > 1:
-            inbound.open_attempts -= 1
-        else:
-            inbound.open_attempts = 0
-            self._lent.pop(inbound, None)
-            self._route(inbound)
-
-    def stop(self) -> None:
-        """Hand back the posts that a later run can get. Others exist only here, so they stay."""
-        self.take_over()
-        self._consumer.stop()
-        for attempt in list(self._retries):
-            self._resubmit(attempt)
-        for pool in self._pools:
-            for attempt in pool.recall():
-                if self._can_come_again(attempt.inbound):
-                    self.take_back(attempt)
-                else:
-                    pool.submit(attempt)
-
-    def close(self, *, exiting: bool) -> None:
-        for inbound in self._lent:
-            self._release(inbound)
-        super().close(exiting=exiting)
-
-    def _can_come_again(self, inbound: InboundMessage) -> bool:
-        """Whether a post that is handed back has a durable copy that a later run will read."""
-        return inbound.lease is not None and not (self.is_replaced or self._successor)
 
     def _was_replayed(self, key: Hashable) -> bool:
         if inbound := self._open.get(key):
@@ -322,23 +134,61 @@ class ChannelDispatcher(RetryingDispatcher):
                 self._unpark(inbound)
                 self._route(inbound)
 
-    def _pools_for(self, inbound: InboundMessage) -> list[HandlerPool]:
-        if self._predecessor:
-            return []
-        channel = inbound.envelope["channel"]
-        pools = self._matches.get(channel)
-        if pools is None:
-            if len(self._matches) > 4096:
-                self._matches.clear()
+    def has_room(self, envelope: Json) -> bool:
+        """Whether a post from history can be taken now, with no risk that any is dropped."""
+        if pools := self._pools_on(envelope["channel"]):
+            return all(
+                len(pool.attempts) < MAX_QUEUED // 2 and pool.bytes < MAX_QUEUED_BYTES // 2
+                for pool in pools
+            )
+        # Parked posts that no receive() is taking must not hold up those that have handlers.
+        if self._pools and not (self._receives.polling or self._predecessor):
+            return True
+        return len(self.parked) < MAX_QUEUED // 2 and self._parked_bytes < MAX_QUEUED_BYTES // 2
+
+    async def make_room(self) -> None:
+        """Wait briefly for a handler that is behind.
+
+        History can be paused, but live posts cannot.
+        """
+        await asyncio.sleep(0)
+        await poll(
+            lambda: all(len(pool.attempts) < MAX_QUEUED // 2 for pool in self._pools),
+            monotonic() + 0.25,
+        )
+
+    def count_overflow(self, count: int = 1) -> None:
+        self._ctx.counts["posts"] += count
+        self._ctx.warn_sparingly(
+            "posts-dropped",
+            f"channel posts come faster than they are handled, and {self._ctx.counts['posts']} "
+            "have been dropped so far; use more threads, or a durable channel",
+        )
+
+    # Handlers.
+
+    def set_pools(self, pools: list[HandlerPool]) -> None:
+        self._pools = pools
+        self._pools_on.cache_clear()
+        for attempt in [attempt for attempt in self._retries if attempt.pool not in (None, *pools)]:
+            self._resubmit(attempt)
+        for inbound in [inbound for inbound in self.parked if self._pools_for(inbound)]:
+            self._unpark(inbound)
+            self._route(inbound)
+        self._consumer.refresh()
+        self.queue.refresh()
+
+    def _match_pools(self, channel: str) -> list[HandlerPool]:
+        pools: list[HandlerPool] = []
+        for pool in [] if self._predecessor else self._pools:
             # A function that is registered under two matching patterns still runs once.
-            matching = [pool for pool in self._pools if covers(pool.handler.pattern, channel)]
-            pools = self._matches[channel] = [
-                pool
-                for n, pool in enumerate(matching)
-                if all(
-                    pool.handler.function != earlier.handler.function for earlier in matching[:n]
-                )
-            ]
+            is_new = all(pool.handler.function != each.handler.function for each in pools)
+            if is_new and covers(pool.handler.pattern, channel):
+                pools.append(pool)
+        return pools
+
+    def _pools_for(self, inbound: InboundMessage) -> list[HandlerPool]:
+        pools = self._pools_on(inbound.envelope["channel"])
         if inbound.historical or type(inbound) is _LiveAfterReplay:
             return [pool for pool in pools if pool.handler.replay == inbound.historical]
         return pools
@@ -365,29 +215,18 @@ class ChannelDispatcher(RetryingDispatcher):
                 if self.durable_posts.bound and len(pool.attempts) >= _FAR_BEHIND:
                     self._consumer.refresh()
         if has_overflowed:
-            inbound.complete = False
+            inbound.is_missed = True
             self._store_or_drop(inbound)
         if not inbound.open_attempts:
             self._forget(inbound)
 
-    def _store_or_drop(self, inbound: InboundMessage) -> None:
-        """A live post has found a handler's queue full. On a durable channel it must not be lost.
+    # Posts that no handler claims, which are for ``receive``.
 
-        Its durable copy is not enough, since the broker discards some of those in a burst.
-        """
-
-        def on_done(committed: bool) -> None:
-            if not committed:
-                self.count_overflow()
-
-        is_member = self.durable_posts.is_member(inbound.envelope["channel"])
-        if is_member and self.queue.available and self._can_wait_for_store(inbound):
-            # The stamp orders the row among the copies. The random number keeps it apart.
-            stamp = int(self.window.broker_time() * 1e9)
-            row = QueuedMessage(-random.getrandbits(62), stamp, jsontext.dump(inbound.envelope))
-            self.queue.put(row, 0, on_done)
-        else:
-            self.count_overflow()
+    def unpark(self) -> None:
+        while self.parked and self._receives.waiting and self._lend(next(iter(self.parked))):
+            self._unpark(next(iter(self.parked)))
+        self._consumer.refresh()
+        self.queue.refresh()
 
     def _lend(self, inbound: InboundMessage) -> bool:
         """Give a post to a waiting ``receive``. False if there is none."""
@@ -409,7 +248,6 @@ class ChannelDispatcher(RetryingDispatcher):
         self._parked_bytes += inbound.size
         while len(self.parked) > MAX_QUEUED or self._parked_bytes > MAX_QUEUED_BYTES:
             oldest = next(iter(self.parked))
-            self._unpark(oldest)
             self._forget(oldest)
             if not (oldest.lease or oldest.historical):
                 self.count_overflow()
@@ -418,36 +256,130 @@ class ChannelDispatcher(RetryingDispatcher):
         del self.parked[inbound]
         self._parked_bytes -= inbound.size
 
-    def _give_up(self, attempt: DeliveryAttempt, reason: FailureReason) -> None:
-        self._lent.pop(attempt.inbound, None)
-        if self._can_wait_for_store(attempt.inbound):
-            super()._give_up(attempt, reason)
+    # The end of an attempt.
+
+    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
+        if self._retrying:
+            self._retrying.pop(attempt, None)
+        super().finished(attempt, failure, seconds)
+        if self.durable_posts.bound:
+            self._on_committed()
+
+    def complete(self, inbound: InboundMessage) -> None:
+        inbound.open_attempts -= 1
+        if inbound.open_attempts:
+            return
+        if inbound.is_missed:
+            self._release(inbound)
         else:
-            self._drop(attempt.inbound)
+            if inbound.lease:
+                self._leases.ack(inbound.lease)
+            self._handled.add(inbound.key)
+            if inbound.historical:
+                self._replayed.add(inbound.key)
+            self._handled_count += 1
+            if not self._handled_count % _POSTS_PER_MILESTONE:
+                self.on_milestone()
+        self._forget(inbound)
 
-    def _can_wait_for_store(self, inbound: InboundMessage) -> bool:
-        return inbound.lease is not None or self._has_room_for_store()
+    def take_back(self, attempt: DeliveryAttempt) -> None:
+        inbound = attempt.inbound
+        failed = self._retrying.pop(attempt, None)
+        if failed and self._is_last_chance(inbound):
+            self._give_up(failed, "stopped")
+        elif self._ctx.lifecycle.draining:
+            self._miss(inbound)
+        elif inbound.open_attempts > 1:
+            inbound.open_attempts -= 1
+        else:
+            inbound.open_attempts = 0
+            self._lent.pop(inbound, None)
+            self._route(inbound)
 
-    def _has_room_for_store(self) -> bool:
-        """Posts keep coming while the store is failing or slow, so their number is bounded."""
-        count = len(self._unsaved) + self.queue.uncommitted
-        size = self._unsaved_bytes + self.queue.uncommitted_bytes
-        return count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES
+    def _miss(self, inbound: InboundMessage) -> None:
+        """End an attempt that a stop keeps from running. The post's durable copy is handed back."""
+        inbound.is_missed = True
+        if not (self._can_come_again(inbound) or inbound.historical):
+            self._ctx.counts["abandoned"] += 1
+        self.complete(inbound)
 
     def _drop(self, inbound: InboundMessage) -> None:
-        inbound.complete = False
+        inbound.is_missed = True
         self.count_overflow()
         self.complete(inbound)
 
-    def _try_again(self, attempt: DeliveryAttempt, delay: float) -> DeliveryAttempt:
+    def _forget(self, inbound: InboundMessage) -> None:
+        """Forget a post. Unless it was handled, a later copy of it counts as new."""
+        if self._open.get(inbound.key) is inbound:
+            del self._open[inbound.key]
+        if self._lent:
+            self._lent.pop(inbound, None)
+        if self.parked and inbound in self.parked:
+            self._unpark(inbound)
+        if inbound.lease and inbound.lease in self._leases.held:
+            self._leases.forget(inbound.lease)
+
+    # Retries.
+
+    @property
+    def waiting_for_retry(self) -> int:
+        return len(self._retries)
+
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        """A post is offered again from memory, since a live copy cannot go back to the broker."""
+        if self._ctx.lifecycle.draining:
+            self._miss(attempt.inbound)
+        else:
+            self._retry_from_memory(attempt, delay)
+
+    def _retry(self, attempt: DeliveryAttempt, delay: float) -> None:
+        def on_done(committed: bool) -> None:
+            if committed:
+                self.complete(inbound)
+            else:
+                self._retry_from_memory(attempt, delay)
+
+        inbound = attempt.inbound
+        if self._ctx.lifecycle.draining:
+            self._miss(inbound)
+        elif self._has_room_for_retry(attempt) or not self.queue.available:
+            self._retry_from_memory(attempt, delay)
+        elif self._can_wait_for_store(inbound):
+            # Several handlers may fail on one post, and a live post has no stamp of the broker's.
+            # A random stamp keeps their rows apart.
+            seq = inbound.lease.metadata.seq if inbound.lease else 0
+            row = QueuedMessage(seq, random.getrandbits(62), jsontext.dump(inbound.envelope))
+            handler = attempt.pool and self._name_of(attempt.pool)
+            row = as_retry(row, attempt, handler=handler, historical=inbound.historical)
+            self._lent.pop(inbound, None)
+            self.queue.put(row, delay, on_done)
+        else:
+            self._drop(inbound)
+
+    def _has_room_for_retry(self, attempt: DeliveryAttempt) -> bool:
+        """A retry that came from the store goes back there, to make way for the next."""
+        return (
+            max(len(self._retrying), len(self._retries)) < _MAX_RETRYING
+            and not (attempt.pool and attempt.pool.bytes > MAX_QUEUED_BYTES // 2)
+            and attempt.inbound.lease not in self.queue.retries
+        )
+
+    def _retry_from_memory(self, attempt: DeliveryAttempt, delay: float) -> None:
+        """Repeat an attempt that has failed, or was handed back."""
         again = DeliveryAttempt(attempt.inbound, self, attempt.pool, attempt.failures)
         again.number = attempt.number
         again.unexplained = attempt.unexplained
+        if attempt.failure:
+            again.failures += 1
+            again.number += 1
+            if again.pool:
+                self._retrying[again] = attempt
+            else:
+                attempt.inbound.failures += 1
         if again.pool:
             again.pool.reserve(again)
-        self._retries[again] = Timer(self._ctx.scope, lambda: self._resubmit(again))
+        self._retries[again] = Timer(self._ctx.scope, partial(self._resubmit, again))
         self._retries[again].after(delay)
-        return again
 
     def _resubmit(self, attempt: DeliveryAttempt) -> None:
         self._retries.pop(attempt).cancel()
@@ -459,36 +391,23 @@ class ChannelDispatcher(RetryingDispatcher):
             pool.remove(attempt)
         self.take_back(attempt)
 
-    def _miss(self, inbound: InboundMessage) -> None:
-        """End an attempt that a stop keeps from running. The post's durable copy is handed back."""
-        inbound.complete = False
-        if not (self._can_come_again(inbound) or inbound.historical):
-            self._ctx.counts["abandoned"] += 1
-        self.complete(inbound)
+    def _name_of(self, pool: HandlerPool) -> str:
+        """A name for a handler that is the same in the next run. Namesakes are numbered."""
+        wanted = pool.handler.name, pool.handler.pattern
+        alike = [
+            each for each in self._pools if (each.handler.name, each.handler.pattern) == wanted
+        ]
+        return f"{' '.join(wanted)} {alike.index(pool) if pool in alike else 0}"
 
-    def complete(self, inbound: InboundMessage) -> None:
-        inbound.open_attempts -= 1
-        if inbound.open_attempts:
-            return
-        if inbound.lease:
-            (self._leases.ack if inbound.complete else self._leases.nak)(inbound.lease)
-        if inbound.complete:
-            self._handled.add(inbound.key)
-            if inbound.historical:
-                self._replayed.add(inbound.key)
-            self._handled_count += 1
-            if not self._handled_count % _POSTS_PER_MILESTONE:
-                self.on_milestone()
-        self._forget(inbound)
+    def _is_last_chance(self, inbound: InboundMessage) -> bool:
+        return self._ctx.lifecycle.draining and not self._can_come_again(inbound)
 
-    def _forget(self, inbound: InboundMessage) -> None:
-        """Forget a post. Unless it was handled, a later copy of it counts as new."""
-        if self._open.get(inbound.key) is inbound:
-            del self._open[inbound.key]
-        if self._lent:
-            self._lent.pop(inbound, None)
-        if inbound.lease and inbound.lease in self._leases.held:
-            self._leases.forget(inbound.lease)
+    def _give_up(self, attempt: DeliveryAttempt, reason: FailureReason) -> None:
+        self._lent.pop(attempt.inbound, None)
+        if self._can_wait_for_store(attempt.inbound):
+            super()._give_up(attempt, reason)
+        else:
+            self._drop(attempt.inbound)
 
     # Durable copies, and the store's queue.
 
@@ -544,6 +463,34 @@ class ChannelDispatcher(RetryingDispatcher):
 
         self.queue.put(_row_of(envelope, lease), 0, on_done)
 
+    def _store_or_drop(self, inbound: InboundMessage) -> None:
+        """A live post has found a handler's queue full. On a durable channel it must not be lost.
+
+        Its durable copy is not enough, since the broker discards some of those in a burst.
+        """
+
+        def on_done(committed: bool) -> None:
+            if not committed:
+                self.count_overflow()
+
+        is_member = self.durable_posts.is_member(inbound.envelope["channel"])
+        if is_member and self.queue.available and self._can_wait_for_store(inbound):
+            # The stamp orders the row among the copies. The random number keeps it apart.
+            stamp = int(self.window.broker_time() * 1e9)
+            row = QueuedMessage(-random.getrandbits(62), stamp, jsontext.dump(inbound.envelope))
+            self.queue.put(row, 0, on_done)
+        else:
+            self.count_overflow()
+
+    def _can_wait_for_store(self, inbound: InboundMessage) -> bool:
+        return inbound.lease is not None or self._has_room_for_store()
+
+    def _has_room_for_store(self) -> bool:
+        """Posts keep coming while the store is failing or slow, so their number is bounded."""
+        count = len(self._unsaved) + self.queue.uncommitted
+        size = self._unsaved_bytes + self.queue.uncommitted_bytes
+        return count < 2 * MAX_QUEUED and size < MAX_QUEUED_BYTES
+
     def _to_claim(self) -> QueueRequest | None:
         lifecycle = self._ctx.lifecycle
         if lifecycle.draining or not lifecycle.peer or self._predecessor or self.is_replaced:
@@ -556,17 +503,13 @@ class ChannelDispatcher(RetryingDispatcher):
         room = self._room_for_copies() + self.queue.uncommitted
         if len(self._leases.held) > _FAR_BEHIND + _MAX_RETRYING:
             room = 0
-        return QueueRequest(POSTS, room=max(0, room), room_for_retries=retries)
+        return QueueRequest(POSTS, room=room, room_for_retries=retries)
 
     def _on_committed(self) -> None:
         """Ask the broker and the store for as many durable copies as there is room for."""
         self._consumer.refresh()
-        if (
-            self.queue.has_new
-            and self.queue.available
-            and (wanted := self._to_claim())
-            and wanted.room
-        ):
+        wanted = self._to_claim() if self.queue.has_new and self.queue.available else None
+        if wanted and wanted.room > 0:
             self.queue.exchange_soon()
 
     def _on_claimed(self, lease: StoredLease) -> None:
@@ -599,6 +542,66 @@ class ChannelDispatcher(RetryingDispatcher):
         else:
             inbound.open_attempts = 1
             self._give_up_stored(inbound, row)
+
+    # Stopping, and handing over to the session of new creds.
+
+    def stop(self) -> None:
+        """Hand back the posts that a later run can get. Others exist only here, so they stay."""
+        self.take_over()
+        self._consumer.stop()
+        for attempt in list(self._retries):
+            self._resubmit(attempt)
+        for pool in self._pools:
+            for attempt in pool.recall():
+                if self._can_come_again(attempt.inbound):
+                    self.take_back(attempt)
+                else:
+                    pool.submit(attempt)
+
+    def close(self, *, exiting: bool) -> None:
+        for inbound in self._lent:
+            self._release(inbound)
+        super().close(exiting=exiting)
+
+    def _can_come_again(self, inbound: InboundMessage) -> bool:
+        """Whether a post that is handed back has a durable copy that a later run will read."""
+        return inbound.lease is not None and not (self.is_replaced or self._successor)
+
+    def wait_behind(self, predecessor: ChannelDispatcher) -> None:
+        """Park each post until ``take_over``, and drop those that the predecessor gets too."""
+        self._handled = predecessor._handled
+        self._open_elsewhere = predecessor._open
+        self._predecessor = predecessor
+        self._pools_on.cache_clear()
+        predecessor._successor = self
+
+    def take_over(self) -> None:
+        """From now on, a post that both get is handled by the one that got it first."""
+        if predecessor := self._predecessor:
+            self._predecessor = None
+            predecessor._successor = None
+            predecessor._open_elsewhere = self._open
+            self.set_pools(self._pools)
+            self.unpark()
+
+    def inherit_parked(self, predecessor: ChannelDispatcher) -> None:
+        """Take over the predecessor's parked posts, which are older than ours."""
+        inherited = list(predecessor.parked)
+        for inbound in inherited:
+            predecessor._forget(inbound)
+            inbound.lease = None
+            self._open[inbound.key] = inbound
+        ours = list(self.parked)
+        for inbound in ours:
+            self._unpark(inbound)
+        for inbound in inherited + ours:
+            self._route(inbound)
+
+    def _drop_copy(self, key: Hashable) -> None:
+        if parked := self._open.get(key):
+            if parked.lease:
+                self._leases.ack(parked.lease)
+            self._forget(parked)
 
 
 def _row_of(envelope: Json, lease: Lease) -> QueuedMessage:

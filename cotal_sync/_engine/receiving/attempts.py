@@ -59,8 +59,8 @@ class InboundMessage(Struct, eq=False, gc=False):
     may_be_marked: bool = True
     #: How many attempts at the message have not ended. A post has one for each of its handlers.
     open_attempts: int = 0
-    #: For a post: False once one of its handlers has missed it.
-    complete: bool = True
+    #: For a post: whether any of its handlers has missed it.
+    is_missed: bool = False
     #: Whether the application has been given the message.
     seen: bool = False
     #: For a post, how many ``with receive()`` blocks it has made raise.

@@ -27,7 +27,7 @@ from cotal_sync._nats.scope import Timer, best_effort, with_timeout
 from cotal_sync._rules import asking
 from cotal_sync._rules.asking import ORDINARY, Match, Sibling
 from cotal_sync._rules.inbox import SLOW_ASK, Action, Facts, ReplyMatch, classify
-from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest
+from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest, path_name
 from cotal_sync._wire import extensions, jsontext, marks
 from cotal_sync._wire.daemon import Notice, notice_in
 from cotal_sync._wire.envelopes import open_envelope
@@ -478,23 +478,24 @@ class Inbox(DurableDispatcher):
             # Nobody else will retry a private inbox's DMs, so they are claimed for the failed list.
             request = QueueRequest(queue.name, room_for_retries=MAX_CLAIMED, early=True)
             return None if self._is_shared else request
-        request = QueueRequest(queue.name)
-        if self._is_shared:
-            asker = self._questions.asker if self._has_slow_ask() else None
-            fingerprints = [self._ctx.settings.store_fingerprint]
-            request = request._replace(asker=asker, fingerprints=fingerprints)
+        room = retries = 0
+        asker = self._questions.asker if self._is_shared and self._has_slow_ask() else None
+        readers = [path_name(self._ctx.settings.store_fingerprint)]
         if self.pool:
             room, retries = self._room(), self._room_for_retries(self.pool)
+            readers.append(INBOX)
         elif self._receives.polling:
             # One transaction for each receive() would be slow, so some DMs are claimed ahead.
             ahead = max(self._room(), _STORED_AHEAD) if self._receives.waiting else 0
             room, retries = ahead - len(self.parked), ahead - len(queue.retries)
-        else:
+            readers.append(INBOX)
+        elif not asker:
             # A process that only asks looks once, for DMs that others have left.
             has_found_store = queue.state is not None and queue.state.scope is not None
-            has_asked = monotonic() - self.asks.changed_at < RECORDED_WITHIN
-            return request if request.asker or (has_asked and not has_found_store) else None
-        return request._replace(room=room, room_for_retries=retries, reading=self._is_shared)
+            if has_found_store or monotonic() - self.asks.changed_at >= RECORDED_WITHIN:
+                return None
+        request = QueueRequest(queue.name, room=room, room_for_retries=retries, asker=asker)
+        return request._replace(readers=readers) if self._is_shared else request
 
     def _on_committed(self) -> None:
         queue = self.queue

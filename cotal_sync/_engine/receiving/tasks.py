@@ -150,16 +150,18 @@ class TaskDispatcher(DurableDispatcher):
         self.queue.refresh()
 
     def _route(self, inbound: InboundMessage) -> None:
-        if not lease_of(inbound).reply:
+        lease = inbound.lease
+        assert lease
+        if not lease.reply:
             self._offer(inbound)  # It was taken before it moved to the store.
         elif self._demand() <= 0:
             self._unclaimed(inbound)
-        elif not self._ctx.authed or self._taken == (inbound.lease, self._ctx.connections.conn):
+        elif not self._ctx.authed or self._taken == (lease, self._ctx.connections.conn):
             self._offer(inbound)
         elif js_length(inbound.envelope["id"]) > _MAX_TAKE_ID:
             message = f"dropped a task that can never be taken: its id is over {_MAX_TAKE_ID} long"
             error = BadMessageError(message, reason="malformed-json")
-            self._leases.reject(lease_of(inbound), error)
+            self._leases.reject(lease, error)
             self.complete(inbound)
         else:
             self._taking[inbound] = self._ctx.scope.spawn(self._take(inbound))

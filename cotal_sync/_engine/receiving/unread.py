@@ -22,7 +22,7 @@ from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition
 from cotal_sync._rules.inbox import PROBE_LIFETIME
 from cotal_sync._rules.roster import is_live
-from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest, QueueResponse
+from cotal_sync._rules.store_queue import INBOX, MAX_CLAIMED, QueueRequest, QueueResponse, path_name
 from cotal_sync._wire import extensions, jsontext
 from cotal_sync._wire.envelopes import EnvelopeEncoder, id_header, open_envelope, seal
 from cotal_sync._wire.jsontext import Json
@@ -96,14 +96,16 @@ class OtherStores:
             self._ctx.scope.spawn(self._compare(name, is_fingerprint))
 
     async def _compare(self, name: str, is_fingerprint: bool) -> None:
-        ctx = self._ctx
         with contextlib.suppress(CotalError):  # The store reports its own errors.
-            if not is_fingerprint and (await exchange(ctx, QueueRequest(INBOX))).scope != name:
+            if is_fingerprint:
+                await asyncio.sleep(RECORDED_WITHIN)
+                state = await exchange(self._ctx, QueueRequest(INBOX, look_up=path_name(name)))
+                is_ours = state.has_reader or state.scope is None
+            else:
+                is_ours = (await self._read_store()).scope == name
+            if not is_ours:
                 self._report()
-            await asyncio.sleep(RECORDED_WITHIN)
-            request = QueueRequest(INBOX, fingerprints=[ctx.settings.store_fingerprint, name])
-            if is_fingerprint and name in (await exchange(ctx, request)).strangers:
-                self._report()
+        await asyncio.sleep(_LOOK_EVERY)  # A flood of messages must not cost a read each.
         self._suspects.remove(name)
 
     def _report(self) -> None:
@@ -122,9 +124,11 @@ class OtherStores:
         if self._task is None or keep:
             return
         await asyncio.wait([self._task])
-        state = await exchange(self._ctx, QueueRequest(INBOX))
-        while state.more and not state.has_reader:
-            state = await self._send_back(MAX_CLAIMED)
+        while (state := await self._read_store()).more and not state.has_reader:
+            await self._send_back(MAX_CLAIMED)
+
+    async def _read_store(self) -> QueueResponse:
+        return await exchange(self._ctx, QueueRequest(INBOX, look_up=INBOX))
 
     async def _run(self) -> None:
         probe_seq, probed_at, wait = math.inf, -math.inf, _LOOK_EVERY
@@ -133,7 +137,7 @@ class OtherStores:
             with contextlib.suppress(CotalError):
                 # The store and the consumer report their own errors.
                 info = await self._consumer.check(self._ctx.connections.connected())
-                state = await exchange(self._ctx, QueueRequest(INBOX))
+                state = await self._read_store()
                 if not state.more:
                     return
                 if info["ack_floor"]["stream_seq"] >= probe_seq:
@@ -148,7 +152,7 @@ class OtherStores:
                     probe_seq = await send_to_self(self._ctx, probe)
                     probed_at = monotonic()
 
-    async def _send_back(self, count: int) -> QueueResponse:
+    async def _send_back(self, count: int) -> None:
         state = await exchange(self._ctx, QueueRequest(INBOX, room=count))
         rows = state.claimed
         parts = [extensions.returned_part(row.envelope, state.scope) for row in rows]
@@ -161,7 +165,7 @@ class OtherStores:
             self._ctx.warn_sparingly(
                 "inbox-crowded", f"{message}; give their reader the same store="
             )
-        return await exchange(self._ctx, QueueRequest(INBOX, remove=list(sent), postpone=refused))
+        await exchange(self._ctx, QueueRequest(INBOX, remove=list(sent), postpone=refused))
 
 
 async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) -> None:
