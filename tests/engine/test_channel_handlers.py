@@ -129,3 +129,15 @@ def test_the_subject_decides_the_sender_the_kind_and_the_channel(mesh, wire):
     assert settled(seen, wire, "general") == ["mislabelled"]
     assert (seen[0].kind, seen[0].channel, seen[0].message.to) == ("channel", "general", None)
     assert [error.reason for error in errors.wait(2)] == ["sender-mismatch", "malformed-subject"]
+
+
+def test_removing_a_slow_handler_gives_no_other_handler_a_post_twice(mesh, wire, cleanup):
+    me, quick, gate = mesh.connect("me"), Seen(), threading.Event()
+    cleanup.callback(gate.set)
+    me.on_channel("general", quick)
+    slow = me.on_channel("general", lambda post: gate.wait())
+    flood(wire, "general", numbers(4))
+    quick.wait(4)
+    eventually(lambda: me.health()["queue_depth"] == 4)
+    me.off(slow)
+    assert settled(quick, wire, "general") == numbers(4)

@@ -268,6 +268,7 @@ class ChannelDispatcher(RetryingDispatcher):
     def complete(self, inbound: InboundMessage) -> None:
         inbound.open_attempts -= 1
         if inbound.open_attempts:
+            inbound.is_partly_done = True
             return
         if inbound.is_missed:
             self._release(inbound)
@@ -291,6 +292,8 @@ class ChannelDispatcher(RetryingDispatcher):
             self._miss(inbound)
         elif inbound.open_attempts > 1:
             inbound.open_attempts -= 1
+        elif inbound.is_partly_done:  # If routed again, it would reach a handler that has had it.
+            self.complete(inbound)
         else:
             inbound.open_attempts = 0
             self._lent.pop(inbound, None)

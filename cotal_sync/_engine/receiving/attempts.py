@@ -59,7 +59,8 @@ class InboundMessage(Struct, eq=False, gc=False):
     may_be_marked: bool = True
     #: How many attempts at the message have not ended. A post has one for each of its handlers.
     open_attempts: int = 0
-    #: For a post: whether any of its handlers has missed it.
+    #: For a post: whether any of its handlers is done with it, and whether any has missed it.
+    is_partly_done: bool = False
     is_missed: bool = False
     #: Whether the application has been given the message.
     seen: bool = False
