@@ -1,11 +1,11 @@
-"""The retry policy and the way to the failed list, which every kind of message shares."""
+"""The retry policy and the failed list, and the dispatchers whose messages only the store has."""
 
 from __future__ import annotations
 
 import abc
 import asyncio
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import islice
 
@@ -13,7 +13,7 @@ import attrs
 from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.ports import Failure
+from cotal_sync._engine.ports import Failure, Handler
 from cotal_sync._engine.receiving.attempts import (
     DeliveryAttempt,
     Dispatcher,
@@ -22,6 +22,7 @@ from cotal_sync._engine.receiving.attempts import (
 )
 from cotal_sync._engine.receiving.consumer import Lease, Leases
 from cotal_sync._engine.receiving.store_queue import StoredLease, StoreQueue
+from cotal_sync._nats.scope import Condition, Timer
 from cotal_sync._rules.store_queue import ENDED_TURNS, MAX_CLAIMED, QueuedMessage, QueueRequest
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.names import quoted
@@ -37,6 +38,8 @@ _BATCH = 500
 _SMALL_BATCH = 50
 _LINGER = 0.03
 _SAVE_AGAIN_AFTER = 1.0
+_HANDED_BACK = Failure("the handler handed it back with nak()", "")
+_NOT_RUN = Failure("the handler was removed, or the endpoint stopped, before it ran", "")
 _WHY: dict[FailureReason, str] = {
     "max-attempts": "",
     "not-retried": ", since retry_on does not cover its error",
@@ -249,6 +252,62 @@ class TurnDispatcher(RetryingDispatcher):
         pool, self.pool = self.pool, None
         if pool:
             pool.return_queued()
+
+
+class RetryFromStore(Dispatcher):
+    """One more attempt at a message from the failed list. Its ``failure`` tells how it went."""
+
+    def __init__(
+        self, ctx: Context, inbound: InboundMessage, handler: Handler, number: int
+    ) -> None:
+        super().__init__(ctx)
+        self.handler = handler
+        self.attempt = DeliveryAttempt(
+            inbound, self, None, failures=number - 1, number=number, own_handler=handler
+        )
+        self._ended = False
+        self._changed = Condition()
+        self._renewal: Timer | None = None
+
+    def keep_claim(self, renew: Callable[[], None]) -> None:
+        """Have ``renew`` called off the loop, well within each ack wait, until the attempt ends."""
+        ctx = self._ctx
+        self._renewal = ctx.scope.every(ctx.settings.ack_wait / 4, partial(ctx.host.offload, renew))
+
+    def finish_unattended(self, record: Callable[[Failure | None], None]) -> None:
+        """The caller has stopped waiting, so have the outcome given to ``record``, off the loop."""
+        if self.attempt.pool is None:
+            self.take_back(self.attempt)
+        self._ctx.scope.spawn(self._record_at_end(record))
+
+    async def _record_at_end(self, record: Callable[[Failure | None], None]) -> None:
+        await self.wait()
+        await self._ctx.host.offload(partial(record, self.attempt.failure))
+
+    async def run_on(self, pool: HandlerPool) -> None:
+        self.attempt.pool = pool
+        pool.submit(self.attempt)
+        await self.wait()
+
+    async def wait(self) -> None:
+        await self._changed.wait_for(lambda: self._ended)
+
+    def finished(self, attempt: DeliveryAttempt, failure: Failure | None, seconds: float) -> None:
+        super().finished(attempt, failure, seconds)
+        self._end()
+
+    def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
+        attempt.failure = _HANDED_BACK
+
+    def take_back(self, attempt: DeliveryAttempt) -> None:
+        self.fail(attempt, _NOT_RUN)
+        self._end()
+
+    def _end(self) -> None:
+        self._ended = True
+        if self._renewal:
+            self._renewal.cancel()
+        self._changed.notify_all()
 
 
 def as_retry(row: QueuedMessage, attempt: DeliveryAttempt, **details: object) -> QueuedMessage:
