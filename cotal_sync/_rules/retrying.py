@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from cotal_sync._rules.asking import is_question
 from cotal_sync._wire import extensions
@@ -32,12 +32,6 @@ def is_reply_loop(envelope: Json) -> bool:
     if depth <= _REPLIES_AFTER_ASK:
         return False
     return depth > _REPLIES_IN_CHAIN or str(envelope.get("contextId")).startswith("ask.")
-
-
-def attempt_limit(max_attempts: int | Literal["auto"] | None, envelope: Json) -> int | None:
-    if max_attempts == "auto":
-        return QUESTION_ATTEMPTS if has_asker(envelope) else OTHER_ATTEMPTS
-    return max_attempts
 
 
 class AttemptRecord(NamedTuple):

@@ -15,7 +15,7 @@ from cotal_sync._engine.ports import MAX_QUEUED_BYTES, Failure, Handler, Outcome
 from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.receiving import PrefetchWindow
-from cotal_sync._rules.retrying import attempt_limit
+from cotal_sync._rules.retrying import OTHER_ATTEMPTS, QUESTION_ATTEMPTS, has_asker
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError, CotalTimeoutError
@@ -75,6 +75,10 @@ class Dispatcher:
 
     A *verdict* is an ack, a nak or a failure, and only an attempt's first verdict counts.
     """
+
+    #: Whether a handler may still be given this dispatcher's attempts, and whether a verdict can
+    #: still get to the broker. Any thread may ask.
+    may_deliver = is_reachable = True
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
@@ -162,7 +166,9 @@ class DeliveryAttempt(Struct, eq=False):
     def limit(self) -> int | None:
         """How many attempts the message gets."""
         max_attempts = self.pool.handler.max_attempts if self.pool else "auto"
-        return attempt_limit(max_attempts, self.inbound.envelope)
+        if max_attempts == "auto":
+            return QUESTION_ATTEMPTS if has_asker(self.inbound.envelope) else OTHER_ATTEMPTS
+        return max_attempts
 
 
 class HandlerPool:

@@ -63,16 +63,14 @@ class DmDurable:
         if info["created"] != self._created:
             self._created = info["created"]
             self.start = info["config"].get("opt_start_seq", 1)
-            self.ack_floor = AckFloor(self.start)
-            self._position.ack_floor = self.ack_floor
+            self.ack_floor = self._position.ack_floor = AckFloor(self.start)
         if threshold := info["config"].get("inactive_threshold"):
             self.check_every = min(_LONGEST_CHECK, threshold / 3e9)
         # A leaf node's greeting does not say that its hub is a cluster.
         self.may_lag = self.may_lag or jetstream.is_clustered(conn) or "cluster" in info
         floor = info["ack_floor"]["stream_seq"]
-        delivered = info["delivered"]["consumer_seq"]
-        self._last_delivery = delivered
-        self.ack_floor.reported(floor, delivered, info["num_ack_pending"])
+        self._last_delivery = info["delivered"]["consumer_seq"]
+        self.ack_floor.reported(floor, self._last_delivery, info["num_ack_pending"])
         return info
 
     @property
@@ -87,9 +85,9 @@ class DmDurable:
     async def note_start(self, conn: Connection) -> None:
         """Fix where the inbox begins, so that it can be created later and miss nothing."""
         stream = await provision.stream_info(conn, self.stream)
-        self.ack_floor = AckFloor(self._config(stream).get("opt_start_seq", 1))
-        self._position.ack_floor = self.ack_floor
-        self._note_stream(stream)
+        start = self._config(stream).get("opt_start_seq", 1)
+        self.ack_floor = self._position.ack_floor = AckFloor(start)
+        self.stream_created = self._position.stream_created = stream["created"]
 
     async def last_dm_seq(self, conn: Connection, info: Json) -> int:
         """The sequence of the stream's last DM for the inbox that ``info`` describes, or 0."""
@@ -105,10 +103,6 @@ class DmDurable:
             if has_unhandled or (info and info["num_pending"]):
                 return
         await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))
-
-    def _note_stream(self, stream: Json) -> None:
-        self.stream_created = stream["created"]
-        self._position.stream_created = stream["created"]
 
     async def _find_provisioned(self, conn: Connection) -> Json:
         try:
@@ -146,7 +140,7 @@ class DmDurable:
         if info is None:
             missed = await self._first_missed(conn, stream)
             info = await self._create(conn, self._config(stream, missed))
-        self._note_stream(stream)
+        self.stream_created = self._position.stream_created = stream["created"]
         return info
 
     async def _first_missed(self, conn: Connection, stream: Json) -> int | None:
@@ -233,8 +227,10 @@ class DmDurable:
         after_last = stream["state"]["last_seq"] + 1
         if self.stream_created is None:
             start = first_missed or after_last
+        elif self.stream_created == stream["created"]:
+            start = min(self.ack_floor.start, after_last)
         else:
-            start = min(self.ack_floor.start, after_last) if self._is_same(stream) else 1
+            start = 1
         config = streams.dm_durable(
             ctx.space, self.name, ctx.identity.id, ctx.settings.ack_wait, start
         )
@@ -251,9 +247,6 @@ class DmDurable:
         is_brief = self._ctx.identity.private and not self.stays_for_next_run
         default = _PRIVATE_THRESHOLD if is_brief else _LASTING_THRESHOLD
         return self._ctx.settings.inactive_threshold or default
-
-    def _is_same(self, stream: Json) -> bool:
-        return bool(stream["created"] == self.stream_created)
 
 
 def redeliver(

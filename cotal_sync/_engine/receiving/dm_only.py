@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from time import monotonic
-from typing import cast
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Failure, Handler
@@ -52,14 +51,6 @@ class DmReader:
         #: Why the durable cannot be read over a connection that is otherwise well.
         self.failure: CotalError | None = None
         self._binding: ReaderBinding | None = None
-
-    def is_reachable(self, attempt: DeliveryAttempt) -> bool:
-        """Whether a verdict on this attempt can still get to the broker. Any thread may ask."""
-        return not cast(ReaderBinding, attempt.dispatcher).conn.closed
-
-    def may_deliver(self, attempt: DeliveryAttempt) -> bool:
-        """Whether the handler may still be given this attempt. Any thread may ask."""
-        return cast(ReaderBinding, attempt.dispatcher).may_deliver
 
     async def find_ack_wait(self, conn: Connection) -> float:
         try:
@@ -133,8 +124,12 @@ class ReaderBinding(Dispatcher):
         self.fenced = False
 
     @property
-    def may_deliver(self) -> bool:
-        return not (self.fenced or self._reader.ctx.lifecycle.stop_requested or self.conn.closed)
+    def is_reachable(self) -> bool:  # type: ignore[override]
+        return not self.conn.closed
+
+    @property
+    def may_deliver(self) -> bool:  # type: ignore[override]
+        return not (self.fenced or self._ctx.lifecycle.stop_requested or self.conn.closed)
 
     def pull(self) -> None:
         if self._pulling:
