@@ -32,13 +32,12 @@ from cotal_sync._engine.ports import Host as Host
 from cotal_sync._engine.ports import Outcome as Outcome
 from cotal_sync._engine.ports import now_ms as now_ms
 from cotal_sync._engine.ports import stopped_error as stopped_error
-from cotal_sync._engine.presence.cache import Listing as Listing
 from cotal_sync._engine.presence.writer import RowSource as RowSource
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt as DeliveryAttempt
 from cotal_sync._engine.receiving.attempts import InboundMessage as InboundMessage
+from cotal_sync._engine.receiving.dispatcher import RetryFromStore as RetryFromStore
 from cotal_sync._engine.receiving.replies import Page as Page
 from cotal_sync._engine.receiving.reply_queue import Dm as Dm
-from cotal_sync._engine.receiving.stored_retry import RetryFromStore as RetryFromStore
 from cotal_sync._engine.sending.asks import NeedsTurn as NeedsTurn
 from cotal_sync._engine.sending.asks import TakenTask as TakenTask
 from cotal_sync._engine.sending.outbox import Outgoing as Outgoing

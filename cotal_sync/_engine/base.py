@@ -6,7 +6,7 @@ import abc
 import asyncio
 from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from cotal_sync._engine.connection.credentials import CredentialRefresher, Source
 from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT, Binder, ConnectionManager
@@ -14,7 +14,7 @@ from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt
-from cotal_sync._engine.receiving.dm_only import DmReader, ReaderBinding
+from cotal_sync._engine.receiving.dm_only import DmReader
 from cotal_sync._nats.scope import Timer, best_effort, shielded
 from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import CustodyError
@@ -104,7 +104,7 @@ class BaseEngine(abc.ABC):
 
     def is_reachable(self, attempt: DeliveryAttempt) -> bool:
         """Whether a verdict on this attempt can still get to the broker. Any thread may ask."""
-        return True
+        return attempt.dispatcher.is_reachable
 
     async def _close(self, deadline: float) -> bool:
         """End everything. Returns whether every connection is known to be closed."""
@@ -133,13 +133,6 @@ class DmOnlyEngine(BaseEngine):
             health["oldest_age"] = round(monotonic() - attempt.since, 3)
         add_problems(health, self._reader.failure)
         return health
-
-    def is_reachable(self, attempt: DeliveryAttempt) -> bool:
-        return not cast(ReaderBinding, attempt.dispatcher).conn.closed
-
-    def may_deliver(self, attempt: DeliveryAttempt) -> bool:
-        """Whether the handler may still be given this attempt. Any thread may ask."""
-        return cast(ReaderBinding, attempt.dispatcher).may_deliver
 
     def stop(self, timeout: float, *, exiting: bool) -> Coroutine[Any, Any, None]:
         # Stop pulling now, before the task runs. Otherwise a handler that calls stop() and then

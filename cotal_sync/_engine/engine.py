@@ -35,10 +35,9 @@ from cotal_sync._engine.receiving.attempts import (
     PendingReceives,
 )
 from cotal_sync._engine.receiving.consumer import Lease
-from cotal_sync._engine.receiving.dispatcher import TurnDispatcher
+from cotal_sync._engine.receiving.dispatcher import RetryFromStore, TurnDispatcher
 from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.replies import ReplyReader
-from cotal_sync._engine.receiving.stored_retry import RetryFromStore
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._engine.receiving.unread import inherit_inboxes
 from cotal_sync._engine.sending.outbox import Outbox, Outgoing, too_large

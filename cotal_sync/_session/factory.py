@@ -140,8 +140,7 @@ class _WeakLinks:
             return  # The session's start failed. Its stop will hand the message back.
         if drained := session.waits_for:
             drained.wait(math.inf)
-        engine = session.base_engine
-        if type(engine) is DmOnlyEngine and not engine.may_deliver(attempt):
-            session.post(attempt.dispatcher.take_back, attempt)
-        else:
+        if attempt.dispatcher.may_deliver:
             invoking.run_handler(session, attempt)
+        else:
+            session.post(attempt.dispatcher.take_back, attempt)
