@@ -93,8 +93,8 @@ class Items:
         self._questions: dict[int, Any] = {}
         self._iterator: Iterator[Any] | None = None
         self._keys: list[bytes] = []
-        #: For each question's digest, how often that question has been repeated.
-        self._repeats: dict[bytes, int] = {}
+        #: By a question's digest: its last position so far, and how often it had come before.
+        self._repeats: dict[bytes, tuple[int, int]] = {}
         if self.total is None:
             self._iterator = iter(source)
         elif self._table is None:
@@ -165,8 +165,11 @@ class Items:
         else:
             rows = self.questions(unkeyed) if unkeyed else ()
         digests = [sha256(salt + body).digest()[:KEY_SIZE] for body in map(self._encode, rows)]
-        for digest in digests:
-            repeats = self._repeats[digest] = self._repeats.get(digest, -1) + 1
+        for position, digest in enumerate(digests, len(self._keys)):
+            last, repeats = self._repeats.get(digest, (-1, -1))
+            if last != position:  # Otherwise Ctrl-C struck after this item had been counted.
+                repeats += 1
+            self._repeats[digest] = position, repeats
             self._keys.append(_digest(b"%b %d" % (digest, repeats)) if repeats else digest)
         return [self._keys[position] for position in positions]
 

@@ -111,16 +111,21 @@ def test_the_smallest_change_to_a_row_is_a_change(mesh, cells):
     assert [run(caller, frame) for frame in frames] == [[1], [2], [1]]
 
 
-def test_ctrl_c_while_a_frames_rows_get_their_keys_changes_no_key(mesh, monkeypatch):
+@pytest.mark.parametrize("is_added", [False, True])
+def test_ctrl_c_while_a_frames_rows_get_their_keys_changes_no_key(mesh, monkeypatch, is_added):
     calls = []
     mesh.connect("worker", role="scorer").on_item(calls.append)
     caller, frame = mesh.endpoint("notebook"), pandas.DataFrame({"n": [1, 2, 3]})
     run(caller, frame)
 
     class Interrupted(list):
+        has_struck = False
+
         def append(self, key):
-            super().append(key)
-            if len(self) == 1:
+            if self.has_struck or is_added:
+                super().append(key)
+            if not self.has_struck:
+                self.has_struck = True
                 raise KeyboardInterrupt
 
     batch = caller.batch("scorer", frame, id="job")
