@@ -1655,10 +1655,12 @@ class CotalEndpoint:
         """
         names.check_name(name)
         config = self._sessions.config
-        with self._changing_row(timeout):
+        deadline = self._check_may_publish(timeout)
+        with self._sessions.lock:
             config.card = card.describe(name, config.card)
             if session := self._sessions.running():
                 session.rename(name)
+        self._write_row(deadline)
 
     def set_meta(self, changes: Mapping[str, Any], timeout: float | None = None) -> None:
         """Change some keys of the card's ``meta``, in one write.
@@ -1671,8 +1673,10 @@ class CotalEndpoint:
             CotalError: The write failed. The new state stands, and the next heartbeat carries it.
         """
         config = self._sessions.config
-        with self._changing_row(timeout):
+        deadline = self._check_may_publish(timeout)
+        with self._sessions.lock:
             config.card = card.with_meta(config.card, changes)
+        self._write_row(deadline)
 
     def note_activity(self, at: float | None = None) -> None:
         """Record that real work was done. The next heartbeat carries it.
@@ -1972,7 +1976,7 @@ class CotalEndpoint:
     def _repr_html_(self) -> str:
         sessions = self._sessions
         health = self.health()
-        login = sessions.known_login
+        login = sessions.logins.known
         facts = {
             "id": login and login.identity.id,
             "role": login and login.identity.role,
@@ -2033,26 +2037,29 @@ class CotalEndpoint:
             raise NotConnectedError("the endpoint is not connected; call start() first")
         return session
 
-    @contextlib.contextmanager
-    def _changing_row(self, timeout: float | None) -> Iterator[None]:
-        """Hold the lock while the own row is changed, and then write it if it is in the roster.
+    def _publish(self, change: Callable[[OwnPresence], OwnPresence], timeout: float | None) -> None:
+        """Change the endpoint's own row, and write it if the endpoint is in the roster.
 
         A failed write raises, but the new state stands and the next heartbeat carries it.
         """
-        deadline = self._sessions.deadline(timeout)
-        session = self._sessions.running_peer()
-        if session is None:
-            self._sessions.check_not_stopped()
+        deadline = self._check_may_publish(timeout)
         with self._sessions.lock:
-            yield
-        if session and session.features.register_presence:
-            session.call("the presence write", session.engine.writer.write_when_connected, deadline)
-
-    def _publish(self, change: Callable[[OwnPresence], OwnPresence], timeout: float | None) -> None:
-        with self._changing_row(timeout):
             own = change(self._sessions.own_row.state)
             card.check_size(own.row({}, 0), "the presence row")
             self._sessions.own_row.state = own
+        self._write_row(deadline)
+
+    def _check_may_publish(self, timeout: float | None) -> float:
+        """Raise before the row is changed, if at all. Returns the deadline for its write."""
+        deadline = self._sessions.deadline(timeout)
+        if self._sessions.running_peer() is None:
+            self._sessions.check_not_stopped()
+        return deadline
+
+    def _write_row(self, deadline: float) -> None:
+        session = self._sessions.running_peer()
+        if session and session.features.register_presence:
+            session.call("the presence write", session.engine.writer.write_when_connected, deadline)
 
 
 def _write_condition(condition: object, message: str | None) -> Json:

@@ -99,11 +99,10 @@ class _WeakLinks:
         return sessions
 
     def adopt(self, credential: Credential) -> None:
-        sessions = self._manager()
-        old = sessions.running()
-        if old is None or old is not self.session():
+        old = self.session()
+        if old is None:
             raise stopped_error()
-        succession.adopt(sessions, old, credential)
+        succession.adopt(self._manager(), old, credential)
 
     def show_live(self, subject: LiveTranscript) -> LiveView:
         return live_views.show_transcript(self._manager(), subject)

@@ -37,6 +37,8 @@ def adopt(sessions: SessionManager, old: Session, credential: Credential) -> Non
     """Replace the endpoint's session. Returns once that session has ended."""
     if earlier_change := old.waits_for:
         earlier_change.wait(math.inf)
+    if old.lifecycle.stop_requested:
+        raise stopped_error()
     new = sessions.make_successor(old, credential)
     drained = new.waits_for = Latch()
     hand_over = HandOver(old.engine, new.engine)
