@@ -88,7 +88,7 @@ def _move(mesh: LocalMesh, undo: ExitStack, sessions: SessionManager, made_in_te
 
 def _config_for(mesh: LocalMesh, sessions: SessionManager, *, made_in_test: bool) -> Config:
     original = sessions.config
-    login = sessions.known_login
+    login = sessions.logins.known
     if login and login.credential:
         has_own_login = space_of(login.credential) == Space(mesh.space).token
     else:
