@@ -370,7 +370,7 @@ class Delivery:
 
     def _tell(self, verdict: Callable[..., None], *args: Any) -> None:
         self._session.check_process()
-        if not self._session.base_engine.is_reachable(self._attempt):
+        if not self._attempt.dispatcher.is_reachable:
             raise NotConnectedError(
                 "the connection that delivered this DM has closed; unless it was acknowledged, "
                 "it returns after the ack wait"

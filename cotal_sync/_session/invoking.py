@@ -24,7 +24,6 @@ from cotal_sync._wire.names import parse_subject
 from cotal_sync.delivery import Delivery, DeliverySession, describe, failure_of, log_step
 from cotal_sync.errors import BadMessageError
 
-CRASHED = attempt_log.CRASHED
 TapHandler = Callable[[str, Message | None], object]
 
 #: Each is told the space and the exception when a handler raises. The pytest plugin adds one.

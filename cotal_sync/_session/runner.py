@@ -48,8 +48,6 @@ class EngineRunner:
         self.stop_error: BaseException | None = None
         #: Whether a caller of ``stop()`` has been told how the stop went.
         self.stop_reported = False
-        #: Whether this is a forked child's copy of the parent's runner.
-        self.inherited = False
         #: The session, when it has work to do whether or not the application refers to it.
         self.keep_alive: object = None
         self._detach_finalizer: Callable[[], object] = lambda: None
