@@ -13,7 +13,6 @@ from cotal_sync._engine.connection.manager import CLOSE_TIMEOUT, Binder, Connect
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import Handler, Outcome, stopped_error
-from cotal_sync._engine.receiving.attempts import DeliveryAttempt
 from cotal_sync._engine.receiving.dm_only import DmReader
 from cotal_sync._nats.scope import Timer, best_effort, shielded
 from cotal_sync._wire.credentials import Credential
@@ -101,10 +100,6 @@ class BaseEngine(abc.ABC):
         if failure := self._refresher.failure:
             add_problems(health, f"cannot renew the credential: {failure}")
         return health
-
-    def is_reachable(self, attempt: DeliveryAttempt) -> bool:
-        """Whether a verdict on this attempt can still get to the broker. Any thread may ask."""
-        return attempt.dispatcher.is_reachable
 
     async def _close(self, deadline: float) -> bool:
         """End everything. Returns whether every connection is known to be closed."""

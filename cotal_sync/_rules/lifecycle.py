@@ -40,4 +40,5 @@ class Lifecycle:
         self.stop_requested = True
 
     def finish(self) -> None:
+        """Enter the last state at once, whichever have been entered so far."""
         self.draining = self.closing = True

@@ -101,10 +101,6 @@ class SessionManager:
         process.notice_fork()
         return self._lock
 
-    @property
-    def known_login(self) -> Login | None:
-        return self.logins.known
-
     def login(self) -> Login:
         self._check_not_reentered()
         return self.logins.known or self.logins.refresh(self.lifecycle, self.deadline(None))
