@@ -171,7 +171,7 @@ class TurnClient:
         peer = None if route.kind == "anycast" else route.target
         if route.by_name:
             peer = await engine.resolve_name(route.target)
-        await (engine.agents.first_look() if engine.watches_presence else engine.agents.refresh())
+        await (engine.agents.first_look() if engine.cache.watching else engine.agents.refresh())
         view = self._follower.view()
         return view, peer, None if view.inbox else await engine.replies.last_seq()
 
@@ -280,7 +280,8 @@ class TurnClient:
         self._session.call("fetching the replies", work, deadline)
 
     def explain(self, turn: TurnRecord, asked_at: float) -> Explanation:
-        why = self._session.read(partial(self._engine.explain, turn.peer, turn.role, asked_at))
+        explain = self._engine.inbox.asks.explain
+        why = self._session.read(partial(explain, turn.peer, turn.role, asked_at))
         return explain_unsent(why) if turn.is_unsent else why
 
     # Waiting.
@@ -361,7 +362,7 @@ class TurnClient:
     def _withdraw_task(self, turn: TurnRecord) -> bool:
         """Only the delivery daemon can take a task out of a role's queue."""
         is_untaken = turn.is_task and not turn.asked and turn.attempts == 1
-        if not (is_untaken and turn.question_seq and self._engine.credential):
+        if not (is_untaken and turn.question_seq and self._engine.ctx.authed):
             return False
         work = partial(self._engine.task_status, "anycastCancel", turn.question_seq, turn.id)
         try:

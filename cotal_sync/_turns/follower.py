@@ -148,7 +148,7 @@ class Follower:
             self._agents.snapshot(),
             self._engine.turn_sender(),
             self._replies.inbox_name,
-            self._engine.dm_stream_created,
+            self._ctx.inbox_position.stream_created,
             self._replies.queue.chat_tag,
             self._ctx.settings.presence_ttl,
         )
@@ -393,12 +393,12 @@ class Follower:
         for account in changes.failed_steps:
             self._ctx.warn_sparingly("store-failed", account)
         if changes.has_work_for_handler:
-            self._engine.wake_turn_handler()
+            self._engine.ended_turns.wake()
 
     # The broker.
 
     async def _read_roster(self) -> None:
-        while not (self._agents.has_looked and self._engine.watches_presence):
+        while not (self._agents.has_looked and self._engine.cache.watching):
             if self._has_unfinished_turns() or not self._agents.has_looked:
                 with contextlib.suppress(CotalError):
                     await self._agents.refresh()

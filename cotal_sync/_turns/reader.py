@@ -16,7 +16,7 @@ from cattrs import BaseConverter
 
 from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._runtime.futures import Promise
-from cotal_sync._runtime.threads import Latch
+from cotal_sync._runtime.threads import Latch, take
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._turns import messages
 from cotal_sync._turns.client import TurnClient
@@ -288,15 +288,9 @@ class TurnFuture:
             self._timer = asyncio.get_running_loop().call_at(self.deadline, self._on_deadline)
         self.run_job(self._start_turn, order_key)
 
-    def _take_ticket(self) -> bool:
-        try:
-            return self._ticket.pop()  # This is atomic, and unlike a lock it is safe under gevent.
-        except IndexError:
-            return False
-
     def _start_turn(self) -> None:
         try:
-            if not self.promise.future.cancelled() and self._take_ticket():
+            if not self.promise.future.cancelled() and take(self._ticket):
                 self._turn = self.start()
                 self._watch()
         except BaseException as error:
@@ -311,7 +305,7 @@ class TurnFuture:
 
     def _withdraw(self) -> bool:
         """Whether the question is now sure never to be sent. The thread that cancels calls this."""
-        if self._take_ticket():
+        if take(self._ticket):
             return True
         if not self._started.wait(min(self.deadline, monotonic() + _CANCEL_TIMEOUT)):
             return False  # The turn may yet be committed.
@@ -335,7 +329,7 @@ class TurnFuture:
             self.run_job(partial(self._settle, news), None)
 
     def _on_deadline(self) -> None:
-        if self._take_ticket():
+        if take(self._ticket):
             self.promise.fail(SendTimeoutError("the question could not be queued in time"))
         else:
             self.run_job(partial(self._settle, None), None)
