@@ -48,7 +48,7 @@ from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection, Metadata
 from cotal_sync._nats.jetstream import is_clustered, is_transient
 from cotal_sync._nats.scope import best_effort, poll
-from cotal_sync._rules.agents import Explanation, is_agent
+from cotal_sync._rules.agents import is_agent
 from cotal_sync._rules.freshness import PresenceView
 from cotal_sync._rules.roster import is_live
 from cotal_sync._wire.daemon import AnycastStatus
@@ -116,10 +116,6 @@ class Engine(BaseEngine):
         self._rebinds: list[asyncio.Task[None]] = []
 
     # Sending and receiving.
-
-    @property
-    def dm_stream_created(self) -> str | None:
-        return self.inbox.durable.stream_created
 
     def check_size(self, size: int) -> None:
         """Refuse content that is already known to be too large. Any thread may call this."""
@@ -259,7 +255,7 @@ class Engine(BaseEngine):
             return True
         return False
 
-    # Turns. Any thread may use the properties, ``turn_sender`` and ``recorded_answer``.
+    # Turns. Any thread may use ``shared_address``, ``turn_sender`` and ``recorded_answer``.
 
     @property
     def shared_address(self) -> str:
@@ -285,28 +281,14 @@ class Engine(BaseEngine):
         resolver = self.resolver
         return resolver.live_id(name) or await resolver.look_up(name, ())
 
-    def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
-        return self.inbox.asks.explain(peer, role, asked_at)
-
-    def wake_turn_handler(self) -> None:
-        """A turn has been queued for the ``on_turn`` handler."""
-        self.ended_turns.wake()
-
-    # Presence.
-
-    @property
-    def watches_presence(self) -> bool:
-        """Whether a watch keeps the roster up to date. Any thread may ask."""
-        return self.cache.watching
-
-    def presence_view(self) -> PresenceView:
-        self.cache.need()
-        return self.cache.view()
-
     # Diagnosis.
 
     async def connect(self) -> None:
         await self.connections.connection()
+
+    def presence_view(self) -> PresenceView:
+        self.cache.need()
+        return self.cache.view()
 
     async def broker_info(self, subject: str, request: Json | None = None) -> Json | None:
         """JetStream's description of a stream or a consumer, or None if there is none."""
