@@ -9,6 +9,8 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any, NoReturn, get_args, overload
 
+from msgspec.structs import replace
+
 from cotal_sync._arguments import check_count, check_flag, check_function, deadline_after
 from cotal_sync._config.options import ASK_TIMEOUT
 from cotal_sync._notebook import transcript
@@ -393,7 +395,7 @@ class Conversation:
         deadline = deadline_after(timeout, ASK_TIMEOUT)
         content = write_content(text, data, parts, converter=self._access.converter)
         question = self._question(content, message_id, retries, returns, until)
-        turn = self._start(question._replace(needs_waiter=True), deadline, returns, until)
+        turn = self._start(replace(question, needs_waiter=True), deadline, returns, until)
         return turn._reply(*turn._answer(deadline))
 
     def records(self) -> list[dict[str, Any]]:

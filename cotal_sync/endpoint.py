@@ -303,10 +303,10 @@ class CotalEndpoint:
     @property
     def grants(self) -> Grants:
         """What the credential in use allows, as far as it says."""
-        identity, credential = self._sessions.login()
-        if session := self._sessions.running():
-            credential = session.base_engine.ctx.credential
-        return describe_grants(credential, identity, self._sessions.config.settings.space)
+        login = self._sessions.login()
+        session = self._sessions.running()
+        credential = session.base_engine.ctx.credential if session else login.credential
+        return describe_grants(credential, login.identity, self._sessions.config.settings.space)
 
     @property
     def futures(self) -> Futures:

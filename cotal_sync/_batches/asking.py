@@ -11,10 +11,12 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._batches.items import KEY_SIZE, Job
 from cotal_sync._session.live_views import turn_access
@@ -34,8 +36,7 @@ from cotal_sync.errors import CotalError
 _PAUSE_TIMEOUT = 1.0
 
 
-@dataclass(slots=True)
-class Task:
+class Task(Struct):
     """Items that are in flight together."""
 
     positions: Sequence[int]
@@ -73,8 +74,7 @@ class Task:
         return Delivery(session.engine.recorded_answer(seq, envelope), session)
 
 
-@dataclass(slots=True, eq=False)
-class TurnAsk:
+class TurnAsk(Struct, eq=False):
     """A task's turn, which has a conversation of its own, and the task's row in the store."""
 
     sessions: SessionManager
@@ -156,11 +156,11 @@ class StoredTasks:
             if not self.offered.keys().isdisjoint(_keys_in(task)):
                 raise AlreadyAsked
             self._newest = {turn_id}
-            batches.add(tx, self._name, task._replace(turn_id=turn_id))
+            batches.add(tx, self._name, replace(task, turn_id=turn_id))
 
-        question = question._replace(needs_waiter=True, on_added=on_added)
+        question = replace(question, needs_waiter=True, on_added=on_added)
         turn = Conversation(self._access, self._job.route)._start(question, deadline)
-        return TurnAsk(self._job.sessions, turn, task._replace(turn_id=turn.id))
+        return TurnAsk(self._job.sessions, turn, replace(task, turn_id=turn.id))
 
     def adopt(self, positions: Sequence[int]) -> Task | None:
         """The stored task on offer for all of these items. None if it expired or was deleted."""

@@ -23,9 +23,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
+from msgspec import Struct
 
 from cotal_sync._arguments import check_function
 from cotal_sync._batches import frames, ipc
@@ -117,7 +118,7 @@ def write_content(part: Json) -> str:
     return f'"parts":[{head[:-1]},"arrow":"{part["arrow"]}"}}]'
 
 
-class EncodedPart(NamedTuple):
+class EncodedPart(Struct, frozen=True):
     """A part with some number of ``items``, and the envelope's ``content`` of ``size`` bytes."""
 
     items: int

@@ -10,10 +10,11 @@ from datetime import datetime
 from hashlib import sha256
 from itertools import islice
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from cattrs import BaseConverter
+from msgspec import Struct
 
 from cotal_sync._arguments import check_function
 from cotal_sync._batches import frames, ipc
@@ -32,7 +33,7 @@ DEPTH = 5
 KEY_SIZE = 16
 
 
-class Job(NamedTuple):
+class Job(Struct, frozen=True):
     """One batch's endpoint, items and checked options."""
 
     sessions: SessionManager

@@ -14,7 +14,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from cotal_sync._batches import chunks, frames
 from cotal_sync._batches.asking import Task, TurnAsk

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any
 
 import narwhals
 from cattrs import BaseConverter
+from msgspec import Struct
 
 from cotal_sync._batches import frames
 from cotal_sync._batches.items import DEPTH, Items, Job
@@ -30,8 +30,7 @@ _DETAILS = ("error", "peer", "attempts", "seconds")
 _UNTYPED = object()
 
 
-@dataclass(slots=True)
-class Result:
+class Result(Struct):
     """The outcome of some items of one task: either their answers, or one item's error."""
 
     #: Empty for an error whose item has been asked again.

@@ -16,6 +16,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from cotal_sync._arguments import MAX_SECONDS
 from cotal_sync._batches.asking import AlreadyAsked, StoredTasks, Task, TurnAsk
 from cotal_sync._batches.items import Job
@@ -236,7 +238,7 @@ class Run:
             question = Question(job.route, content)
             if for_agent:  # The turn's own retries go to another agent, if there is one.
                 retries = max(0, job.retries + 1 - attempts)
-                question = question._replace(schema=job.schema, retries=retries)
+                question = replace(question, schema=job.schema, retries=retries)
             row = StoredTask("", b"".join(job.keys(positions)), attempts, is_chunk)
             ask = self._stored.start(question, row, self._call_deadline())
             return Task(positions, attempts, is_chunk, now, ask)

@@ -6,7 +6,10 @@ import itertools
 import math
 from collections.abc import Sequence
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._batches import chunks, frames, ipc
 from cotal_sync._batches.items import Job, as_text
@@ -36,7 +39,7 @@ _BUDGET_FACTOR = 5
 _Written = tuple[int, str | Exception]
 
 
-class Holders(NamedTuple):
+class Holders(Struct, frozen=True):
     """A role's live holders, as their cards describe them."""
 
     live: int = 0
@@ -68,7 +71,7 @@ class TaskWriter:
             return
         # on_item workers need JSON and on_frame workers Arrow, so a mixed role gets plain tasks.
         if self._chunks_refused or 0 < holders.take_frames < holders.live:
-            holders = holders._replace(threads=0)
+            holders = replace(holders, threads=0)
         before = self.holders
         if (holders.threads, holders.take_frames) != (before.threads, before.take_frames):
             self.chunk_size = self._new_chunk_size(holders, deadline) if holders.threads else None
@@ -140,12 +143,12 @@ class TaskWriter:
             if not values:
                 return 1, questions[0]
         budget = size.seconds * _BUDGET_FACTOR
-        count, _, content, length = chunks.fit(
+        chunk = chunks.fit(
             len(values), lambda n: self._chunk_part(values[:n], budget, size.limit), size.limit
         )
-        if count > 1:  # The size of a single item's chunk is mostly overhead.
-            size.note_question(count, length)
-        return count, content
+        if chunk.items > 1:  # The size of a single item's chunk is mostly overhead.
+            size.note_question(chunk.items, chunk.size)
+        return chunk.items, chunk.content
 
 
 def _read_holders(job: Job, timeout: float) -> Holders:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
+
+from attrs import define, field
 
 from cotal_sync._engine.ports import Host
 from cotal_sync._engine.settings import Features, InboxPosition, Settings
@@ -47,7 +48,7 @@ class Connections(Protocol):
     async def replace(self, *, refetch: bool = False, renewing: bool = False) -> None: ...
 
 
-@dataclass(eq=False, repr=False)
+@define(eq=False, repr=False, slots=False)
 class Context:
     """The settings, identity, scope and counters that all parts of one engine share."""
 
@@ -66,7 +67,7 @@ class Context:
     watches_creds_file: bool = False
     connections: Connections = field(init=False)
 
-    def __post_init__(self) -> None:
+    def __attrs_post_init__(self) -> None:
         self.space = self.settings.space
         self.rename(self.settings.name)
         #: False on an open mesh, which has no credentials and no delivery daemon.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
+
+from attrs import define, field
 
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.context import Context
@@ -24,7 +25,7 @@ _BUSY_SAMPLES = 3
 _LONGEST_UNREAD = 15.0
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@define(eq=False, repr=False)
 class WorkMonitor:
     """A sampler of the handlers and consumers. It adds nothing to the work on each message."""
 
@@ -34,7 +35,7 @@ class WorkMonitor:
     _tasks: TaskDispatcher
     _posts: ChannelDispatcher
     _busy_samples: int = 0
-    _read_at: float = field(default_factory=monotonic)
+    _read_at: float = field(factory=monotonic)
     #: The DM handler's pool and its count of ended calls, and when those last changed.
     _progress: tuple[HandlerPool, int] | None = None
     _progress_at: float = 0.0

@@ -7,7 +7,9 @@ import contextlib
 import json
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import (
@@ -40,7 +42,7 @@ _STAMP = b"\r\nNats-Time-Stamp: "
 Pulled = tuple[Metadata, str, bytes, bytes]
 
 
-class Stored(NamedTuple):
+class Stored(Struct, frozen=True):
     """The latest value of one key, which is empty for a tombstone. ``stored`` is epoch ms."""
 
     value: bytes

@@ -17,9 +17,10 @@ import re
 import ssl
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from attrs import field, frozen
+from msgspec import Struct
 from nats.aio.client import Client
 from nats.errors import ProtocolError
 from nats.protocol import parser
@@ -57,7 +58,7 @@ class BrokerLogin:
     sign: Callable[[str], bytes] | None = field(default=None, repr=False)
 
 
-class Callbacks(NamedTuple):
+class Callbacks(Struct, frozen=True):
     """Where a client passes what the broker sends."""
 
     #: The callback of each subscription, by its id.

@@ -14,10 +14,11 @@ import json
 import socket
 import ssl
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohappyeyeballs
+from msgspec import Struct
 from nats.aio.transport import TcpTransport, Transport
 
 from cotal_sync._nats.scope import mark_retrieved, shielded
@@ -50,7 +51,7 @@ else:
         return 0
 
 
-class Server(NamedTuple):
+class Server(Struct, frozen=True):
     """A broker's address."""
 
     url: str

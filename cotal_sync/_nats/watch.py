@@ -6,7 +6,8 @@ import asyncio
 import copy
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection, parse_headers, read_metadata, status_of
@@ -26,7 +27,7 @@ _INACTIVE_THRESHOLD_NS = 10**9
 _CATCH_UP = 1.0
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     """One key of a bucket. ``stored`` is epoch ms by the broker's clock."""
 
     key: str

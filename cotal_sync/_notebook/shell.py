@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 
-class CellRun(NamedTuple):
+class CellRun(Struct, frozen=True):
     """One execution of a cell."""
 
     number: int

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._notebook import markdown, markup
 from cotal_sync._notebook.live import LiveView
@@ -25,7 +26,7 @@ _BLUE = "#2f7de1"
 _STATES = {"queued": "queued", "sent": "waiting for the answer", "cancelled": "cancelled"}
 
 
-class TurnText(NamedTuple):
+class TurnText(Struct, frozen=True):
     """One turn, as it is shown."""
 
     question: Message
@@ -37,7 +38,7 @@ class TurnText(NamedTuple):
     agent_id: str | None = None
 
 
-class LiveTranscript(NamedTuple):
+class LiveTranscript(Struct, frozen=True):
     """A turn or a conversation, as a live display reads it."""
 
     #: A new display replaces an earlier display with the same key.

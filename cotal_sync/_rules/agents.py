@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._wire import names
 from cotal_sync._wire.jsontext import Json, is_number
@@ -45,7 +46,7 @@ def failure_key(row: Json) -> str | None:
     return (condition and f"{condition.get('since', row.get('statusSince'))}") or None
 
 
-class Peers(NamedTuple):
+class Peers(Struct, frozen=True):
     """The roster at one moment, which any thread may read."""
 
     rows: Mapping[str, Json]
@@ -88,7 +89,7 @@ class Peers(NamedTuple):
         return max(seen_for, float(row["ts"]) - status_since(row)) / 1000
 
 
-class Explanation(NamedTuple):
+class Explanation(Struct, frozen=True):
     """Why no answer has come, as a code and as words."""
 
     reason: WaitReason

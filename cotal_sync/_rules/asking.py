@@ -12,7 +12,9 @@ from __future__ import annotations
 import enum
 import hashlib
 import re
-from typing import Final, Generic, NamedTuple, Protocol, TypeVar
+from typing import Final, Generic, Protocol, TypeVar
+
+from msgspec import Struct
 
 from cotal_sync._rules.receiving import RecentIds
 from cotal_sync._wire.jsontext import Json
@@ -75,7 +77,7 @@ class Match(enum.Enum):
 ORDINARY: Final = Match.ORDINARY
 
 
-class Sibling(NamedTuple):
+class Sibling(Struct, frozen=True):
     """The other process on this principal whose ask a DM answers."""
 
     #: Twelve hex digits, of which the first four are its store's fingerprint.

@@ -11,11 +11,10 @@ A start after a stop makes a new ``Lifecycle``, so only ``peer`` is ever cleared
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(slots=True, eq=False)
-class Lifecycle:
+class Lifecycle(Struct, eq=False):
     """The one record of an endpoint's state, which the threads and the loop share.
 
     Each state has a flag, and a later state wins over an earlier one in whichever order they are

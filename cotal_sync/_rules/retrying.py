@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cotal_sync._rules.asking import is_question
 from cotal_sync._wire import extensions
@@ -34,7 +34,7 @@ def is_reply_loop(envelope: Json) -> bool:
     return depth > _REPLIES_IN_CHAIN or str(envelope.get("contextId")).startswith("ask.")
 
 
-class AttemptRecord(NamedTuple):
+class AttemptRecord(Struct, frozen=True):
     """What the processes that share a store have noted about one message."""
 
     #: Attempts that were begun, less those that were handed back on purpose.

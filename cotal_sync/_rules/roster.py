@@ -6,7 +6,9 @@ A peer is judged by when the broker stored its heartbeats, never by its own cloc
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cotal_sync._rules.agents import is_agent
 from cotal_sync._wire import jsontext, names
@@ -25,7 +27,7 @@ _COMPARED_WITHIN = {
 }
 
 
-class Change(NamedTuple):
+class Change(Struct, frozen=True):
     """A transition of one row.
 
     ``type`` is ``join``, ``update`` or ``offline``, or None if only the list has changed.
@@ -35,7 +37,7 @@ class Change(NamedTuple):
     row: Json
 
 
-class Moment(NamedTuple):
+class Moment(Struct, frozen=True):
     """One moment, by the broker's clock, by this machine's, and by the monotonic one."""
 
     broker: float

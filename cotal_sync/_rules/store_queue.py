@@ -7,7 +7,6 @@ stalled handler, retries that do not fit into the broker's window, and turns tha
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -46,7 +45,7 @@ class QueuedMessage(Struct, frozen=True, gc=False):
     number: int = 0
 
 
-class QueueRequest(NamedTuple):
+class QueueRequest(Struct, frozen=True):
     """Everything that a process has for one queue, and wants from it, in one transaction."""
 
     queue: str
@@ -73,7 +72,7 @@ class QueueRequest(NamedTuple):
     inherit: str | None = None
 
 
-class QueueResponse(NamedTuple):
+class QueueResponse(Struct, frozen=True):
     """The store's answer to a ``QueueRequest``."""
 
     claimed: Sequence[QueuedMessage] = ()

@@ -10,8 +10,9 @@ import logging
 import traceback
 import unicodedata  # noqa: F401
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cotal_sync._runtime.executor import Executor, reject_deferred
 from cotal_sync._runtime.logs import log
@@ -34,7 +35,7 @@ Listener = Callable[[Any], object]
 traceback.format_exception(AttributeError(name="", obj=None))
 
 
-class Fault(NamedTuple):
+class Fault(Struct, frozen=True):
     """An ``error`` event's payload, where there is more to say than the exception does."""
 
     #: The log shows its traceback.
@@ -47,8 +48,7 @@ class Fault(NamedTuple):
     delivery: object = None
 
 
-@dataclass(slots=True)
-class _Repeats:
+class _Repeats(Struct):
     """The occurrences of one fault since it was last quiet for a whole period."""
 
     level: int

@@ -6,10 +6,10 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
+from attrs import define
 from typing_extensions import Self
 
 from cotal_sync._arguments import check_flag, check_timeout
@@ -37,7 +37,7 @@ _CHECK_INTERVAL = 1.0
 _READ_TIMEOUT = 5.0
 
 
-@dataclass(eq=False)
+@define(eq=False)
 class _TapQueue:
     """The queue of one tap. It has no thread: the loop adds each frame, and calls ``wake``."""
 

@@ -61,7 +61,16 @@ def make_session(sessions: SessionManager, login: Login, predecessor: Session | 
     workers = Workers(links.listeners, links.present, links.handle, engine_store)
     features = config.features(login.credential, login.identity)
     knows_mesh = sessions.knows_mesh and not predecessor
-    ctx = Context(settings, features, *login, workers, lifecycle, position, knows_mesh)
+    ctx = Context(
+        settings,
+        features,
+        login.identity,
+        login.credential,
+        workers,
+        lifecycle,
+        position,
+        knows_mesh,
+    )
     source = sessions.logins.call_source if config.renews else None
     engine: BaseEngine
     if dm_only := config.dm_only:

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any, Literal, cast
 
 import attrs
+from msgspec.structs import replace
 
 from cotal_sync._arguments import check_count, check_function, deadline_after
 from cotal_sync._engine import (
@@ -209,7 +210,7 @@ class FailedMessage:
         else:
             details = row.details | _describe(failure, self.attempts + 1)
             now = self._session.store.write(lambda tx: failed.update(tx, row.key, details))
-            self._row = row._replace(details=details, failed_at=now)
+            self._row = replace(row, details=details, failed_at=now)
 
     def __repr__(self) -> str:
         message_id = quoted(self._row.envelope["id"])
@@ -258,7 +259,7 @@ class EngineStore:
             for attempt in attempts:
                 _tell_asker(session, attempt)
         for row in rows:
-            session.emit("failed", FailedMessage(session, row._replace(failed_at=now)))
+            session.emit("failed", FailedMessage(session, replace(row, failed_at=now)))
 
     def note_hand_backs(self, attempts: Sequence[DeliveryAttempt]) -> None:
         attempt_log.note_hand_backs(self._store, attempts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
-from typing import NamedTuple
 
 import attrs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._config.config import Config
 from cotal_sync._engine import SOURCE_TIMEOUT, stopped_error
@@ -24,7 +25,7 @@ _STOP_CHECK = 0.25
 connecting_here: ContextVar[Config | None] = ContextVar("cotal_connecting", default=None)
 
 
-class Login(NamedTuple):
+class Login(Struct, frozen=True):
     """An identity, and the credential that it was read from."""
 
     identity: Identity
@@ -105,7 +106,7 @@ class IdentityProvider:
         if identity.private and earlier.private and not self._config.wanted.actor:
             uid = self._config.wanted.lifecycle_uid or earlier.lifecycle_uid
             identity = attrs.evolve(identity, actor=earlier.actor, lifecycle_uid=uid)
-            self.known = login._replace(identity=identity)
+            self.known = replace(login, identity=identity)
             self.is_settled = True
         return identity.consumer("dm") == earlier.consumer("dm")
 

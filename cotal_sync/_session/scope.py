@@ -9,8 +9,9 @@ import json
 import platform
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+
+from attrs import define
 
 from cotal_sync._engine import Settings, stopped_error
 from cotal_sync._nats import subjects
@@ -36,7 +37,7 @@ _ROWS_UNCLAIMED = (
 )
 
 
-@dataclass(eq=False, repr=False)
+@define(eq=False, repr=False, slots=False)
 class StoreScope:
     """Works out the owner of one session's rows, and warns of what the store finds about it."""
 
@@ -48,7 +49,7 @@ class StoreScope:
     #: The id that this login replaces in a running endpoint.
     _earlier_id: str | None
 
-    def __post_init__(self) -> None:
+    def __attrs_post_init__(self) -> None:
         self._options = self._settings.connect_options
         self._address = shared_address(self._login.identity, self._settings.name)
         #: When an open mesh's DM stream was created. Each account has a stream of its own.

@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from msgspec import Struct, field
 
 from cotal_sync._arguments import MAX_SECONDS, deadline_after
 from cotal_sync._engine import (
@@ -76,8 +77,7 @@ _TOO_BUSY = "the loop thread is too busy to report; the queue figures are unknow
 ALL_EVENTS = frozenset(get_args(EventName))
 
 
-@dataclass(slots=True)
-class Registrations:
+class Registrations(Struct):
     """An endpoint's handlers and listeners, which outlast its sessions.
 
     Each member is replaced whole and never changed, so a forked child cannot see half a change.
@@ -297,8 +297,9 @@ class Session:
         report["ready"] = report["ok"]
         if turns:
             report["turns"] = turns.counts
-            for detail, remedy in turns.stalls:
-                add_problems(report, f"{detail}: {remedy}; `cotal-sync conversations` lists them")
+            for stall in turns.stalls:
+                problem = f"{stall.detail}: {stall.remedy}; `cotal-sync conversations` lists them"
+                add_problems(report, problem)
         return report
 
     def report_turns(self) -> turn_report.TurnReport | None:

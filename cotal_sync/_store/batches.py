@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cotal_sync._store.store import Transaction
 
 
-class StoredTask(NamedTuple):
+class StoredTask(Struct, frozen=True):
     """One task of a batch, which was sent as a turn."""
 
     turn_id: str

@@ -88,6 +88,3 @@ def holding(lock: Any, deadline: float, complaint: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-Cursor = Transaction

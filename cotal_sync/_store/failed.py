@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cotal_sync._store.store import Transaction
 from cotal_sync._wire.jsontext import dump
@@ -13,7 +15,7 @@ _ATTEMPTS_KEPT = 30 * 86400
 _NO_LIMIT = 2**62
 
 
-class FailedRow(NamedTuple):
+class FailedRow(Struct, frozen=True):
     """One message in the failed list. Setting it aside twice gives the same ``key``."""
 
     key: str

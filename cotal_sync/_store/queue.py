@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import partial
 
+from msgspec.structs import replace
+
 from cotal_sync._rules.store_queue import (
     ENDED_TURNS,
     MAX_CLAIMED,
@@ -96,7 +98,7 @@ def _exchange(tx: Transaction, request: QueueRequest) -> QueueResponse:
         [(tx.now + due, row.failures, row.details, row.number) for row, due in request.postpone],
     )
     claimed = _claim(tx, _claimable(tx, request), request.claim_for)
-    return _state(tx, request)._replace(claimed=claimed, inherited=inherited)
+    return replace(_state(tx, request), claimed=claimed, inherited=inherited)
 
 
 def _put(tx: Transaction, queue: str, rows: Iterable[tuple[QueuedMessage, float]]) -> None:

@@ -21,7 +21,8 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._store.database import DatabaseError, Row, Transaction
 
@@ -29,7 +30,7 @@ from cotal_sync._store.database import DatabaseError, Row, Transaction
 _ALIASES_OF_TWO_TENANTS = 3
 
 
-class OldAliases(NamedTuple):
+class OldAliases(Struct, frozen=True):
     """How format 1 knew an identity on an open mesh."""
 
     by_address: str
@@ -42,7 +43,7 @@ class OldAliases(NamedTuple):
     judge_dms: Callable[[list[Row]], dict[int, bool]]
 
 
-class _OldScope(NamedTuple):
+class _OldScope(Struct, frozen=True):
     """A scope that format 1 made."""
 
     scope: str
@@ -52,7 +53,7 @@ class _OldScope(NamedTuple):
     is_free: bool
 
 
-class Owner(NamedTuple):
+class Owner(Struct, frozen=True):
     """The identity whose rows a ``Store`` reads and writes."""
 
     #: The first alias that the store knows decides the scope. New aliases are mapped to that scope.
@@ -62,7 +63,7 @@ class Owner(NamedTuple):
     old_aliases: OldAliases | None = None
 
 
-class Registration(NamedTuple):
+class Registration(Struct, frozen=True):
     """The result of recording an owner in the store."""
 
     scope: str

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from cotal_sync._store import queue
 from cotal_sync._store.store import Transaction
@@ -38,7 +39,7 @@ _ABANDONED_AFTER = 30 * 86400
 _NO_LIMIT = 2**62
 
 
-class ConversationKey(NamedTuple):
+class ConversationKey(Struct, frozen=True):
     """What identifies a conversation in its scope. Without a ``name``, only the context does."""
 
     name: str | None
@@ -46,7 +47,7 @@ class ConversationKey(NamedTuple):
     target: str
 
 
-class Backlog(NamedTuple):
+class Backlog(Struct, frozen=True):
     """The unfinished turns of one lane and phase."""
 
     lane: str

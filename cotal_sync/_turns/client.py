@@ -8,7 +8,9 @@ import os
 from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from msgspec import Struct
 
 from cotal_sync._engine import Engine, Outcome, Outgoing, Settings, TakenTask, stopped_error
 from cotal_sync._rules import asking
@@ -57,7 +59,7 @@ class TurnSession(Protocol):
     def run_turn_job(self, job: Callable[[], None], key: object = None) -> None: ...
 
 
-class Question(NamedTuple):
+class Question(Struct, frozen=True):
     """What the application asks, and how."""
 
     route: Route

@@ -13,10 +13,10 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._engine import Context, Engine, Outcome, Outgoing, Page, now_ms, stopped_error
 from cotal_sync._nats.scope import Condition, Timer
@@ -56,8 +56,7 @@ def turn_gone() -> UsageError:
     return UsageError("this turn is no longer in the store; it has expired, or was deleted")
 
 
-@dataclass(slots=True, eq=False)
-class Watch:
+class Watch(Struct, eq=False):
     """A subscription to the changes of one turn. ``on_news`` runs on the loop, and must not block.
 
     Its last call has an error, or the news that the turn has ended. With a ``revision``, it is also
@@ -73,7 +72,7 @@ class Watch:
     deadline: float = math.inf
 
 
-class _Sending(NamedTuple):
+class _Sending(Struct, frozen=True):
     """The outcome of one message that the follower has given to the outbox."""
 
     follower: Follower

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from jsonschema.exceptions import best_match
+from msgspec import Struct
 
 from cotal_sync._store.turn_record import TurnRecord
 from cotal_sync._wire import extensions, jsontext, marks
@@ -41,7 +40,7 @@ _ACCOUNTS = {
 }
 
 
-class TurnMessage(NamedTuple):
+class TurnMessage(Struct, frozen=True):
     """A question, a reminder or a correction that this process has claimed, and must send."""
 
     id: str

@@ -7,9 +7,10 @@ the other processes have written.
 from __future__ import annotations
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cotal_sync._engine import Dm, Page
 from cotal_sync._rules.inbox import ReplyMatch
@@ -26,15 +27,14 @@ from cotal_sync._wire.names import quoted
 _SWEEP = 100
 
 
-class TurnNews(NamedTuple):
+class TurnNews(Struct, frozen=True):
     """A turn as it is now, and the envelope of its result if it has one."""
 
     record: TurnRecord
     result: Json | None
 
 
-@dataclass(slots=True)
-class PassResult:
+class PassResult(Struct):
     """What the passes have found, and what the follower must do about the newest."""
 
     #: The revision up to which the changes have been reported.
@@ -54,8 +54,7 @@ class PassResult:
     sweep_after: int = 0
 
 
-@dataclass(slots=True, kw_only=True)
-class PassInput:
+class PassInput(Struct, kw_only=True):
     """What a follower has gathered for one pass."""
 
     view: MeshView

@@ -7,12 +7,12 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from cattrs import BaseConverter
+from msgspec import Struct, field
 
 from cotal_sync._notebook.transcript import ShowLive
 from cotal_sync._runtime.futures import Promise
@@ -46,7 +46,7 @@ _CANCEL_TIMEOUT = 0.5
 Until = Callable[[Reply], object]
 
 
-class TurnAccess(NamedTuple):
+class TurnAccess(Struct, frozen=True):
     """How a conversation reaches its endpoint, in whichever process it finds itself."""
 
     #: Gives the client of the endpoint's present session, connecting by a deadline if need be.
@@ -262,8 +262,7 @@ class TurnReader:
         return NoReplyError(text, reason=why.reason, receipt=receipt, turn=self)
 
 
-@dataclass(slots=True, eq=False)
-class TurnFuture:
+class TurnFuture(Struct, eq=False):
     """Settles the future of an ask that goes on as a turn. No thread waits: its steps are jobs."""
 
     promise: Promise[Delivery]

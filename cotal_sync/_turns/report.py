@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._rules.agents import Peers, is_agent, is_idle
 from cotal_sync._store import turns
@@ -35,14 +36,14 @@ _UNANSWERED = (
 )
 
 
-class Stall(NamedTuple):
+class Stall(Struct, frozen=True):
     """The turns for one peer or role that have stopped moving, and what to do about them."""
 
     detail: str
     remedy: str
 
 
-class TurnReport(NamedTuple):
+class TurnReport(Struct, frozen=True):
     counts: TurnCounts
     stalls: list[Stall]
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from cotal_sync._rules.agents import Peers, failure_key, is_agent
 from cotal_sync._rules.store_queue import ENDED_TURNS
@@ -24,7 +26,7 @@ T = TypeVar("T")
 WANTED_FOR = 10.0
 
 
-class MeshView(NamedTuple):
+class MeshView(Struct, frozen=True):
     """What one endpoint knows of its mesh, at the start of a transaction."""
 
     peers: Peers

@@ -6,9 +6,10 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from cattrs import BaseConverter
+from msgspec import Struct
 
 from cotal_sync._wire import extensions, jsontext, names
 from cotal_sync._wire.jsontext import Json, string_to_text, to_text
@@ -40,7 +41,7 @@ Parts = Iterable[Part | Mapping[str, Any]]
 Recipient = str | Presence | Card | Sender | NamedPeer
 
 
-class Route(NamedTuple):
+class Route(Struct, frozen=True):
     """A checked destination. With ``by_name``, the target is still a display name."""
 
     kind: MessageKind

@@ -7,7 +7,7 @@ tasks-only parts go only into replies to this library's questions, known by thei
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cotal_sync._wire.jsontext import Json, load, to_text
 from cotal_sync._wire.messages import Message, read_message
@@ -50,7 +50,7 @@ def is_barrier(dm: Json) -> bool:
     return bool(dm["from"]["id"] == dm["to"] and dm.get("parts") == [{"kind": BARRIER}])
 
 
-class ReturnedDm(NamedTuple):
+class ReturnedDm(Struct, frozen=True):
     """The DM that a ``RETURNED`` part wraps, and the store that it has come from."""
 
     envelope: Json

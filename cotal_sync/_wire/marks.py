@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import hashlib
 import re
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
@@ -55,7 +57,7 @@ _REMINDER_TEXT = re.compile(
 )
 
 
-class Mark(NamedTuple):
+class Mark(Struct, frozen=True):
     """A turn's code, and whether the agent calls this DM the turn's last."""
 
     code: str

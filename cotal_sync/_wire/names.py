@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync.types import MessageKind
 
@@ -229,7 +230,7 @@ _SHAPES: dict[MessageKind, re.Pattern[str]] = {
 }
 
 
-class Address(NamedTuple):
+class Address(Struct, frozen=True):
     """What a subject says about a message. The broker checks a subject, but never a body."""
 
     kind: MessageKind

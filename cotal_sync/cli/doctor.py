@@ -8,7 +8,9 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from cotal_sync import errors
 from cotal_sync._nats import jetstream, subjects
@@ -53,7 +55,7 @@ _REMEDIES: dict[type[errors.CotalError], str] = {
 }
 
 
-class Finding(NamedTuple):
+class Finding(Struct, frozen=True):
     """The outcome of one check. Each warning and each failure comes with a remedy."""
 
     #: ok, warn, fail or skip
@@ -65,13 +67,13 @@ class Finding(NamedTuple):
 def doctor(args: Namespace) -> int:
     """Check a mesh and a credential, and say how to mend what is wrong."""
     rows = []
-    for name, (status, detail, remedy) in _examine(args):
-        detail = output.explain(detail)
-        rows.append({"check": name, "status": status, "detail": detail, "remedy": remedy})
+    for name, finding in _examine(args):
+        detail = output.explain(finding.detail)
+        rows.append({"check": name, **asdict(finding), "detail": detail})
         if not args.json:
-            output.show(f"{status:<4}  {name:<10}  {detail}")
-            if remedy:
-                output.show(f"{'':<18}remedy: {remedy}")
+            output.show(f"{finding.status:<4}  {name:<10}  {detail}")
+            if finding.remedy:
+                output.show(f"{'':<18}remedy: {finding.remedy}")
     healthy = all(row["status"] != "fail" for row in rows)
     output.report(args, {"ok": healthy, "checks": rows}, "")
     return 0 if healthy else 1
@@ -339,8 +341,9 @@ def _store(probe: Probe) -> Finding:
 def _turns(probe: Probe) -> Finding:
     if not probe.is_agent:
         return Finding("skip", "this credential asks no questions")
-    counts, stalls = probe.turns()
-    detail = queues.describe_turns(probe, counts)
+    report = probe.turns()
+    stalls = report.stalls
+    detail = queues.describe_turns(probe, report.counts)
     if not stalls:
         return Finding("ok", detail)
     details = [detail, *(stall.detail for stall in stalls[:_MOST_LISTED])]

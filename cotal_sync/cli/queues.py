@@ -7,7 +7,10 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from cotal_sync._nats import subjects
 from cotal_sync._turns import report
@@ -49,7 +52,9 @@ class Probe:
         self._sessions = endpoint._sessions
         self.config = self._sessions.complete_config()
         self.space = space = self.config.settings.space
-        self.identity, self.credential = self._sessions.login()
+        login = self._sessions.login()
+        self.identity = login.identity
+        self.credential = login.credential
         self.grants = endpoint.grants
         #: A bearer lists no permissions, so they are inferred from its profile.
         self.is_bearer = self.credential is not None and self.credential.key is None
@@ -141,7 +146,7 @@ class Probe:
         return {name.removeprefix(prefix): count for name, count in pairs}
 
 
-class Queue(NamedTuple):
+class Queue(Struct, frozen=True):
     """A role's queue or an inbox. A figure is None where the credential may not see it."""
 
     kind: Literal["role", "inbox"]
@@ -292,7 +297,7 @@ def queues(args: Namespace) -> None:
         lines.append(f"{describe_turns(probe, turns)}; `cotal-sync conversations` lists them")
     if unseen:
         lines.append(unseen)
-    rows = [queue._asdict() for queue in found]
+    rows = [asdict(queue) for queue in found]
     value = {"space": endpoint.space, "queues": rows, "turns": turns, "unseen": unseen}
     output.report(args, value, "\n".join(lines))
 

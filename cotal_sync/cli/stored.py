@@ -17,7 +17,7 @@ from cotal_sync._session.failures import FailedMessage
 from cotal_sync._store import turns
 from cotal_sync._store.store import Transaction
 from cotal_sync._store.turn_record import TurnRecord
-from cotal_sync._turns import outcomes, passes
+from cotal_sync._turns import messages
 from cotal_sync._turns.messages import question_body
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
@@ -103,7 +103,7 @@ def _load_turn(tx: Transaction, space: str, record: TurnRecord) -> Json:
         "attempts": record.attempts,
         "created_at": _to_time(record.created_at),
         "ended_at": _to_time(record.ended_at),
-        "error": outcomes.error_of(passes.news_of(tx, record), None),
+        "error": messages.error_of(record, turns.result_of(tx, record)),
         "question": read_message(jsontext.load(question)),
         "replies": [
             Reply(seq, read_message(envelope), is_final=seq == record.result_seq)

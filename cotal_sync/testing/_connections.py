@@ -9,7 +9,9 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from cotal_sync._nats.client import BrokerLogin, Server, Socket
 from cotal_sync._nats.connection import Connection
@@ -23,7 +25,7 @@ _NODE_TIMEOUT = 5.0
 _log = logging.getLogger("cotal_sync.testing")
 
 
-class Dialer(NamedTuple):
+class Dialer(Struct, frozen=True):
     """The opener of connections to one broker, with one login."""
 
     url: str

@@ -9,8 +9,7 @@ import math
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
@@ -128,8 +127,7 @@ class _Take(_Query, kw_only=True):
     holder: _Holder = field(name="from")
 
 
-@dataclass(slots=True)
-class _Request:
+class _Request(Struct):
     """A role request, which is waiting until it has either a ``taker`` or a ``removal``."""
 
     epoch: str
@@ -250,15 +248,14 @@ class _Tasks:
         self._link.notify(request.sender, notice_id, text, {"cotalAnycastNotice": details})
 
 
-class _Reader(NamedTuple):
+class _Reader(Struct, frozen=True):
     """One lifecycle of a principal."""
 
     id: str
     uid: str
 
 
-@dataclass(slots=True)
-class _Member:
+class _Member(Struct):
     """A member of a channel, who gets the posts above sequence ``joined`` and up to ``left``."""
 
     generation: int
@@ -266,7 +263,7 @@ class _Member:
     left: float = math.inf
 
 
-class _Post(NamedTuple):
+class _Post(Struct, frozen=True):
     seq: int
     sender: str
     channel: str

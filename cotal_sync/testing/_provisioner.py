@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
@@ -14,7 +14,7 @@ from cotal_sync.testing._profiles import Holder
 _DELIVERY_TTL = 30.0
 
 
-class Provisioner(NamedTuple):
+class Provisioner(Struct, frozen=True):
     """A stand-in for the set-up that Cotal's command line does."""
 
     space: Space

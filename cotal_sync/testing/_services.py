@@ -14,10 +14,10 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from jsonschema import Draft202012Validator
+from msgspec import Struct, field
 
 from cotal_sync._arguments import check_function
 from cotal_sync._engine import now_ms
@@ -56,7 +56,7 @@ _log = logging.getLogger("cotal_sync")
 _goals_lock = threading.Lock()
 
 
-class _Request(NamedTuple):
+class _Request(Struct, frozen=True):
     """A call that has passed the envelope's checks. ``route`` has the parts of its subject."""
 
     id: str
@@ -65,7 +65,7 @@ class _Request(NamedTuple):
     route: re.Match[str]
 
 
-class _Command(NamedTuple):
+class _Command(Struct, frozen=True):
     """What a service offers under one name. ``run`` is called on a thread of its own."""
 
     run: Callable[[_Request], Any]
@@ -252,8 +252,7 @@ class StandInService:
         return command.run(_Request(envelope["id"], args, target, route))
 
 
-@dataclass(slots=True)
-class Goal:
+class Goal(Struct):
     """One spawn and its agent, from the moment when the manager ``host`` accepted the spawn."""
 
     spawn: _Request

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cotal_sync._rules.roster import MAX_OFFLINE, MAX_OFFLINE_BYTES, Moment, RosterState
 from cotal_sync._wire.presence import STORED_AT
@@ -162,7 +163,7 @@ def test_a_stamp_in_the_future_keeps_nobody_alive(roster):
 
 @pytest.mark.parametrize("clock", ["broker", "wall"])
 def test_one_clock_that_is_ahead_makes_no_stamp_old(roster, clock):
-    now = at(NOW)._replace(**{clock: NOW + 100 * TTL})
+    now = replace(at(NOW), **{clock: NOW + 100 * TTL})
     assert roster.put("local.a", presence_row("local.a", ts=NOW), now.broker, now).type == "join"
 
 

@@ -5,6 +5,8 @@ import contextlib
 import signal
 import time
 
+from msgspec.structs import replace
+
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._wire import streams
 from cotal_sync.errors import CotalError
@@ -244,4 +246,4 @@ class Cluster(LocalMesh):
 
     def _dialer(self, creds):
         dialer = super()._dialer(creds)
-        return dialer._replace(others=tuple(url for url in self.urls if url != dialer.url))
+        return replace(dialer, others=tuple(url for url in self.urls if url != dialer.url))

@@ -116,5 +116,5 @@ def test_mentions_are_folded_and_kept_once_in_order():
 
 
 def test_a_target_is_an_id_only_if_it_has_a_valid_owner():
-    assert envelopes.route_to("dm", BOB) == ("dm", BOB, False)
-    assert envelopes.route_to("dm", " Dr.Who ") == ("dm", "dr.who", True)
+    assert envelopes.route_to("dm", BOB) == envelopes.Route("dm", BOB, False)
+    assert envelopes.route_to("dm", " Dr.Who ") == envelopes.Route("dm", "dr.who", True)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cotal_sync._wire.names import Space, parse_subject
+from cotal_sync._wire.names import Address, Space, parse_subject
 
 ALICE = "u_aaaaaaaaaaaaaaaaaaaaaaaaaa.alice"
 BOB = "u_bbbbbbbbbbbbbbbbbbbbbbbbbb.bob"
@@ -20,7 +20,7 @@ NKEY = "UAQGWOEVJKMIO4WXSYOTLARXYOZTCXFK67JASEH6AFFFYK6FOPSKQCAD"
     ],
 )
 def test_delivery_subjects_are_read_and_written_as_the_spec_has_them(subject, address):
-    assert parse_subject(subject) == address
+    assert parse_subject(subject) == Address(*address)
     assert Space("main").delivery_subject(*address) == subject
 
 

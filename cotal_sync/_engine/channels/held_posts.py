@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._engine.ports import MAX_QUEUED, MAX_QUEUED_BYTES
 from cotal_sync._engine.receiving.attempts import dedupe_key
@@ -16,7 +18,7 @@ def _source(envelope: Json) -> tuple[str, str]:
     return envelope["from"]["id"], envelope["channel"]
 
 
-class _Held(NamedTuple):
+class _Held(Struct, frozen=True):
     envelope: Json
     size: int
     #: The number of the oldest connection that has delivered the post.
@@ -51,15 +53,15 @@ class HeldPosts:
             self._posts[key] = _Held(envelope, size, connection)
             self._bytes += size
         elif connection < self._posts[key].connection:
-            self._posts[key] = self._posts.pop(key)._replace(connection=connection)
+            self._posts[key] = replace(self._posts.pop(key), connection=connection)
 
     def envelope(self, key: Hashable) -> Json:
         return self._posts[key].envelope
 
     def take(self, key: Hashable) -> tuple[Json, int]:
-        envelope, size, _ = self._posts.pop(key)
-        self._bytes -= size
-        return envelope, size
+        post = self._posts.pop(key)
+        self._bytes -= post.size
+        return post.envelope, post.size
 
     def clear(self) -> None:
         self._posts.clear()

@@ -17,9 +17,10 @@ import os
 import random
 import time
 from collections import deque
-from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from typing import NamedTuple
+
+from attrs import define, evolve, field
+from msgspec import Struct
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
@@ -47,7 +48,7 @@ _READER_SLOTS = 8
 _NAME_IN_USE = (jetstream.CONSUMER_EXISTS, 10013)
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True):
     """One post of a history page, with the number of bad rows that came before it."""
 
     envelope: Json
@@ -56,7 +57,7 @@ class Row(NamedTuple):
     bad_before: int
 
 
-@dataclass(slots=True)
+@define
 class HistoryPage:
     """The newest good rows of a history read, of those that were stored at ``since`` or later.
 
@@ -74,7 +75,7 @@ class HistoryPage:
     start_time: float = 0
     #: Whether the read stops once it has as many rows as are quick to read and cheap to hold.
     stops_early: bool = False
-    rows: deque[Row] = field(init=False, default_factory=deque)
+    rows: deque[Row] = field(init=False, factory=deque)
     #: Rows that were too old, or that newer ones pushed out.
     older: int = 0
     #: The bad rows within the span of this page.
@@ -170,12 +171,12 @@ class HistoryReader:
     ) -> HistoryPage:
         """Read ever longer tails of the stream, until a tail fills a copy of the empty page."""
         if empty.start_time:
-            return await self.read(conn, subject, info, replace(empty))
+            return await self.read(conn, subject, info, evolve(empty))
         first = max(1, info["state"]["first_seq"])
         span = 2 * int(empty.limit)
         while True:
             start = max(first, info["state"]["last_seq"] - span)
-            page = await self.read(conn, subject, info, replace(empty, last_seq=start - 1))
+            page = await self.read(conn, subject, info, evolve(empty, last_seq=start - 1))
             if page.older or start == first:
                 return page
             span *= 4 if page.last_seq >= start else 16

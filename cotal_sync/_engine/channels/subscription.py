@@ -19,7 +19,9 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable
 from time import monotonic
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._engine.channels.dispatcher import ChannelDispatcher
 from cotal_sync._engine.channels.held_posts import HeldPosts
@@ -51,7 +53,7 @@ _GAP_TIMEOUT = 60.0
 _Counts = dict[tuple[str, str], float]
 
 
-class StreamPosition(NamedTuple):
+class StreamPosition(Struct, frozen=True):
     """A sequence, and the stream's creation time, which tells a recreated stream apart."""
 
     seq: int
@@ -63,7 +65,7 @@ class StreamPosition(NamedTuple):
 
     def in_stream_of(self, other: StreamPosition) -> StreamPosition:
         """This position, or the start of the other's stream if that has been made anew."""
-        return self if self.created == other.created else other._replace(seq=0)
+        return self if self.created == other.created else replace(other, seq=0)
 
 
 class _NoRoom(Exception):
@@ -213,7 +215,7 @@ class ChannelSubscription:
         is_after_outage = self.position is not None or conn is not self._first_conn
         self.joined_at = (self.joined_at or end).in_stream_of(end)
         if policy.replay and self.position is None and self._floor is not None:
-            self.position = self.joined_at._replace(seq=min(self._floor, self.joined_at.seq))
+            self.position = replace(self.joined_at, seq=min(self._floor, self.joined_at.seq))
         if policy.replay and self.position is None:
             await self._replay(conn, policy, info)
             self.position = end

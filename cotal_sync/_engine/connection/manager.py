@@ -17,7 +17,10 @@ import copy
 import random
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._engine.connection.credentials import CredentialRefresher
 from cotal_sync._engine.connection.dialer import Dialer
@@ -70,7 +73,7 @@ class Binder(Protocol):
         """Fail whatever is waiting for a connection, since none can be expected."""
 
 
-class _Request(NamedTuple):
+class _Request(Struct, frozen=True):
     """A caller's request for a new connection."""
 
     done: asyncio.Future[None]
@@ -205,7 +208,7 @@ class ConnectionManager:
         awaited = bool(requests) or not self.ever_connected
         deadline = monotonic() + self._first_timeout
         error = await self._attempt(requests)
-        requests = [request._replace(refetch=False) for request in requests]
+        requests = [replace(request, refetch=False) for request in requests]
         while awaited and error and self._in_cluster and is_transient(error):
             if monotonic() + _BIND_AGAIN_AFTER >= deadline:
                 break

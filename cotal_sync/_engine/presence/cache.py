@@ -17,6 +17,8 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 
+from msgspec.structs import replace
+
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.watches import BucketWatches
@@ -255,7 +257,7 @@ class RosterCache:
             if is_unheard and await jetstream.find(conn, subjects.stream_info(stream)) is None:
                 return now, {}, math.inf
             raise
-        now = now._replace(broker=jetstream.read_time(info["ts"]) * 1000)
+        now = replace(now, broker=jetstream.read_time(info["ts"]) * 1000)
         return now, rows, jetstream.leader_age(info)
 
     def _refusal(self) -> CotalError | None:

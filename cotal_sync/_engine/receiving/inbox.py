@@ -8,6 +8,8 @@ import math
 from functools import partial
 from time import monotonic
 
+from msgspec.structs import replace
+
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES
@@ -495,7 +497,7 @@ class Inbox(DurableDispatcher):
             if has_found_store or monotonic() - self.asks.changed_at >= RECORDED_WITHIN:
                 return None
         request = QueueRequest(queue.name, room=room, room_for_retries=retries, asker=asker)
-        return request._replace(readers=readers) if self._is_shared else request
+        return replace(request, readers=readers) if self._is_shared else request
 
     def _on_committed(self) -> None:
         queue = self.queue

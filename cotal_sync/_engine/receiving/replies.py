@@ -8,7 +8,8 @@ import contextlib
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
@@ -28,7 +29,7 @@ _LONGEST_PAUSE = 2.0
 _LONGEST_INBOX_PAUSE = 0.1
 
 
-class Page(NamedTuple):
+class Page(Struct, frozen=True):
     """The DMs that were read from a source, and the cursor before and after them."""
 
     source: str

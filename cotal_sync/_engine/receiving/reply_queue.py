@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._rules import asking
@@ -11,7 +12,7 @@ from cotal_sync._rules.inbox import ReplyMatch
 from cotal_sync._wire.jsontext import Json
 
 
-class Dm(NamedTuple):
+class Dm(Struct, frozen=True):
     """A DM, its sequence in the DM stream, and how often the inbox has delivered it."""
 
     seq: int

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
+from msgspec.structs import replace
+
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.receiving.consumer import Lease, Leases
 from cotal_sync._nats.connection import Metadata
@@ -179,7 +181,8 @@ class StoreQueue:
         renewed = [lease for lease in self._claims() if lease.expires_at - began < seconds * 2 / 3]
         puts, settled = list(self._puts), list(self._settled)
         handed_back = [(row, delay) for row, delay in settled if delay is not None]
-        request = (self._to_claim() or QueueRequest(self.name))._replace(
+        request = replace(
+            self._to_claim() or QueueRequest(self.name),
             put=[(row, delay) for row, delay, _ in puts],
             remove=[row.number for row, delay in settled if delay is None],
             postpone=handed_back + [(lease.row, seconds) for lease in renewed],

@@ -15,7 +15,8 @@ import math
 import os
 from collections.abc import Callable, Hashable
 from time import monotonic
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import Outcome
@@ -31,7 +32,7 @@ from cotal_sync._wire.names import quoted
 from cotal_sync.errors import CotalError, NoReplyError
 
 
-class TakenTask(NamedTuple):
+class TakenTask(Struct, frozen=True):
     """A task that was asked without the store, but taken by an agent that had only just joined."""
 
     question: Json

@@ -10,10 +10,11 @@ import hashlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from time import monotonic
+
+from msgspec import Struct
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
@@ -69,8 +70,7 @@ def _headers(message_id: str) -> bytes:
     return id_header(message_id)
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Outgoing:
+class Outgoing(Struct, eq=False):
     """A message on its way out. Its ``body`` is a draft until the outbox has addressed it."""
 
     id: str
@@ -101,8 +101,7 @@ class Outgoing:
         self.outcome.fail(error)
 
 
-@dataclass
-class _Stall:
+class _Stall(Struct):
     """A stream that is not storing messages. They wait here, and do not hold up other streams."""
 
     why: CotalError

@@ -6,8 +6,10 @@ import asyncio
 from contextlib import closing
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
 from weakref import WeakValueDictionary
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.services.artifacts import ContractReader
@@ -32,7 +34,7 @@ def is_stored(headers: bytes) -> bool:
     return any(name.lower() in _STORED_HEADERS for name in parse_headers(headers))
 
 
-class _Described(NamedTuple):
+class _Described(Struct, frozen=True):
     """The incarnation that answered a describe, and the commands that it offers."""
 
     responder: Incarnation
@@ -101,7 +103,9 @@ class ServiceClient:
         reader = ContractReader(self._ctx, service.reader.clusters)
         schemas = await reader.schemas(service.declared.values())
         commands = contracts.make_commands(service.declared, schemas)
-        return *service.responder, commands, reader.referenced, jsontext.clone(service.descriptor)
+        descriptor = jsontext.clone(service.descriptor)
+        responder = service.responder
+        return responder.instance_id, responder.epoch, commands, reader.referenced, descriptor
 
     async def resolve(self, call: Invocation, needs: set[str], deadline: float) -> _Described:
         """Describe a service, unless a cached description has the commands that it ``needs``."""
@@ -225,7 +229,7 @@ class ServiceClient:
         conn, caller = await self._ctx.connections.retrying(self._identify)
         if refusal := self.refusal(caller, call):
             raise refusal
-        call = call._replace(request_id=call.request_id or mint_id())
+        call = replace(call, request_id=call.request_id or mint_id())
         seconds = state.deadline - monotonic()
         bound = service.responder, service.declared[call.command]
         body = calls.write_request(caller, call, seconds, bound)

@@ -6,6 +6,8 @@ import asyncio
 from contextlib import closing
 from time import monotonic
 
+from msgspec.structs import replace
+
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.cache import RosterCache
@@ -81,7 +83,7 @@ class ManagerClient:
             # Only an issued credential can hand channels on, and events need a channel.
             args = {"events": False} | args
         try:
-            reply = await self._client.invoke(call._replace(args=jsontext.to_text(args)), state)
+            reply = await self._client.invoke(replace(call, args=jsontext.to_text(args)), state)
         except NotConnectedError:
             if not state.may_have_run:
                 raise
@@ -174,9 +176,9 @@ class ManagerClient:
 
         Otherwise it goes on the shared subject, and is repeated until it reaches that manager.
         """
-        pinned = call._replace(instance=host)
+        pinned = replace(call, instance=host)
         is_refused = self._client.refusal(await self._client.caller(), pinned)
-        return call._replace(host=host) if is_refused else pinned
+        return replace(call, host=host) if is_refused else pinned
 
     async def despawn(
         self, target: Target, host: str | None, graceful: bool, state: CallState

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.grants import Rules
@@ -29,7 +30,7 @@ _INCARNATION = re.compile(rf"({names.LIFECYCLE_UID})\.(0|[1-9][0-9]{{0,14}})\.")
 Verdict = Literal["answered", "bind-refused", "target-unmapped", "other-incarnation"]
 
 
-class Incarnation(NamedTuple):
+class Incarnation(Struct, frozen=True):
     """One run of one instance of a service. A restart keeps the id and changes the epoch."""
 
     instance_id: str
@@ -39,7 +40,7 @@ class Incarnation(NamedTuple):
         return {"instanceId": self.instance_id, "epoch": self.epoch}
 
 
-class Invocation(NamedTuple):
+class Invocation(Struct, frozen=True):
     """A command to call, with its arguments as JSON text."""
 
     endpoint: str
@@ -59,7 +60,7 @@ class Invocation(NamedTuple):
         return self.endpoint.replace(".", "_")
 
 
-class Caller(NamedTuple):
+class Caller(Struct, frozen=True):
     """Who makes a call.
 
     A credential is *issued* if its launcher has recorded it in the broker. Only then does it have a
@@ -146,7 +147,7 @@ def read_accepted(caller: Caller, body: bytes) -> Caller:
     is_ours = holder == [caller.space.name, caller.owner, caller.actor, caller.lifecycle_uid]
     generation = text_at(ref, "generation") or ""
     if row.get("version") == 1 and is_ours and _HEX_TOKEN.fullmatch(generation):
-        return caller._replace(generation=generation)
+        return replace(caller, generation=generation)
     raise not_executed(
         "failed-precondition",
         "the issuer's record of this credential is missing, damaged or another agent's; "
@@ -192,7 +193,7 @@ class _Error(Struct):
     details: tuple[Detail, ...] = ()
 
 
-class ServiceReply(NamedTuple):
+class ServiceReply(Struct, frozen=True):
     """A service's answer. It has an ``error`` or else ``data``."""
 
     responder: Incarnation
@@ -231,8 +232,8 @@ def judge(reply: ServiceReply, bind: Incarnation) -> Verdict:
     """Classify the reply to a call that was bound to the incarnation ``bind``."""
     refusal = reply.error if reply.error and reply.error.outcome == "not-executed" else None
     if refusal and (detail := detail_of(refusal, BIND_REFUSED)):
-        pairs = object_at(detail, "boundTo"), object_at(detail, "servedBy")
-        named = [(pair.get("instanceId"), pair.get("epoch")) for pair in pairs]
+        pairs: list[Any] = [object_at(detail, "boundTo"), object_at(detail, "servedBy")]
+        named = [Incarnation(pair.get("instanceId"), pair.get("epoch")) for pair in pairs]
         is_coherent = named == [bind, reply.responder] and reply.responder != bind
         if is_coherent and refusal.code in ("failed-precondition", "expired"):
             return "bind-refused"

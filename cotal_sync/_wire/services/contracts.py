@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
@@ -152,4 +153,4 @@ def fit(call: Invocation, declared: Json, input_schema: Any) -> Invocation:
     # A service validates absent arguments as null, so send {} unless the schema accepts null.
     kinds = input_schema.get("type") if type(input_schema) is dict else None
     takes_null = kinds == "null" or (type(kinds) is list and "null" in kinds)
-    return call._replace(args="{}") if call.args is None and not takes_null else call
+    return replace(call, args="{}") if call.args is None and not takes_null else call

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.jsontext import Json
@@ -28,7 +30,7 @@ _READS = {
 }
 
 
-class GoalEnd(NamedTuple):
+class GoalEnd(Struct, frozen=True):
     """How a spawn ended, and the manager instance that said so."""
 
     state: str
