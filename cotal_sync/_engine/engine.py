@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable
 from functools import partial
 from time import monotonic
 
@@ -40,6 +40,7 @@ from cotal_sync._engine.receiving.inbox import Inbox
 from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._engine.receiving.unread import inherit_inboxes
+from cotal_sync._engine.sending.asks import Ask
 from cotal_sync._engine.sending.outbox import Outbox, Outgoing, too_large
 from cotal_sync._engine.sending.unresolved import UnresolvedSends
 from cotal_sync._engine.services.client import ServiceClient
@@ -179,15 +180,11 @@ class Engine(BaseEngine):
 
     def abandon(self, outcome: Outcome, unseen: object) -> None:
         super().abandon(outcome, unseen)
-        self._withdraw_sends({outcome, *self.inbox.asks.abandon(outcome)})
+        ended = {outcome, *self.inbox.asks.abandon(outcome)}
+        self.unresolved.drop(lambda message: message.outcome in ended)
         self.receives.remove(outcome)
         if isinstance(unseen, DeliveryAttempt) and not unseen.settled:
             unseen.dispatcher.take_back(unseen)
-
-    def _withdraw_sends(self, ended: Container[Outcome]) -> None:
-        """Drop the unwritten messages of calls that have ended, so that no stop waits for them."""
-        self.unresolved.withdraw(ended)
-        self.outbox.withdraw(ended)
 
     def set_handlers(self, handlers: tuple[Handler, ...], channels: tuple[str, ...]) -> None:
         """``channels`` are joined at the start, along with those of the handlers."""
@@ -502,7 +499,9 @@ class Engine(BaseEngine):
 
     def _stop_intake(self) -> None:
         """Fail every waiting ask and ``receive``, and stop taking tasks, posts and turns."""
-        self._withdraw_sends(self.inbox.asks.fail_all(stopped_error()))
+        self.inbox.asks.fail_all(stopped_error())
+        # The stop must not wait for the messages of those asks, or of cancelled futures.
+        self.unresolved.drop(lambda message: type(message.outcome) is Ask or message.is_cancelled())
         self.replies.on_stop()
         self.receives.fail_all(stopped_error())
         self.channels.stop()

@@ -7,7 +7,6 @@ loop only records the outcome, which ``done()`` and ``result()`` give at once. A
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -85,13 +84,15 @@ class _Future(Future[T]):
             super().add_done_callback(lambda done: self._callbacks.submit((fn, done), id(done)))
 
     def _publish(self) -> None:
-        with contextlib.suppress(InvalidStateError):  # It has been published already.
+        try:
             if self._is_cancelled:
                 super().cancel()
             elif self._error is None:
                 self.set_result(self._value)
             else:
                 self.set_exception(self._error)
+        except InvalidStateError:
+            pass  # The outcome has been published already.
 
     def _after_fork(self) -> None:
         if self._is_cancelled:

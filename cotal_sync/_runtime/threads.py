@@ -263,9 +263,11 @@ class Waiter(Generic[T]):
 class Latch:
     """A flag that any thread sets, once, and that any number of threads wait for."""
 
+    __slots__ = ("is_set", "_waiters")
+
     def __init__(self) -> None:
         self.is_set = False
-        self._waiters: set[Waiter[None]] = set()
+        self._waiters: list[Waiter[None]] = []
 
     def set(self) -> None:
         self.is_set = True
@@ -274,11 +276,11 @@ class Latch:
 
     def wait(self, deadline: float) -> bool:
         waiter: Waiter[None] = Waiter()
-        self._waiters.add(waiter)
+        self._waiters.append(waiter)
         try:
             return self.is_set or waiter.wait(deadline)
         finally:
-            self._waiters.discard(waiter)
+            self._waiters.remove(waiter)
 
 
 class BackgroundCall(Waiter[T]):

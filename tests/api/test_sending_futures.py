@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from concurrent.futures import Future, as_completed, wait
 
 import pytest
@@ -54,6 +55,18 @@ def test_a_cancelled_future_is_never_sent_and_a_written_one_cannot_be_cancelled(
     assert (written.result().seq, wanted.result().seq) == (1, 2)
     assert wire.state("DM")["messages"] == 2
     assert alice.health()["open_asks"] == alice.health()["pending_sends"] == 0
+
+
+def test_a_stop_does_not_wait_for_cancelled_sends(mesh, proxy):
+    bob = mesh.connect("bob")
+    alice = mesh.connect("alice", servers=proxy.url, timeout=4 * MAX_WAIT)
+    proxy.cut(refuse=True)
+    eventually(lambda: alice.health()["state"] == "reconnecting")
+    unwanted = [alice.futures.unicast(to, "no") for to in (bob.id, "nobody")]
+    assert [future.cancel() for future in unwanted] == [True] * 2
+    began = time.monotonic()
+    alice.stop(3 * MAX_WAIT)
+    assert time.monotonic() - began < MAX_WAIT
 
 
 def test_a_blocked_done_callback_holds_up_nothing_else(mesh, proxy):

@@ -81,11 +81,13 @@ class Ask:
 
     def begin(self) -> bool:
         """Whether to write the question. The outbox asks once it has the recipient's id."""
+        if self.context_id not in self._asks.questions.open:
+            return False
         # A question that the broker may have stored must not be sent again as a turn.
         if self.message.unsure_since is None and (needs_turn := self._needs_turn()):
             self.fail(needs_turn)
             return False
-        wanted = self.context_id in self._asks.questions.open and self.caller.begin()
+        wanted = self.caller.begin()
         if not wanted:
             self._asks.end(self)
         return wanted
@@ -167,12 +169,9 @@ class Asks:
             self.end(ask)
         return asks
 
-    def fail_all(self, error: CotalError) -> set[Ask]:
-        """Fail the open asks, and return them."""
-        asks = list(self.questions.open.values())
-        for ask in asks:
+    def fail_all(self, error: CotalError) -> None:
+        for ask in list(self.questions.open.values()):
             ask.fail(copy.copy(error))
-        return set(asks)
 
     def explain(self, peer: str | None, role: str | None, asked_at: float) -> Explanation:
         if blocked := self._blocked_reason():

@@ -9,7 +9,7 @@ import copy
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from time import monotonic
@@ -83,6 +83,8 @@ class Outgoing(Struct, eq=False):
     sender: str = ""
     #: Whether it must wait until the roster says what kind of peer it is for.
     needs_roster: bool = False
+    #: For a send that the application has a future for, whether that future has been cancelled.
+    is_cancelled: Callable[[], bool] = lambda: False
     #: The channel, role or peer id, once it is known.
     target: str = ""
     subject: str = ""
@@ -166,12 +168,9 @@ class Outbox:
             self._ctx.connections.need()
         self._write_waiting()
 
-    def withdraw(self, ended: Container[Outcome]) -> None:
-        self._take_unwritten(lambda message: message.outcome in ended)
-
     def fail_all(self, error: CotalError) -> None:
         written = [self._stop_awaiting(message) for message in list(self._in_flight)]
-        for message in written + self._take_unwritten(lambda _: True):
+        for message in written + self.take_unwritten(lambda _: True):
             message.fail(copy.copy(error))
 
     def overdue(self, kind: MessageKind | None = None) -> SendTimeoutError:
@@ -375,7 +374,7 @@ class Outbox:
     def _expire(self) -> None:
         now = monotonic()
         written = [self._stop_awaiting(m) for m in list(self._in_flight) if m.deadline <= now]
-        for message in written + self._take_unwritten(lambda message: message.deadline <= now):
+        for message in written + self.take_unwritten(lambda message: message.deadline <= now):
             message.fail(self.overdue(message.route.kind))
         self._write_waiting()
         if self.pending:
@@ -383,7 +382,7 @@ class Outbox:
             messages = itertools.chain(self._in_flight, self._waiting, *stalled)
             self._deadlines.at(max(min(m.deadline for m in messages), now + SWEEP_STEP))
 
-    def _take_unwritten(self, is_taken: Callable[[Outgoing], bool]) -> list[Outgoing]:
+    def take_unwritten(self, is_taken: Callable[[Outgoing], bool]) -> list[Outgoing]:
         taken: list[Outgoing] = []
         for queue in (self._waiting, *(stall.waiting for stall in self._stalls.values())):
             messages = list(queue)

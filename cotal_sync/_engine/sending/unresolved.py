@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import copy
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from time import monotonic
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.ports import Outcome
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.presence.resolver import NameResolver
 from cotal_sync._engine.sending.outbox import SWEEP_STEP, Outbox, Outgoing
@@ -49,17 +49,14 @@ class UnresolvedSends:
         self._queues[route][message] = None
         self._deadlines.at(message.deadline)
 
-    def withdraw(self, ended: Container[Outcome]) -> None:
-        for message in itertools.chain(*self._queues.values()):
-            if message.outcome in ended:
-                message.deadline = 0
-        self._expire()
+    def drop(self, is_unwanted: Callable[[Outgoing], bool]) -> None:
+        """Forget the unwritten messages that nobody waits for, here and in the outbox."""
+        self._take(is_unwanted)
+        self._outbox.take_unwritten(is_unwanted)
 
     def fail_all(self, error: CotalError) -> None:
-        for route, queue in list(self._queues.items()):
-            for message in queue:
-                message.fail(copy.copy(error))
-            self._close_queue(route).cancel()
+        for message in self._take(lambda _: True):
+            message.fail(copy.copy(error))
 
     def _send_if_known(self, message: Outgoing) -> bool:
         route = message.route
@@ -92,7 +89,8 @@ class UnresolvedSends:
                 if not self._send_if_known(message):
                     break
                 del queue[message]
-        self._close_queue(route)
+        del self._queues[route], self._lookups[route]
+        self._batches.pop(route, None)
 
     def _address(self, message: Outgoing, outcome: str | CotalError) -> None:
         if isinstance(outcome, CotalError):
@@ -100,33 +98,32 @@ class UnresolvedSends:
         else:
             self._outbox.send(message, outcome or message.route.target)
 
-    def _close_queue(self, route: Route) -> asyncio.Task[None]:
-        del self._queues[route]
-        self._batches.pop(route, None)
-        return self._lookups.pop(route)
+    def _take(self, is_taken: Callable[[Outgoing], bool]) -> list[Outgoing]:
+        """Remove messages, and end each look-up that was only for them."""
+        taken = []
+        for route, queue in list(self._queues.items()):
+            leaving = [message for message in queue if is_taken(message)]
+            for message in leaving:
+                del queue[message]
+            taken += leaving
+            if leaving and not any(message in queue for message in self._batches.get(route, ())):
+                self._lookups[route].cancel()
+                self._lookups[route] = self._ctx.scope.spawn(self._look_up(route))
+        return taken
 
     def _expire(self) -> None:
         now = monotonic()
-        for route, queue in list(self._queues.items()):
-            errors: dict[tuple[str, ...], CotalError] = {}
-            for message in [message for message in queue if message.deadline <= now]:
-                del queue[message]
-                if message.mentions not in errors:
-                    errors[message.mentions] = self._overdue(message)
-                message.fail(copy.copy(errors[message.mentions]))
-            if not queue:
-                self._close_queue(route).cancel()
-                continue
-            self._deadlines.at(max(min(m.deadline for m in queue), now + SWEEP_STEP))
-            if errors and not any(message in queue for message in self._batches.get(route, ())):
-                # The look-up was only for messages that have expired. Restart it for the rest.
-                self._lookups[route].cancel()
-                self._lookups[route] = self._ctx.scope.spawn(self._look_up(route))
+        # Explaining takes a pass over the roster, so messages that are alike share an error.
+        overdue = cache(self._overdue)
+        for message in self._take(lambda message: message.deadline <= now):
+            message.fail(copy.copy(overdue(message.route, message.mentions)))
+        if deadlines := [message.deadline for queue in self._queues.values() for message in queue]:
+            self._deadlines.at(max(min(deadlines), now + SWEEP_STEP))
 
-    def _overdue(self, message: Outgoing) -> CotalError:
+    def _overdue(self, route: Route, mentions: tuple[str, ...]) -> CotalError:
         if not self._ctx.connections.conn:
             return self._outbox.overdue()
-        return self._resolver.overdue(_name_of(message.route), message.mentions)
+        return self._resolver.overdue(_name_of(route), mentions)
 
 
 def _name_of(route: Route) -> str:
