@@ -3,7 +3,7 @@
 import pytest
 
 from cotal_sync._wire.services import contracts
-from tests.support import eventually
+from tests.support import MAX_WAIT, eventually
 from tests.support.services import (
     FIRST,
     OBJECT,
@@ -171,3 +171,14 @@ def test_a_description_has_the_offered_commands_and_every_schema_they_refer_to(c
     found.commands["deep"].fields["inputDigest"] = "changed"
     caller.invoke_service("billing", "deep")
     assert billing.calls("deep")[0].body["op"]["inputDigest"] == deep["inputDigest"]
+
+
+def test_a_contract_is_read_once_and_each_description_is_a_copy(mesh, proxy, billing):
+    billing.declare({"refund": {"input": {"type": "null"}}})
+    caller = mesh.endpoint("caller", servers=proxy.url, timeout=MAX_WAIT)
+    caller.describe_service("billing").commands["refund"].input_schema["type"] = "object"
+    reads = proxy.published("$JS.API.DIRECT.GET.EPC_main")
+    assert caller.describe_service("billing").commands["refund"].input_schema == {"type": "null"}
+    caller.invoke_service("billing", "refund")
+    assert "args" not in billing.calls("refund")[0].body
+    assert reads and proxy.published("$JS.API.DIRECT.GET.EPC_main") == reads

@@ -99,13 +99,13 @@ class ServiceClient:
     ) -> tuple[str, int, dict[str, ServiceCommand], Json, Json]:
         """The fields of a ``ServiceDescription``. This always asks, to show that it is up."""
         service = await self._describe(call, deadline)
-        # The application may change the schemas that it is given, so calls must not share them.
-        reader = ContractReader(self._ctx, service.reader.clusters)
-        schemas = await reader.schemas(service.declared.values())
-        commands = contracts.make_commands(service.declared, schemas)
+        schemas = await service.reader.schemas(service.declared.values())
+        # The application may change what it is given, so it gets copies.
+        commands = contracts.make_commands(service.declared, jsontext.clone(schemas))
+        referenced = jsontext.clone(service.reader.referenced)
         descriptor = jsontext.clone(service.descriptor)
         responder = service.responder
-        return responder.instance_id, responder.epoch, commands, reader.referenced, descriptor
+        return responder.instance_id, responder.epoch, commands, referenced, descriptor
 
     async def resolve(self, call: Invocation, needs: set[str], deadline: float) -> _Described:
         """Describe a service, unless a cached description has the commands that it ``needs``."""
