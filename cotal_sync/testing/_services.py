@@ -77,6 +77,10 @@ def _refusal(code: str, message: str, *details: Json) -> ServiceError:
     return ServiceError(message, code=code, outcome="not-executed", details=details)
 
 
+def _start_thread(work: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=work, args=args, name="stand-in", daemon=True).start()
+
+
 def _canonical(value: Any) -> bytes:
     """RFC 8785 JSON, for keys in the basic plane and numbers that need no exponent."""
     text = json.dumps(
@@ -191,8 +195,7 @@ class StandInService:
         except ValueError:
             return
         if route and isinstance(envelope, dict) and isinstance(envelope.get("id"), str):
-            work = route, envelope
-            threading.Thread(target=self._answer, args=work, name="stand-in", daemon=True).start()
+            _start_thread(self._answer, route, envelope)
 
     def _answer(self, route: re.Match[str], envelope: Json) -> None:
         answering = f"{self._token}.{self.instance_id}.{self._epoch}"
@@ -334,13 +337,14 @@ class StandInManager(StandInService):
 
     def _spawn(self, request: _Request) -> Json:
         key = _goal_key(request, request.id)
+        fingerprint = _digest(request.args)
         with _goals_lock:
             if key not in self._goals:
                 goal = Goal(request, self._free_name(request.args), self.instance_id, self._epoch)
                 self._goals[key] = goal
-                threading.Thread(target=self._launch, args=[goal], daemon=True).start()
+                _start_thread(self._launch, goal)
         goal = self._goals[key]
-        if _digest(goal.spawn.args) != _digest(request.args):
+        if _digest(goal.spawn.args) != fingerprint:
             raise _refusal("failed-precondition", "that goal has other arguments")
         return {
             "name": goal.name,
@@ -348,7 +352,7 @@ class StandInManager(StandInService):
             "actor": goal.actor,
             "uid": goal.lifecycle_uid,
             "goalId": request.id,
-            "fingerprint": _digest(request.args),
+            "fingerprint": fingerprint,
             "readinessDeadlineMs": _READINESS_MS,
             "executor": {"lifecycleUid": goal.host, "epoch": goal.epoch},
         }
@@ -446,6 +450,8 @@ class StandInManager(StandInService):
         spawner = goal.spawn.route["principal"]
         if request.route["mode"] == "owner" and request.route["principal"] != spawner:
             raise _refusal("permission-denied", f"another principal spawned {goal.name!r}")
+        # A launch sets the agent and then reads this flag. We take the two steps in the opposite
+        # order, so at least one of the two threads stops the agent.
         goal.is_removed = True
         self._finish(goal, "cancelled", {"cancelledBy": "despawn"})
         if goal.agent:

@@ -212,3 +212,11 @@ def test_a_list_does_not_wait_for_a_manager_that_only_the_roster_has(mesh):
     caller.spawn("reviewer")
     assert [agent.name for agent in caller.list_agents()] == ["reviewer"]
     assert gone in str(warnings.wait_for_code("manager-skipped"))
+
+
+def test_a_spawn_whose_arguments_have_no_fingerprint_starts_no_agent(mesh):
+    mesh.manager({"reviewer": None})
+    caller = mesh.endpoint("caller")
+    with fails("internal", "unknown", "UnicodeEncodeError"):
+        caller.spawn("reviewer", prompt="\ud800")
+    assert not caller.list_agents()
