@@ -89,5 +89,5 @@ def connect(endpoint: CotalEndpoint) -> Session:
     """Connect now. Reading the store needs that, since it knows an open mesh by its streams."""
     deadline = endpoint._sessions.deadline(None)
     session = endpoint._sessions.connected(deadline)
-    session.call("connecting", session.engine.connect, deadline)
+    session.call("connecting", session.engine.connections.connection, deadline)
     return session
