@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from attrs import field, frozen
@@ -47,11 +47,11 @@ def _first_rows(rows: Sequence[Any]) -> str:
     return f"{shown} and {more} more" if more > 0 else shown
 
 
-class _Rows(Sequence[T]):
-    """A sequence whose items are its ``rows``."""
+@frozen
+class _Table(Sequence[T]):
+    """A frozen sequence of rows."""
 
-    __slots__ = ()
-    rows: tuple[T, ...]
+    rows: tuple[T, ...] = field(repr=_first_rows)
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -65,37 +65,58 @@ class _Rows(Sequence[T]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.rows)
 
-@frozen
-class _Table(_Rows[T]):
-    """A frozen sequence of rows."""
 
-    rows: tuple[T, ...] = field(repr=_first_rows)
+def _by_name(row: Presence | Json) -> tuple[str, str]:
+    if isinstance(row, Presence):
+        return row.card.name.casefold(), row.card.id
+    return row["card"]["name"].casefold(), row["card"]["id"]
+
+
+def _as_peer(row: Presence | Json) -> Presence:
+    return row if isinstance(row, Presence) else read_presence(row)
 
 
 def _sorted_peers(rows: Iterable[Presence | Json]) -> tuple[Presence, ...]:
-    peers = (row if isinstance(row, Presence) else read_presence(row) for row in rows)
-    return tuple(sorted(peers, key=lambda peer: (peer.card.name.casefold(), peer.card.id)))
+    return tuple(map(_as_peer, sorted(rows, key=_by_name)))
 
 
 @frozen(slots=False, repr=False)
-class Roster(_Rows[Presence]):
+class Roster(Sequence[Presence]):
     """The peers, sorted by name, offline ones included. ``view`` says how far to trust it."""
 
-    #: Converting a large roster is slow, so rows from the wire wait until they are looked at.
+    #: Converting a large roster is slow, so each row from the wire waits until it is looked at.
     _rows: Sequence[Presence | Json] = field(eq=_sorted_peers)
     view: PresenceView
 
     @lazy_property
+    def _sorted(self) -> list[Presence | Json]:
+        return sorted(self._rows, key=_by_name)
+
+    @lazy_property
     def rows(self) -> tuple[Presence, ...]:
         """All the peers, as a tuple."""
-        return _sorted_peers(self._rows)
+        return tuple(self)
+
+    @overload
+    def __getitem__(self, index: int) -> Presence: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Presence]: ...
+
+    def __getitem__(self, index: int | slice) -> Presence | Sequence[Presence]:
+        if isinstance(index, slice):
+            return tuple(self[place] for place in range(len(self))[index])
+        peer = self._sorted[index] = _as_peer(self._sorted[index])
+        return peer
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return f"Roster(rows={_first_rows(self.rows)}, view={self.view!r})"
+        return f"Roster(rows={_first_rows(self)}, view={self.view!r})"
 
     def records(self) -> list[dict[str, Any]]:
         """Flatten the rows, for ``pandas.DataFrame``.

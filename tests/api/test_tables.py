@@ -107,15 +107,16 @@ def test_the_roster_says_what_each_peer_can_do():
     ]
 
 
-def test_a_roster_builds_its_rows_only_when_they_are_looked_at_and_is_still_a_value(monkeypatch):
+def test_a_roster_builds_only_the_rows_that_are_looked_at_and_is_still_a_value(monkeypatch):
     built = []
     monkeypatch.setattr(
         values, "read_presence", lambda row: built.append(row) or read_presence(row)
     )
     roster = Roster([presence_row(f"local.{name}") for name in "cab"], CURRENT)
     assert (len(roster), built) == (3, [])
-    assert (roster[-1].card.name, roster[2] is roster[-1], len(built)) == ("c", True, 3)
+    assert (roster[-1].card.name, roster[2] is roster[-1], len(built)) == ("c", True, 1)
     assert [peer.card.name for peer in roster[::-1]] == list("cba")
+    assert len(built) == 3
     with pytest.raises(IndexError):
         roster[3]
     eager = Roster(tuple(roster), CURRENT)
