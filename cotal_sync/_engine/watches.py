@@ -1,18 +1,39 @@
-"""Keeps one watch on a bucket, and replaces it with no gap in what is delivered."""
+"""Reads a bucket once, or keeps a watch on it, which is replaced with no gap in what it gives."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
 from time import monotonic
+from typing import TypeVar
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._nats import jetstream
+from cotal_sync._nats import batches, jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.watch import BucketWatch, Entry
 from cotal_sync._wire.jsontext import Json
-from cotal_sync.errors import NotConnectedError
+from cotal_sync.errors import BrokerError, NotConnectedError
+
+T = TypeVar("T")
+
+
+async def read_bucket(
+    ctx: Context, conn: Connection, kind: str, decode: Callable[[str, bytes], T | None]
+) -> tuple[dict[str, tuple[T, float]], Json | None]:
+    """Each key's value and when it was stored, and the bucket's description.
+
+    On an open mesh, a bucket that nobody has created yet is empty, and has no description.
+    """
+    stream = ctx.space.bucket_stream(kind)
+    prefix = ctx.space.key_subject(kind, "")
+    try:
+        return await batches.read_current_bucket(conn, stream, prefix, decode)
+    except BrokerError as error:
+        may_be_absent = jetstream.has_code(error, jetstream.NO_RESPONDERS) and not ctx.authed
+        if may_be_absent and await jetstream.find(conn, subjects.stream_info(stream)) is None:
+            return {}, None
+        raise
 
 
 def _is_empty(watch: BucketWatch, info: Json) -> bool:

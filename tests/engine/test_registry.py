@@ -51,6 +51,16 @@ def test_the_list_merges_the_registry_with_what_was_posted_and_follows_changes(m
         assert (general.config, quiet.config.description) == (None, "Hush")
 
 
+@on_both_meshes
+def test_a_list_without_a_watch_sends_no_request_for_each_channel(mesh, proxy):
+    for number in range(40):
+        mesh.set_channel(f"c{number}")
+    me = mesh.connect("me", servers=proxy.url, read_once=True)
+    before = len(proxy.published("$JS.API."))
+    assert len(me.list_channels()) == 40
+    assert len(proxy.published("$JS.API.")) - before < 10
+
+
 @pytest.mark.parametrize("watch", [True, False])
 def test_a_bad_entry_is_ignored_whole_with_a_warning(mesh, wire, watch):
     me = mesh.connect("me", watch_channels=watch)

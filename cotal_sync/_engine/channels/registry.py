@@ -10,8 +10,8 @@ from attrs import asdict
 
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.watches import BucketWatches
-from cotal_sync._nats import jetstream
+from cotal_sync._engine.watches import BucketWatches, read_bucket
+from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.watch import Entry
 from cotal_sync._wire.names import is_concrete, parse_subject, quoted
@@ -102,9 +102,14 @@ class ChannelRegistry:
                 self._entries = {}  # A recreated bucket has no tombstones for the old keys.
             await self._watches.catch_up(conn)
             return self._entries
-        # An observer has no Direct Get, but every credential may list the keys and read each one.
-        subjects = await self._subjects(conn, ctx.space.bucket_stream("channels"))
-        return await self._read_many(conn, [subject.split(".", 2)[2] for subject in subjects])
+        stream = ctx.space.bucket_stream("channels")
+        is_observer = ctx.credential and ctx.credential.is_observing_bearer
+        if not (is_observer or ctx.exclusions()(subjects.direct_get(stream))):
+            found, _ = await read_bucket(ctx, conn, "channels", self._decode)
+            return {key: entry for key, (entry, _) in found.items()}
+        # An observer has no Direct Get, but it may list the keys and read each one, more slowly.
+        keys = [subject.split(".", 2)[2] for subject in await self._subjects(conn, stream)]
+        return await self._read_many(conn, keys)
 
     async def _count_posts(self, conn: Connection) -> Counter[str]:
         counts: Counter[str] = Counter()

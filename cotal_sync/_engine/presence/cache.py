@@ -21,8 +21,8 @@ from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
-from cotal_sync._engine.watches import BucketWatches
-from cotal_sync._nats import batches, jetstream, subjects
+from cotal_sync._engine.watches import BucketWatches, read_bucket
+from cotal_sync._nats import jetstream
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Condition, Timer, shielded
 from cotal_sync._nats.watch import Entry
@@ -32,7 +32,7 @@ from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
 from cotal_sync._wire.presence import MAINTENANCE_KEY, bad_field
-from cotal_sync.errors import BadMessageError, BrokerError, CotalError
+from cotal_sync.errors import BadMessageError, CotalError
 
 Listing = tuple[list[Json], PresenceView]
 
@@ -247,16 +247,9 @@ class RosterCache:
         """When the read began, the rows, and the seconds since the bucket's last election."""
         # Rows are judged as of the start, so that a slow read takes nobody offline.
         now = Moment(now_ms(), now_ms(), steady_ms())
-        stream = self._ctx.space.bucket_stream("presence")
-        prefix = self._ctx.space.key_subject("presence", "")
-        try:
-            rows, info = await batches.read_current_bucket(conn, stream, prefix, self.decode)
-        except BrokerError as error:
-            # On an open mesh, a bucket that nobody has created yet is empty.
-            is_unheard = jetstream.has_code(error, jetstream.NO_RESPONDERS) and not self._ctx.authed
-            if is_unheard and await jetstream.find(conn, subjects.stream_info(stream)) is None:
-                return now, {}, math.inf
-            raise
+        rows, info = await read_bucket(self._ctx, conn, "presence", self.decode)
+        if info is None:
+            return now, rows, math.inf
         now = replace(now, broker=jetstream.read_time(info["ts"]) * 1000)
         return now, rows, jetstream.leader_age(info)
 
