@@ -156,7 +156,8 @@ class Activity:
         try:
             tap(self._subject)
         except PermissionDeniedError as error:
-            credential, owner = session.engine.credential, names.owner_of(self._id)
+            credential = session.engine.ctx.credential
+            owner = names.owner_of(self._id)
             remedy = f"mint one with --provision --allow-subscribe 'events.{owner}.>'"
             if credential and credential.key is None:  # A bearer: its space mints no creds.
                 remedy = f"ask for {activity.channel_of(self._id)!r} with `cotal actor grant`"

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, PermissionDeniedError, UsageError
+from cotal_sync._engine.channels.taps import Taps
 from cotal_sync.testing import _profiles
 from tests.support import MAX_WAIT, eventually, on_both_meshes
 from tests.support.events import Publisher, delta, event, finish, start, tool, tool_result
@@ -290,3 +291,25 @@ def test_the_events_go_on_after_the_creds_are_minted_again(mesh, claude):
         eventually(lambda: me.id == fresh.id)
         claude.send(delta("new creds"), finish())
         assert texts(take(events)) == ["new creds"]
+
+
+@pytest.mark.mesh(auth=True)
+def test_a_tap_that_times_out_after_a_new_mint_is_made_again(mesh, claude, monkeypatch):
+    creds = mesh.mint(read=["events.>"])
+    me = mesh.connect("me", creds=creds.path)
+    add, failures = Taps.add, [CotalTimeoutError("the tap timed out")]
+
+    async def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        await add(*arguments)
+
+    with me.activity("claude") as events:
+        monkeypatch.setattr(Taps, "add", fail_once)
+        fresh = mesh.mint(read=["events.>"])
+        fresh.path.replace(creds.path)
+        eventually(lambda: me.id == fresh.id)
+        claude.send(start(), finish())
+        take(events)  # History may give this run, but only a tap can give the next.
+        claude.send(delta("live"), finish("r2"), runId="r2")
+        assert (texts(take(events)), failures) == (["live"], [])
