@@ -85,8 +85,9 @@ class ChannelSource(Source):
             self._reconnects = reconnects
         fresh = [self._tapped.popleft() for _ in range(len(self._tapped))]
         # A post that came both live and from history is shown once.
-        unique = {(post.sender.id, post.id, post.ts): post for post in self._posts + fresh}
-        self._posts = list(unique.values())[-self._limit :]
+        live = {_key(post): post for post in fresh}
+        older = [post for post in self._posts if _key(post) not in live]
+        self._posts = [*older, *live.values()][-self._limit :]
 
     def html(self, notes: list[str], alert: str) -> str:
         if not alert and self._silent:
@@ -95,6 +96,10 @@ class ChannelSource(Source):
 
     def close(self) -> None:
         self._tap.close()
+
+
+def _key(post: Message) -> tuple[object, ...]:
+    return post.sender.id, post.id, post.ts
 
 
 class TranscriptSource(Source):

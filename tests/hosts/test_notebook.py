@@ -135,6 +135,13 @@ def test_a_live_channel_takes_nothing_from_the_application(kernel, mesh):
     assert printed == "joined ['general']\n"
 
 
+def test_a_live_channel_shows_each_earlier_post_that_has_no_id(kernel, wire):
+    for text in ("first post", "second post"):
+        wire.post("general", text, id="", ts=1790000000000)
+    feed = kernel.run("mesh.live_channel('general')")
+    assert "first post" in feed.html and "second post" in feed.html
+
+
 def test_an_outage_shows_as_stale_and_the_feed_catches_up(kernel, mesh, proxy):
     kernel.run(f"mesh.stop(); mesh = connect(servers={proxy.url!r})")
     alice = mesh.connect("alice")
