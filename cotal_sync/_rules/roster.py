@@ -5,7 +5,7 @@ A peer is judged by when the broker stored its heartbeats, never by its own cloc
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -43,6 +43,10 @@ class Moment(Struct, frozen=True):
     broker: float
     wall: float
     steady: float
+
+    def wall_at(self, broker: float) -> float:
+        """What this machine's clock read when the broker's read this."""
+        return self.wall - (self.broker - broker)
 
 
 def is_live(row: Json) -> bool:
@@ -101,22 +105,27 @@ class RosterState:
 
     def put(self, key: str, row: Json, stored: float, now: Moment) -> Change | None:
         """Apply an entry that the broker stored at ``stored``, by its own clock."""
-        row[STORED_AT] = now.wall - (now.broker - stored)
+        row[STORED_AT] = now.wall_at(stored)
         known = self.rows.get(key)
         if not is_live(row):
             return Change("offline" if known else None, self._store(key, as_offline(row)))
         if not self._is_heartbeat(key, row, stored, now):
             return None if known else Change(None, self._store(key, as_offline(row)))
-        row[UNCHANGED_SINCE] = now.steady
-        self._store(key, row)
-        self._heard[key] = now.steady - max(0.0, now.broker - stored)
+        self._store_heartbeat(key, row, stored, now)
         if known is None or not is_live(known):
             return Change("join", row)
         if _differs(known, row):
+            row[UNCHANGED_SINCE] = now.steady
             return Change("update", row)
-        if known.get("statusSince") == row.get("statusSince"):
-            row[UNCHANGED_SINCE] = known[UNCHANGED_SINCE]
         return None
+
+    def _store_heartbeat(self, key: str, row: Json, stored: float, now: Moment) -> None:
+        known = self.rows.get(key, {})
+        is_same_status = known.get("status") == row["status"]
+        is_unchanged = is_same_status and known.get("statusSince") == row.get("statusSince")
+        row[UNCHANGED_SINCE] = known[UNCHANGED_SINCE] if is_unchanged else now.steady
+        self._store(key, row)
+        self._heard[key] = now.steady - max(0.0, now.broker - stored)
 
     def _is_heartbeat(self, key: str, row: Json, stored: float, now: Moment) -> bool:
         if now.broker - stored > self._ttl:
@@ -140,13 +149,19 @@ class RosterState:
         overdue = [key for key, heard in self._heard.items() if heard < cutoff]
         return [change for key in overdue if (change := self.remove(key))]
 
-    def merge(self, found: dict[str, tuple[Json, float]], now: Moment) -> list[Change | None]:
+    def keep_only(self, found: Container[str]) -> list[Change | None]:
+        """Take offline the peers that a complete read did not find."""
+        return [self.remove(key) for key in list(self._heard) if key not in found]
+
+    def merge(self, found: dict[str, tuple[Json, float]], now: Moment) -> None:
         """Apply a complete read. A peer whose row is missing or old stays listed, as offline."""
-        changes = [self.remove(key) for key in list(self._heard) if key not in found]
+        self.keep_only(found)
         for key, (row, stored) in found.items():
-            is_running = is_live(row) and self._is_heartbeat(key, row, stored, now)
-            changes.append(self.put(key, row if is_running else as_offline(row), stored, now))
-        return changes
+            row[STORED_AT] = now.wall_at(stored)
+            if is_live(row) and self._is_heartbeat(key, row, stored, now):
+                self._store_heartbeat(key, row, stored, now)
+            else:
+                self._store(key, as_offline(row))
 
     def has_name(self, folded_name: str) -> bool:
         return any(("name", folded_name, live) in self._index for live in (True, False))

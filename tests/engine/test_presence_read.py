@@ -215,6 +215,16 @@ def test_read_once_reads_at_the_bind_and_later_only_when_asked(mesh, proxy, wire
     assert proxy.published("$JS.API.CONSUMER.") == proxy.published("$KV.") == []
 
 
+def test_read_once_announces_no_peer_whose_row_was_always_old(mesh, wire):
+    make_bucket(wire)
+    put_row(wire, "local.old", ts=1)
+    me = mesh.connect("me", read_once=True)
+    events = listen(me, "presence")
+    put_row(wire, "local.new")
+    me.reconnect()
+    assert transitions(events.wait()) == [("join", "new")]
+
+
 def test_read_once_creates_nothing_and_turns_stale_unless_it_found_nothing(mesh, wire):
     early = mesh.connect("early", read_once=True, presence_ttl=0.1)
     assert list(early.roster()) == []

@@ -234,9 +234,11 @@ class RosterCache:
             # Rows expire during an election, so give running peers a heartbeat to write again.
             await asyncio.sleep(refill_time - max(0, leader_age))
             now, rows, _ = await self._fetch(conn)
-        changes = self.roster.merge(rows, now)
         if with_events:
-            self._announce(changes)
+            changes = [self.roster.put(key, *stamped, now) for key, stamped in rows.items()]
+            self._announce(changes + self.roster.keep_only(rows))
+        else:
+            self.roster.merge(rows, now)
         self.freshness.populated = True
         self.freshness.heard(steady_ms())
         if not rows:
