@@ -38,7 +38,7 @@ from cotal_sync._wire.extensions import find_part
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import DataPart
 from cotal_sync._wire.shapes import read_as
-from cotal_sync._wire.unstructure import json_rows, write_data
+from cotal_sync._wire.unstructure import copy_data, json_rows
 from cotal_sync.delivery import Delivery
 from cotal_sync.errors import BadMessageError
 
@@ -225,7 +225,7 @@ class ItemHandler:
         reject_deferred(answer, "the handler")
         # A copy, since the function may change the same object for the chunk's next item.
         try:
-            return [write_data(answer, "the answer", DEPTH, task._session.settings.converter)]
+            return [copy_data(answer, "the answer", DEPTH, task._session.settings.converter)]
         except (TypeError, ValueError) as error:
             raise UnsendableAnswer(str(error)) from error
 

@@ -23,7 +23,7 @@ from cotal_sync._session.manager import SessionManager
 from cotal_sync._wire import jsontext, tables
 from cotal_sync._wire.envelopes import Route
 from cotal_sync._wire.jsontext import Json, type_name
-from cotal_sync._wire.unstructure import json_rows, to_plain, write_data
+from cotal_sync._wire.unstructure import copy_data, json_rows, to_plain
 from cotal_sync.errors import UsageError
 
 Prompt = str | Callable[[Any], str]
@@ -218,7 +218,7 @@ class Items:
             return _render(self._prompt, item)
         try:
             # A copy, since a generator may change one dict and yield it again.
-            return write_data(item, "data", DEPTH, self.converter)
+            return copy_data(item, "data", DEPTH, self.converter)
         except (TypeError, ValueError) as error:
             return error
 

@@ -27,7 +27,8 @@ T = TypeVar("T")
 
 _CONTAINERS = (dict, list, tuple)
 _ALWAYS_VALID = frozenset({int, bool, type(None)})
-_PLAIN = _ALWAYS_VALID | {str, float, *_CONTAINERS}
+SCALARS = _ALWAYS_VALID | {str, float}
+_PLAIN = SCALARS.union(_CONTAINERS)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEP = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 
@@ -112,11 +113,43 @@ def is_count(value: object) -> bool:
     return is_number(value) and value >= 0 and value == int(value)  # type: ignore
 
 
-def is_sendable_scalar(value: object) -> bool:
-    """A quick test that passes most scalars, which then need no ``Copier``."""
-    if type(value) is str:
-        return len(value) <= _LARGEST_PAYLOAD
-    return type(value) in _ALWAYS_VALID or (type(value) is float and math.isfinite(value))
+def is_sendable(value: object, depth: int) -> bool:
+    """A quick test for plain JSON, which needs no ``Copier``. ``depth`` levels enclose it."""
+    return _least_size(value, depth, {}) <= _LARGEST_PAYLOAD
+
+
+def _least_size(value: Any, depth: int, sizes: dict[tuple[int, int], float]) -> float:
+    """A lower bound for the length of a value's JSON. Infinite if the value is not plain JSON.
+
+    ``sizes`` has the containers that were measured, by id and depth, as in ``Copier``.
+    """
+    if isinstance(value, str):
+        return len(value)
+    if value is None or isinstance(value, int):
+        return 0
+    if isinstance(value, float):
+        return 0 if math.isfinite(value) else math.inf
+    if not isinstance(value, _CONTAINERS) or depth >= MAX_DEPTH:  # The limit also ends a cycle.
+        return math.inf
+    if size := sizes.get(place := (id(value), depth), 0):
+        return size
+    size = 2 * len(value)
+    if isinstance(value, dict):
+        try:
+            size += len("".join(value))
+        except TypeError:  # A key is no string.
+            return math.inf
+        value = value.values()
+    for item in value:
+        kind = type(item)  # Most items are scalars, which are not worth a call each.
+        if kind is str:
+            size += len(item)
+        elif not (kind in _ALWAYS_VALID or (isinstance(item, float) and math.isfinite(item))):
+            size += _least_size(item, depth + 1, sizes)
+            if size > _LARGEST_PAYLOAD:
+                break
+    sizes[place] = size
+    return size
 
 
 def is_plain(value: object) -> bool:
@@ -166,6 +199,10 @@ class Copier:
         return copied
 
     def copy(self, value: Any, path: Path, depth: int) -> Any:
+        if finished := self._finished.get((id(value), depth)):
+            _, copied, size = finished
+            self._size += size
+            return copied
         plain = value if type(value) in _PLAIN else self._simplify(value, path)
         if isinstance(plain, str):
             self._size += len(plain)
@@ -179,9 +216,6 @@ class Copier:
         return plain
 
     def _copy_container(self, value: object, items: Any, path: Path, depth: int) -> Any:
-        if finished := self._finished.get((id(value), depth)):
-            self._size += finished[2]
-            return finished[1]
         if id(value) in self._parents:
             raise ValueError(f"{spell_path(path)} contains itself")
         if depth >= MAX_DEPTH:

@@ -19,21 +19,33 @@ from cattrs.fns import identity
 
 from cotal_sync._wire import jsontext, models, tables
 from cotal_sync._wire.classes import init_fields, is_from, is_pydantic, is_record, is_subclass
-from cotal_sync._wire.jsontext import Copier, Json, Path, spell_path, type_name
+from cotal_sync._wire.jsontext import SCALARS, Copier, Json, Path, spell_path, type_name
 
 #: The levels around a message's data: a durable copy's frame, the envelope, its parts, the part.
 DATA_DEPTH = 4
 
 
 def write_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """A copy in plain JSON of a value that ``depth`` levels enclose. An error names the path."""
-    if jsontext.is_sendable_scalar(value):
+    """Plain JSON for a value that ``depth`` levels enclose, or an error that names the path.
+
+    With no converter, a value that is plain JSON already is not copied.
+    """
+    if converter is None and jsontext.is_sendable(value, depth):
+        return value
+    return copy_data(value, path, depth, converter)
+
+
+def copy_data(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
+    """Like ``write_data``, but always a copy, for a value that may change before it is sent."""
+    if type(value) in SCALARS and jsontext.is_sendable(value, depth):
         return value
     return Copier(partial(_simplify, converter)).copy_whole(value, path, depth)
 
 
 def to_plain(value: object, path: str, depth: int, converter: cattrs.BaseConverter | None) -> Any:
-    """Like ``write_data``, for a value that is not sent, and so may be large or hold a NaN."""
+    """Like ``copy_data``, for a value that is not sent, and so may be large or hold a NaN."""
+    if type(value) in SCALARS:
+        return value
     return Copier(partial(_simplify, converter), allow_nan=True).copy(value, (path,), depth)
 
 

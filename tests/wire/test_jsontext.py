@@ -20,6 +20,7 @@ def nested(levels, core=0):
 @given(json_values)
 def test_json_survives_a_round_trip(value):
     jsontext.check(value, "data", depth=0)
+    assert jsontext.is_sendable(value, depth=0)
     assert jsontext.load(jsontext.dump(value)) == json.loads(jsontext.dump(value)) == value
 
 
@@ -106,6 +107,7 @@ def test_what_is_not_json_is_refused_with_its_path(value, error, message):
     with pytest.raises(error) as caught:
         jsontext.check(value, "data", depth=0)
     assert message in str(caught.value)
+    assert not jsontext.is_sendable(value, depth=0)
 
 
 def test_a_value_that_appears_twice_is_no_cycle():

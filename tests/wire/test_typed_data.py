@@ -353,6 +353,14 @@ def test_a_converter_adds_types_and_overrides_built_in_ones(make):
     assert data_as(sent(value, converter), Box[list[Fraction]], converter=converter) == value
 
 
+def test_a_value_that_is_held_in_many_places_is_converted_once():
+    converted = []
+    converter = make_converter()
+    converter.register_unstructure_hook(Fraction, lambda each: converted.append(each) or [1, 3])
+    assert "[[1,3],[1,3]]" in write_content(None, [Fraction(1, 3)] * 2, converter=converter)
+    assert len(converted) == 1
+
+
 def test_no_heavy_library_is_imported():
     program = """
 import datetime, sys
