@@ -61,6 +61,12 @@ class Ledger:
         """Queue some items, so that at most ``size`` of them share a task."""
         self.queue += [positions[start : start + size] for start in range(0, len(positions), size)]
 
+    def regroup(self, positions: Sequence[int]) -> None:
+        """Put those of these items that are queued to go alone in one entry, at the front."""
+        alone = set(positions).intersection(each[0] for each in self.queue if len(each) == 1)
+        if len(alone) > 1:
+            self.queue = deque([sorted(alone), *filter(alone.isdisjoint, self.queue)])
+
     def repair(self, tasks: dict[int, Task]) -> list[int]:
         """Put each item in exactly one place again, since Ctrl-C can end a step at any line.
 

@@ -262,7 +262,7 @@ class Run:
             by_task[offered[key][0] if key in offered else None].append(position)
         self.ledger.enqueue(by_task.pop(None, []))
         first, *others = by_task.values()
-        queue.extendleft(reversed(others))
+        queue.extendleft(reversed(others))  # Later steps adopt these, one task at a time.
         if task := self._stored.adopt(first):
             self._add_task(task)
         else:
@@ -307,6 +307,7 @@ class Run:
             self.ledger.settle(task, outcome, ended_at - task.sent_at)
         elif isinstance(task.ask, TurnAsk) and isinstance(outcome, Delivery):
             self._stored.offer(task.ask.stored)  # A retry of its items takes this late answer.
+            self.ledger.regroup(task.positions)  # Or each would read and keep the whole answer.
         self._drop(number)
         self._ended.popleft()
         if is_open and is_fatal:

@@ -17,7 +17,7 @@ import pyarrow
 import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
-from cotal_sync._batches import asking
+from cotal_sync._batches import asking, chunks
 from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
@@ -218,6 +218,20 @@ def test_a_batch_resumes_from_either_database(mesh, calls, store_location):
         with mesh.endpoint("notebook", store=store_location) as caller:
             assert run(caller, items) == [2 * n for n in items]
     assert calls == Counter(items)
+
+
+def test_the_late_answer_to_a_chunk_is_read_once_and_not_for_each_item(mesh, cleanup):
+    release = threading.Event()
+    cleanup.callback(release.set)
+    worker = mesh.connect("worker", role="scorer")
+    worker.on_item(lambda n: (n < 299 or release.wait(MAX_WAIT)) and n)
+    batch = mesh.connect("notebook").batch("scorer", range(300), id="job", timeout=1, retries=3)
+    with pytest.raises(CotalTimeoutError):
+        batch.results(2)
+    with mock.patch.object(chunks, "read_answers", wraps=chunks.read_answers) as read_answers:
+        release.set()
+        assert [each.data for each in batch.results(MAX_WAIT)] == list(range(300))
+    assert read_answers.call_count < 20
 
 
 def test_a_wait_that_runs_out_leaves_the_batch_whole(mesh):
