@@ -6,8 +6,9 @@ import time
 
 import pytest
 
+from cotal_sync._store import queue
 from tests.support import Seen, eventually, listen, numbers
-from tests.support.messaging import send_all
+from tests.support.messaging import Gate, send_all
 
 BOT = """
 import sys, time, cotal_sync
@@ -53,3 +54,35 @@ def test_what_a_stop_leaves_goes_to_that_name_alone_and_only_once_it_has_gone(me
     assert not inherited
     first.stop()
     assert (inherited.wait()[0].text, stolen) == ("for later", [])
+
+
+def test_a_stop_while_stored_dms_are_being_inherited_loses_none(mesh, tmp_path, monkeypatch):
+    store, stuck, inheriting, got = tmp_path / "store.db", Gate(), Seen(), Seen()
+    exchange = queue.exchange
+
+    def exchange_slowly(store, request, deadline):
+        if request.inherit:
+            inheriting(request)
+            time.sleep(0.5)
+        return exchange(store, request, deadline)
+
+    def connect():
+        bot = mesh.connect("bot", store=store)
+        listen(bot, "warning")
+        return bot
+
+    monkeypatch.setattr(queue, "exchange", exchange_slowly)
+    mesh.peer("helper", "ok")
+    first = connect()
+    send_all(mesh.connect("sender"), first.id, numbers(500))
+    first.ask("helper", "hello")  # To reach the answer, it moves the DMs to its store.
+    first.on_dm(stuck)
+    stuck.wait()
+    first.stop(timeout=0.2)
+    stuck.open()
+    second = connect()
+    second.on_dm(got)
+    inheriting.wait()
+    second.stop()
+    connect().on_dm(got)
+    eventually(lambda: {dm.text for dm in [*stuck, *got]} == set(numbers(500)))

@@ -77,6 +77,8 @@ class StoreQueue:
         #: The store's last answer, or None before it has been asked.
         self.state: QueueResponse | None = None
         self._task: asyncio.Task[None] | None = None
+        #: How many calls of ``inherit`` are under way. A stop must see their rows in ``size``.
+        self._inheriting = 0
         self._again = False
         self._next_look = math.inf
         self._timer = Timer(ctx.scope, self._look)
@@ -91,7 +93,7 @@ class StoreQueue:
     @property
     def busy(self) -> bool:
         """Whether a transaction is under way, and the store is working."""
-        return self._task is not None and self.available
+        return bool(self._task or self._inheriting) and self.available
 
     @property
     def has_rows(self) -> bool:
@@ -116,11 +118,14 @@ class StoreQueue:
 
     async def inherit(self, queue: str) -> bool:
         """Move another queue's rows to this one. False if the store has failed."""
+        self._inheriting += 1
         try:
             state = await exchange(self._ctx, QueueRequest(self.name, inherit=queue))
         except CotalError as error:
             self._ctx.warn_sparingly("store-failed", str(error))
             return False
+        finally:
+            self._inheriting -= 1
         self.size += state.inherited
         self.has_new = self.has_new or state.more
         self.exchange_soon()
@@ -141,7 +146,7 @@ class StoreQueue:
             self._task = self._ctx.scope.spawn(self._run())
 
     async def flush(self, deadline: float) -> None:
-        await poll(lambda: self._task is None, deadline)
+        await poll(lambda: not (self._task or self._inheriting), deadline)
 
     def _look(self) -> None:
         if self._settled or self._claims() or self._to_claim():
