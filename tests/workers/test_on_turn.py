@@ -112,6 +112,30 @@ def test_a_store_that_is_locked_for_longer_than_a_claim_runs_no_turn_twice(mesh,
     assert [turn.id for turn in gate] == [first.id, second.id]
 
 
+def test_a_call_that_ends_after_max_hold_leaves_the_next_call_its_turn(mesh, tmp_path):
+    def let_the_claim_lapse():
+        with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as store, store:
+            store.execute("UPDATE cotal_queue SET available_at = 0")
+
+    mesh.peer("helper", "ok")
+    worker = mesh.connect("desk", store=tmp_path / "store.db")
+    listen(worker, "warning")
+    stuck, again = Gate(), Gate()
+    worker.on_turn(lambda turn: (again if stuck else stuck)(turn), threads=2, max_hold=2.5)
+    worker.conversation("helper", id="ticket").send("hello")
+    stuck.wait()
+    time.sleep(2.5)
+    let_the_claim_lapse()
+    eventually(lambda: worker.health()["queue_depth"] == 2)
+    stuck.open()
+    again.wait()
+    let_the_claim_lapse()
+    time.sleep(1)  # The worker has looked at its queue by now.
+    depth = worker.health()["queue_depth"]
+    again.open()
+    assert depth == 1
+
+
 def test_a_stop_gives_up_a_retry_that_is_waiting_for_the_handlers_thread(mesh, background):
     mesh.peer("helper", "ok")
     worker, gate = mesh.connect("desk", store=":memory:"), Gate()

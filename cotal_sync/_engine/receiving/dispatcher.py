@@ -239,7 +239,8 @@ class TurnDispatcher(RetryingDispatcher):
         self.pool.submit(attempt)
 
     def complete(self, inbound: InboundMessage) -> None:
-        self._open.pop(inbound.key, None)
+        if self._open.get(inbound.key) is inbound:  # Past max_hold, it may be a later attempt's.
+            del self._open[inbound.key]
         self._leases.ack(lease_of(inbound))
 
     def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:
