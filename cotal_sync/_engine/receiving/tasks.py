@@ -204,12 +204,13 @@ class TaskDispatcher(DurableDispatcher):
                 lease, conn = lease_of(inbound), self._ctx.connections.conn
                 if lease.lost:
                     self._hand_back(inbound)
-                elif self._free() <= 0:
+                    return
+                if self._free() <= 0:
                     self._unclaimed(inbound)
-                elif conn is None or not await self._request_take(conn, inbound, lease):
-                    await asyncio.sleep(min(_LONGEST_RETRY, retry_delay(tries) / 4))
-                    continue
-                break
+                    return
+                if conn and await self._request_take(conn, inbound, lease):
+                    return
+                await asyncio.sleep(min(_LONGEST_RETRY, retry_delay(tries) / 4))
         finally:
             del self._taking[inbound]
             self.consumer.refresh()
