@@ -3,7 +3,7 @@
 A credential comes from a *source*: a creds file or the user's function. When it is due, or the file
 changes, the source is read again, and the endpoint reconnects with what it gives. The new
 credential replaces the old only once a broker has accepted it. If the new credential has another
-identity, the endpoint *adopts* it instead, as ``succession.py`` describes.
+identity, the endpoint *adopts* it instead, as ``_session/succession.py`` describes.
 """
 
 from __future__ import annotations
