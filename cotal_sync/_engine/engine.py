@@ -149,7 +149,9 @@ class Engine(BaseEngine):
             peer = await self.resolve_name(route.target) if route.by_name else route.target
             return is_agent(rows.get(peer))
         if route.kind == "anycast":
-            return self.agents.holds_role(route.target)
+            holders = [row for row in rows.values() if row["card"].get("role") == route.target]
+            # A vacant role's task waits for a holder, which is likely to be like the last ones.
+            return any(map(is_agent, [*filter(is_live, holders)] or holders))
         # The roster does not say which channels a peer has joined, so any agent may read a post.
         return any(is_agent(row) and is_live(row) for row in rows.values())
 

@@ -1,8 +1,9 @@
 """Standard futures that the loop settles without taking their locks or running their callbacks.
 
 A finalizer can interrupt a thread that holds a future's lock, and then wait for the loop. So the
-loop only records the outcome, which ``done()`` and ``result()`` give at once. Another thread then
-*publishes* that outcome to the base class, for the callbacks and for ``concurrent.futures.wait``.
+loop only records the outcome. The first other thread to see that outcome *publishes* it to the base
+class, for the callbacks and for ``concurrent.futures.wait``. That is a caller of ``done()`` or
+``result()``, or else the publisher's thread.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ class _Future(Future[T]):
     _value: T
     _error: BaseException | None = None
     _is_cancelled = False
+    _is_published = False
 
     def __init__(self, callbacks: Executor[_Callback]) -> None:
         super().__init__()
@@ -60,7 +62,11 @@ class _Future(Future[T]):
         return not (self._unstarted or self._ended.is_set)
 
     def done(self) -> bool:
-        return self._ended.is_set
+        if not self._ended.is_set:
+            return False
+        if not self._is_published and may_wait():
+            self._publish()
+        return True
 
     def result(self, timeout: float | None = None) -> T:
         if (error := self.exception(timeout)) is not None:
@@ -68,9 +74,11 @@ class _Future(Future[T]):
         return self._value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self._ended.is_set:
+        if not self.done():
             process.notice_fork()
-            if not self._ended.wait(math.inf if timeout is None else time.monotonic() + timeout):
+            if timeout != 0:  # Even the shortest wait takes a millisecond.
+                self._ended.wait(math.inf if timeout is None else time.monotonic() + timeout)
+            if not self.done():
                 raise TimeoutError
         if self._is_cancelled:
             raise CancelledError
@@ -92,7 +100,8 @@ class _Future(Future[T]):
             else:
                 self.set_exception(self._error)
         except InvalidStateError:
-            pass  # The outcome has been published already.
+            pass  # Another thread has just published it.
+        self._is_published = True
 
     def _after_fork(self) -> None:
         if self._is_cancelled:
@@ -147,7 +156,7 @@ class Promise(Generic[T]):
         future._value = value
         future._error = error
         future._ended.set()
-        self._pending.publisher.submit(future)
+        self._pending.publish_soon(future)
         return True
 
 
@@ -195,8 +204,15 @@ class PendingFutures:
             self._largest = size
         return promise
 
+    def publish_soon(self, future: _Future[Any]) -> None:
+        self.publisher.submit(future)
+        if self.publisher.refusal:  # With no thread for it, wait() might never return.
+            for unpublished in self.publisher.recall():
+                self._publish(unpublished)
+
     def _publish(self, future: _Future[Any]) -> None:
-        future._publish()
+        if not future._is_published:
+            future._publish()
         self.sizes.pop(future, None)
 
     def _after_fork(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from cotal_sync import DataPart, NotSentError
 from cotal_sync.testing._daemon_wire import as_javascript
-from tests.support import on_both_meshes
+from tests.support import echo, eventually, on_both_meshes
 
 BIG = 2**60 + 1
 DATA = {"ids": [1, -BIG]}
@@ -40,6 +40,19 @@ def test_it_is_refused_at_the_call_if_an_agent_would_read_it(mesh):
     alice.unicast("claude", f"id:{BIG}", data=[str(BIG), 2**53, 1e300, 0.1234567890123456])
     with alice.receive(timeout=10) as dm, pytest.raises(ValueError, match=REFUSAL):
         dm.reply(data=DATA)
+
+
+def test_it_is_refused_for_a_role_that_an_agent_has_left_though_a_worker_has_answered(mesh):
+    agent = mesh.agent("claude", role="support")
+    alice = mesh.connect("alice")
+    alice.wait_for_peer("claude")
+    agent.stop()
+    eventually(lambda: all(row.status == "offline" for row in alice.roster() if row.card.role))
+    with mesh.endpoint("unlisted", role="support", register_presence=False) as worker:
+        worker.on_task(echo)
+        alice.ask_role("support", "hello")
+    with pytest.raises(ValueError, match=REFUSAL):
+        alice.anycast("support", data=DATA)
 
 
 @on_both_meshes

@@ -76,6 +76,33 @@ def test_a_thread_that_holds_a_futures_lock_holds_up_no_result(pending):
     assert not concurrent.futures.wait([held.future, other.future], MAX_WAIT).not_done
 
 
+def test_a_future_is_published_though_no_thread_can_be_started(pending, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(ThreadBackend, "start_thread", refuse)
+    promises = [pending.add(futures.MAX_PENDING_BYTES) for _ in range(2)]
+    for promise in promises:
+        promise.succeed(1)
+    assert not concurrent.futures.wait([each.future for each in promises], 0).not_done
+    assert pending.wait_for_room(monotonic())
+
+
+@pytest.mark.parametrize("look", ["done", "result", "exception"])
+def test_wait_agrees_at_once_with_whoever_has_seen_the_outcome(pending, look):
+    busy, promise = pending.add(0), pending.add(0)
+    with busy.future._condition:  # This holds up the publisher.
+        busy.succeed(1), promise.succeed(2)
+        getattr(promise.future, look)()
+        assert concurrent.futures.wait([promise.future], 0).done
+
+
+def test_a_timeout_of_zero_does_not_wait(pending, monkeypatch):
+    monkeypatch.delattr(futures.Latch, "wait")
+    with pytest.raises(concurrent.futures.TimeoutError):
+        pending.add(0).future.result(0)
+
+
 def test_waiting_raises_the_standard_errors(pending):
     future = pending.add(0).future
     with pytest.raises(concurrent.futures.TimeoutError):
