@@ -15,7 +15,6 @@ from cotal_sync._engine.health import add_problems, blank_health
 from cotal_sync._engine.ports import Handler, Outcome, stopped_error
 from cotal_sync._engine.receiving.dm_only import DmReader
 from cotal_sync._nats.scope import Timer, best_effort, shielded
-from cotal_sync._wire.credentials import Credential
 from cotal_sync.errors import CustodyError
 from cotal_sync.types import Health
 
@@ -34,11 +33,6 @@ class BaseEngine(abc.ABC):
         self._refresher = CredentialRefresher(ctx, source)
         self.connections = ctx.connections = ConnectionManager(ctx, self._refresher, binder)
         self._starting: asyncio.Task[None] | None = None
-
-    @property
-    def credential(self) -> Credential | None:
-        """The credential in use. Any thread may ask."""
-        return self.ctx.credential
 
     def call(
         self,

@@ -282,9 +282,6 @@ class Engine(BaseEngine):
 
     # Diagnosis.
 
-    async def connect(self) -> None:
-        await self.connections.connection()
-
     def presence_view(self) -> PresenceView:
         self.cache.need()
         return self.cache.view()
