@@ -72,7 +72,7 @@ class Watch(Struct, eq=False):
     deadline: float = math.inf
 
 
-class _Sending(Struct, frozen=True):
+class _Sending(Struct, eq=False):
     """The outcome of one message that the follower has given to the outbox."""
 
     follower: Follower

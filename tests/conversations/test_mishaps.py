@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sqlite3
 import threading
 import time
@@ -283,3 +284,25 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
         assert first_reply.wait()[0].result(MAX_WAIT / 2).text == "on it"
         question.reply("done")
     assert result.result().text == "done"
+
+
+def test_ctrl_c_withdraws_a_send_while_a_queued_question_waits_for_the_broker(mesh, caller, proxy):
+    bob, web = mesh.connect("bob"), caller(servers=proxy.url, timeout=MAX_WAIT)
+    errors, drops = listen(web, "error"), listen(web, "connection")
+    chat = web.conversation(bob.id)
+    first, second = chat.send("first"), chat.send("second")
+    proxy.to_broker = lambda frame: b"second" not in frame.body
+    first.cancel()
+    eventually(lambda: any(b"second" in frame.body for frame in proxy.sent))
+    drops.clear()
+    proxy.cut(refuse=True)
+    drops.wait()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+        web.unicast(bob.id, "interrupted")
+    proxy.to_broker = lambda frame: True
+    proxy.resume()
+    eventually(lambda: second.state == "sent")
+    web.unicast(bob.id, "last")
+    assert [bob.receive(MAX_WAIT).text for _ in range(3)] == ["first", "second", "last"]
+    assert not errors
