@@ -323,12 +323,15 @@ class TurnClient:
         return result
 
     def pause(self, turn_ids: list[str], deadline: float) -> None:
-        """Send no question or retry for these turns, until somebody waits for them.
+        """Send no question or retry for these turns, until somebody waits for them."""
 
-        If the store is busy until the deadline, the follower pauses them before it sends more.
-        """
+        def pause(changes: TurnChanges) -> None:
+            for turn_id in turn_ids:
+                changes.pause(turn_id)
+
+        # If the store is busy until the deadline, the follower pauses them before it sends more.
         self._session.post(self._follower.pause, turn_ids)
-        self._session.call("pausing the questions", self._follower.next_pass, deadline)
+        self._change(pause, deadline)
 
     def accept(self, turn_id: str, seq: int, reply: Json, deadline: float) -> None:
         """End a turn at the reply that the application's ``until`` has passed.

@@ -1,5 +1,6 @@
 """Turns that meet something unusual, and must still end with their own answer."""
 
+import asyncio
 import contextlib
 import json
 import signal
@@ -306,3 +307,29 @@ def test_ctrl_c_withdraws_a_send_while_a_queued_question_waits_for_the_broker(me
     web.unicast(bob.id, "last")
     assert [bob.receive(MAX_WAIT).text for _ in range(3)] == ["first", "second", "last"]
     assert not errors
+
+
+def test_a_wait_that_ends_while_the_follower_is_held_up_has_no_more_sent(
+    mesh, caller, cleanup, monkeypatch
+):
+    async def look_for(peers):
+        is_held.set()
+        while not may_go_on.is_set():
+            await asyncio.sleep(0.01)
+
+    is_held, may_go_on = threading.Event(), threading.Event()
+    cleanup.callback(may_go_on.set)
+    proceed = threading.Semaphore(1)
+    cleanup.callback(proceed.release, 3)
+    agent = mesh.agent("claude", lambda turn: proceed.acquire(timeout=MAX_WAIT) and "ok", role="l")
+    web, sibling = caller(), caller()
+    web.wait_for_peer("claude")
+    answers = web.batch("l", list("abc")).as_completed(MAX_WAIT)
+    next(answers)
+    agent.wait(2)
+    monkeypatch.setattr(web._sessions.running().engine.agents, "look_for", look_for)
+    assert is_held.wait(MAX_WAIT)
+    answers.close()
+    proceed.release(3)
+    sibling.ask_role("l", "later", timeout=MAX_WAIT)
+    assert agent.texts == ["a", "b", "later"]
