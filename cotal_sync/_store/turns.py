@@ -298,10 +298,8 @@ def changed_since(tx: Transaction, revision: int | None) -> dict[str, int]:
     return dict(tx.execute(query, [tx.scope, revision or 0]))
 
 
-def missing(tx: Transaction, turn_ids: set[str]) -> set[str]:
-    """Those of these turns that have been deleted."""
-    rows = _among(tx, "SELECT id FROM cotal_turns WHERE id IN", [], turn_ids)
-    return turn_ids - {row[0] for row in rows}
+def revisions_of(tx: Transaction, turn_ids: Iterable[str]) -> dict[str, int]:
+    return dict(_among(tx, "SELECT id, revision FROM cotal_turns WHERE id IN", [], turn_ids))
 
 
 def keep_wanted(tx: Transaction, seconds_by_id: Mapping[str, float]) -> None:

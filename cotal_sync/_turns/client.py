@@ -307,7 +307,9 @@ class TurnClient:
             else:
                 waiter.succeed(news)
 
-        watch = Watch(turn_id, on_news, past, deadline=deadline)
+        watch = Watch(turn_id, on_news, deadline=deadline)
+        if past is not None:
+            watch.revision, watch.wants_changes = past, True
         try:
             self.watch(watch)
             return waiter.result() if waiter.wait(deadline) else None

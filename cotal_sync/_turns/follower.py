@@ -59,13 +59,15 @@ def turn_gone() -> UsageError:
 class Watch(Struct, eq=False):
     """A subscription to the changes of one turn. ``on_news`` runs on the loop, and must not block.
 
-    Its last call has an error, or the news that the turn has ended. With a ``revision``, it is also
-    called for every change past that revision.
+    Its last call has an error, or the news that the turn has ended.
     """
 
     turn_id: str
     on_news: Callable[[TurnNews | CotalError], None]
-    revision: int | None = None
+    #: The turn's revision when it was last seen.
+    revision: int = UNSEEN
+    #: Whether ``on_news`` is also called for every change past that revision.
+    wants_changes: bool = False
     #: Whether this is a wait for the answer, which keeps an ask's question in the queue.
     is_waiting: bool = True
     #: When that wait ends. An ask's question is not sent after it, even if this process is killed.
@@ -345,13 +347,12 @@ class Follower:
         )
         if now - self._checked_at > WANTED_FOR / 3:
             self._checked_at = now
-            # A turn that has been deleted leaves no revision, so only this check finds it.
-            given.to_check = set(self._watches)
             for turn_id, watches in self._watches.items():
+                given.to_check[turn_id] = watches[0].revision
                 if deadlines := [each.deadline for each in watches if each.is_waiting]:
                     given.to_keep[turn_id] = min(WANTED_FOR, max(deadlines) - now)
-        has_become_able = given.may_send and not self._could_send
-        has_work = any([self._writes, has_become_able, dms, pages, given.cleared, given.to_keep])
+        can_send_again = given.may_send and not self._could_send
+        has_work = any([self._writes, can_send_again, dms, pages, given.cleared, given.to_keep])
         if (has_work or self._has_unfinished_turns()) and now - self._swept_at >= _BUSY_PAUSE:
             self._swept_at = now
             given.sweeps = True
@@ -444,8 +445,9 @@ class Follower:
             self._steps.append(partial(TurnChanges.resume, turn_id=turn_id))
             self._write_soon()
         for watch in list(self._watches.get(turn_id, ())):
-            if watch.revision not in (None, news.record.revision):
-                watch.revision = news.record.revision
+            has_changed = watch.revision != news.record.revision
+            watch.revision = news.record.revision
+            if has_changed and watch.wants_changes:
                 watch.on_news(news)
 
     def _on_stop(self) -> None:

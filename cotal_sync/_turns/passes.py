@@ -77,15 +77,17 @@ class PassInput(Struct, kw_only=True):
     sweeps: bool = False
     #: The receipts, pauses and resumptions to commit, in order.
     steps: list[Callable[[TurnChanges], None]] = field(default_factory=list)
-    #: If a check is due: the watched turns, and the seconds for which the awaited ones stay wanted.
-    to_check: set[str] = field(default_factory=set)
+    #: If a check is due: the revision at which each watched turn was last seen. Only this finds a
+    #: deletion, or a change whose revision is too low because the store's clock has gone back.
+    to_check: dict[str, int] = field(default_factory=dict)
+    #: If a check is due: the seconds for which each awaited turn stays wanted.
     to_keep: dict[str, float] = field(default_factory=dict)
 
 
 def run(store: Store, given: PassInput) -> PassResult:
     if not store.exists():
         matches = [replies.match_without_turn(given.view, dm, None) for dm in given.dms]
-        return PassResult(matches=matches, news=dict.fromkeys(given.to_report | given.to_check))
+        return PassResult(matches=matches, news=dict.fromkeys([*given.to_report, *given.to_check]))
     if given.writes:
         return commit(store, given.view, partial(_take_steps, given=given))[0]
 
@@ -125,8 +127,10 @@ def _report(tx: Transaction, given: PassInput, result: PassResult) -> PassResult
     changed = turns.changed_since(tx, given.last.revision)
     result.revision = max(changed.values(), default=given.last.revision or 0)
     turn_ids = given.to_report | {turn_id for turn_id in changed if turn_id in given.watched}
+    stored = turns.revisions_of(tx, given.to_check)
+    turn_ids |= {turn_id for turn_id, seen in given.to_check.items() if stored.get(turn_id) != seen}
     found = {turn.id: news_of(tx, turn) for turn in turns.get_many(tx, turn_ids)}
-    result.news = dict.fromkeys(turn_ids | turns.missing(tx, given.to_check)) | found
+    result.news = dict.fromkeys(turn_ids) | found
     return result
 
 

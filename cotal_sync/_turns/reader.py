@@ -148,7 +148,7 @@ class TurnReader:
             if isinstance(news, TurnNews) and news.record.last_seq > self._tested_seq:
                 client.run_job(test, self._record.id)
 
-        client.watch(Watch(self._record.id, on_news, UNSEEN, is_waiting=False))
+        client.watch(Watch(self._record.id, on_news, wants_changes=True, is_waiting=False))
 
     # Waiting.
 

@@ -264,7 +264,7 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
     mesh, caller, background, monkeypatch
 ):
     def run(store, given):
-        if turn.id in given.to_check - given.to_report and not first_reply:
+        if turn.id in given.to_check.keys() - given.to_report and not first_reply:
             first_reply(background(next, turn.stream(MAX_WAIT)))
             watches.wait(2)
             raise cotal_sync.StoreError("the regular check of the watched turns has failed")
@@ -333,3 +333,21 @@ def test_a_wait_that_ends_while_the_follower_is_held_up_has_no_more_sent(
     proceed.release(3)
     sibling.ask_role("l", "later", timeout=MAX_WAIT)
     assert agent.texts == ["a", "b", "later"]
+
+
+def test_a_wait_ends_though_the_clock_went_back_and_the_newest_turn_was_deleted(
+    mesh, caller, skip_ahead
+):
+    bob, web = mesh.connect("bob"), caller()
+    turn = web.conversation("bob").send("?")
+    question = bob.receive(MAX_WAIT)
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(turn.result, MAX_WAIT)
+        skip_ahead(1000)
+        newest = web.conversation("bob")
+        newest.send("later")
+        skip_ahead(-1000)
+        newest.delete()
+        time.sleep(0.3)  # The wait has begun by now.
+        question.reply("yes")
+        assert result.result(MAX_WAIT / 2).text == "yes"
