@@ -24,7 +24,7 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
 
 #: Python peers may have thousands of turns, so a sweep looks at only this many of those.
-_SWEEP = 100
+_SWEEP = 50
 
 
 class TurnNews(Struct, frozen=True):
