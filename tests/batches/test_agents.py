@@ -145,7 +145,8 @@ def test_once_nobody_waits_no_more_is_sent_and_what_was_in_flight_is_kept(mesh, 
     release.set()
     # This joins the queue behind the batch's questions, which would therefore go first.
     caller.ask_role("labeller", "later", timeout=MAX_WAIT)
-    assert agent.texts == ["a", "later"]
+    # Tasks have no order. If the first wait ends just as "a" is stored, the next may send "b".
+    assert agent.texts[1:] == ["later"]
     assert [each.text for each in batch.results(MAX_WAIT)] == list("abcde")
     assert sorted(agent.texts) == [*"abcde", "later"]
 

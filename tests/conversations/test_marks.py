@@ -154,7 +154,9 @@ def test_a_silent_agent_is_reminded_after_a_minute_and_twice_at_most(mesh, calle
     turns = [web.conversation("claude").send(text) for text in "abcd"]
     agent.heard.wait(3)
     for seconds, messages in [(50, 3), (11, 6), (61, 9), (61, 10)]:
-        assert not any(turn.done() for turn in turns)  # This also commits the receipts.
+        # The minute runs from a message's receipt, so each must be committed before the skip.
+        eventually(lambda: all(turn._poll().phase != "sending" for turn in turns))
+        assert not any(turn.done() for turn in turns)
         skip_ahead(seconds)
         agent.heard.wait(messages)
         time.sleep(0.4)
