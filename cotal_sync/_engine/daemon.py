@@ -6,7 +6,8 @@ from typing import Any
 
 from cotal_sync._engine.context import Context
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, Metadata, status_of
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import Metadata, status_of
 from cotal_sync._wire import daemon, jsontext
 from cotal_sync._wire.daemon import AnycastStatus, Membership
 from cotal_sync._wire.jsontext import Json

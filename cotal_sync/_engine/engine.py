@@ -46,7 +46,8 @@ from cotal_sync._engine.sending.unresolved import UnresolvedSends
 from cotal_sync._engine.services.client import ServiceClient
 from cotal_sync._engine.services.manager import ManagerClient
 from cotal_sync._nats import jetstream
-from cotal_sync._nats.connection import Connection, Metadata
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.jetstream import is_clustered, is_transient
 from cotal_sync._nats.scope import best_effort, poll
 from cotal_sync._rules.agents import is_agent

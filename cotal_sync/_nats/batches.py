@@ -12,15 +12,8 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import (
-    REQUEST_TIMEOUT,
-    Connection,
-    Metadata,
-    parse_headers,
-    read_metadata,
-    status_of,
-    status_text,
-)
+from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
+from cotal_sync._nats.frames import Metadata, parse_headers, read_metadata, status_of, status_text
 from cotal_sync._nats.jetstream import NO_RESPONDERS, Json, is_tombstone, nothing_listens, read_time
 from cotal_sync._nats.scope import new_future, settle
 from cotal_sync.errors import BrokerError, CotalError, CotalTimeoutError

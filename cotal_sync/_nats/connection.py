@@ -17,14 +17,7 @@ from typing import Any, cast
 from msgspec import Struct
 
 from cotal_sync._nats.client import Callbacks, Server, Socket
-from cotal_sync._nats.frames import (
-    Metadata,
-    OnMessage,
-    parse_headers,
-    read_metadata,
-    status_of,
-    status_text,
-)
+from cotal_sync._nats.frames import OnMessage
 from cotal_sync._nats.keepalive import BACKLOG, Keepalive
 from cotal_sync._nats.scope import Scope, Timer, new_future, settle, with_timeout
 from cotal_sync._nats.subjects import denied
@@ -36,20 +29,6 @@ from cotal_sync.errors import (
     NotConnectedError,
     PermissionDeniedError,
 )
-
-__all__ = [
-    "REQUEST_TIMEOUT",
-    "Connection",
-    "Metadata",
-    "OnMessage",
-    "OnRefusal",
-    "OnResponse",
-    "Response",
-    "parse_headers",
-    "read_metadata",
-    "status_of",
-    "status_text",
-]
 
 REQUEST_TIMEOUT = 5.0
 _PING_INTERVAL = 5.0

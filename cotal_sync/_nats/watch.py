@@ -10,7 +10,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, parse_headers, read_metadata, status_of
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import parse_headers, read_metadata, status_of
 from cotal_sync._nats.jetstream import Json
 from cotal_sync._nats.scope import Condition
 from cotal_sync.errors import (

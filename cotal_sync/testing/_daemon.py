@@ -15,7 +15,8 @@ from msgspec import Meta, Struct, field
 
 from cotal_sync._engine import now_ms
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, Metadata, parse_headers
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import Metadata, parse_headers
 from cotal_sync._nats.pull import Puller
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import Space, covers

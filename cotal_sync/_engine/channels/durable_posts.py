@@ -7,7 +7,8 @@ from collections.abc import Callable
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, parse_headers
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import parse_headers
 from cotal_sync._wire.envelopes import copy_limit, open_frame
 from cotal_sync._wire.identity import describe_grants
 from cotal_sync._wire.jsontext import Json

@@ -25,7 +25,8 @@ from msgspec import Struct
 from cotal_sync._engine.connection import provision
 from cotal_sync._engine.context import Context
 from cotal_sync._nats import batches, jetstream, subjects
-from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection, Metadata
+from cotal_sync._nats.connection import REQUEST_TIMEOUT, Connection
+from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.scope import shielded, with_timeout
 from cotal_sync._wire import names
 from cotal_sync._wire.envelopes import Route, is_well_formed, open_envelope

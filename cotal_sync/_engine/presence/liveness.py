@@ -7,7 +7,8 @@ import uuid
 from collections.abc import Callable
 
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.connection import Connection, status_of
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import status_of
 from cotal_sync._wire.names import quoted
 from cotal_sync._wire.presence import Liveness, read_liveness, write_liveness
 from cotal_sync.errors import CotalError

@@ -14,7 +14,8 @@ from time import monotonic, time
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import DEFAULT_MAX_HOLD
 from cotal_sync._nats import jetstream, subjects
-from cotal_sync._nats.connection import Connection, Metadata
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.backoff import redial_delay

@@ -84,10 +84,10 @@ class RetryingDispatcher(Dispatcher, abc.ABC):
     def close(self, *, exiting: bool) -> None:
         """Hand back every message, but leave that of a handler which outlives the endpoint."""
         for inbound in list(self._open.values()):
-            if inbound.lease and inbound.open_attempts and not exiting:
-                self._leases.forget(inbound.lease)
-            else:
+            if exiting or not inbound.open_attempts:
                 self._release(inbound)
+            elif inbound.lease:
+                self._leases.forget(inbound.lease)
 
     def _release(self, inbound: InboundMessage, delay: float = 0) -> None:
         """Nak a message and forget it, so that its next copy counts as new."""

@@ -21,7 +21,8 @@ from cotal_sync._engine.receiving.attempts import (
 from cotal_sync._engine.receiving.consumer import Lease, nak_body
 from cotal_sync._engine.receiving.dispatcher import lease_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
-from cotal_sync._nats.connection import Connection, Metadata
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.pull import Puller
 from cotal_sync._nats.scope import Condition, with_timeout
 from cotal_sync._wire import extensions

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.receiving.consumer import Lease, Leases
-from cotal_sync._nats.connection import Metadata
+from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.store_queue import CLAIM, QueuedMessage, QueueRequest, QueueResponse
 from cotal_sync.errors import CotalError

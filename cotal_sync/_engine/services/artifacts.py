@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from cotal_sync._engine.context import Context
-from cotal_sync._nats.connection import status_of
+from cotal_sync._nats.frames import status_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.services import contracts
 from cotal_sync._wire.services.contracts import MAX_REFERENCE_DEPTH, invalid

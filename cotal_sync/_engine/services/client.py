@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.services.artifacts import ContractReader
-from cotal_sync._nats.connection import Connection, parse_headers, status_of
+from cotal_sync._nats.connection import Connection
+from cotal_sync._nats.frames import parse_headers, status_of
 from cotal_sync._rules.service_calls import CallState
 from cotal_sync._wire import jsontext
 from cotal_sync._wire.jsontext import Json
