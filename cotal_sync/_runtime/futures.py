@@ -1,31 +1,30 @@
-"""Standard futures that the loop settles without taking their locks or running their callbacks.
-
-A finalizer can interrupt a thread that holds a future's lock, and then wait for the loop. So the
-loop only records the outcome. The first other thread to see that outcome *publishes* it to the base
-class, for the callbacks and for ``concurrent.futures.wait``. That is a caller of ``done()`` or
-``result()``, or else the publisher's thread.
-"""
+"""Standard futures that the loop settles without running anybody's callbacks."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, InvalidStateError, TimeoutError
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from cotal_sync._runtime import process
 from cotal_sync._runtime.executor import Executor, reject_deferred
 from cotal_sync._runtime.logs import log
-from cotal_sync._runtime.threads import Latch, ThreadBackend, may_wait, take
+from cotal_sync._runtime.threads import (
+    ThreadBackend,
+    check_may_wait,
+    may_wait,
+    start_real_thread,
+    take,
+)
 from cotal_sync.errors import InheritedError
 
 T = TypeVar("T")
-_Callback = tuple[Callable[[Future[Any]], object], Future[Any]]
 
 MAX_PENDING = 10_000
 MAX_PENDING_BYTES = 64 * 1024 * 1024
 _CALLBACK_THREADS = 32
+_LOCK_TIMEOUT = 0.1
 
 
 class _Future(Future[T]):
@@ -33,99 +32,55 @@ class _Future(Future[T]):
 
     #: For work that is queued elsewhere: takes it out of that queue, and says whether it could.
     may_cancel: Callable[[], bool] | None = None
-    _value: T
-    _error: BaseException | None = None
-    _is_cancelled = False
-    _is_published = False
 
-    def __init__(self, callbacks: Executor[_Callback]) -> None:
+    def __init__(self, callbacks: Executor[Future[None]]) -> None:
         super().__init__()
-        self._callbacks = callbacks
+        self._callback_threads = callbacks
+        self._relay: Future[None] | None = None
         #: A ticket for ``take``. Either the start of the work or cancel() gets it.
-        self._unstarted = [True]
-        self._ended = Latch()
+        self.unstarted = [True]
+        #: Whether it has its result or exception. Unlike ``done()``, this takes no lock.
+        self.is_settled = False
 
     def cancel(self) -> bool:
-        if self._unstarted and self.may_cancel and not self.may_cancel():
+        if self.unstarted and self.may_cancel and not self.may_cancel():
             return False
-        if take(self._unstarted):
-            self._is_cancelled = True
-            self._ended.set()
-            self._publish()
+        if take(self.unstarted):
+            super().cancel()
             self.set_running_or_notify_cancel()
-        return self._is_cancelled
-
-    def cancelled(self) -> bool:
-        return self._is_cancelled
+        return self.cancelled()
 
     def running(self) -> bool:
-        return not (self._unstarted or self._ended.is_set)
-
-    def done(self) -> bool:
-        if not self._ended.is_set:
-            return False
-        if not self._is_published and may_wait():
-            self._publish()
-        return True
+        return not self.unstarted and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        if (error := self.exception(timeout)) is not None:
-            raise error
-        return self._value
+        if not self.is_settled:
+            self._prepare_to_wait()
+        return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.done():
-            process.notice_fork()
-            if timeout != 0:  # Even the shortest wait takes a millisecond.
-                self._ended.wait(math.inf if timeout is None else time.monotonic() + timeout)
-            if not self.done():
-                raise TimeoutError
-        if self._is_cancelled:
-            raise CancelledError
-        return self._error
+        if not self.is_settled:
+            self._prepare_to_wait()
+        return super().exception(timeout)
+
+    def _prepare_to_wait(self) -> None:
+        process.notice_fork()
+        if not (may_wait() or self.done()):
+            check_may_wait()
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        if self._ended.is_set:
-            self._publish()
+        if self._relay is None and self.done():
             super().add_done_callback(fn)
-        else:
-            super().add_done_callback(lambda done: self._callbacks.submit((fn, done), id(done)))
-
-    def _publish(self) -> None:
-        try:
-            if self._is_cancelled:
-                super().cancel()
-            elif self._error is None:
-                self.set_result(self._value)
-            else:
-                self.set_exception(self._error)
-        except InvalidStateError:
-            pass  # Another thread has just published it.
-        self._is_published = True
-
-    def _after_fork(self) -> None:
-        if self._is_cancelled:
             return
-        # Starting afresh drops the parent's callbacks, and a lock that may be held.
-        super().__init__()
-        if not self._ended.is_set:
-            message = "this future was made before a fork; only the parent gets its result"
-            self._error = InheritedError(message)
-            self._unstarted.clear()
-            self._ended.is_set = True
-        self._publish()
-
-
-def _call_back(callback: _Callback) -> None:
-    function, future = callback
-    try:
-        reject_deferred(function(future), "a done-callback")
-    except BaseException:
-        log.exception("a done-callback failed")
+        # The callbacks hang on a second future, which one of the callback threads settles.
+        if (relay := self._relay) is None:
+            relay = self._relay = Future()
+            super().add_done_callback(lambda _: self._callback_threads.submit(relay))
+        relay.add_done_callback(lambda _: reject_deferred(fn(self), "a done-callback"))
 
 
 class Promise(Generic[T]):
-    """What the loop holds to settle a future."""
+    """What the loop holds to settle a future. The future's callbacks never run on the loop."""
 
     __slots__ = ("future", "_pending", "_begun", "_unsettled")
 
@@ -138,45 +93,64 @@ class Promise(Generic[T]):
     def begin(self) -> bool:
         """Make the future impossible to cancel. False if it has been cancelled already."""
         if not self._begun:
-            self._begun = take(self.future._unstarted)
+            self._begun = take(self.future.unstarted)
             if not self._begun:
-                self._pending.sizes.pop(self.future, None)
+                self._pending.remove(self)
         return self._begun
 
     def succeed(self, value: T) -> bool:
-        return self._settle(value, None)
+        return self._settle(self.future.set_result, value)
 
     def fail(self, error: BaseException) -> bool:
-        return self._settle(None, error)
+        return self._settle(self.future.set_exception, error)
 
-    def _settle(self, value: Any, error: BaseException | None) -> bool:
+    def _settle(self, setter: Callable[[Any], None], value: Any) -> bool:
         if not ((self._begun or self.begin()) and take(self._unsettled)):
             return False
-        future = self.future
-        future._value = value
-        future._error = error
-        future._ended.set()
-        self._pending.publish_soon(future)
+        self._pending.backend.run(self._finish, setter, value)
         return True
+
+    def _finish(self, setter: Callable[[Any], None], value: Any) -> None:
+        # A signal handler or a finalizer can interrupt a thread that holds the future's lock, and
+        # then wait for the loop. So the loop must not block on that lock, and Future has no public
+        # way to try it. Settling every future on another thread would slow pipelined sends.
+        condition = self.future._condition
+        if not condition.acquire(True, _LOCK_TIMEOUT):
+            start_real_thread("cotal-helper", lambda: self._set(setter, value))
+            return
+        try:
+            self._set(setter, value)
+        finally:
+            condition.release()
+
+    def _set(self, setter: Callable[[Any], None], value: Any) -> None:
+        setter(value)
+        self.future.is_settled = True
+        self._pending.remove(self)
+
+
+def _run_callbacks(relay: Future[None]) -> None:
+    try:
+        relay.set_result(None)
+    except BaseException:  # Future logs an Exception itself, but lets SystemExit through.
+        log.exception("a done-callback failed")
 
 
 class PendingFutures:
     """The unsettled futures of one endpoint: it bounds them, and fails them in a forked child."""
 
     def __init__(self, backend: ThreadBackend) -> None:
-        self.publisher = Executor("cotal-futures", self._publish, 1, backend)
-        self.callbacks = Executor("cotal-callback", _call_back, _CALLBACK_THREADS, backend)
-        #: For the owner to close and to join.
-        self.executors: list[Executor[Any]] = [self.publisher, self.callbacks]
-        #: Each future whose outcome is not published, with the bytes of its message. Every step on
-        #: the dict is a single operation, so that the loop takes no lock.
-        self.sizes: dict[_Future[Any], int] = {}
+        self.backend = backend
+        self.callbacks = Executor("cotal-callback", _run_callbacks, _CALLBACK_THREADS, backend)
+        #: Each unsettled promise, with the bytes of its message. Every step on the dict is a single
+        #: operation, so that the loop takes no lock.
+        self._sizes: dict[Promise[Any], int] = {}
         self._largest = 0
         process.reset_on_fork(self)
 
     def wait_for_room(self, deadline: float, check: Callable[[], None] = lambda: None) -> bool:
         """``check`` is called while waiting, and raises to end the wait."""
-        while self._is_full() and may_wait():  # A finalizer's send must not be held up.
+        while self._is_full():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.005)
@@ -184,38 +158,38 @@ class PendingFutures:
         return True
 
     def _is_full(self) -> bool:
-        count = len(self.sizes)
-        if count >= MAX_PENDING:
-            return True
+        count = len(self._sizes)
+        is_full = count >= MAX_PENDING
+        # Adding up the sizes is needed only if messages as large as the largest could be too much.
+        if not is_full and count * self._largest >= MAX_PENDING_BYTES:
+            sizes = list(self._sizes.values())
+            self._largest = max(sizes, default=0)
+            is_full = sum(sizes) >= MAX_PENDING_BYTES
         # A callback that sends must not wait for the callbacks queued behind it.
         if self.callbacks.depth >= MAX_PENDING and not self.callbacks.owns_this_thread():
-            return True
-        # Adding up the sizes is needed only if messages as large as the largest could be too much.
-        if count * self._largest < MAX_PENDING_BYTES:
-            return False
-        sizes = list(self.sizes.values())
-        self._largest = max(sizes, default=0)
-        return sum(sizes) >= MAX_PENDING_BYTES
+            is_full = True
+        return is_full and may_wait()  # A finalizer's send must not be held up.
 
     def add(self, size: int) -> Promise[Any]:
         promise: Promise[Any] = Promise(self)
-        self.sizes[promise.future] = size
+        self._sizes[promise] = size
         if size > self._largest:
             self._largest = size
         return promise
 
-    def publish_soon(self, future: _Future[Any]) -> None:
-        self.publisher.submit(future)
-        if self.publisher.refusal:  # With no thread for it, wait() might never return.
-            for unpublished in self.publisher.recall():
-                self._publish(unpublished)
-
-    def _publish(self, future: _Future[Any]) -> None:
-        if not future._is_published:
-            future._publish()
-        self.sizes.pop(future, None)
+    def remove(self, promise: Promise[Any]) -> None:
+        self._sizes.pop(promise, None)
 
     def _after_fork(self) -> None:
-        while self.sizes:
-            future, _ = self.sizes.popitem()
-            future._after_fork()
+        inherited = self._sizes
+        self._sizes = {}
+        for promise in inherited:
+            future = promise.future
+            # Starting afresh drops the parent's callbacks, and a lock that may be held.
+            _Future.__init__(future, self.callbacks)
+            future.unstarted.clear()
+            future.set_exception(
+                InheritedError(
+                    "this future was made before a fork; only the parent gets its result"
+                )
+            )

@@ -132,7 +132,7 @@ class Workers:
             log.info("%r is disconnected from %s", name, payload.server)
 
     def _executors(self) -> list[Executor[Any]]:
-        return [*self._queues.copy(), self._helpers, *self.futures.executors, self.events.executor]
+        return [*self._queues.copy(), self._helpers, self.futures.callbacks, self.events.executor]
 
     def _retry_thread(self, error: RuntimeError, retry: Callable[[], None]) -> None:
         self._portal.post_later(_THREAD_RETRY, retry)

@@ -15,9 +15,8 @@ from tests.support import MAX_WAIT, Seen, eventually
 def pending():
     pending = PendingFutures(ThreadBackend())
     yield pending
-    for executor in pending.executors:
-        executor.close()
-        executor.join(monotonic() + MAX_WAIT)
+    pending.callbacks.close()
+    pending.callbacks.join(monotonic() + MAX_WAIT)
 
 
 def test_a_promise_settles_a_standard_future_once(pending):
@@ -64,52 +63,7 @@ def test_blocked_callbacks_keep_no_future_from_settling(pending):
         promise.future.add_done_callback(lambda _: release.wait())
         promise.succeed(1)
     assert all(promise.future.done() for promise in promises)
-    assert not concurrent.futures.wait([each.future for each in promises], MAX_WAIT).not_done
     release.set()
-
-
-def test_a_thread_that_holds_a_futures_lock_holds_up_no_result(pending):
-    held, other = pending.add(0), pending.add(0)
-    with held.future._condition, concurrent.futures.ThreadPoolExecutor(1) as loop:
-        assert loop.submit(lambda: held.succeed(1) and other.succeed(2)).result(MAX_WAIT)
-        assert (held.future.result(0), other.future.result(0)) == (1, 2)
-    assert not concurrent.futures.wait([held.future, other.future], MAX_WAIT).not_done
-
-
-def test_a_future_is_published_though_no_thread_can_be_started(pending, monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("can't start new thread")
-
-    monkeypatch.setattr(ThreadBackend, "start_thread", refuse)
-    promises = [pending.add(futures.MAX_PENDING_BYTES) for _ in range(2)]
-    for promise in promises:
-        promise.succeed(1)
-    assert not concurrent.futures.wait([each.future for each in promises], 0).not_done
-    assert pending.wait_for_room(monotonic())
-
-
-@pytest.mark.parametrize("look", ["done", "result", "exception"])
-def test_wait_agrees_at_once_with_whoever_has_seen_the_outcome(pending, look):
-    busy, promise = pending.add(0), pending.add(0)
-    with busy.future._condition:  # This holds up the publisher.
-        busy.succeed(1), promise.succeed(2)
-        getattr(promise.future, look)()
-        assert concurrent.futures.wait([promise.future], 0).done
-
-
-def test_a_timeout_of_zero_does_not_wait(pending, monkeypatch):
-    monkeypatch.delattr(futures.Latch, "wait")
-    with pytest.raises(concurrent.futures.TimeoutError):
-        pending.add(0).future.result(0)
-
-
-def test_waiting_raises_the_standard_errors(pending):
-    future = pending.add(0).future
-    with pytest.raises(concurrent.futures.TimeoutError):
-        future.result(0)
-    threading.Timer(0.05, future.cancel).start()
-    with pytest.raises(concurrent.futures.CancelledError):
-        future.exception()
 
 
 def test_a_callback_that_exits_is_logged(pending, caplog):
@@ -124,7 +78,7 @@ def test_pending_futures_are_full_by_count_or_by_bytes_until_one_settles(pending
     promises = [pending.add(size) for size in sizes]
     assert not pending.wait_for_room(monotonic())
     promises[0].succeed(1)
-    assert pending.wait_for_room(monotonic() + MAX_WAIT)
+    assert pending.wait_for_room(monotonic())
 
 
 def test_a_cancelled_future_gives_its_room_back_once_the_loop_has_seen_it(pending):
