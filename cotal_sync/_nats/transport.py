@@ -33,6 +33,9 @@ _GREETING_TIMEOUT = 1.0
 _TLS_FIRST_AFTER = 0.5
 _LONGEST_LINE = 1024 * 1024
 _READ_SIZE = 64 * 1024
+# The loop keeps the GIL while it parses one read. With a shorter read of small messages, handlers
+# run sooner, and free those messages before they add up to a garbage collection.
+_SHORT_READ_SIZE = 24 * 1024
 
 TLS_FIRST_HINT = "a broker set to handshake_first needs cotals:// or tls=True"
 
@@ -180,21 +183,24 @@ class _StreamProtocol(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
         self.reader = asyncio.StreamReader(_LONGEST_LINE)
         super().__init__(self.reader)
         self._owner = owner
-        self._read_buffer = memoryview(bytearray(_READ_SIZE))
+        self._read_buffer = bytearray(_READ_SIZE)
+        self._in_large_message = False
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._read_buffer
+        size = _READ_SIZE if self._in_large_message else _SHORT_READ_SIZE
+        return memoryview(self._read_buffer)[:size]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._owner.received += nbytes
-        self.reader.feed_data(self._read_buffer[:nbytes])
+        self._in_large_message = self._read_buffer.find(b"\n", 0, nbytes) < 0
+        self.reader.feed_data(memoryview(self._read_buffer)[:nbytes])
 
     def connection_lost(self, exc: Exception | None) -> None:
         # A broker hangs up right after it has said why. Given an error, the reader would raise it
         # and never return those last words, so a reset counts as the end of the stream.
         super().connection_lost(None)
         # A closed connection is part of reference cycles, so it lasts until a full collection.
-        self._read_buffer = memoryview(b"")
+        self._read_buffer = bytearray()
 
 
 class Tcp(DialledTransport, TcpTransport):
