@@ -25,6 +25,7 @@ MAX_PENDING = 10_000
 MAX_PENDING_BYTES = 64 * 1024 * 1024
 _CALLBACK_THREADS = 32
 _LOCK_TIMEOUT = 0.1
+_NO_VALUE = object()
 
 
 class _Future(Future[T]):
@@ -39,8 +40,8 @@ class _Future(Future[T]):
         self._relay: Future[None] | None = None
         #: A ticket for ``take``. Either the start of the work or cancel() gets it.
         self.unstarted = [True]
-        #: Whether it has its result or exception. Unlike ``done()``, this takes no lock.
-        self.is_settled = False
+        #: Its value once it has succeeded, which ``result()`` can then give without the lock.
+        self.value: Any = _NO_VALUE
 
     def cancel(self) -> bool:
         if self.unstarted and self.may_cancel and not self.may_cancel():
@@ -54,13 +55,14 @@ class _Future(Future[T]):
         return not self.unstarted and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        if not self.is_settled:
-            self._prepare_to_wait()
+        value: T = self.value
+        if value is not _NO_VALUE:
+            return value
+        self._prepare_to_wait()
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if not self.is_settled:
-            self._prepare_to_wait()
+        self._prepare_to_wait()
         return super().exception(timeout)
 
     def _prepare_to_wait(self) -> None:
@@ -99,33 +101,36 @@ class Promise(Generic[T]):
         return self._begun
 
     def succeed(self, value: T) -> bool:
-        return self._settle(self.future.set_result, value)
+        return self._settle(value, None)
 
     def fail(self, error: BaseException) -> bool:
-        return self._settle(self.future.set_exception, error)
+        return self._settle(None, error)
 
-    def _settle(self, setter: Callable[[Any], None], value: Any) -> bool:
+    def _settle(self, value: Any, error: BaseException | None) -> bool:
         if not ((self._begun or self.begin()) and take(self._unsettled)):
             return False
-        self._pending.backend.run(self._finish, setter, value)
+        self._pending.backend.run(self._finish, value, error)
         return True
 
-    def _finish(self, setter: Callable[[Any], None], value: Any) -> None:
+    def _finish(self, value: Any, error: BaseException | None) -> None:
         # A signal handler or a finalizer can interrupt a thread that holds the future's lock, and
         # then wait for the loop. So the loop must not block on that lock, and Future has no public
         # way to try it. Settling every future on another thread would slow pipelined sends.
         condition = self.future._condition
         if not condition.acquire(True, _LOCK_TIMEOUT):
-            start_real_thread("cotal-helper", lambda: self._set(setter, value))
+            start_real_thread("cotal-helper", lambda: self._set(value, error))
             return
         try:
-            self._set(setter, value)
+            self._set(value, error)
         finally:
             condition.release()
 
-    def _set(self, setter: Callable[[Any], None], value: Any) -> None:
-        setter(value)
-        self.future.is_settled = True
+    def _set(self, value: Any, error: BaseException | None) -> None:
+        if error is None:
+            self.future.set_result(value)
+            self.future.value = value
+        else:
+            self.future.set_exception(error)
         self._pending.remove(self)
 
 
