@@ -353,6 +353,7 @@ class Conversation:
 
         Raises:
             NotSentError: The question is not queued. The subclass says why.
+            CotalTimeoutError: The broker or the peer could not be reached in time.
             UsageError: The conversation has another question with this ``message_id``.
             StoreError: The store cannot be used.
         """

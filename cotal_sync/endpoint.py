@@ -539,7 +539,7 @@ class CotalEndpoint:
             timeout: Seconds for the send and the answer together.
 
         Returns:
-            The answer, which is acknowledged already.
+            The answer, which needs no ``ack()``.
 
         Raises:
             NoReplyError: No answer came in time. Its ``reason`` says why.
@@ -580,7 +580,7 @@ class CotalEndpoint:
             timeout: Seconds for the send and the answer together.
 
         Returns:
-            The answer, which is acknowledged already.
+            The answer, which needs no ``ack()``.
 
         Raises:
             NoReplyError: No answer came in time. Its ``reason`` says why.

@@ -170,7 +170,7 @@ class Engine(BaseEngine):
         if self._can_receive(message.outcome):
             self.cache.need()
             message.needs_roster = True
-            self.inbox.ask(message, context_id)
+            self.inbox.expect_answer(message, context_id)
             self.unresolved.send(message)
 
     def receive(self, deadline: float, outcome: Outcome) -> None:

@@ -45,7 +45,7 @@ class _ReplyInbox:
         self.subject = subject
         self.sid = ""
         #: None, except while the inbox's requests are left to expire. It is done when they have.
-        self.expired: asyncio.Future[None] | None = None
+        self.expiry: asyncio.Future[None] | None = None
         #: How many messages those requests may still bring, and the ones that they have brought.
         self.owed = 0
         self.held: list[tuple[Metadata, str, str, bytes, bytes]] = []
@@ -117,7 +117,7 @@ class Puller:
         return self.asked > count and self.asked * self._typical_size < _MOST_PULL_BYTES
 
     def want(self, count: int) -> None:
-        """Ask for up to ``count`` more deliveries. Requests that are open already stay open."""
+        """Have up to ``count`` deliveries asked for in all. Open requests stay open."""
         self._wanted = count = min(count, self._max_batch)
         # Messages keep coming while any request is open, so we save requests by topping up at half.
         if count > 0 and self.asked <= count // 2 and not self._long_request_open:
@@ -201,13 +201,13 @@ class Puller:
         if metadata is None:
             if current:
                 self._on_status(headers)
-            elif inbox.expired:
+            elif inbox.expiry:
                 self._count_down(inbox, _pending(headers, "Messages") or 0)
             return
         size = len(subject) + len(reply) + len(headers) + len(body)
         self._typical_size += (size - self._typical_size) / 8
         reply = subjects.short_ack(reply)
-        if inbox.expired:
+        if inbox.expiry:
             inbox.held.append((metadata, subject, reply, headers, body))
             self._count_down(inbox, 1)
             return
@@ -283,9 +283,9 @@ class Puller:
 
     def _let_expire(self, inbox: _ReplyInbox) -> None:
         inbox.owed = self.asked
-        inbox.expired = asyncio.get_running_loop().create_future()
+        inbox.expiry = asyncio.get_running_loop().create_future()
         self._expiring.append(inbox)
-        self._conn.expiring_pulls.add(inbox.expired)
+        self._conn.expiring_pulls.add(inbox.expiry)
         Timer(self._conn.scope, lambda: self._count_down(inbox, inbox.owed)).after(
             _LONGEST_EXPIRY_WAIT
         )
@@ -297,13 +297,13 @@ class Puller:
         to the same request at once.
         """
         inbox.owed -= count
-        expired = inbox.expired
-        if expired and inbox.owed <= 0:
-            inbox.expired = None
+        expiry = inbox.expiry
+        if expiry and inbox.owed <= 0:
+            inbox.expiry = None
             self._expiring.remove(inbox)
-            self._conn.expiring_pulls.discard(expired)
+            self._conn.expiring_pulls.discard(expiry)
             self._conn.drain(inbox.sid)
-            expired.set_result(None)
+            expiry.set_result(None)
             self._release(inbox)
         elif self._wanted > 0:
             self._release(inbox)

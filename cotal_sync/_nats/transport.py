@@ -192,6 +192,7 @@ class _StreamProtocol(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._owner.received += nbytes
+        # Each frame ends in a newline, so a read without one is from the middle of a frame.
         self._in_large_message = self._read_buffer.find(b"\n", 0, nbytes) < 0
         self.reader.feed_data(memoryview(self._read_buffer)[:nbytes])
 

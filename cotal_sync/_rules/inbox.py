@@ -89,7 +89,7 @@ class Facts(Struct, gc=False):
     #: Whether it came from this endpoint's own address.
     is_own: bool = False
 
-    # The rest is filled in only for a DM that is not simply delivered.
+    # The rest may be left unset for an open ask's answer, or a DM that is simply delivered.
 
     #: What the store has said of it, once that has been asked.
     reply_match: ReplyMatch | None = None

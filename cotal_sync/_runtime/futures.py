@@ -43,6 +43,13 @@ class _Future(Future[T]):
         #: Its value once it has succeeded, which ``result()`` can then give without the lock.
         self.value: Any = _NO_VALUE
 
+    def settle(self, value: T, error: BaseException | None) -> None:
+        if error is None:
+            self.set_result(value)
+            self.value = value
+        else:
+            self.set_exception(error)
+
     def cancel(self) -> bool:
         if self.unstarted and self.may_cancel and not self.may_cancel():
             return False
@@ -114,23 +121,24 @@ class Promise(Generic[T]):
 
     def _finish(self, value: Any, error: BaseException | None) -> None:
         # A signal handler or a finalizer can interrupt a thread that holds the future's lock, and
-        # then wait for the loop. So the loop must not block on that lock, and Future has no public
-        # way to try it. Settling every future on another thread would slow pipelined sends.
+        # then wait for the loop. So the loop must not wait long for that lock, and Future has no
+        # public way to try it. Settling every future on another thread would slow pipelined sends.
         condition = self.future._condition
         if not condition.acquire(True, _LOCK_TIMEOUT):
-            start_real_thread("cotal-helper", lambda: self._set(value, error))
+            try:
+                start_real_thread("cotal-helper", lambda: self._finish_slowly(value, error))
+            except RuntimeError:  # No thread can be started.
+                self._finish_slowly(value, error)
             return
         try:
-            self._set(value, error)
+            self.future.settle(value, error)
         finally:
             condition.release()
+        # Only now, since a fork renews the locks of the pending futures alone.
+        self._pending.remove(self)
 
-    def _set(self, value: Any, error: BaseException | None) -> None:
-        if error is None:
-            self.future.set_result(value)
-            self.future.value = value
-        else:
-            self.future.set_exception(error)
+    def _finish_slowly(self, value: Any, error: BaseException | None) -> None:
+        self.future.settle(value, error)
         self._pending.remove(self)
 
 
@@ -190,11 +198,9 @@ class PendingFutures:
         self._sizes = {}
         for promise in inherited:
             future = promise.future
+            value = future.value
             # Starting afresh drops the parent's callbacks, and a lock that may be held.
             _Future.__init__(future, self.callbacks)
             future.unstarted.clear()
-            future.set_exception(
-                InheritedError(
-                    "this future was made before a fork; only the parent gets its result"
-                )
-            )
+            message = "this future was made before a fork; only the parent gets its result"
+            future.settle(value, InheritedError(message) if value is _NO_VALUE else None)

@@ -417,6 +417,7 @@ class Session:
             if not self.post(start, *args):
                 waiter.fail(stopped_error())
             if not waiter.wait(deadline, GRACE):
+                # The message of a send or an ask may have been written already.
                 late = OutcomeUnknownError if isinstance(args[0], Outgoing) else CotalTimeoutError
                 raise late("the call timed out, and the loop thread is too busy to say how it went")
         except BaseException:

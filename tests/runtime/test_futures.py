@@ -57,6 +57,19 @@ def test_a_callback_added_afterwards_runs_at_once_and_a_cancel_calls_back(pendin
     assert seen.wait(2)[1] is cancelled.future
 
 
+def test_a_future_whose_lock_is_held_settles_though_no_thread_can_start(pending, monkeypatch):
+    def refuse(*_):
+        refused.set()
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(futures, "start_real_thread", refuse)
+    promise, refused = pending.add(0), threading.Event()
+    with concurrent.futures.ThreadPoolExecutor(1) as loop, promise.future._condition:
+        settling = loop.submit(promise.succeed, 1)
+        assert refused.wait(MAX_WAIT)
+    assert settling.result() and promise.future.result(0) == 1
+
+
 def test_blocked_callbacks_keep_no_future_from_settling(pending):
     release, promises = threading.Event(), [pending.add(0) for _ in range(40)]
     for promise in promises:

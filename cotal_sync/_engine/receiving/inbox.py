@@ -53,6 +53,7 @@ _MOST_FOR_ASKS = 256
 _LATE_REPLY_WAIT = 60.0
 #: Seconds for which pulling goes on after ``want_replies``.
 _REPLY_WAIT = 1.5
+#: Seconds for which open pulls outlast the demand.
 _LINGER = 0.05
 _STORE_POLL = 1.0
 _DRAIN_TIMEOUT = 2.0
@@ -159,7 +160,7 @@ class Inbox(DurableDispatcher):
             return min(pool.room(), fits - len(pool.attempts)) + len(self.queue.retries)
         return len(self._receives.waiting)
 
-    def ask(self, message: Outgoing, context_id: str) -> None:
+    def expect_answer(self, message: Outgoing, context_id: str) -> None:
         self.asks.add(message, context_id, self.durable.ack_floor.last_seq)
 
     def want_replies(self) -> None:
@@ -277,6 +278,7 @@ class Inbox(DurableDispatcher):
             too_many = len(pool.attempts) > self._limit * _QUEUED_SHARE
             is_behind = is_behind or too_many or pool.bytes > MAX_QUEUED_BYTES
         is_own = inbound.envelope["from"]["id"] == self._own_id
+        # In Facts, None stands for an open ask of this process.
         answers = None if isinstance(match, Ask) else match
         facts = Facts(answers, has_reader, is_behind, is_notice, may_be_reply, is_own, reply_match)
         is_simple = has_reader and not is_behind and match is ORDINARY and reply_match is None
@@ -365,12 +367,12 @@ class Inbox(DurableDispatcher):
             # The ask goes on as a turn, which asks the agent for its whole answer again.
             question = jsontext.load_object(ask.message.body)
             ask.caller.fail(NeedsTurn(TakenTask(question, sender, lease_of(inbound).metadata.seq)))
-            is_taken = True
+            caller_has_it = True
         elif error := extensions.remote_error(inbound.envelope):
-            is_taken = ask.caller.fail(error)
+            caller_has_it = ask.caller.fail(error)
         else:
-            is_taken = ask.caller.succeed(self.settled_attempt(inbound))
-        if is_taken:
+            caller_has_it = ask.caller.succeed(self.settled_attempt(inbound))
+        if caller_has_it:
             self.complete(inbound)
         else:
             self._offer(inbound, Match.LATE)

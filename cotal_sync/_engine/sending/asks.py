@@ -2,10 +2,10 @@
 
 1. ``Asks.add`` makes an ``Ask``, which takes the caller's place as the outcome of the send.
 2. Just before the outbox writes the question, ``Ask.begin`` checks who will get it. If that may be
-   an agent, the ask fails with ``NeedsTurn``, and ``Session.ask`` repeats it as a turn.
+   an agent, the ask fails with ``NeedsTurn``, and ``_AskCall`` repeats it as a turn.
 3. The broker's receipt goes to ``Ask.succeed``. The caller goes on waiting.
-4. A DM with the question's ``contextId`` arrives, and ``Inbox._answer`` gives it to the caller. If
-   the deadline comes first, ``Asks._expire`` gives the caller a ``NoReplyError``.
+4. A DM that is tied to the question arrives, and ``Inbox._answer`` gives it to the caller. If the
+   deadline comes first, ``Asks._expire`` gives the caller a ``NoReplyError``.
 """
 
 from __future__ import annotations

@@ -238,16 +238,16 @@ class Outbox:
         if isinstance(reply, CotalError):
             message.fail(reply)
         else:
-            self._read_ack(message, reply)
+            self._read_receipt(message, reply)
         if self._waiting:
             self._write_waiting()
 
-    def _read_ack(self, message: Outgoing, reply: Response) -> None:
+    def _read_receipt(self, message: Outgoing, reply: Response) -> None:
         try:
             ack = jetstream.read_answer(message.subject, reply)
             receipt = Receipt(message.id, ack["seq"], "duplicate" in ack, message.body)
         except (BrokerError, KeyError) as error:
-            self._not_acked(message, error)
+            self._on_refusal(message, error)
             return
         if self._waiting:
             self._resize_window(message)
@@ -257,7 +257,7 @@ class Outbox:
         self._ctx.counts["sent"] += 1
         message.outcome.succeed(receipt)
 
-    def _not_acked(self, message: Outgoing, error: BrokerError | KeyError) -> None:
+    def _on_refusal(self, message: Outgoing, error: BrokerError | KeyError) -> None:
         if isinstance(error, KeyError) or error.err_code is None:
             message.unsure_since = message.unsure_since or message.written_at
             message.fail(BrokerError("something other than JetStream answered"))
@@ -275,7 +275,7 @@ class Outbox:
             message.fail(NotSentError(str(error)))
 
     def _stop_awaiting(self, message: Outgoing) -> Outgoing:
-        """Stop waiting for an ack. The broker may have stored the message all the same."""
+        """Stop waiting for a receipt. The broker may have stored the message all the same."""
         conn, reply = self._in_flight.pop(message)
         conn.forget(reply)
         self._in_flight_bytes -= len(message.body)

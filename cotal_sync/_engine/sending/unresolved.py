@@ -19,7 +19,7 @@ from cotal_sync.errors import CotalError
 
 
 class UnresolvedSends:
-    """The sends that are waiting for a name or a mention to be looked up in the roster."""
+    """The sends that wait for the roster: for a name, a mention, or an ask's first look at it."""
 
     def __init__(
         self, ctx: Context, resolver: NameResolver, outbox: Outbox, agents: AgentTracker
