@@ -287,7 +287,12 @@ def test_a_stream_that_begins_while_the_store_fails_gets_the_replies_so_far(
     assert result.result().text == "done"
 
 
-def test_ctrl_c_withdraws_a_send_while_a_queued_question_waits_for_the_broker(mesh, caller, proxy):
+def test_ctrl_c_withdraws_a_send_while_a_queued_question_waits_for_the_broker(
+    mesh, caller, proxy, cleanup
+):
+    # A shell starts a background job with SIGINT ignored, and Python then installs no handler.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    cleanup.callback(signal.signal, signal.SIGINT, previous)
     bob, web = mesh.connect("bob"), caller(servers=proxy.url, timeout=MAX_WAIT)
     errors, drops = listen(web, "error"), listen(web, "connection")
     chat = web.conversation(bob.id)
