@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import pytest
 
+from cotal_sync._engine.channels import subscription
 from cotal_sync._engine.channels.manager import ChannelManager
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, receive_until, settled
@@ -155,6 +156,44 @@ def test_a_post_that_is_stored_after_the_watermark_was_read_is_not_lost(mesh, wi
     proxy.to_client, proxy.to_broker = to_client, to_broker
     me.on_channel("general", seen, replay=True)
     assert [(d.text, d.historical) for d in seen.wait(2)] == [("unheard", True), ("heard", False)]
+
+
+@pytest.mark.parametrize("after", ["join", "outage"])
+def test_posts_that_wait_in_the_brokers_queue_are_not_missed(mesh, wire, proxy, monkeypatch, after):
+    """The proxy stands in for a queue, which is stored a part at each look at the stream."""
+    monkeypatch.setattr(subscription, "_QUEUE_TIMEOUT", MAX_WAIT)
+    me, seen = mesh.connect("me", servers=proxy.url), Seen()
+    queue = [("elsewhere", numbers(200))] * 3 + [("general", ["queued"])]
+
+    def store_a_part(frame):
+        if queue and "STREAM.INFO.CHAT" in frame.subject:
+            flood(wire, *queue.pop(0))
+        return True
+
+    proxy.to_client = lambda frame: b"queued" not in frame.body or b"$JS.ACK" in frame.line
+    if after == "join":
+        proxy.to_broker = store_a_part
+    me.on_channel("general", seen, replay=True)
+    if after == "outage":
+        disconnect(me, proxy)
+        proxy.to_broker = store_a_part
+        proxy.resume()
+    seen.wait()
+    assert settled(seen, wire, "general") == ["queued"]
+
+
+def test_a_leave_delivers_the_live_posts_that_wait_behind_a_gap(mesh, wire, proxy):
+    me, seen = mesh.connect("me", servers=proxy.url), Seen()
+    me.on_channel("general", seen)
+    disconnect(me, proxy)
+    wire.post("elsewhere")
+    proxy.to_broker = lambda frame: "CONSUMER.CREATE.CHAT" not in frame.subject
+    proxy.resume()
+    me.multicast("general", "reconnected")
+    wire.post("general", "live")
+    me.multicast("general", "my own")  # Its receipt follows the live post on the connection.
+    me.leave_channel("general")
+    assert seen.wait()[0].text == "live"
 
 
 @on_both_meshes

@@ -161,8 +161,7 @@ class ChannelManager:
     def stop(self) -> None:
         if self._verifying:
             self._verifying.cancel()
-        for channel, subscription in list(self._subscriptions.items()):
-            subscription.release_held()
+        for channel in list(self._subscriptions):
             self._drop(channel)
 
     def _flowing_on(self, conn: Connection) -> list[ChannelSubscription]:
@@ -247,5 +246,6 @@ class ChannelManager:
 
     def _drop(self, channel: str) -> bool:
         if subscription := self._subscriptions.pop(channel, None):
+            subscription.release_held()
             subscription.close()
         return subscription is not None

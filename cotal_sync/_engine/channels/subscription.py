@@ -9,6 +9,10 @@ connection drops when the channel's ``position`` is 40, and posts A and B are st
 3. ``flow`` delivers D. From then on, live posts go straight to the dispatcher.
 
 A join works in the same way, with a replay of the newest posts in step 2.
+
+The broker passes a post on to subscribers first, and then queues it to be stored. So a post that
+was made just before step 1 does not come live, and may not be in history yet. For that reason
+step 2 begins by waiting for the queue to empty.
 """
 
 from __future__ import annotations
@@ -42,6 +46,11 @@ _SLICE = 500
 #: How often history is read in search of a post that came live, and the seconds between the reads.
 _READS = 4
 _STORE_WAIT = 0.05
+#: The broker's queue counts as empty once it stores fewer than this many posts in one step. The
+#: wait for that ends at the timeout, in seconds from the subscription.
+_QUEUE_POSTS = 100
+_QUEUE_STEP = 0.02
+_QUEUE_TIMEOUT = 1.0
 #: Seconds between checks of whether the handlers have room for more posts.
 _ROOM_WAIT = 0.02
 #: Seconds in which some of a cluster's nodes may not know of a new subscription yet.
@@ -104,6 +113,7 @@ class ChannelSubscription:
         self._last_flowing: Connection | None = None
         #: The connection on which the join was subscribed.
         self._first_conn: Connection | None = None
+        self._subscribed_at = -math.inf
         self._held = HeldPosts()
         self._connection_numbers = itertools.count()
         #: Whether the channel's policy lets a gap be read.
@@ -159,6 +169,7 @@ class ChannelSubscription:
             self._sids[conn] = await conn.subscribe_confirmed(
                 self._subject, on_post, self._on_refusal
             )
+            self._subscribed_at = monotonic()
 
     def check_for_gap(self) -> None:
         """Hold live posts back until history has given any that did not come live."""
@@ -210,10 +221,13 @@ class ChannelSubscription:
         await self.listen(conn)
         self._must_read = False
         info = await self._history.describe(conn)
+        self.joined_at = self.joined_at or StreamPosition.of(info)
+        if policy.replay and conn is not self._last_flowing:
+            info = await self._wait_for_queued_posts(conn, info)
         end = StreamPosition.of(info)
         self._replays = policy.replay
         is_after_outage = self.position is not None or conn is not self._first_conn
-        self.joined_at = (self.joined_at or end).in_stream_of(end)
+        self.joined_at = self.joined_at.in_stream_of(end)
         if policy.replay and self.position is None and self._floor is not None:
             self.position = replace(self.joined_at, seq=min(self._floor, self.joined_at.seq))
         if policy.replay and self.position is None:
@@ -230,6 +244,21 @@ class ChannelSubscription:
             self._advance_to(end.seq)
             self._next_position = None
             self.flow(conn)
+
+    async def _wait_for_queued_posts(self, conn: Connection, info: Json) -> Json:
+        """Wait until the broker's queue looks empty, and return the stream's latest description.
+
+        A live post ends the wait. That post is behind the others in the queue, and history will be
+        read until it is there.
+        """
+        step_ends = self._subscribed_at + _QUEUE_STEP
+        while not self._held and monotonic() < self._subscribed_at + _QUEUE_TIMEOUT:
+            await asyncio.sleep(step_ends - monotonic())
+            previous, info = info, await self._history.describe(conn)
+            if info["state"]["last_seq"] - previous["state"]["last_seq"] < _QUEUE_POSTS:
+                break
+            step_ends = monotonic() + _QUEUE_STEP
+        return info
 
     def advance(self, position: StreamPosition) -> None:
         # In a cluster, the stream's description can arrive before the live posts that it counts.
