@@ -482,6 +482,7 @@ class Engine(BaseEngine):
         # After a change of creds, the store's DMs are for the session that has replaced this one.
         await self.inbox.return_unread(max(handled_by, monotonic()), keep=self.posts.is_replaced)
         await self.monitor.note_cut_off(deadline)
+        await best_effort(self.inbox.confirm_backlog(), deadline)
         self.counts["unflushed"] = max(0, accepted - self.counts["sent"])
         await self.connections.halt()
         self.give_up(stopped_error())

@@ -106,6 +106,23 @@ def test_what_a_minted_inbox_abandons_at_the_deadline_is_reported(mesh):
     assert bob.health()["drops"]["abandoned"] == 10
 
 
+def test_a_dm_that_the_broker_miscounts_as_waiting_is_not_reported(mesh, wire, proxy):
+    """A race in nats-server can leave ``num_pending`` at 1. Here the proxy makes it so."""
+
+    def miscount(frame):
+        body = frame.body.replace(b'"num_pending":0', b'"num_pending":1')
+        return body == frame.body or frame.line + body + b"\r\n"
+
+    alice, bob = mesh.connect("alice"), mesh.connect("bob", servers=proxy.url)
+    warnings = listen(bob, "warning")
+    bob.on_dm(echo)
+    proxy.to_client = miscount
+    assert alice.ask("bob", "hello").text == "hello"
+    bob.stop()
+    assert (warnings.codes, bob.health()["drops"]["abandoned"]) == ([], 0)
+    assert len(wire.consumers("DM")) == 1
+
+
 @on_both_meshes
 def test_stop_from_a_handler_does_not_wait_for_it_and_its_dm_is_acknowledged(mesh, wire):
     bob = mesh.connect("bob", **lasting(mesh))

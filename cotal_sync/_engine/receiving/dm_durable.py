@@ -94,13 +94,21 @@ class DmDurable:
         last = await jetstream.last_message(conn, self.stream, info["config"]["filter_subject"])
         return int(last["seq"]) if last else 0
 
+    async def has_undelivered(self, conn: Connection, info: Json) -> bool:
+        """Whether the stream has a DM that the inbox which ``info`` describes has yet to deliver.
+
+        ``num_pending`` does not tell. The broker's running count can stay too high after the last
+        DM has been delivered, and in a cluster an inbox that is behind its stream looks empty.
+        """
+        return await self.last_dm_seq(conn, info) > _last_seq_passed(info)
+
     async def delete_if_private(self, conn: Connection, *, has_unhandled: bool) -> None:
         """An inbox with ``stays_for_next_run`` is not deleted while it has DMs."""
         if not (self._ctx.identity.private and self.exists):
             return
         if self.stays_for_next_run:
             info = await jetstream.find(conn, self._info_subject)
-            if has_unhandled or (info and info["num_pending"]):
+            if has_unhandled or (info and await self.has_undelivered(conn, info)):
                 return
         await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))
 
@@ -194,8 +202,7 @@ class DmDurable:
         wanted = (1 if is_marked else 2) + len(consumers) // 10
         evicted: list[Json] = []
         for info in sorted(filter(_is_unused, consumers), key=_last_used):
-            # In a cluster an inbox can be behind its stream, and only look empty.
-            if await self.last_dm_seq(conn, info) <= _last_seq_passed(info):
+            if not await self.has_undelivered(conn, info):
                 await jetstream.find(conn, subjects.consumer_delete(self.stream, info["name"]))
                 evicted.append(info)
             if len(evicted) == wanted:

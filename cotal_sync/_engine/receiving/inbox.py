@@ -544,6 +544,14 @@ class Inbox(DurableDispatcher):
         running = sum(not attempt.settled for attempt in self.pool.attempts)
         return stored + self.window.backlog + max(0, self.durable.ack_floor.unsettled - running)
 
+    async def confirm_backlog(self) -> None:
+        """Check the broker's count of waiting DMs, before a stop reports them as abandoned."""
+        conn = self._ctx.connections.conn
+        if conn and self.window.backlog and not self._is_shared:
+            info = await self.consumer.read_info(conn)
+            if not await self.durable.has_undelivered(conn, info):
+                self.window.backlog = 0
+
     async def drain(self) -> None:
         """Before a private inbox stops, give its handler the DMs that have been sent so far."""
         conn = self._ctx.connections.conn
