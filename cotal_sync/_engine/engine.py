@@ -34,9 +34,9 @@ from cotal_sync._engine.receiving.attempts import (
     InboundMessage,
     PendingReceives,
 )
-from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._engine.receiving.dispatcher import RetryFromStore, TurnDispatcher
 from cotal_sync._engine.receiving.inbox import Inbox
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._engine.receiving.unread import inherit_inboxes

@@ -18,8 +18,8 @@ from cotal_sync._engine.receiving.attempts import (
     PendingReceives,
     dedupe_key,
 )
-from cotal_sync._engine.receiving.consumer import Lease
 from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, RetryingDispatcher, as_retry
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._engine.receiving.store_queue import StoredLease
 from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.backoff import retry_delay

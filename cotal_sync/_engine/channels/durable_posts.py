@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.consumer import PullConsumer
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.frames import parse_headers

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES, Failure, Handler, Outcome, WorkQueue
-from cotal_sync._engine.receiving.consumer import Lease
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._nats.scope import Timer
 from cotal_sync._rules.receiving import PrefetchWindow
 from cotal_sync._rules.retrying import OTHER_ATTEMPTS, QUESTION_ATTEMPTS, has_asker

@@ -20,7 +20,7 @@ from cotal_sync._engine.receiving.attempts import (
     HandlerPool,
     InboundMessage,
 )
-from cotal_sync._engine.receiving.consumer import Lease, Leases
+from cotal_sync._engine.receiving.leases import Lease, Leases
 from cotal_sync._engine.receiving.store_queue import StoredLease, StoreQueue
 from cotal_sync._nats.scope import Condition, Timer
 from cotal_sync._rules.store_queue import ENDED_TURNS, MAX_CLAIMED, QueuedMessage, QueueRequest

@@ -18,9 +18,9 @@ from cotal_sync._engine.receiving.attempts import (
     HandlerPool,
     InboundMessage,
 )
-from cotal_sync._engine.receiving.consumer import Lease, nak_body
 from cotal_sync._engine.receiving.dispatcher import lease_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
+from cotal_sync._engine.receiving.leases import Lease, nak_body
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.pull import Puller

@@ -15,8 +15,9 @@ from cotal_sync._engine.receiving.attempts import (
     PendingReceives,
     dedupe_key,
 )
-from cotal_sync._engine.receiving.consumer import MAX_UNACKNOWLEDGED, Lease, PullConsumer
+from cotal_sync._engine.receiving.consumer import PullConsumer
 from cotal_sync._engine.receiving.dispatcher import RetryingDispatcher, as_retry, lease_of
+from cotal_sync._engine.receiving.leases import MAX_UNACKNOWLEDGED, Lease
 from cotal_sync._engine.receiving.store_queue import StoredLease
 from cotal_sync._rules.backoff import fair_retry_delay
 from cotal_sync._rules.receiving import CAPACITY, RecentIds

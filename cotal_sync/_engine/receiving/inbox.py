@@ -15,10 +15,11 @@ from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import MAX_QUEUED_BYTES
 from cotal_sync._engine.presence.agents import AgentTracker
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
-from cotal_sync._engine.receiving.consumer import MAX_UNACKNOWLEDGED, Lease, PullConsumer
+from cotal_sync._engine.receiving.consumer import PullConsumer
 from cotal_sync._engine.receiving.dispatcher import lease_of
 from cotal_sync._engine.receiving.dm_durable import DmDurable
 from cotal_sync._engine.receiving.durable import DurableDispatcher, row_of
+from cotal_sync._engine.receiving.leases import MAX_UNACKNOWLEDGED, Lease
 from cotal_sync._engine.receiving.reply_queue import Dm, ReplyQueue
 from cotal_sync._engine.receiving.unread import RECORDED_WITHIN, OtherStores
 from cotal_sync._engine.sending.asks import Ask, Asks, NeedsTurn, TakenTask

@@ -11,7 +11,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from cotal_sync._engine.context import Context
-from cotal_sync._engine.receiving.consumer import Lease, Leases
+from cotal_sync._engine.receiving.leases import Lease, Leases
 from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.scope import Timer, poll
 from cotal_sync._rules.store_queue import CLAIM, QueuedMessage, QueueRequest, QueueResponse

@@ -17,9 +17,10 @@ from cotal_sync._engine.context import Context
 from cotal_sync._engine.daemon import DaemonClient
 from cotal_sync._engine.ports import STORE_TIMEOUT
 from cotal_sync._engine.receiving.attempts import DeliveryAttempt, InboundMessage, PendingReceives
-from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.consumer import PullConsumer
 from cotal_sync._engine.receiving.dispatcher import SLOW_POLL, lease_of
 from cotal_sync._engine.receiving.durable import DurableDispatcher
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.scope import Timer, best_effort, poll

@@ -15,7 +15,8 @@ from cotal_sync._engine.context import Context
 from cotal_sync._engine.ports import now_ms
 from cotal_sync._engine.presence.cache import RosterCache
 from cotal_sync._engine.receiving import dm_durable
-from cotal_sync._engine.receiving.consumer import Lease, PullConsumer
+from cotal_sync._engine.receiving.consumer import PullConsumer
+from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._engine.receiving.store_queue import StoreQueue, exchange
 from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
