@@ -40,7 +40,6 @@ from cotal_sync._engine.receiving.leases import Lease
 from cotal_sync._engine.receiving.replies import ReplyReader
 from cotal_sync._engine.receiving.tasks import TaskDispatcher
 from cotal_sync._engine.receiving.unread import inherit_inboxes
-from cotal_sync._engine.sending.asks import Ask
 from cotal_sync._engine.sending.outbox import Outbox, Outgoing, too_large
 from cotal_sync._engine.sending.unresolved import UnresolvedSends
 from cotal_sync._engine.services.client import ServiceClient
@@ -183,8 +182,8 @@ class Engine(BaseEngine):
 
     def abandon(self, outcome: Outcome, unseen: object) -> None:
         super().abandon(outcome, unseen)
-        ended = {outcome, *self.inbox.asks.abandon(outcome)}
-        self.unresolved.drop(lambda message: message.outcome in ended)
+        self.inbox.asks.abandon(outcome)
+        self.unresolved.drop(lambda message: message.outcome is outcome or message.is_unwanted())
         self.receives.remove(outcome)
         if isinstance(unseen, DeliveryAttempt) and not unseen.settled:
             unseen.dispatcher.take_back(unseen)
@@ -501,8 +500,7 @@ class Engine(BaseEngine):
     def _stop_intake(self) -> None:
         """Fail every waiting ask and ``receive``, and stop taking tasks, posts and turns."""
         self.inbox.asks.fail_all(stopped_error())
-        # The stop must not wait for the messages of those asks, or of cancelled futures.
-        self.unresolved.drop(lambda message: type(message.outcome) is Ask or message.is_cancelled())
+        self.unresolved.drop(lambda message: message.is_unwanted())
         self.replies.on_stop()
         self.receives.fail_all(stopped_error())
         self.channels.stop()

@@ -234,7 +234,7 @@ class Session:
         self._check_integers(route, content, mentions, deadline)
         promise: Promise[Receipt] = self._promise(content, deadline)
         message = self._draft(message_id, route, content, mentions, deadline, promise)
-        message.is_cancelled = promise.future.cancelled
+        message.is_unwanted = promise.future.cancelled
         if not self.post(self.engine.send, message):
             promise.fail(stopped_error())
         return promise.future

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from cotal_sync._engine import Context, DeliveryAttempt, EngineStore
-from cotal_sync._nats.scope import mark_retrieved
+from cotal_sync._nats.scope import new_future
 from cotal_sync._runtime.events import EventDispatcher, Listener
 from cotal_sync._runtime.executor import Executor
 from cotal_sync._runtime.futures import PendingFutures
@@ -72,7 +72,7 @@ class Workers:
         return queue
 
     def offload(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        done: asyncio.Future[T] = mark_retrieved(asyncio.get_running_loop().create_future())
+        done: asyncio.Future[T] = new_future()
         post = self._portal.post
 
         def settle(setter: Callable[[Any], None], value: Any) -> None:

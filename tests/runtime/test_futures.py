@@ -8,7 +8,9 @@ import pytest
 from cotal_sync._runtime import futures
 from cotal_sync._runtime.futures import PendingFutures
 from cotal_sync._runtime.threads import ThreadBackend
+from cotal_sync.errors import InheritedError
 from tests.support import MAX_WAIT, Seen, eventually
+from tests.support.forks import holds_in_a_child
 
 
 @pytest.fixture
@@ -68,6 +70,20 @@ def test_a_future_whose_lock_is_held_settles_though_no_thread_can_start(pending,
         settling = loop.submit(promise.succeed, 1)
         assert refused.wait(MAX_WAIT)
     assert settling.result() and promise.future.result(0) == 1
+
+
+def test_a_future_that_settles_just_before_a_fork_keeps_its_value(pending, monkeypatch):
+    settled, unsettled = pending.add(0), pending.add(0)
+    with monkeypatch.context() as patch:  # The fork comes before the promise is removed.
+        patch.setattr(pending, "remove", lambda promise: None)
+        settled.succeed(1)
+    assert holds_in_a_child(
+        lambda: (
+            isinstance(unsettled.future.exception(0), InheritedError)
+            and settled.future.exception(0) is None
+            and settled.future.result(0) == 1
+        )
+    )
 
 
 def test_blocked_callbacks_keep_no_future_from_settling(pending):

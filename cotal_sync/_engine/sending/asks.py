@@ -79,9 +79,12 @@ class Ask:
             return self._asks.agents.has_name(sender, route.target)
         return self._asks.agents.has_replaced(sender, route.target)
 
+    def has_ended(self) -> bool:
+        return self.context_id not in self._asks.questions.open
+
     def begin(self) -> bool:
         """Whether to write the question. The outbox asks once it has the recipient's id."""
-        if self.context_id not in self._asks.questions.open:
+        if self.has_ended():
             return False
         # A question that the broker may have stored must not be sent again as a turn.
         if self.message.unsure_since is None and (needs_turn := self._needs_turn()):
@@ -147,6 +150,7 @@ class Asks:
     def add(self, message: Outgoing, context_id: str, after_seq: int) -> None:
         ask = Ask(self, message, context_id, after_seq)
         message.outcome = ask
+        message.is_unwanted = ask.has_ended
         self.questions.add(ask)
         self.changed_at = monotonic()
         self._on_change()
@@ -162,12 +166,9 @@ class Asks:
             self._late_replies.add(key)
             self._counts["late_replies"] += 1
 
-    def abandon(self, caller: Outcome) -> list[Ask]:
-        """End a caller's asks, and return them."""
-        asks = [ask for ask in self.questions.open.values() if ask.caller is caller]
-        for ask in asks:
+    def abandon(self, caller: Outcome) -> None:
+        for ask in [ask for ask in self.questions.open.values() if ask.caller is caller]:
             self.end(ask)
-        return asks
 
     def fail_all(self, error: CotalError) -> None:
         for ask in list(self.questions.open.values()):

@@ -83,8 +83,8 @@ class Outgoing(Struct, eq=False):
     sender: str = ""
     #: Whether it must wait until the roster says what kind of peer it is for.
     needs_roster: bool = False
-    #: For a send that the application has a future for, whether that future has been cancelled.
-    is_cancelled: Callable[[], bool] = lambda: False
+    #: Whether its future has been cancelled or its ask has ended, so that it need not be written.
+    is_unwanted: Callable[[], bool] = lambda: False
     #: The channel, role or peer id, once it is known.
     target: str = ""
     subject: str = ""
