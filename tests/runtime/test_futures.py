@@ -72,6 +72,7 @@ def test_a_future_whose_lock_is_held_settles_though_no_thread_can_start(pending,
     assert settling.result() and promise.future.result(0) == 1
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_future_that_settles_just_before_a_fork_keeps_its_value(pending, monkeypatch):
     settled, unsettled = pending.add(0), pending.add(0)
     with monkeypatch.context() as patch:  # The fork comes before the promise is removed.
