@@ -83,7 +83,7 @@ class Peers(Struct, frozen=True):
     def status_age(self, row: Json) -> float:
         """The seconds for which a peer has had its status, at the least.
 
-        Its own two stamps tell that at first sight, but only as of its last heartbeat.
+        ``ts`` less ``statusSince`` gives that for a new row too, but only as of its last heartbeat.
         """
         seen_for = self.now - float(row.get(UNCHANGED_SINCE, self.now))
         return max(seen_for, float(row["ts"]) - status_since(row)) / 1000

@@ -20,7 +20,7 @@ def retry_delay(failures: int) -> float:
 
 
 def fair_retry_delay(work: Sequence[float], threads: int) -> float:
-    """The least delay for one more retry, given the seconds that each waiting one will take.
+    """The least delay for one more retry, given the seconds that each waiting retry will take.
 
     The broker offers a retry before anything new. So while new messages wait, retries get half of
     the threads at most, and run at no more than a hundred a second.

@@ -136,7 +136,7 @@ class Freshness:
         return silent if silent > self._ttl and not self.is_empty else 0.0
 
     def claim_rebind(self, now: float) -> bool:
-        """Whether a rebind may begin now, which is at most once in a TTL."""
+        """Whether a silent watch may be replaced now, which is at most once in a TTL."""
         if now - self._rebind_began < self._ttl:
             return False
         self._rebind_began = now

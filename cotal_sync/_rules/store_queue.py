@@ -21,9 +21,9 @@ MAX_CLAIMED = 256
 
 
 def path_name(fingerprint: str) -> str:
-    """The name under which a process records its path to the store, among the store's readers.
+    """The name under which a process records its store's fingerprint, among the store's readers.
 
-    Containers that share a volume have different fingerprints, but find each other's there.
+    Containers that share a volume have different fingerprints, but can see each other's records.
     """
     return f"at {fingerprint}"
 

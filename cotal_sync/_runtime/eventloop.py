@@ -102,7 +102,7 @@ class EventLoop(asyncio.SelectorEventLoop):
             self.set_task_factory(partial(asyncio.eager_task_factory, eager_start=False))
 
     def time(self) -> float:
-        # freezegun spares a clock according to the module that reads it, and is told to spare ours.
+        # freezegun would fake the clock for asyncio. Our pytest plugin has it ignore our modules.
         return monotonic()
 
     async def sock_connect(self, sock: Any, address: Any) -> None:

@@ -189,7 +189,7 @@ class Executor(Generic[T]):
 
     def _advance(self, key: Hashable) -> None:
         """Make the next item with this key ready."""
-        this_thread.may_wait = False  # The loop takes this lock too.
+        this_thread.may_wait = False  # The loop needs this lock, so a finalizer must not wait here.
         try:
             with self._keys_lock:
                 if waiting := self._behind.get(key):

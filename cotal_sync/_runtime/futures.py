@@ -134,7 +134,7 @@ class Promise(Generic[T]):
             self.future.settle(value, error)
         finally:
             condition.release()
-        # Only now, since a fork renews the locks of the pending futures alone.
+        # Remove it only after the release: a forked child replaces only pending futures' locks.
         self._pending.remove(self)
 
     def _finish_slowly(self, value: Any, error: BaseException | None) -> None:

@@ -17,7 +17,7 @@ _MAX_QUEUED = 50_000
 #: Every logger that code on the loop thread writes to.
 _LOGGERS = ("cotal_sync", "asyncio", "nats.aio.client", "aiohttp.client", "py.warnings")
 
-#: Each record about a single message starts with this, and is known by it in another's content.
+#: Starts each record about a single message. A message whose content has this tag is not logged.
 MESSAGE_TAG = "[cotal message]"
 
 log = logging.getLogger("cotal_sync")

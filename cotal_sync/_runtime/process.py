@@ -22,7 +22,7 @@ _pid = os.getpid()
 # One lock for each process id, since the parent's may have been held at the fork.
 _reset_locks: dict[int, threading.RLock] = {}
 _forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
-# Finalising the parent's objects could close or write to what the parent still uses.
+# Kept alive in a child, since finalising them could close or write to what the parent still uses.
 _inherited: list[object] = []
 
 

@@ -61,7 +61,7 @@ def _unblock() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-# Not process.reset_on_fork(): that may run long after a fork, and on any thread.
+# process.reset_on_fork() will not do here, since it may run long after a fork, and on any thread.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_give_back)
     os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock, after_in_child=_unblock)

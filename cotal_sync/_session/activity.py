@@ -146,7 +146,7 @@ class Activity:
         return f"<Activity of {self._id}{', closed' if self._closed else ''}>"
 
     def _subscribe(self, session: Session, deadline: float) -> None:
-        """Tap the two subjects. Joining the channel would have each frame copied to our inbox."""
+        """Tap the event and payload subjects. A join would have each frame copied to our inbox."""
 
         def tap(subject: str) -> None:
             queue = _TapQueue(self._arrived, lambda: self._woken.set())

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from cotal_sync._session.manager import SessionManager
 
-#: Each is told of every such endpoint as it is made.
+#: Functions that are called with each such endpoint as it is made.
 observers: list[Callable[[SessionManager], None]] = []
 
 _known: weakref.WeakSet[SessionManager] = weakref.WeakSet()

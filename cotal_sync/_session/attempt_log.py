@@ -21,8 +21,8 @@ from cotal_sync.errors import StoreError
 
 T = TypeVar("T")
 
-#: So many deliveries to ``receive`` are not recorded. A second delivery is routine, as when a loop
-#: ends at a message, and should cost no disk write.
+#: How many deliveries of a message to ``receive`` go unrecorded. A second delivery is routine, as
+#: after a ``break`` out of ``deliveries()``, and should cost no disk write.
 _FREE_DELIVERIES = 2
 
 CRASHED = Failure(
@@ -41,7 +41,7 @@ _REPLY_LOOP = Failure(
 def begin(store: Store, attempt: DeliveryAttempt) -> Failure | None:
     """Correct the attempt's number, and record its start. Returns why it must not run, if so."""
     inbound = attempt.inbound
-    # A message that is retried from the failed list has no key, and runs whatever its depth.
+    # A retry from the failed list has no key, and runs however long its chain of replies is.
     if inbound.key and "replyTo" in inbound.envelope and retrying.is_reply_loop(inbound.envelope):
         return _REPLY_LOOP
     if not attempt.unexplained or attempt.limit is None:
@@ -52,8 +52,8 @@ def begin(store: Store, attempt: DeliveryAttempt) -> Failure | None:
 def begin_receive(store: Store, attempt: DeliveryAttempt) -> Failure | None:
     """Like ``begin``, for a message that ``receive`` is about to return.
 
-    An attempt that never ends may be a loop's ``break`` as well as its exception or a crash. So
-    even a question gets as many attempts as any other message.
+    Here an attempt that never ends may be a harmless ``break`` out of the application's loop, and
+    not an exception or a crash. So a question gets the higher limit of other messages.
     """
     inbound = attempt.inbound
     if retrying.is_reply_loop(inbound.envelope):
@@ -69,7 +69,7 @@ def begin_receive(store: Store, attempt: DeliveryAttempt) -> Failure | None:
 def _begin(store: Store, attempt: DeliveryAttempt, failures: int, limit: int) -> bool:
     key = key_of(attempt)
     is_task = attempt.inbound.kind == "anycast"
-    # The record is read once, so that a transaction which runs again does not count itself.
+    # Only the first read is used, so that a transaction which runs again does not count itself.
     records: list[AttemptRecord] = []
 
     def judge(record: AttemptRecord) -> tuple[int, bool]:

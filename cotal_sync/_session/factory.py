@@ -51,7 +51,7 @@ def make_session(sessions: SessionManager, login: Login, predecessor: Session | 
         # The application has had each channel's replay already.
         settings = attrs.evolve(settings, backfill_floor=_PAST_EVERY_POST)
         lifecycle = Lifecycle(caller=True)
-        # With the same id a DM can be in both inboxes, and must be handled once.
+        # If the new creds keep the id, a DM can be in both inboxes, and must be handled only once.
         position = InboxPosition(handled=position.handled)
     links = _WeakLinks(sessions)
     earlier_id = predecessor.sender["id"] if predecessor else None

@@ -185,7 +185,7 @@ class FailedMessage:
         retry = RetryFromStore(session.base_engine.ctx, inbound, handler, self.attempts + 1)
         session.post(retry.keep_claim, partial(renew, session.settings.ack_wait))
         try:
-            # A handler that waited for its own threads would wait for ever.
+            # A handler that calls retry() runs it inline: waiting for its own pool could deadlock.
             has_run = not session.workers.in_handler() and session.call(
                 "retry()", partial(session.engine.retry_on_pool, retry), deadline
             )

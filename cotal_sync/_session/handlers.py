@@ -111,7 +111,7 @@ def _receive(sessions: SessionManager, deadline: float, connected_by: float) -> 
 
 
 def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator[Delivery]:
-    """This is no generator, so that bad arguments raise at the call and not in the loop."""
+    """This is not a generator, so that bad arguments raise at the call and not in the loop."""
     idle_timeout = _wait_limit(idle_timeout, "idle_timeout")
     sessions.check_not_stopped()
     return _Deliveries(partial(_deliveries, sessions, idle_timeout))
@@ -120,8 +120,8 @@ def deliveries(sessions: SessionManager, idle_timeout: float | None) -> Iterator
 class _Deliveries:
     """The iterator of ``deliveries()``.
 
-    A loop that raises or breaks does not tell an iterator that is still referred to. So a new loop
-    over it first hands back what the last one left, which moving on would acknowledge.
+    A ``for`` loop that raises or breaks does not close an iterator that is still referred to. The
+    next ``next()`` would acknowledge that loop's last delivery, so a new loop hands it back first.
     """
 
     def __init__(self, begin: Callable[[], Generator[Delivery, None, None]]) -> None:

@@ -38,7 +38,7 @@ class IdentityProvider:
     def __init__(self, config: Config, has_dm_handler: Callable[[], bool]) -> None:
         self._config = config
         self._has_dm_handler = has_dm_handler
-        #: Whether the address comes from the name.
+        #: Whether there is a DM handler, so that an open mesh's address follows from the name.
         self._is_service = has_dm_handler()
         #: Whether the address is fixed, as it is from the first connection.
         self.is_settled = False
@@ -88,7 +88,7 @@ class IdentityProvider:
             return self.known
 
     def note_handlers(self) -> None:
-        """Until the first connection, a DM handler decides what an open mesh's address is."""
+        """Until the first connection, a DM handler makes the address follow from the name."""
         with self._lock:
             if self.is_settled or self._is_service == self._has_dm_handler():
                 return

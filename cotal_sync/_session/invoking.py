@@ -26,7 +26,7 @@ from cotal_sync.errors import BadMessageError
 
 TapHandler = Callable[[str, Message | None], object]
 
-#: Each is told the space and the exception when a handler raises. The pytest plugin adds one.
+#: Functions that get the space and the exception when a handler raises, for the pytest plugin.
 failure_observers: list[Callable[[str, BaseException], None]] = []
 
 
@@ -145,7 +145,7 @@ def report_failure(
     failure = failure_of(session, attempt, error)
     raised = f"{handler.name} raised {failure.exception_type}"
     text = f"{raised} on {describe(attempt)}, in attempt {attempt.number}"
-    # The texts of its causes may differ with each message, so only its own frames identify a fault.
+    # The key leaves out the exception's causes, whose texts may differ with each message.
     key = handler.name, failure.exception_type, failure.traceback.partition("\n\n")[0]
     delivery: object = _FailedDelivery(attempt, session)
     with contextlib.suppress(Exception):  # Most exceptions have no such attribute.
@@ -183,7 +183,7 @@ def _observe(session: DeliverySession, error: BaseException) -> None:
 
 
 def _read_frame(subject: str, headers: bytes, body: bytes) -> Message | None:
-    """A message on a delivery plane must pass the checks. Nothing vouches for any other frame."""
+    """A post, DM or task must pass the envelope checks. Any other frame is read unchecked."""
     if not (subject.isascii() and subject.isprintable()):
         raise BadMessageError("an unreadable subject", reason="malformed-subject")
     try:

@@ -45,7 +45,7 @@ class RosterSource(Source):
 
 
 class ChannelSource(Source):
-    """The content of a live channel. It uses a tap and history, so handlers lose no post to it."""
+    """The content of a live channel. It uses a tap and history, and takes no post from handlers."""
 
     def __init__(
         self, sessions: SessionManager, pattern: str, limit: int, timeout: float | None

@@ -293,7 +293,7 @@ class SessionManager:
                 raise UsageError("on_task needs a role: pass role=, or use a credential with one")
 
     def share_handlers(self, *, starting: bool = False) -> None:
-        """Tell the engine of the handlers. The lock makes the newest set win."""
+        """Give the engine the handlers. The lock keeps an older set from being posted last."""
         with self.lock:
             self.logins.note_handlers()
             session = self.running()
@@ -303,7 +303,7 @@ class SessionManager:
             if starting or session.lifecycle.peer:
                 session.post(session.engine.set_handlers, handlers, self.config.channels)
             elif not self._warned_of_idle_handlers and any(each.kind != "dm" for each in handlers):
-                # A DM handler gives no warning: a caller has one to get its service's address.
+                # No warning for a DM handler: a caller may add it just to get a service's address.
                 self._warned_of_idle_handlers = True
                 message = "this endpoint has handlers, but runs none in this process until start()"
                 session.post(session.emit, "warning", CotalWarning(message, code="not-started"))

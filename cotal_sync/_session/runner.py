@@ -30,7 +30,7 @@ _LOG_TIMEOUT = 0.5
 
 #: Its users are the runners of this process that have not stopped.
 _shared_portal: SharedPortal[EngineRunner] = SharedPortal()
-#: The child of multiprocessing that has been told to stop those runners at its exit.
+#: The id of the multiprocessing child in which our exit finaliser has been registered.
 _hooked_pid: int | None = None
 
 
@@ -126,8 +126,8 @@ class EngineRunner:
     def _stop_on_loop(self, timeout: float, exiting: bool) -> None:
         deadline = monotonic() + timeout
         if earlier := self._stop_task:
-            # The interpreter would exit before a stop with a long timeout had said goodbye, so
-            # that stop is replaced by a quick one.
+            # The interpreter would exit before a stop with a long timeout had left the mesh, so
+            # at the exit that stop is replaced by a quick stop.
             if not (exiting and deadline < self._stop_deadline and earlier.cancel()):
                 return
             earlier.remove_done_callback(self._finish)

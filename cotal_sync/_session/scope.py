@@ -73,8 +73,8 @@ class StoreScope:
         session = self.session()
         if session is None:
             return
-        # A known name with a new inbox means a mint. Only an endpoint that was running at the time
-        # has emptied the old inbox.
+        # A known name with a new inbox means that the creds were minted again. Unless the endpoint
+        # was running at the time, nothing has emptied the old inbox.
         if self._inbox in registration.added and self._names - registration.added:
             if self._earlier_id is None:
                 session.emit("warning", CotalWarning(_OLD_INBOX_LEFT, code="old-inbox-left"))
@@ -112,8 +112,8 @@ class StoreScope:
         by_stream = f"stream {stream_created} {who}"
         by_address = f"servers {','.join(sorted(options.servers))} {who}"
         aliases = [json.dumps([by_stream, options.user])] if stream_created else []
-        # A client certificate is a login that we cannot name, so the address would not tell two
-        # of them apart.
+        # We cannot tell which user a client certificate logs in as, so an alias by address would
+        # give two certificates the same rows.
         by_certificate = self._may_log_in_by_certificate()
         if not by_certificate:
             token = options.token and _slow_digest(options.token, by_address)

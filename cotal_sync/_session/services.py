@@ -36,7 +36,7 @@ SPAWN_TIMEOUT = 40.0
 
 
 class ServiceCall(Generic[T]):
-    """A call to ``wait`` for, or to ``start`` as a future. ``size`` is that of its arguments."""
+    """A call to ``wait`` for, or to ``start`` as a future. ``size`` is its arguments' length."""
 
     def __init__(
         self,

@@ -160,9 +160,9 @@ class Session:
         self._encoder = EnvelopeEncoder(ctx.space.name, ctx.sender)
 
     def handlers(self) -> tuple[Handler, ...]:
-        """The handlers to run. Until the old inbox is empty, a successor has only those of posts.
+        """The handlers to run. Until the old inbox is empty, a successor has only channel handlers.
 
-        Live posts must be queued from its start, while DMs and tasks can wait in the broker.
+        Live posts are lost unless they are queued at once. DMs and tasks can wait in the broker.
         """
         handlers = self.registrations.handlers
         if self.waits_for:
@@ -304,7 +304,7 @@ class Session:
         return report
 
     def report_turns(self) -> turn_report.TurnReport | None:
-        """None if there are no turns to count, or the store fails, which is reported as such."""
+        """None if there are no turns to count, or if the store fails, which ``health`` reports."""
         if self.follower and self.features.consume and self.engine.connections.ever_connected:
             with contextlib.suppress(CotalError):
                 return turn_report.make(self, monotonic() + _HEALTH_TIMEOUT / 2)
@@ -510,7 +510,7 @@ class _AskCall:
         return Delivery(attempt, self._session, self._returns)
 
     def _start_turn(self, needs: NeedsTurn) -> Turn | None:
-        """On None, the quick ask must be repeated."""
+        """Go on with the ask as a turn. None means that the quick ask must be repeated instead."""
         session = self._session
         if needs.vacant and not session.store.is_writable():
             # With no store an agent could not be asked, so assume that a worker will take the task.

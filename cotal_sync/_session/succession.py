@@ -53,7 +53,7 @@ def adopt(sessions: SessionManager, old: Session, credential: Credential) -> Non
         sessions.switch_to_successor(old, new)
     except BaseException:
         drained.set()
-        # Both may have one row. The successor marks it offline before the old session rejoins.
+        # Stop before rejoining: the stop marks a roster row offline that both sessions may share.
         _stop(new)
         with contextlib.suppress(CotalError):
             old.call("rejoining", hand_over.undo, old.deadline(None))

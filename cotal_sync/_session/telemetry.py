@@ -107,7 +107,7 @@ class Telemetry:
         def end(error: BaseException | None) -> None:
             failure = _record_failure(span, error)
             if not isinstance(error, NotSentError | ValueError):
-                # A question that got no answer, or an error for one, was still sent well.
+                # An ask that timed out, or was answered with an error, still sent its question.
                 send_failed = not is_ask or isinstance(error, OutcomeUnknownError)
                 self._sent.add(1, send_labels | (failure if send_failed else {}))
             self._durations[operation].record(monotonic() - started, labels | failure)
@@ -208,7 +208,7 @@ def _span_name(operation: str, destination: str | None) -> str:
 
 
 def _record_failure(span: Span, error: BaseException | None) -> dict[str, Any]:
-    """Put the error's type on the span, and give it as a label. Its text may quote the message."""
+    """Record and return the error's type. Its text is left out, as it may quote the message."""
     if error is None:
         return {}
     span.set_attribute("error.type", type(error).__qualname__)

@@ -66,7 +66,7 @@ class Workers:
 
     def new_queue(self, name: str, run: Callable[[T], None], threads: int) -> Executor[T]:
         queue = Executor(name, run, threads, self._backend)
-        # Any thread may be here, so each step on the set is a single operation.
+        # Any thread may call this, with no lock, so each use of the set is one atomic operation.
         self._queues.difference_update([known for known in self._queues.copy() if known.finished])
         self._queues.add(queue)
         return queue

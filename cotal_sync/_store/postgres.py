@@ -105,7 +105,7 @@ class _Pool(ConnectionPool[_Connection]):
     """psycopg's pool, without its finalizer."""
 
     def __del__(self) -> None:
-        """psycopg's would wait for the pool's threads, which are gone at exit and after a fork."""
+        """Do not wait for the pool's threads, which are gone at exit and after a fork."""
 
 
 class _Transaction(Transaction):

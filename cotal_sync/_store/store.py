@@ -31,7 +31,7 @@ _LEAST_TIME = 0.5
 _GRACE = 0.2
 _LONGEST_PAUSE = 0.25
 #: Seconds for which a failed write is still reported after later writes have worked. A full disk
-#: takes small writes, and ``health()`` must not recover between two tries at the large write.
+#: may accept small writes, and ``health()`` must not recover between two tries at a large write.
 _REPORT_FAULT_FOR = 3.0
 
 #: Takes the database, the deadline, and a function that raises once the caller has stopped waiting.

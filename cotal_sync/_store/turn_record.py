@@ -119,7 +119,7 @@ class TurnRecord(Struct, kw_only=True):
     #: A DM that held only the done mark, and its sender. The result is their previous reply.
     done_seq: int | None = None
     done_by: str | None = None
-    #: Since when the agent has had no roster row, or no process has been able to read ``inbox``.
+    #: Since when the peer has had no roster row, and since when no process could read ``inbox``.
     missing_since: float | None = None
     stranded_since: float | None = None
 

@@ -81,7 +81,7 @@ def _decode(data: bytes) -> str:
 
 
 def find_conversation(tx: Transaction, key: ConversationKey, known: str | None) -> str | None:
-    """A conversation's context id. Without a name it has only the one that is ``known``."""
+    """A conversation's context id. An unnamed one cannot be looked up, so it gets ``known``."""
     if key.name is None:
         return known
     rows = tx.execute(

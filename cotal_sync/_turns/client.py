@@ -73,7 +73,7 @@ class Question(Struct, frozen=True):
     custom_end: bool = False
     #: Whether it is sent only while somebody waits for its answer, as an ask's question is.
     needs_waiter: bool = False
-    #: Is given the new turn's id, in the transaction that adds the turn. Raising undoes that.
+    #: Called with the new turn's id, in the transaction that adds it. Raising rolls that back.
     on_added: Callable[[Transaction, str], None] | None = None
 
 
@@ -289,7 +289,7 @@ class TurnClient:
     # Waiting.
 
     def watch(self, watch: Watch) -> Callable[[], object]:
-        """Returns a function that ends the watch."""
+        """Start a watch, and return a function that ends it."""
         if not self._session.post(self._follower.watch, watch):
             watch.on_news(stopped_error())
         return partial(self.unwatch, watch)
@@ -367,7 +367,7 @@ class TurnClient:
         return is_cancelled and (not turn.attempts or self._withdraw_task(turn))
 
     def _withdraw_task(self, turn: TurnRecord) -> bool:
-        """Only the delivery daemon can take a task out of a role's queue."""
+        """Have the delivery daemon take a task out of its role's queue, as no client may."""
         is_untaken = turn.is_task and not turn.asked and turn.attempts == 1
         if not (is_untaken and turn.question_seq and self._engine.ctx.authed):
             return False

@@ -115,7 +115,7 @@ class Follower:
         self._pass_ended = Condition()
         self._store_error: CotalError | None = None
         self._last = PassResult()
-        # What the next pass is to do. ``PassInput`` describes each.
+        # What the next pass is to do. ``PassInput`` has a field of each name, and describes it.
         self._writes = False
         self._steps: list[Callable[[TurnChanges], None]] = []
         self._pages: list[Page] = []
@@ -124,7 +124,7 @@ class Follower:
         #: The turns whose messages have been given to the outbox, and have no committed receipt.
         self.in_flight: set[str] = set()
         self._watches: dict[str, list[Watch]] = {}
-        #: When each source of replies last had an open turn, or a reader.
+        #: When each ``TurnRecord.source`` last had an open turn, or a turn that was polled.
         self._sources_used: dict[str, float] = {}
         self._catching_up: asyncio.Task[None] | None = None
         self._could_send = False
@@ -421,7 +421,7 @@ class Follower:
     async def _clear(self, due: dict[str, object]) -> None:
         """Let the next pass carry these verdicts out, once no reply can still be on its way."""
         try:
-            # By then the broker has delivered again whatever a dead process was holding.
+            # After an ack wait, the broker has redelivered whatever a dead sibling was holding.
             wait_for_siblings = self._ctx.settings.ack_wait + _POLL_LIMIT
             if await self._replies.catch_up(2 * wait_for_siblings, wait_for_siblings):
                 self._cleared = due

@@ -23,7 +23,7 @@ from cotal_sync.errors import (
 
 _ID_LENGTH = 36
 _LONGEST_REASON = 300
-#: By the ``reason`` that is stored. Only a store of format 1 has "restarted".
+#: The error's text for each ``reason`` of a failed turn. Only format 1 stored "restarted".
 _ACCOUNTS = {
     "offline": "is offline",
     "unmarked": (

@@ -23,7 +23,7 @@ from cotal_sync._turns.states import MeshView, TurnChanges, commit
 from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.names import quoted
 
-#: Python peers may have thousands of turns, so a sweep looks at only this many of those.
+#: How many turns with Python peers one pass judges, in a *sweep*. There may be thousands of them.
 _SWEEP = 50
 
 
@@ -65,9 +65,9 @@ class PassInput(Struct, kw_only=True):
     pages: list[Page]
     #: The verdicts that were due before the follower last caught up with the broker.
     cleared: dict[str, object]
-    #: The turns whose messages it is still sending.
+    #: The turns whose messages the follower is still sending.
     in_flight: Container[str]
-    #: The turns whose changes it wants, and those to report even if they have not changed.
+    #: The turns to report if they have changed, and those to report in any case.
     watched: Container[str]
     to_report: set[str]
     #: The sources to read, apart from those of open turns.
@@ -77,10 +77,10 @@ class PassInput(Struct, kw_only=True):
     sweeps: bool = False
     #: The receipts, pauses and resumptions to commit, in order.
     steps: list[Callable[[TurnChanges], None]] = field(default_factory=list)
-    #: If a check is due: the revision at which each watched turn was last seen. Only this finds a
+    #: Every few seconds: the revision at which each watched turn was last seen. Only this finds a
     #: deletion, or a change whose revision is too low because the store's clock has gone back.
     to_check: dict[str, int] = field(default_factory=dict)
-    #: If a check is due: the seconds for which each awaited turn stays wanted.
+    #: In the same passes: the seconds from now to each awaited turn's new ``wanted_until``.
     to_keep: dict[str, float] = field(default_factory=dict)
 
 
@@ -135,7 +135,7 @@ def _report(tx: Transaction, given: PassInput, result: PassResult) -> PassResult
 
 
 def _match(changes: TurnChanges, dm: Dm) -> ReplyMatch:
-    """A DM that cannot be matched is a plain DM, so that it is neither lost nor tried for ever."""
+    """If matching raises, the DM counts as no reply, so it is neither lost nor tried for ever."""
     with changes.step(f"matching DM {dm.seq} from {quoted(dm.sender)} to a turn"):
         return replies.match(changes, dm)
     return ReplyMatch.NOT_A_REPLY

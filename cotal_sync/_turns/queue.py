@@ -11,10 +11,10 @@ from cotal_sync._turns import verdicts
 from cotal_sync._turns.states import TurnChanges
 from cotal_sync._wire.jsontext import Json
 
-#: How many questions of ours an agent may have, if it has gone idle on each.
+#: The most open questions of ours for one agent. It gets another only once it is idle on the rest.
 MAX_OPEN = 3
-#: How many turns of a lane one transaction reads. For agents this is in addition to one for each
-#: free agent, since a retry passes over the agent that it failed at, which a later turn can use.
+#: How many turns of a lane one transaction reads. For agents, it also reads one for each free
+#: agent. The extra turns are read since a retry skips its last agent, whom a later turn can use.
 _HEAD_FOR_AGENTS = 8
 _HEAD_FOR_OTHERS = 128
 
@@ -88,7 +88,7 @@ class Planner:
             return
         free = [row for row in rows if self._is_free(row)]
         if not turn.marks:
-            # All that its agent says will count as its replies, so it must have the agent alone.
+            # With no marks, all of an agent's DMs count as replies, so it must have no other turn.
             free = [row for row in free if is_idle(row) and not self._open[row["card"]["id"]]]
         if free:
             row = min(free, key=self._busyness)

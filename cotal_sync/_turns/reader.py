@@ -271,7 +271,7 @@ class TurnFuture(Struct, eq=False):
     deliver: Callable[[int, Json], Delivery]
     run_job: Callable[[Callable[[], None], object], None]
     deadline: float
-    #: One ticket, for whichever comes first: the start, the deadline or a cancel.
+    #: A ticket for ``take``. The start, the deadline or a cancel gets it, whichever comes first.
     _ticket: list[bool] = field(default_factory=lambda: [True])
     _started: Latch = field(default_factory=Latch)
     _turn: TurnReader | None = None

@@ -8,7 +8,7 @@ trusted, since a connector ties each DM to the oldest question that is still una
     we send    question 2, code B
     it sends   "[A done] Refund approved"   tied to 2, but the result of 1
 
-Any other peer ties every reply to its question, and its first that is not progress is the result.
+Any other peer ties each reply to its question. The first reply that is not progress is the result.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _tied_turn(changes: TurnChanges, dm: Dm) -> TurnRecord | None:
 
 
 def _was_asked(changes: TurnChanges, dm: Dm, turn: TurnRecord) -> bool:
-    """An agent may forward the note to a colleague, whose DMs are then not the answer."""
+    """Whether the DM's sender was asked. A colleague who was forwarded the note does not count."""
     if dm.sender in turn.asked:
         return True
     row = changes.peers.rows.get(dm.sender)
@@ -165,7 +165,7 @@ def _match_tied(changes: TurnChanges, dm: Dm, turn: TurnRecord) -> ReplyMatch:
 
 
 def _claims_to_be_namesake(turn: TurnRecord, dm: Dm) -> bool:
-    """A peer whose creds were minted again answers what it had stored from its new id."""
+    """Whether the DM may be from the asked peer under a new id, as after its creds are minted."""
     name = dm.envelope["from"].get("name")
     if type(name) is not str or not (turn.peer and turn.peer_name):
         return False

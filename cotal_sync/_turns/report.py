@@ -24,7 +24,7 @@ from cotal_sync.types import TurnCounts
 
 #: Seconds without a change after which a turn is overdue. An agent is reminded sooner than that.
 STALLED_AFTER = 1.5 * REMIND_AFTER
-#: A busy peer is idle for a moment between two messages, so only these seconds of it count.
+#: Seconds for which a peer must have been idle. A busy peer is idle briefly between two messages.
 _IDLE_AFTER = 2.0
 
 _ABSENT = "nobody is online to answer, so start the peer, or cancel the turns"

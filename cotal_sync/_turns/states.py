@@ -85,7 +85,7 @@ class TurnChanges:
     def step(self, subject: str) -> Iterator[None]:
         """The work on one DM or one turn. If it raises, it alone is undone, and the rest go on.
 
-        A fault of the database is no such case: it ends the transaction, which is tried again.
+        But a fault of the database itself ends the whole transaction, which is tried again.
         """
         tx = self.tx
         claimed = len(self.to_send)
@@ -100,7 +100,7 @@ class TurnChanges:
                 raise _StepFailed from error
             tx.execute("ROLLBACK TO step")
             del self.to_send[claimed:]
-            # The error's text may quote a message.
+            # Give only the error's type, since its text may quote a message.
             self.failed_steps.append(f"{subject} raised {type(error).__name__}, and was skipped")
         if self._has_savepoints:
             tx.execute("RELEASE step")
@@ -265,7 +265,7 @@ class TurnChanges:
         self.end(turn, "failed")
 
     def end(self, turn: TurnRecord, state: TurnState) -> None:
-        """An agent that is still at work on the question stays busy with it until ``release``."""
+        """End a turn. If an agent still has it, its phase stays as it is until ``release``."""
         turn.state = state
         turn.ended_at = self.now
         if not (turn.to_agent and turn.is_with_peer):

@@ -219,14 +219,14 @@ def _fail_with_condition(changes: TurnChanges, turn: TurnRecord) -> None:
     turn.note_peer(row["card"]["id"], row["card"]["name"])
     turn.to_agent = True
     turns.begin_rest(changes.tx, row["card"]["id"])
-    # A peer's own members could nest the turn's record too deeply to be read again.
+    # Keep only flat members: a peer's nested JSON could make the record too deep to read again.
     members = (failure_in(row) or {}).items()
     condition = {name: value for name, value in members if not isinstance(value, dict | list)}
     changes.fail(turn, {"reason": "condition", "condition": condition})
 
 
 def _conclude(changes: TurnChanges, turn: TurnRecord) -> None:
-    """The last reply was only the done mark, or the turn has no marks and its agent is idle."""
+    """End at the last reply: after a bare done mark, or if ``marks=False`` and the agent idles."""
     before = turn.done_seq or math.inf
     earlier = [
         (seq, reply)
