@@ -150,7 +150,7 @@ class Engine(BaseEngine):
             return is_agent(rows.get(peer))
         if route.kind == "anycast":
             holders = [row for row in rows.values() if row["card"].get("role") == route.target]
-            # A vacant role's task waits for a holder, which is likely to be like the last ones.
+            # If the role has no live holder, assume that the next is like its offline holders.
             return any(map(is_agent, [*filter(is_live, holders)] or holders))
         # The roster does not say which channels a peer has joined, so any agent may read a post.
         return any(is_agent(row) and is_live(row) for row in rows.values())
@@ -159,7 +159,7 @@ class Engine(BaseEngine):
         """Whether a post gets durable copies. An open mesh has no daemon to make them."""
         if self.ctx.authed and not mentions:
             conn = await self.connections.connection()
-            with contextlib.suppress(CotalError):  # Durable is the default class.
+            with contextlib.suppress(CotalError):  # If the read fails, assume the default, durable.
                 policy = await self.registry.policy(conn, channel)
                 return policy.delivery_class == "durable"
         return self.ctx.authed

@@ -15,7 +15,7 @@ _RETRIES = ("handler_retries", "resends", "reconnects")
 def blank_health(state: HealthState, counts: Mapping[str, int] | None = None) -> Health:
     counts = Counter(dict(counts or {}))
     # A first use and a renewal both connect, and a health route must not fail for that.
-    # When a connection was lost or refused, the engine adds the link's error.
+    # When a connection was lost or refused, the engine adds that error as a problem.
     problems = [f"the endpoint is {state}"] if state in ("stopping", "stopped") else []
     return Health(
         ok=not problems,

@@ -57,9 +57,9 @@ class Settings:
     heartbeat_interval: float
     presence_ttl: float
     ack_wait: float
-    #: None leaves it to the kind of inbox.
+    #: Seconds without use after which the broker deletes the inbox, or None for the default.
     inactive_threshold: float | None
-    #: Marks our asks, so that a sibling process can tell whether it shares our store.
+    #: Part of each ask's ``contextId``, so that a sibling can tell whether it shares our store.
     store_fingerprint: str
     conversation_ttl: float
     timeout: float

@@ -22,7 +22,7 @@ from cotal_sync.errors import CotalError
 #: Seconds for senders to see the new roster row, and for calls that have begun to reach the loop.
 _SETTLE_TIME = 1.0
 _POLL_INTERVAL = 0.1
-#: Seconds after which another barrier is sent, since a purge may have taken the first.
+#: Seconds before another barrier DM is sent (see ``_may_be_behind``), in case of a purge.
 _BARRIER_REPEAT = 10.0
 #: Seconds without progress after which the old inbox no longer holds up the new one.
 _STALL_TIMEOUT = 10.0
@@ -47,9 +47,9 @@ class HandOver:
         self._last_seq = math.inf
         #: Whether this process reads DMs, or is a peer and may do so later. If not, a sibling does.
         self._reads_dms = False
-        #: Whether it takes them now: it has read one before, or no sibling is reading them.
+        #: Whether it takes them now: it has a DM handler or uses ``receive``, or siblings stalled.
         self._takes_dms = False
-        #: The DMs that have not been acknowledged, at the last count.
+        #: How many of the old inbox's DMs were undelivered or unacknowledged at the last count.
         self._unsettled = 0
         self._ack_floor = -1
         self._ack_floor_moved_at = monotonic()
@@ -117,7 +117,7 @@ class HandOver:
         """Whether the old engine has DMs, calls, open questions, sends or running handlers."""
         old = self._old
         has_dms = await self._move_rest_to_store()
-        has_calls = len(old.calls) > 1 or old.inbox.asks.questions.open  # This is a call too.
+        has_calls = len(old.calls) > 1 or old.inbox.asks.questions.open  # One is this call.
         return bool(has_dms or has_calls or old.pending_sends() or old.pools.load)
 
     def has_expired(self, margin: float = 0) -> bool:
@@ -219,14 +219,14 @@ class HandOver:
     async def _may_be_behind(self, info: Json) -> bool:
         """Whether the inbox, which looks empty, may have yet to get DMs from its stream.
 
-        In a cluster the inbox's copy of the stream may lag, and a credential may not ask the
+        In a cluster the inbox's copy of the stream may lag, and our creds cannot query the
         stream. So we send ourselves a DM, a *barrier*: once that has come, so have all before it.
         """
         if not (self._reads_dms and self._old.inbox.durable.may_lag):
             return False
         delivered = info["delivered"]["stream_seq"]
         if delivered < self._barrier and monotonic() - self._barrier_sent_at > _BARRIER_REPEAT:
-            # An inbox that stays behind would never reach the newest barrier.
+            # Keep the earliest barrier, since an inbox that always lags never reaches the newest.
             self._barrier = min(self._barrier, await self._send_barrier())
             self._barrier_sent_at = monotonic()
         return bool(delivered < self._barrier)

@@ -151,7 +151,7 @@ def _whole_second(stamp: bytes) -> float:
 
 
 def _stored_at(headers: bytes) -> float:
-    """The broker's stamp in epoch ms. It is in UTC, and a bucket's rows share a few seconds."""
+    """The broker's UTC stamp in epoch ms. Many rows share a second, so its parse is cached."""
     start = headers.rfind(_STAMP) + len(_STAMP)
     fraction = headers[start + 19 : headers.find(b"Z", start)]
     return (_whole_second(headers[start : start + 19]) + float(fraction or 0)) * 1000

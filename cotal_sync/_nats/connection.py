@@ -109,7 +109,7 @@ class Connection:
             )
         )
         self.subscribe(f"{self._inbox}.r.*", self._on_reply)
-        self._unconfirmed = ""  # Every limit allows a connection one subscription.
+        self._unconfirmed = ""  # No limit refuses a first subscription, so it needs no ping.
         self.scope.every(_PING_INTERVAL, self._check_alive)
 
     @property

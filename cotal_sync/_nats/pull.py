@@ -316,7 +316,7 @@ class Puller:
 
     def _check_heartbeat(self) -> None:
         if self._refusals and monotonic() > self._pause_until + 2 * _LONGEST_PAUSE:
-            self._forget_refusals()  # Nobody has wanted a message since.
+            self._forget_refusals()  # No pull has been tried since, so stop reporting them.
         self._silent_beats = self._silent_beats + 1 if self.asked else 0
         if self._silent_beats > 2 and not self._conn.congested:
             self._fail(CotalTimeoutError(f"the pull on {self._subject} missed two heartbeats"))

@@ -200,7 +200,7 @@ class _StreamProtocol(asyncio.StreamReaderProtocol, asyncio.BufferedProtocol):
         # A broker hangs up right after it has said why. Given an error, the reader would raise it
         # and never return those last words, so a reset counts as the end of the stream.
         super().connection_lost(None)
-        # A closed connection is part of reference cycles, so it lasts until a full collection.
+        # Free the buffer now, since reference cycles keep this object until a full collection.
         self._read_buffer = bytearray()
 
 

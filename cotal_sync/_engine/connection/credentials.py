@@ -62,8 +62,9 @@ class CredentialRefresher:
         self.failure: CotalError | None = None
         #: Whether a broker has refused the credential in use.
         self._was_refused = False
-        #: The earliest time for the next fetch, and the same if the source has asked for a pause.
+        #: The earliest time for the next fetch, unless a caller asks for a ``refetch``.
         self._not_before = time.time() + _FIRST_PAUSE
+        #: The end of a pause that the source has asked for. A ``refetch`` is skipped until then.
         self._rate_limited_until = 0.0
         self._due = self._due_time()
         self._rescheduled = Condition()

@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 #: The most seconds that winding a connection down may take.
 CLOSE_TIMEOUT = 2.0
-#: Seconds for one round of the servers, and the most for the first, which has the user's timeout.
+#: Seconds for a redial to try all the servers. The first dial has the user's timeout instead.
 _REDIAL_TIMEOUT = 5.0
 _LONGEST_DIAL = 120.0
 _SHORTEST_PAUSE = 0.1

@@ -1,4 +1,4 @@
-"""Probes a plane's liveness, and answers probes for a plane that this endpoint serves."""
+"""Sends and answers liveness probes for a *plane*: Cotal's manager or its delivery daemon."""
 
 from __future__ import annotations
 

@@ -59,14 +59,14 @@ class InboundMessage(Struct, eq=False, gc=False):
     may_be_marked: bool = True
     #: How many attempts at the message have not ended. A post has one for each of its handlers.
     open_attempts: int = 0
-    #: For a post: whether any of its handlers is done with it, and whether any has missed it.
+    #: For a post: whether any handler is done with it, and whether a stop or overflow skipped any.
     is_partly_done: bool = False
     is_missed: bool = False
     #: Whether the application has been given the message.
     seen: bool = False
-    #: For a post, how many ``with receive()`` blocks it has made raise.
+    #: For a post, how many attempts by ``receive`` calls have failed.
     failures: int = 0
-    #: How many ``with`` blocks for it have been left early, with no exception of their own.
+    #: How many of its ``with`` blocks were cut short by Ctrl-C or the end of ``deliveries()``.
     interruptions: int = 0
 
 
@@ -150,7 +150,7 @@ class DeliveryAttempt(Struct, eq=False):
     failure: Failure | None = None
     #: How long a failed attempt kept a handler's thread from other work.
     seconds: float = 0
-    #: Why its message is being set aside.
+    #: Why its message is going to the failed list.
     reason: FailureReason | None = None
     #: Attempts with the same key run one at a time, in order.
     order_key: Hashable = None
@@ -181,7 +181,7 @@ class HandlerPool:
         self.bytes = 0
         self.prefetch = PrefetchWindow()
         self.removed = False
-        #: How many calls have ended. While this stands still, the queue is not moving.
+        #: How many attempts have ended or been recalled. If this stands still, so does the queue.
         self.ended = 0
         self._per_order_key: dict[Hashable, int] = {}
 

@@ -82,7 +82,7 @@ class RetryingDispatcher(Dispatcher, abc.ABC):
             self._leases.renew([attempt.inbound.lease])
 
     def close(self, *, exiting: bool) -> None:
-        """Hand back every message, but leave that of a handler which outlives the endpoint."""
+        """Hand back every message. Unless ``exiting``, let a running handler's lease expire."""
         for inbound in list(self._open.values()):
             if exiting or not inbound.open_attempts:
                 self._release(inbound)
@@ -124,7 +124,7 @@ class RetryingDispatcher(Dispatcher, abc.ABC):
         """A transaction has ended, so there may be room for more messages."""
 
     def _room_for_retries(self, pool: HandlerPool) -> int:
-        """Stored retries get a share of the handler's queue that equals that of new messages."""
+        """How many more retries to claim. They get as much of the queue as new messages do."""
         share = min(MAX_CLAIMED, pool.prefetch.window(pool.handler.threads))
         return max(0, share - len(self.queue.retries))
 
@@ -154,7 +154,7 @@ class RetryingDispatcher(Dispatcher, abc.ABC):
         self._release(attempt.inbound, delay)
 
     def _give_up_stored(self, inbound: InboundMessage, row: QueuedMessage) -> None:
-        """Nobody is left to run a stored retry, so set aside the failure that its row records."""
+        """Nobody is left to run a stored retry, so move it to the failed list with its error."""
         failure = Failure(**jsontext.load_object(row.details)["failure"])
         last = DeliveryAttempt(inbound, self, None, number=row.failures, failure=failure)
         self._give_up(last, "stopped")
@@ -239,7 +239,7 @@ class TurnDispatcher(RetryingDispatcher):
         self.pool.submit(attempt)
 
     def complete(self, inbound: InboundMessage) -> None:
-        if self._open.get(inbound.key) is inbound:  # Past max_hold, it may be a later attempt's.
+        if self._open.get(inbound.key) is inbound:  # Past max_hold, a new copy may have the key.
             del self._open[inbound.key]
         self._leases.ack(lease_of(inbound))
 

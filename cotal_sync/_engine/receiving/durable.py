@@ -197,7 +197,7 @@ class DurableDispatcher(RetryingDispatcher):
         self._release(inbound, delay)
 
     def _on_moved(self, inbound: InboundMessage) -> None:
-        """The store has the message now. If a stop has handed it back too, dedupe drops one."""
+        """Ack a message that the store now has. If a stop has nak'd it, dedupe drops the copy."""
         if self._open.get(inbound.key) is inbound:
             del self._open[inbound.key]
             self._leases.ack(lease_of(inbound))

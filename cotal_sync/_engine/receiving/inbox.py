@@ -39,7 +39,8 @@ from cotal_sync._wire.jsontext import Json
 from cotal_sync._wire.parts import read_text
 from cotal_sync.errors import BadMessageError, CotalError
 
-#: The share of the limit on unacknowledged DMs at which an inbox is crowded, and for how long.
+#: An inbox is crowded once its delayed or parked DMs are this share of the broker's limit on
+#: unacknowledged DMs. After unread DMs have moved to the store, it stays so for these seconds.
 _CROWDED = 0.4
 _CROWDED_FOR = 60.0
 #: The share that may be queued for a handler. An open ask pulls DMs even if the handler has no room
@@ -410,7 +411,8 @@ class Inbox(DurableDispatcher):
     def _pass_on(self, inbound: InboundMessage, delay: float) -> None:
         """Hand back a DM that an ask or a turn may be waiting for.
 
-        It does not count as delayed, since ``unacknowledged`` would then vouch that it is no reply.
+        It is left out of ``Leases.delayed``. ``ReplyReader._read_inbox`` assumes that the DMs
+        listed there are not replies, and so does not wait for them.
         """
         self._hand_back(inbound, delay)
         self._leases.delayed.pop(lease_of(inbound).metadata.seq, None)
@@ -495,7 +497,8 @@ class Inbox(DurableDispatcher):
             room, retries = ahead - len(self.parked), ahead - len(queue.retries)
             readers.append(INBOX)
         elif not asker:
-            # A process that only asks looks once, for DMs that others have left.
+            # With no reader, poll only just after an ask, and only until the store is found. That
+            # records our fingerprint there, and finds any DMs that others have left.
             has_found_store = queue.state is not None and queue.state.scope is not None
             if has_found_store or monotonic() - self.asks.changed_at >= RECORDED_WITHIN:
                 return None

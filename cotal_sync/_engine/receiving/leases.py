@@ -141,10 +141,7 @@ class Leases:
         return self.delayed
 
     def renew(self, leases: list[Lease]) -> None:
-        """Restart the ack wait.
-
-        The lease is extended once a flush shows that the broker got this.
-        """
+        """Restart the ack waits. The leases are extended once a flush confirms the renewal."""
         live = [lease for lease in leases if lease in self.held and lease.reply and not lease.lost]
         if not (live and self._conn):
             return

@@ -97,11 +97,7 @@ class StoreQueue:
 
     @property
     def has_rows(self) -> bool:
-        """Whether the queue has rows.
-
-        ``size`` misses those of a commit whose answer was lost, so the store's last answer counts
-        too.
-        """
+        """``size`` misses the rows of a commit whose answer was lost, so ``state`` counts too."""
         has_retries = self.state is not None and self.state.next_retry is not None
         return self.size > 0 or self.has_new or has_retries
 
@@ -132,7 +128,7 @@ class StoreQueue:
         return True
 
     def start(self) -> None:
-        """Begin to look at the store. Before the first connection, its scope may not be known."""
+        """Begin to poll. Finding this identity's rows in the store may need a connection."""
         self._next_look = min(self._next_look, monotonic())
         self.refresh()
 

@@ -68,7 +68,7 @@ class TaskDispatcher(DurableDispatcher):
         self.blocked: str | None = None
         self._unblocking = Timer(ctx.scope, self._unblock)
         self._paused = False
-        #: Unstarted tasks that go back to the broker once the store has recorded as much.
+        #: Unstarted tasks that will be nak'd once the store has recorded their hand-back.
         self._returning: set[InboundMessage] = set()
         self._closed = False
 
@@ -106,7 +106,7 @@ class TaskDispatcher(DurableDispatcher):
 
     def _free(self) -> int:
         if self.pool:
-            # Retries from the store alternate with new tasks, and so must not hold them all off.
+            # Do not count retries from the store as using threads, or they could starve new tasks.
             return self.pool.handler.threads - len(self.pool.attempts) + len(self.queue.retries)
         return len(self._receives.waiting)
 

@@ -170,10 +170,10 @@ class OtherStores:
 
 
 async def inherit_inboxes(ctx: Context, roster: RosterCache, queue: StoreQueue) -> None:
-    """On an open mesh, take over the DMs that were left by other runs of a bot with this name.
+    """On an open mesh, take over the DMs that were left by other runs with this endpoint's name.
 
-    A peer that gets its DM handler after it has connected has a random address. Its inbox is then
-    marked with its name, and outlives a crash. This finds the inboxes with our name's mark, and
+    A peer that gets its DM handler after it has connected has a random address. Its inbox then has
+    its name in the metadata, and outlives a crash. This finds the inboxes that have our name, and
     empties each into ours once its owner has left the roster.
     """
     stream = ctx.space.stream("DM")

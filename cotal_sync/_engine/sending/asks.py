@@ -132,7 +132,7 @@ class Asks:
         self._blocked_reason = blocked_reason
         identity = ctx.identity
         if identity.private:
-            # A minted identity outlives stop(), and the asks made before that are still its own.
+            # The random id outlives stop(), so the next session recognises answers to our asks.
             asker = identity.connection_id[:12]
         else:
             asker = ctx.settings.store_fingerprint + os.urandom(4).hex()

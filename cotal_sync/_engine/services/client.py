@@ -36,7 +36,7 @@ def is_stored(headers: bytes) -> bool:
 
 
 class _Described(Struct, frozen=True):
-    """The incarnation that answered a describe, and the commands that it offers."""
+    """The run of a service instance that answered a describe, and the commands that it offers."""
 
     responder: Incarnation
     descriptor: Json
@@ -98,7 +98,7 @@ class ServiceClient:
     async def describe(
         self, call: Invocation, deadline: float
     ) -> tuple[str, int, dict[str, ServiceCommand], Json, Json]:
-        """The fields of a ``ServiceDescription``. This always asks, to show that it is up."""
+        """The fields of a ``ServiceDescription``. A cached description is never used."""
         service = await self._describe(call, deadline)
         schemas = await service.reader.schemas(service.declared.values())
         # The application may change what it is given, so it gets copies.

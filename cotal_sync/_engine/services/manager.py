@@ -80,7 +80,8 @@ class ManagerClient:
             await with_timeout(self._ctx.settings.timeout, finding, "the spawn")
         await self._ctx.connections.retrying(follower.subscribe)
         if self._ctx.authed and (await self._client.caller()).generation is None:
-            # Only an issued credential can hand channels on, and events need a channel.
+            # An agent's events need a channel, and only an issued credential (see ``Caller``) can
+            # grant the agent one.
             args = {"events": False} | args
         try:
             reply = await self._client.invoke(replace(call, args=jsontext.to_text(args)), state)
