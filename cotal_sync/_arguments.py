@@ -51,7 +51,7 @@ def check_function(value: Any, what: str, takes: int = 1) -> Any:
     deferred = inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction
     if any(test(value) for test in deferred):
         raise TypeError(f"{what} must be a plain function; an async def or generator would not run")
-    # Otherwise every call would fail, and a message would be retried for ever.
+    # Check the signature now. A handler with the wrong one would fail on every message.
     try:
         inspect.signature(value, follow_wrapped=False).bind(*[None] * takes)
     except ValueError:

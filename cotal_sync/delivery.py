@@ -277,7 +277,7 @@ class Delivery:
         content = envelopes.write_content(
             text, data, [end_of_report(is_first=is_first)], converter=session.settings.converter
         )
-        # An agent's reply has the context of a conversation too, but a question replies to nothing.
+        # Only a turn's question gets progress. A reply has the same context, but has a replyTo.
         if self.channel or "replyTo" in self._envelope or not _is_conversation(self.context_id):
             return
         if self._progress is None:
@@ -296,7 +296,7 @@ class Delivery:
     ) -> Receipt:
         session = self._session
         session.check_process()
-        if self._attempt.settled:  # Until then it is being handled, which a stop lets finish.
+        if self._attempt.settled:  # A stop lets an unsettled delivery still reply.
             session.check_usable()
         envelope = self._envelope
         kind = self._attempt.inbound.kind
@@ -336,7 +336,7 @@ class Delivery:
         delay = check_seconds(delay, "delay")
         self._session.check_process()
         attempt = self._attempt
-        # Any holder of the role may get a task next, and must not count this as a failure.
+        # Record the nak first, or the message's next reader would count it as a crash.
         is_task = self.kind == "anycast" and self.durable
         if (is_task or attempt.recorded) and not attempt.settled and may_wait():
             self._session.note_hand_back(attempt)
@@ -395,14 +395,14 @@ class Delivery:
         elif isinstance(error, Exception):
             self._tell(dispatcher.fail, failure_of(self._session, self._attempt, error))
         else:
-            # Ctrl-C is not the message's fault. Nor is leaving a ``deliveries()`` loop, though an
-            # exception there looks just like a ``break``, and so a repeat must not spin.
+            # Ctrl-C, or leaving a ``deliveries()`` loop, is not the message's fault, so nak it. An
+            # exception in that loop looks like a ``break`` and may recur, so delay a repeated nak.
             inbound = self._attempt.inbound
             repeated = inbound.interruptions or self.delivery_count > 1
             inbound.interruptions += 1
             if inbound.interruptions < OTHER_ATTEMPTS:
                 self._tell(dispatcher.nak, retry_delay(1) if repeated else 0.0)
-            else:  # Only a post gets here. It is offered again without the broker's count.
+            else:  # Only a post gets here, since no broker counts how often it is offered again.
                 self._tell(dispatcher.fail, NEVER_SETTLED)
 
     def __reduce__(self) -> NoReturn:

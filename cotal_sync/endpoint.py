@@ -245,7 +245,7 @@ class CotalEndpoint:
         options = {key: value for key, value in locals().items() if key not in ("self", "link")}
         self._sessions = SessionManager(Config(link, options), make_session)
         self._futures = Futures(self._sessions)
-        #: The last ``map_role`` that ended early: in any thread, and as ``batch`` in each thread.
+        #: The last ``map_role`` that ended early. ``_unfinished_here.batch`` is this thread's last.
         self._unfinished: Batch | None = None
         self._unfinished_here = threading.local()
         if self._sessions.config.finder:
@@ -1037,7 +1037,7 @@ class CotalEndpoint:
         if "max_attempts" not in options:
             options.setdefault("retry_on", ())
         self.on_task(handler, **options)
-        # The card follows from the handlers. If this write fails, the next heartbeat carries it.
+        # Publish the card, which now says that we take chunks. If that fails, a heartbeat will.
         with contextlib.suppress(CotalError):
             self.set_meta({})
 
@@ -1231,7 +1231,7 @@ class CotalEndpoint:
             UsageError: The ``otel`` extra is not installed.
         """
         try:
-            # Here, since OpenTelemetry is optional and slow to import.
+            # Imported here, since OpenTelemetry is optional and slow to import.
             with delay_forks():
                 from cotal_sync._session.telemetry import Telemetry
         except ImportError as error:
@@ -1242,7 +1242,7 @@ class CotalEndpoint:
         telemetry = Telemetry(name, self._sessions.count_turns, tracer_provider, meter_provider)
         registrations = self._sessions.registrations
         with self._sessions.lock:
-            # It is the outermost middleware, so that the others run inside its span.
+            # Telemetry is the outermost middleware, so that the others run inside its span.
             others = registrations.middleware[1 if registrations.telemetry else 0 :]
             registrations.middleware = (telemetry.process, *others)
             registrations.telemetry = telemetry
@@ -1547,7 +1547,7 @@ class CotalEndpoint:
             what += f" as {names.check_role(role)!r}"
         deadline = self._sessions.deadline(timeout)
         session = self._sessions.connected(deadline)
-        # A caller has no row. A row with its id is a sibling's, which may be the peer it wants.
+        # Only a peer skips its own id. For a caller, a row with that id is another process's.
         work = partial(
             session.engine.resolver.wait_for_peer, name, role, skip_self=session.lifecycle.peer
         )
@@ -2050,7 +2050,7 @@ class CotalEndpoint:
         self._write_row(deadline)
 
     def _check_may_publish(self, timeout: float | None) -> float:
-        """Raise before the row is changed, if at all. Returns the deadline for its write."""
+        """Refuse a bad timeout or a stopped endpoint before the row changes. Returns a deadline."""
         deadline = self._sessions.deadline(timeout)
         if self._sessions.running_peer() is None:
             self._sessions.check_not_stopped()

@@ -79,7 +79,7 @@ class CotalError(Exception):
         return list(formatter.structured_traceback(type(self), self, kept))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A task queue pickles errors, and a turn belongs to this process's endpoint.
+        # Task queues pickle errors. Leave out ``turn``, which belongs to this process's endpoint.
         return (
             type(self),
             self.args,

@@ -90,7 +90,7 @@ class TurnAsk(Struct, eq=False):
         if not self.end:
             watch = Watch(self.turn.id, self._note_end, is_waiting=is_waiting)
             client = self.turn._access.client()
-            # This comes first, so that Ctrl-C leaves no watch that cannot be ended.
+            # Set ``_unwatch`` first, or Ctrl-C in between would leave a watch that never ends.
             self._unwatch = partial(client.unwatch, watch)
             client.watch(watch)
 
@@ -112,7 +112,7 @@ class StoredTasks:
     """One batch's tasks in the store. Without an ``id``, no other batch can find them.
 
     A turn and the row that lists its items are committed together. That transaction first reads
-    the rows that other runs have added. So of two runs that reach an item at once, one asks.
+    the rows that other runs have added. So if two runs reach an item at once, only one asks.
     """
 
     def __init__(self, job: Job) -> None:

@@ -263,7 +263,7 @@ def _is_shuffled(*columns: Any) -> bool:
     try:
         given, returned = arrow.table(list(columns), names=["given", "returned"]).columns
         returned = returned.cast(given.type)
-    except (arrow.ArrowException, OverflowError):  # Then their values cannot be the same.
+    except (arrow.ArrowException, OverflowError):  # No common type, so the values differ.
         return False
     if given.equals(returned):
         return False

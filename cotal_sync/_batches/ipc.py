@@ -17,11 +17,11 @@ from cotal_sync._batches.frames import load
 #: The most bytes in a stream that is sent compressed.
 _LONGEST_STREAM = 2**22
 _PLAIN_STREAM = b"\xff" * 4
-#: The most values in a peer's table, over all columns. It is the longest stream's bits.
+#: The most values in a peer's table, over all columns: one for each bit of the longest stream.
 _MOST_VALUES = 8 * _LONGEST_STREAM
 #: The most bytes in a peer's table, once each value has a copy of the bytes that it shares.
 _MOST_BYTES = 2**28
-#: The most that every slice of a table may repeat, as text. A chunk has up to a megabyte.
+#: The most characters of shared data, such as categories, that each chunk of 1 MiB may repeat.
 _MOST_SHARED = 900_000
 #: The types in which any value may refer to any part of a child array.
 _SHARING_TYPES = ("dictionary", "list_view", "large_list_view", "run_end_encoded", "dense_union")
@@ -33,7 +33,7 @@ def write_table(table: Any) -> str:
     with arrow.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     stream = sink.getvalue()
-    # Measurements seldom compress, and a sample from the middle shows that at little cost.
+    # Measured floats seldom compress, so try a small sample before compressing the whole stream.
     sample = stream[len(stream) // 2 :][:8192]
     if len(stream) <= _LONGEST_STREAM and len(arrow.compress(sample, "lz4")) < 0.8 * len(sample):
         stream = struct.pack("<I", len(stream)) + arrow.compress(stream, "lz4", asbytes=True)
@@ -69,7 +69,7 @@ def most_rows(table: Any) -> int:
         len(table) * table.num_columns / _MOST_VALUES,
         _unshared_table_size(table) / _MOST_BYTES,
     )
-    return int(0.75 * len(table) / fullness) if fullness else 1  # Rows differ in size.
+    return int(0.75 * len(table) / fullness) if fullness else 1  # A margin for uneven rows.
 
 
 def check_shared_bytes(table: Any) -> None:
@@ -89,7 +89,7 @@ def check_shared_bytes(table: Any) -> None:
 
 
 def _check_headers(stream: bytes) -> None:
-    """Refuse compressed buffers, buffers that overlap, and too many values. Nulls need no bytes.
+    """Refuse compressed buffers, buffers that overlap, and too many values (a null takes no bytes).
 
     pyarrow shows none of those before it has decoded the stream. So this reads the headers, whose
     fields are numbered as in Arrow's Message.fbs.

@@ -1,4 +1,4 @@
-"""A batch's items: reading them, making a question of each, and knowing it in a later run."""
+"""A batch's items: reading them, and making each one's question and its key in the store."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Job(Struct, frozen=True):
     items: Items
 
     def keys(self, positions: Sequence[int]) -> list[bytes]:
-        """The keys of some items in the store. Only a batch with an ``id`` has later runs."""
+        """The keys of some items in the store. Without an ``id`` they are just positions."""
         if self.id is None:
             return [position.to_bytes(KEY_SIZE, "big") for position in positions]
         return self.items.keys(positions, jsontext.dump(self.schema))
@@ -128,7 +128,7 @@ class Items:
         if self.total is not None:
             self.count = min(self.total, first + count)
             return range(first, self.count)
-        # A generator that has raised looks exhausted. So it is put back only after a clean read.
+        # A generator that has raised looks exhausted, so keep the iterator only after a clean read.
         iterator, self._iterator = self._iterator, None
         if iterator is None:
             raise UsageError("the batch cannot go on, since its iterator failed or was interrupted")

@@ -117,7 +117,7 @@ class Ledger:
             return
         if isinstance(outcome, RemoteError):
             result.peer = outcome.reply.sender.name
-            # A worker with max_attempts also gives up on the items that ran beside the bad one.
+            # A worker with max_attempts fails every chunk that was in a crash, guilty or not.
             if task.is_chunk and str(outcome) == CRASHED.public_text:
                 self._note_crash(result, outcome.reply)
                 return
@@ -204,7 +204,7 @@ class Ledger:
             # The fault is at most one item's, so none of them is charged with an attempt.
             self.enqueue(result.positions, size=1)
         elif task.offsets is not None and not isinstance(error, NoReplyError):
-            self.queue.append(result.positions)  # Each run has attempts of its own.
+            self.queue.append(result.positions)  # An earlier run's failure uses up no retry.
         elif refused or isinstance(error, MessageTooLargeError) or attempts > self._job.retries:
             self.fail(result, error)
         else:

@@ -10,7 +10,7 @@ import math
 from collections import OrderedDict, deque
 from itertools import takewhile
 
-#: The most tasks in flight, unless the caller fixes the number. An inbox holds this many answers.
+#: The most tasks in flight. By default the broker lets an inbox have this many unacknowledged DMs.
 MAX_WINDOW = 1000
 
 _PROBE_WAIT = 0.05

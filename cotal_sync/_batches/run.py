@@ -195,7 +195,7 @@ class Run:
         if chunk_size:
             return min(MAX_WINDOW, chunk_size.window(holders.threads, now))
         if 0 < holders.agents == holders.live:
-            # These wait in the store, from where each goes to the first agent that is free.
+            # Tasks for agents are queued in the store, and each goes to the first free agent.
             return min(MAX_WINDOW, MAX_OPEN * holders.agents)
         return self._window.size
 
@@ -215,7 +215,7 @@ class Run:
             queue.appendleft(rest)
 
     def _send(self, positions: Sequence[int]) -> int:
-        """Send the first items as a task, or fail the very first. Returns how many are done."""
+        """Send the first items as a task, or else fail the first item. Returns the item count."""
         count, content = self._writer.write(positions)
         failures = self.ledger.failures.get(positions[0], 0)
         if isinstance(content, str):
@@ -277,7 +277,7 @@ class Run:
             self._timeouts.add(number)
             self._tasks[number] = task
         except BaseException:
-            # ``pause`` would not find this task, whose watch would have its question sent.
+            # The task is not in ``_tasks``, so ``pause`` would miss it and its question be sent.
             if isinstance(task.ask, TurnAsk):
                 self._stored.pause([task.ask])
             raise
@@ -307,7 +307,7 @@ class Run:
             self.ledger.settle(task, outcome, ended_at - task.sent_at)
         elif isinstance(task.ask, TurnAsk) and isinstance(outcome, Delivery):
             self._stored.offer(task.ask.stored)  # A retry of its items takes this late answer.
-            self.ledger.regroup(task.positions)  # Or each would read and keep the whole answer.
+            self.ledger.regroup(task.positions)  # Items sent alone would each load the whole reply.
         self._drop(number)
         self._ended.popleft()
         if is_open and is_fatal:

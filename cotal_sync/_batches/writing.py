@@ -28,7 +28,7 @@ _ROSTER_INTERVAL = 1.0
 _LARGEST_CHUNK = 1024 * 1024
 #: The seconds that a chunk of items should take.
 _ITEM_CHUNK_SECONDS = 0.05
-#: A chunk of quick items is one thread's share of the batch, within these bounds.
+#: A JSON chunk holds at most one worker thread's share of the items, clamped to these bounds.
 _SMALLEST_SHARE = 500
 _LARGEST_SHARE = 2000
 #: A frame's chunks take longer, since a model often has a fixed cost for each call.

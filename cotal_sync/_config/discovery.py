@@ -85,7 +85,7 @@ class MeshRecord(msgspec.Struct, rename="camel"):
 class MeshFinder:
     """A search for a mesh, from the home and the working folder that the process has now.
 
-    It notes both when it is made, since a web server may change directory before the search.
+    Both are recorded on creation, since a web server may change directory before the search.
     """
 
     def __init__(self) -> None:

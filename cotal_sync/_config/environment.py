@@ -85,7 +85,7 @@ def options_from(
     """
     env = {key: value.strip() for key, value in environ.items() if value.strip()}
     material = _add_material(env) if "COTAL_LAUNCH_MATERIAL" in env else {}
-    # These two are signs of an agent whose connector is reading its inbox.
+    # Either of these shows that we run in an agent's shell, whose connector reads the inbox.
     is_agents_shell = "COTAL_CONTROL_SOCKET" in env or "controlKey" in material
     if not check_flag(as_agent, "as_agent") and is_agents_shell:
         if overrides.get("creds") is None and overrides.get("bearer") is None:
@@ -108,7 +108,7 @@ def options_from(
 
 
 def _add_channels(options: dict[str, Any], environ: Mapping[str, str]) -> None:
-    """The variables win over the agent file's lists. Here a blank one is an empty list."""
+    """The variables win over the agent file's lists. A blank variable is an empty list."""
     readable = options.pop("allowSubscribe", [])
     if "COTAL_ALLOW_SUBSCRIBE" in environ:
         readable = links.split_list(environ["COTAL_ALLOW_SUBSCRIBE"])

@@ -74,7 +74,7 @@ class LiveView:
         return f"<LiveView of {self._source.title}>"
 
     def _ipython_display_(self) -> None:
-        # The cell that made the display may also end with it, and must show it just once.
+        # IPython calls this again if the view is its cell's last value. Show it only once.
         if self._shown_in != self._shell.execution_count:
             self._shown_in = self._shell.execution_count
             self._publish(update=False)

@@ -65,7 +65,7 @@ def _render(text: str) -> str:
             token.attrSet("style", f"{_STYLES[token.tag]};{token.attrGet('style') or ''}")
         for link in (child for child in token.children or () if child.type == "link_open"):
             link.attrs |= {"title": link.attrs["href"], "target": "_blank", "rel": "noreferrer"}
-    # Controls are replaced last, since an entity such as &#x202e; becomes one.
+    # Replace control characters last, since the parser makes them of entities such as &#x202e;.
     return _printable(_PARSER.renderer.render(tokens, _PARSER.options, {}))
 
 

@@ -149,7 +149,7 @@ def _progress(reports: list[Message], *, is_open: bool) -> str:
         if (part := _progress_part(report)) and part.fields.get("first"):
             texts.clear()
         texts.append(content_of(report))
-    # Tokens bring their own spaces. Reports that have none at their ends are lines.
+    # A model's tokens carry their own spaces, so join them as they are. Other reports are lines.
     is_stream = any(text != text.strip() for text in texts)
     body = markdown.render(("" if is_stream else "\n").join(texts))
     if not is_open:

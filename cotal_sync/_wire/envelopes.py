@@ -150,10 +150,10 @@ def check_message_id(value: object) -> str | None:
 
 
 def derive_id(message_id: str, sender: str, route: Route) -> str:
-    """The id on the wire for a caller's own: a version 8 UUID.
+    """The wire id for a caller's ``message_id``: a version 8 UUID.
 
-    The broker and the receivers drop a repeated id whoever sent it, and to whom. Used as it is,
-    one caller's ``order-17`` would suppress another's.
+    The broker and the receivers drop a repeated id whatever its sender and destination. So both are
+    hashed in, or one caller's ``order-17`` would suppress another's.
     """
     scope = jsontext.dump([sender, route.kind, route.target, message_id])
     digits = hashlib.sha256(scope).hexdigest()
@@ -241,7 +241,7 @@ def is_well_formed(envelope: Json) -> bool:
 
 
 def open_frame(headers: Mapping[str, str], body: bytes) -> Json:
-    """The post inside a durable copy. Only the daemon can write one; it has checked the sender."""
+    """The post in a durable copy. Only the daemon writes copies, and it has checked the sender."""
     frame = jsontext.load_object(body)
     if (
         headers.get("Cotal-Delivery-Frame") != "1"

@@ -64,7 +64,7 @@ def returned_part(body: bytes, store: str | None) -> Json:
 
 
 def returned_dm(own_dm: Json) -> ReturnedDm | None:
-    """What a DM wraps, if anything. Pass only DMs from our own address: any other could lie."""
+    """The DM in a ``RETURNED`` part. Pass only our own DMs, since a peer could forge that part."""
     part = find_part(own_dm, RETURNED)
     if part is None:
         return None

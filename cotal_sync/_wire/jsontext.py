@@ -153,7 +153,7 @@ def _least_size(value: Any, depth: int, sizes: dict[tuple[int, int], float]) -> 
 
 
 def is_plain(value: object) -> bool:
-    """Whether ``json`` writes this value, given that it can write any items in it."""
+    """Whether this is a JSON scalar or container. A container's items are not looked at."""
     return value is None or isinstance(value, (str, int, float, *_CONTAINERS))
 
 

@@ -65,7 +65,7 @@ class Mark(Struct, frozen=True):
 
 
 def code_for(turn_id: str) -> str:
-    """A turn's code. The id is random, so the code is too, and a repeated send has the same."""
+    """A turn's code. It is a hash of the turn's id, so a question that is sent again keeps it."""
     digest = hashlib.sha256(turn_id.encode()).digest()
     letters = [digest[0] % _FIRST_LETTERS, *(byte % len(_LETTERS) for byte in digest[1:5])]
     return "".join(_LETTERS[n] + _DIGITS[digest[5 + i] % 8] for i, n in enumerate(letters))
@@ -110,7 +110,7 @@ def may_be_in(body: bytes) -> bool:
 
 
 def find(envelope: Json) -> list[Mark]:
-    """The marks in a DM's text and data, in order. A note or a reminder only asks for one."""
+    """The marks in a DM's text and data, in order. Notes and reminders are skipped."""
     found = []
     for part in _parts_of(envelope):
         if _is_text(part):

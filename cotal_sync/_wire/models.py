@@ -96,7 +96,7 @@ def _rekey(data: Any, schema: Any, definitions: dict[str, Any]) -> Any:
 
 
 def _rekey_fields(data: Json, fields: Any, definitions: dict[str, Any]) -> Json:
-    if isinstance(fields, list):  # A dataclass's.
+    if isinstance(fields, list):  # A dataclass lists its fields, and a model has a dict of them.
         fields = {field["name"]: field for field in fields}
     result = dict(data)
     moved = []
@@ -131,7 +131,7 @@ def _rekey_union(data: Any, choices: Any, definitions: dict[str, Any]) -> Any:
     """The data as rekeyed for the member that would write it, if there is such a member."""
     core = sys.modules["pydantic_core"]
     for choice in choices.values() if isinstance(choices, dict) else choices:
-        member = choice[0] if isinstance(choice, tuple) else choice  # It may have a label.
+        member = choice[0] if isinstance(choice, tuple) else choice  # (schema, label)
         if (rekeyed := _rekey(data, member, definitions)) == data:
             continue
         whole = core.core_schema.definitions_schema(member, list(definitions.values()))

@@ -245,7 +245,7 @@ def parse_subject(subject: str) -> Address | None:
     route = rest.partition(".")[2]
     for kind, shape in _SHAPES.items():
         if root == "cotal" and (found := shape.fullmatch(route)):
-            # A reply to too long an address would fail, and its handler be retried for ever.
+            # Refuse an overlong address: a reply to it would fail on every attempt of the handler.
             usable = is_principal(found["by"]) and len(found["to"]) <= MAX_CHANNEL
             return Address(kind, found["by"], found["to"]) if usable else None
     return None

@@ -20,9 +20,9 @@ MAINTENANCE_KEY = "_cotal_ttl_reconcile"
 SIBLINGS = "cotal-sync.siblings"
 #: On an open mesh, the member that is true if the peer's next run will take over its inbox.
 LASTING_INBOX = "cotal-sync.lastingInbox"
-#: The member that the roster adds to a row that it reads. It is never written to the broker.
+#: When the broker stored a row. The roster adds this on reading, and it is never written back.
 STORED_AT = "cotal-sync.storedAt"
-#: Likewise, the monotonic ms since which the roster has seen no change in a live row.
+#: Also added by the roster: the monotonic ms since which it has seen no change in a live row.
 UNCHANGED_SINCE = "cotal-sync.unchangedSince"
 
 #: The members that an offline row lacks.

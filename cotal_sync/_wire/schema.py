@@ -246,7 +246,7 @@ class _SchemaWriter:
         return name
 
     def _pydantic(self, cls: Any) -> Json:
-        # Two models may each have a definition of one name, so each model's get a prefix.
+        # Two models may have definitions of the same name, so each model's names get a prefix.
         prefix = f"{len(self.definitions)}." if self.definitions else ""
         schema = models.json_schema(cls, f"#/$defs/{prefix}{{model}}")
         self.definitions |= {prefix + name: each for name, each in schema.pop("$defs", {}).items()}

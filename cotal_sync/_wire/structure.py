@@ -53,7 +53,7 @@ ARRAYS: dict[Any, Any] = {
     abc.MutableSet: set,
 }
 OBJECTS = (dict, abc.Mapping, abc.MutableMapping)
-#: The end of a midnight. A DataFrame keeps a date as one, and so does a JavaScript ``Date``.
+#: The time in a timestamp at midnight. DataFrames and JavaScript keep a date as such a timestamp.
 _MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)T00:00:00(?:\.0+)?(?:Z|[+-]\d\d:\d\d)?\Z")
 _FRACTION = re.compile(r"(?<=:\d\d\.)\d+")
 DURATION = re.compile(

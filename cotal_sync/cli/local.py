@@ -54,7 +54,7 @@ def _serve(args: Namespace, roles: list[str], agents: dict[str, str | None]) -> 
     with mesh:
         creds = _mint(mesh, roles) if args.auth else {}
         if not args.auth:
-            # An open mesh is set up by its first endpoint, and until then looks like a typo.
+            # Create the space's streams now, or commands such as `doctor` would not find the space.
             mesh.connect("set-up", register_presence=False, consume=False).stop()
         ids = {name: mesh.agent(name, role=role, events=True).id for name, role in agents.items()}
         value = {"link": mesh.link, "url": mesh.url, "creds": creds, "agents": ids}
@@ -132,7 +132,7 @@ def _factorize(task: Delivery) -> None:
 
 
 def _play_agent(turn: AgentTurn) -> str:
-    """A script in the place of a model. Like one, it says several things before it answers."""
+    """The stand-in agent's script. Like a model, it says several things before it answers."""
     words = turn.text.rstrip("?").split()
     for remark in ("On it.", f"Comparing {len(words)} words."):
         turn.say(remark)

@@ -147,7 +147,7 @@ def history(args: Namespace) -> None:
     """Print the newest posts that the broker holds for a channel."""
     (channel,) = target.take_words(args, 1, 1)
     check_count(args.limit, "--limit", most=MAX_QUEUED)
-    # An identity has one consumer name for history, so this read could get in an agent's way.
+    # An identity has one history consumer, so reading as an agent could disturb that agent's reads.
     with target.reader(args, only_looks=False) as endpoint:
         posts = endpoint.channel_history(
             channel, limit=args.limit, since=args.since, sender=args.sender

@@ -85,7 +85,7 @@ class Probe:
         if self.may_publish(subjects.direct_get(stream)):
             roster = self.endpoint.roster()
         elif self.is_bearer:
-            return None  # It would try to delete the watch's consumer, which may be refused.
+            return None  # A watch ends by deleting its consumer, which a bearer may be refused.
         else:
             with target.onlooker(self._args) as watcher:
                 roster = watcher.roster()

@@ -94,7 +94,7 @@ def _load(
 def _load_turn(tx: Transaction, space: str, record: TurnRecord) -> Json:
     """A turn as the store has it. Unlike reading a ``Turn``, this fetches and sends nothing."""
     question = question_body(record, space, turns.content_of(tx, record.id))
-    # The peer is who has the question, or had it last. A role's queued one may go to any holder.
+    # Show who has the question or had it last, unless it is queued for any holder of a role.
     has_peer = record.peer is not None and not (record.role and record.is_unsent)
     return {
         "id": record.id,

@@ -77,8 +77,8 @@ def reader(
 
 
 def onlooker(args: Namespace) -> contextlib.AbstractContextManager[CotalEndpoint]:
-    """A caller with no inbox, which can read the roster and creates no mistyped space."""
-    # An observer's credential allows a watch of the roster, but not a single read.
+    """A caller with no inbox that can read the roster, and creates no streams on an open mesh."""
+    # ``read_once`` creates nothing, but an observer's credential can read the roster only by watch.
     with reader(args) as endpoint:
         sessions = endpoint._sessions  # The search for a mesh may find creds too.
         is_open = not (sessions.config.source or sessions.complete_config().source)
@@ -86,7 +86,7 @@ def onlooker(args: Namespace) -> contextlib.AbstractContextManager[CotalEndpoint
 
 
 def connect(endpoint: CotalEndpoint) -> Session:
-    """Connect now. Reading the store needs that, since it knows an open mesh by its streams."""
+    """Connect now, as a read of the store needs: it identifies an open mesh by its streams."""
     deadline = endpoint._sessions.deadline(None)
     session = endpoint._sessions.connected(deadline)
     session.call("connecting", session.engine.connections.connection, deadline)

@@ -205,7 +205,7 @@ class AgentTurn:
 
     def _end(self, returned: object, *, wants_json: bool) -> None:
         """Send what the script has returned, or else mark what it said last as the answer."""
-        # A lambda may return a flag or a receipt by the way, so not every value is an answer.
+        # A script such as `lambda turn: turn.say(...)` returns a value that is not its answer.
         is_value = returned is not None and not isinstance(returned, Receipt)
         if isinstance(returned, str):
             self._send(returned, None, is_last=not self._is_deferred)

@@ -44,7 +44,7 @@ class Dialer(Struct, frozen=True):
         return Connection(socket, "_INBOX", _report)
 
     def run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
-        """Do one job on a fresh connection, and on a thread since a notebook runs a loop."""
+        """Do one job on a new connection and thread, since this thread may have a running loop."""
 
         async def job() -> T:
             with contextlib.closing(await self.connect()) as conn:
@@ -119,4 +119,4 @@ def _run_loop(loop: EventLoop, task: asyncio.Task[T]) -> None:
             with contextlib.suppress(asyncio.CancelledError):
                 loop.run_until_complete(task)
         finally:
-            loop.run_until_complete(finish_other_tasks())  # These are closing the sockets.
+            loop.run_until_complete(finish_other_tasks())  # Let them finish closing sockets.

@@ -48,7 +48,7 @@ class _Refusal(ValueError):
 
 
 class StandInDaemon:
-    """The requests that the daemon answers."""
+    """The daemon's subscriptions, which pass each request to ``_Tasks`` or ``_Channels``."""
 
     def __init__(self, space: Space) -> None:
         self._link = Link(space)

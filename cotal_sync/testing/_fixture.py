@@ -116,8 +116,8 @@ def run_mesh(request: pytest.FixtureRequest) -> Iterator[LocalMesh]:
     watch = _FailureWatch(options["space"])
 
     def stop_afterwards(endpoint: CotalEndpoint) -> None:
-        # It would keep dialling a port that a later broker may get. Reading endpoint.space here
-        # could call the endpoint's credential source.
+        # An endpoint left running would keep dialling a port that a later broker may get. Avoid
+        # endpoint.space here, which could call the endpoint's credential source.
         if endpoint._sessions.config.settings.space.name == mesh.space:
             stops.callback(endpoint.stop, _STOP_TIMEOUT)
 

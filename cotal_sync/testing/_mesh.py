@@ -425,7 +425,7 @@ class LocalMesh:
         peers = known if number == cell.number else []
         earlier = known if number != cell.number else []
         if self.auth and not options.keys() & {"creds", "bearer"}:
-            # Conversations belong to a credential, so with new creds a cell would ask all again.
+            # Reuse the creds, since new creds are a new identity with no stored answers.
             key = name, len(peers), *map(options.get, _HOLDER_OPTIONS)
             if key not in self._cell_creds:
                 self._cell_creds[key] = self._mint_for(options)
@@ -440,7 +440,7 @@ class LocalMesh:
         return endpoint
 
     def _start(self, key: str, client: BackgroundClient) -> None:
-        """Start a client, or the one that has its key already. It then follows the broker."""
+        """Start a client, or the earlier client with this key. It restarts with the broker."""
         self._clients.setdefault(key, client).start()
 
     def _login_config(self) -> dict[str, Any]:

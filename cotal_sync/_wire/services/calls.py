@@ -111,7 +111,7 @@ def _target_tokens(target: Target) -> str:
 
 
 def sender_after(prefix: str, subject: str) -> Incarnation | None:
-    """The incarnation that a subject names after a prefix. The broker enforces the subject."""
+    """The incarnation named after a subject's prefix. Unlike a body, a subject cannot be forged."""
     found = subject.startswith(prefix) and _INCARNATION.match(subject, len(prefix))
     return Incarnation(found[1], int(found[2])) if found else None
 

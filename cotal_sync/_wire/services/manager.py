@@ -31,7 +31,7 @@ _READS = {
 
 
 class GoalEnd(Struct, frozen=True):
-    """How a spawn ended, and the manager instance that said so."""
+    """How a spawn ended, and which instance said so. The manager calls a spawn a *goal*."""
 
     state: str
     data: Json
@@ -145,7 +145,7 @@ def host_in_refusal(error: ServiceError) -> str | None:
 
 
 def proves_gone(error: ServiceError, host: str | None) -> bool:
-    """Whether the manager that ran a despawn's target says that it no longer does."""
+    """Whether a despawn's refusal shows the agent to be gone. ``host`` is its manager, if known."""
     if error.instance_id is None or host not in (None, error.instance_id):
         return False
     is_unmapped = error.code == "expired" and calls.detail_of(error, calls.TARGET_UNMAPPED)
