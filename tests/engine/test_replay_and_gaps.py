@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import pytest
 
-from cotal_sync._engine.channels import subscription
+from cotal_sync._engine.channels import history
 from cotal_sync._engine.channels.manager import ChannelManager
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.channels import disconnect, flood, receive_until, settled
@@ -161,7 +161,8 @@ def test_a_post_that_is_stored_after_the_watermark_was_read_is_not_lost(mesh, wi
 @pytest.mark.parametrize("after", ["join", "outage"])
 def test_posts_that_wait_in_the_brokers_queue_are_not_missed(mesh, wire, proxy, monkeypatch, after):
     """The proxy stands in for a queue, which is stored a part at each look at the stream."""
-    monkeypatch.setattr(subscription, "_QUEUE_TIMEOUT", MAX_WAIT)
+    monkeypatch.setattr(history, "_QUEUE_TIMEOUT", MAX_WAIT)
+    monkeypatch.setattr(history, "_QUEUE_RATE", 1)
     me, seen = mesh.connect("me", servers=proxy.url), Seen()
     queue = [("elsewhere", numbers(200))] * 3 + [("general", ["queued"])]
 
@@ -180,6 +181,7 @@ def test_posts_that_wait_in_the_brokers_queue_are_not_missed(mesh, wire, proxy, 
         proxy.resume()
     seen.wait()
     assert settled(seen, wire, "general") == ["queued"]
+    assert seen[0].historical == (after == "join")
 
 
 def test_a_leave_delivers_the_live_posts_that_wait_behind_a_gap(mesh, wire, proxy):

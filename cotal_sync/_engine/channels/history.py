@@ -17,6 +17,7 @@ import os
 import random
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import datetime, timezone
 
 from attrs import define, evolve, field
@@ -46,7 +47,13 @@ _MOST_PULL_BYTES = 8 * 1024 * 1024
 #: The most that a page of ``channel_history`` holds.
 _PAGE_BYTES = 64 * 1024 * 1024
 _READER_SLOTS = 8
-_NAME_IN_USE = (jetstream.CONSUMER_EXISTS, 10013)
+_NAME_IN_USE = (jetstream.CONSUMER_EXISTS, 10013)  # "Consumer name already in use".
+#: A broker that stores fewer posts a second than this has no queue of them.
+_QUEUE_RATE = 10_000
+#: The seconds over which that rate is measured.
+_RATE_INTERVAL = 0.02
+#: The most seconds after a subscription for which the queue is waited for.
+_QUEUE_TIMEOUT = 1.0
 
 
 class Row(Struct, frozen=True):
@@ -130,9 +137,32 @@ class HistoryReader:
         self._one_at_a_time = asyncio.Lock()
         self._slots = itertools.cycle(range(_READER_SLOTS))
         self._pull_bytes = _LEAST_PULL_BYTES
+        #: Every post that the broker had passed on by this time is thought to be stored.
+        self._stored_until = -math.inf
 
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
+
+    async def describe_once_stored(
+        self, conn: Connection, subscribed_at: float, is_urgent: Callable[[], bool]
+    ) -> Json:
+        """Describe the stream once it has the posts from before a subscription, or ``is_urgent``.
+
+        The broker does not say how many posts it has queued. But while it has any, it stores them
+        as fast as it can.
+        """
+        info = await self.describe(conn)
+        while self._stored_until < subscribed_at and not is_urgent():
+            began = time.monotonic()
+            if began > subscribed_at + _QUEUE_TIMEOUT:
+                break
+            await asyncio.sleep(_RATE_INTERVAL)
+            previous, info = info, await self.describe(conn)
+            stored = info["state"]["last_seq"] - previous["state"]["last_seq"]
+            seconds = jetstream.read_time(info["ts"]) - jetstream.read_time(previous["ts"])
+            if stored < _QUEUE_RATE * seconds:
+                self._stored_until = max(self._stored_until, began)
+        return info
 
     async def query(
         self, channel: str, limit: int, since: float, sender: Route | None
@@ -273,7 +303,7 @@ class HistoryReader:
             return False
         info = looking.result()
         if info is None:
-            return True
+            return True  # It has expired as it should, so there is nothing to delete.
         active_at = info["delivered"].get("last_active") or info["created"]
         idle_for = jetstream.read_time(info["ts"]) - jetstream.read_time(active_at)
         lifetime = info["config"].get("inactive_threshold", 0) / 1e9

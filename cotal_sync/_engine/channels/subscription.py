@@ -46,11 +46,6 @@ _SLICE = 500
 #: How often history is read in search of a post that came live, and the seconds between the reads.
 _READS = 4
 _STORE_WAIT = 0.05
-#: The broker's queue counts as empty once it stores fewer than this many posts in one step. The
-#: wait for that ends at the timeout, in seconds from the subscription.
-_QUEUE_POSTS = 100
-_QUEUE_STEP = 0.02
-_QUEUE_TIMEOUT = 1.0
 #: Seconds between checks of whether the handlers have room for more posts.
 _ROOM_WAIT = 0.02
 #: Seconds in which some of a cluster's nodes may not know of a new subscription yet.
@@ -58,7 +53,8 @@ _PROPAGATION_TIME = 10.0
 #: Seconds for which a gap may stay unreadable before live posts go on without it.
 _GAP_TIMEOUT = 60.0
 
-#: The rows of a gap by sender and channel, or minus infinity where none can have been lost.
+#: The number of a gap's rows for each sender and channel. It is minus infinity for a sender whose
+#: posts history still has in full, so that the count never reaches the broker's limit.
 _Counts = dict[tuple[str, str], float]
 
 
@@ -162,8 +158,8 @@ class ChannelSubscription:
         if conn not in self._sids:
             self._ctx.check_subscribe(self._subject)
             if self.joined_at is None:
-                # These came on a lost connection, before the join had a place in the stream.
-                # The posts after them could not be found, so they would be followed by a gap.
+                # The connection was lost before the join had read the stream's position. Without
+                # that, the posts after the held ones cannot be found, so the join starts anew.
                 self._held.clear()
                 self._first_conn = conn
             self._sids[conn] = await conn.subscribe_confirmed(
@@ -220,14 +216,14 @@ class ChannelSubscription:
         # Read after subscribing, or a post made in between would reach neither path.
         await self.listen(conn)
         self._must_read = False
-        info = await self._history.describe(conn)
-        self.joined_at = self.joined_at or StreamPosition.of(info)
-        if policy.replay and conn is not self._last_flowing:
-            info = await self._wait_for_queued_posts(conn, info)
+        # A burst on this channel ends the wait, or its posts would overflow while they are held.
+        info = await self._history.describe_once_stored(
+            conn, self._subscribed_at, lambda: not policy.replay or len(self._held) > _SLICE
+        )
         end = StreamPosition.of(info)
         self._replays = policy.replay
         is_after_outage = self.position is not None or conn is not self._first_conn
-        self.joined_at = self.joined_at.in_stream_of(end)
+        self.joined_at = (self.joined_at or end).in_stream_of(end)
         if policy.replay and self.position is None and self._floor is not None:
             self.position = replace(self.joined_at, seq=min(self._floor, self.joined_at.seq))
         if policy.replay and self.position is None:
@@ -244,21 +240,6 @@ class ChannelSubscription:
             self._advance_to(end.seq)
             self._next_position = None
             self.flow(conn)
-
-    async def _wait_for_queued_posts(self, conn: Connection, info: Json) -> Json:
-        """Wait until the broker's queue looks empty, and return the stream's latest description.
-
-        A live post ends the wait. That post is behind the others in the queue, and history will be
-        read until it is there.
-        """
-        step_ends = self._subscribed_at + _QUEUE_STEP
-        while not self._held and monotonic() < self._subscribed_at + _QUEUE_TIMEOUT:
-            await asyncio.sleep(step_ends - monotonic())
-            previous, info = info, await self._history.describe(conn)
-            if info["state"]["last_seq"] - previous["state"]["last_seq"] < _QUEUE_POSTS:
-                break
-            step_ends = monotonic() + _QUEUE_STEP
-        return info
 
     def advance(self, position: StreamPosition) -> None:
         # In a cluster, the stream's description can arrive before the live posts that it counts.
@@ -301,7 +282,7 @@ class ChannelSubscription:
         empty = HistoryPage(MAX_QUEUED, MAX_QUEUED_BYTES)
         if policy.replay_window is not None:
             empty.start_time = max(0, jetstream.read_time(info["ts"]) - policy.replay_window)
-        # The broker delivers a post before storing it, so read until history has a held post.
+        # The broker delivers a post before storing it, so read again if no held post is there.
         for _ in range(_READS):
             live = self._held.keys_with_id()
             page = await self._history.read_newest(conn, self._subject, info, empty)
@@ -328,7 +309,7 @@ class ChannelSubscription:
         while self._must_read or self._held or self._held.left_out:
             if not self._must_read:
                 await self._release(self._held.all_keys())
-                # If more posts came while the handlers were busy, read on to advance the position.
+                # Live posts have no sequence. If more came meanwhile, only a read moves `position`.
                 self._must_read |= bool(self._held or self._held.left_out)
                 continue
             if self._held.left_out:
@@ -339,7 +320,7 @@ class ChannelSubscription:
             live = self._held.keys_with_id()
             has_more = await self._read_page(conn, rows_from)
             self._must_read |= has_more
-            # The broker delivers a post before storing it, so read until history has a held post.
+            # The broker delivers a post before storing it, so read again if no held post is there.
             if any(key not in self._held for key in live):
                 rereads = 0
             elif live and rereads and not has_more:
