@@ -66,6 +66,8 @@ _EXIT_TIMEOUT = 0.25
 _REBIND_TIMEOUT = 1.0
 #: The most seconds for the offline row, when the presence watch must stay open to confirm it.
 _GOODBYE_TIMEOUT = 0.5
+#: The most seconds for which a stop checks its count of unhandled DMs.
+_COUNT_TIMEOUT = 0.5
 _REBIND_AGAIN_AFTER = 0.5
 
 _Bind = Callable[[Connection], Awaitable[object]]
@@ -481,7 +483,7 @@ class Engine(BaseEngine):
         # After a change of creds, the store's DMs are for the session that has replaced this one.
         await self.inbox.return_unread(max(handled_by, monotonic()), keep=self.posts.is_replaced)
         await self.monitor.note_cut_off(deadline)
-        await best_effort(self.inbox.confirm_backlog(), deadline)
+        await best_effort(self.inbox.confirm_backlog(), min(deadline, monotonic() + _COUNT_TIMEOUT))
         self.counts["unflushed"] = max(0, accepted - self.counts["sent"])
         await self.connections.halt()
         self.give_up(stopped_error())
@@ -555,11 +557,11 @@ class Engine(BaseEngine):
         if self.ctx.identity.private:
             counts["abandoned"] += self.inbox.unhandled
         if counts["abandoned"] or self.pools.load:
-            exception = ", unless they are DMs and this name runs again"
+            exception = "; the next run with this name inherits any DMs among them"
             self.ctx.warn(
                 "abandoned",
                 f"stopped with {self.pools.load} handler call(s) still running, and "
-                f"{counts['abandoned']} message(s) unhandled that no other process will get"
+                f"{counts['abandoned']} message(s) unhandled that no other process is reading"
                 + (exception if self.inbox.durable.stays_for_next_run else ""),
                 count=counts["abandoned"],
             )

@@ -89,7 +89,7 @@ class Puller:
         #: How many deliveries the broker has been asked for and has not sent yet.
         self.asked = 0
         self._asked_bytes = 0
-        self._asked_at = 0.0
+        self.asked_at = 0.0
         self._received_since_asking = False
         self._busy_until = monotonic() + _BUSY_FOR
         self._long_request_open = False
@@ -167,7 +167,7 @@ class Puller:
         inbox = self._inbox or self._listen()
         self.asked += batch
         self._asked_bytes += limit
-        self._asked_at = now
+        self.asked_at = now
         self._received_since_asking = False
         self._long_request_open = idle
         self._next_is_oversized = False
@@ -243,7 +243,7 @@ class Puller:
             self._request_ended(headers)
         elif "Message Size Exceeds MaxBytes" in text:
             self._next_is_oversized = not self._received_since_asking
-            quick = monotonic() - self._asked_at < _PULL_TIME
+            quick = monotonic() - self.asked_at < _PULL_TIME
             limit = self._byte_limit()
             self._pull_bytes = min(2 * limit, _MOST_PULL_BYTES) if quick else limit // 2
             self._request_ended(headers)

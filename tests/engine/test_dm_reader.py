@@ -65,6 +65,14 @@ def test_a_reader_binds_its_durable_and_publishes_only_info_pulls_and_acks(
     assert all(f.subject.startswith("_INBOX_") for f in proxy.sent if f.op == "SUB")
 
 
+def test_the_handler_does_not_get_a_siblings_barrier(mesh, wire, make_reader):
+    creds, seen = mesh.mint("dm-reader"), Seen()
+    wire.dm(creds.id, sender=creds.id, parts=[{"kind": "cotal-sync.barrier"}])
+    wire.dm(creds.id, "real")
+    with make_reader(acking(seen), creds=creds):
+        assert seen.wait()[0].text == "real"
+
+
 def test_an_absent_durable_fails_the_start_and_is_not_created(mesh, wire, make_reader):
     creds = mesh.mint("dm-reader", actor="gate", provision=False)
     with pytest.raises(DmDurableMissingError, match="--provision") as caught:

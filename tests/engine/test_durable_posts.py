@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers
 from tests.support.channels import disconnect, flood, receive_until, settled, wait_for_copies
+from tests.support.messaging import Gate
 from tests.support.wire import envelope
 
 pytestmark = pytest.mark.mesh(auth=True)
@@ -117,6 +118,23 @@ def test_a_post_that_was_not_handled_goes_to_the_next_run(mesh, wire, creds):
     first.stop()
     with mesh.connect("me", creds=creds).receive(MAX_WAIT) as post:
         assert (post.text, post.durable, post.delivery_count >= 2) == ("hard", True, True)
+
+
+def test_the_posts_that_a_stop_hands_back_keep_their_order(mesh, wire, creds, background):
+    mesh.set_channel(None, replay=False)
+    first, gate, later = mesh.connect("me", creds=creds), Gate(), Seen()
+    first.on_channel("general", gate)
+    for text in numbers(6):
+        wire.post("general", text)
+    eventually(lambda: wire.inbox(first, "DLV")["num_ack_pending"] == 6)
+    first.multicast("elsewhere", "flush")  # Its receipt follows the copies on the connection.
+    stopping = background(first.stop)
+    eventually(lambda: first.health()["queue_depth"] == 1)
+    gate.open()
+    stopping.result(MAX_WAIT)
+    mesh.connect("me", creds=creds).on_channel("general", later)
+    later.wait(6 - len(gate))
+    assert gate.texts + later.texts == numbers(6)
 
 
 @pytest.mark.mesh(daemon=False)

@@ -142,6 +142,32 @@ def test_a_stop_in_the_midst_of_it_handles_the_posts_whose_copies_only_the_old_c
     assert posts.texts == ["a", "b", "c"]
 
 
+def test_a_post_whose_handler_outlives_the_old_session_is_not_run_again(mesh, wire, monkeypatch):
+    creds = mesh.mint(**RIGHTS)
+    posts, switch, finish = Seen(), threading.Event(), threading.Event()
+    pause = partial(poll, switch.is_set, time.monotonic() + MAX_WAIT)
+    monkeypatch.setattr(succession.HandOver, "_repeat_channel_changes", lambda *_: pause())
+    desk = mesh.endpoint("desk", creds=creds)
+    desk.on_channel("news", lambda post: (posts(post), finish.wait(MAX_WAIT)))
+    adopted, _ = listen(desk, "creds-adopted"), listen(desk, "warning")
+    old = desk.start()._sessions.running()
+    mint_again(mesh, creds)
+    adopted.wait()
+    assert desk.join_channel("news").durable
+    mesh.stop_daemon()  # The post comes live to both sessions, and its durable copy comes later.
+    wire.post("news", "slow")
+    posts.wait()
+    switch.set()
+    eventually(lambda: old.engine.posts.is_replaced)
+    old.runner.begin_stop(0)  # As when the hand-over fails. Otherwise it waits for the handler.
+    eventually(lambda: is_retired(desk))
+    mesh.start_daemon()
+    eventually(lambda: wire.inbox(desk, "DLV")["delivered"]["consumer_seq"])
+    finish.set()
+    eventually(lambda: wire.is_drained(desk, "DLV"))
+    assert posts.texts == ["slow"]
+
+
 @pytest.mark.parametrize("same_key", [False, True])
 def test_under_traffic_the_old_inbox_comes_first_and_nothing_is_lost_or_repeated(mesh, same_key):
     creds = mesh.mint(role="critic", **RIGHTS)

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from cotal_sync._engine.receiving import consumer
 from cotal_sync._rules.retrying import AttemptRecord, earlier_attempts
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers, on_both_meshes
 from tests.support.messaging import Gate
@@ -104,6 +105,25 @@ def test_stops_in_an_old_backlog_do_not_pass_for_crashes(mesh, tmp_path):
             worker.stop()
     eventually(lambda: len(set(handled.texts)) == 400 or failed)
     assert (list(failed), {task.attempt for task in handled}) == ([], {1})
+
+
+def test_a_stop_cancels_no_pull_whose_task_is_on_its_way(mesh, proxy, background, monkeypatch):
+    """The broker would count that task as delivered, and its next holder as a crash."""
+    monkeypatch.setattr(consumer, "_STOP_DELAY", MAX_WAIT)
+    web, on_its_way = mesh.connect("web"), Gate()
+    for text in ("first", "second", "third"):
+        web.anycast("r", text)
+    worker = mesh.connect("worker", role="r", servers=proxy.url)
+    proxy.to_client = lambda frame: b"second" not in frame.body or on_its_way(frame) or True
+    worker.on_task(Seen())
+    sid = on_its_way.wait()[0].line.split()[2]
+    stopping = background(worker.stop)
+    eventually(lambda: worker.health()["state"] == "stopping")
+    time.sleep(0.2)
+    cancelled = [frame.line.split()[1] for frame in proxy.sent if frame.op == "UNSUB"]
+    on_its_way.open()
+    stopping.result(MAX_WAIT)
+    assert sid not in cancelled
 
 
 def test_a_young_task_is_run_however_often_strangers_have_handed_it_back(mesh):

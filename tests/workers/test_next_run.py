@@ -1,5 +1,6 @@
 """A bot on an open mesh that connects first, and gets its DM handler afterwards."""
 
+import json
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 from cotal_sync._store import queue
 from tests.support import Seen, eventually, listen, numbers
 from tests.support.messaging import Gate, send_all
+from tests.support.wire import envelope
 
 BOT = """
 import sys, time, cotal_sync
@@ -39,6 +41,20 @@ def test_the_next_run_gets_the_dms_of_a_bot_that_was_killed(mesh, wire, handler_
     assert sorted(dm.text for dm in got.wait(21)) == sorted(["in hand", *numbers(20)])
     assert {dm.sender.id for dm in got} == {sender.id}
     eventually(lambda: old_id not in str(wire.api("CONSUMER.LIST.DM_main")))
+
+
+def test_the_next_run_gets_a_dm_that_leaves_no_room_for_a_header(mesh, wire):
+    first, postponed, inherited = mesh.connect("bot"), Seen(), Seen()
+    listen(first, "warning")
+    first.on_dm(lambda dm: (dm.nak(600), postponed(dm)))
+    text = "x" * (wire.nc.max_payload - len(json.dumps(envelope("", to=first.id))))
+    wire.dm(first.id, text)
+    postponed.wait()
+    first.stop()
+    second = mesh.connect("bot")
+    second.on_dm(inherited)
+    assert inherited.wait()[0].text == text
+    assert second.health()["retries"]["reconnects"] == 0
 
 
 def test_what_a_stop_leaves_goes_to_that_name_alone_and_only_once_it_has_gone(mesh):

@@ -313,8 +313,7 @@ class ChannelDispatcher(RetryingDispatcher):
 
     def _forget(self, inbound: InboundMessage) -> None:
         """Forget a post. Unless it was handled, a later copy of it counts as new."""
-        if self._open.get(inbound.key) is inbound:
-            del self._open[inbound.key]
+        self._remove_open(inbound)
         if self._lent:
             self._lent.pop(inbound, None)
         if self.parked and inbound in self.parked:
@@ -478,7 +477,8 @@ class ChannelDispatcher(RetryingDispatcher):
 
         is_member = self.durable_posts.is_member(inbound.envelope["channel"])
         if is_member and self.queue.available and self._can_wait_for_store(inbound):
-            # The stamp orders the row among the copies. The random number keeps it apart.
+            # The stamp orders the row among the copies. A live post has no sequence, so it gets a
+            # random one, which is negative so that no copy has it.
             stamp = int(self.window.broker_time() * 1e9)
             row = QueuedMessage(-random.getrandbits(62), stamp, jsontext.dump(inbound.envelope))
             self.queue.put(row, 0, on_done)
@@ -551,7 +551,7 @@ class ChannelDispatcher(RetryingDispatcher):
     def stop(self) -> None:
         """Hand back the posts that a later run can get. Others exist only here, so they stay."""
         self.take_over()
-        self._consumer.stop()
+        self._consumer.stop_for_hand_back()
         for attempt in list(self._retries):
             self._resubmit(attempt)
         for pool in self._pools:

@@ -17,13 +17,15 @@ from cotal_sync._nats import jetstream, subjects
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.pull import Puller
-from cotal_sync._nats.scope import Timer
+from cotal_sync._nats.scope import Timer, best_effort, poll
 from cotal_sync._rules.backoff import redial_delay
 from cotal_sync._runtime.bursts import burst_of
 from cotal_sync._wire.jsontext import Json
 from cotal_sync.errors import CotalError
 
 _HEARTBEAT = 5
+#: The most seconds for which a stop holds verdicts back, or leaves a request open.
+_STOP_DELAY = 0.5
 #: While more messages than this are asked for, a refresh may wait for the next review.
 _FEW_ASKED = 8
 #: The share of the window that messages waiting for a retry may have.
@@ -240,6 +242,39 @@ class PullConsumer:
     def stop(self) -> None:
         self._pulling = False
         self.cancel()
+
+    def stop_for_hand_back(self) -> None:
+        """Stop pulling, and hold verdicts back until the broker has dropped the open requests.
+
+        Otherwise it takes the first nak'd message for a dead request, and then queues that message
+        behind the others. A read of the consumer's state makes it drop such requests.
+        """
+
+        async def send_verdicts(conn: Connection) -> None:
+            await best_effort(self.read_info(conn), monotonic() + _STOP_DELAY)
+            self.leases.attach(conn, 0)
+
+        if self._conn and self._puller and self._puller.asked and len(self.leases.held) > 1:
+            self.leases.detach()
+            self._conn.scope.spawn(send_verdicts(self._conn))
+        self.stop()
+
+    def stop_once_filled(self) -> asyncio.Task[None]:
+        """Stop pulling, but let a backlog fill the open requests before they are cancelled.
+
+        The broker counts a message that is on its way to a cancelled request as delivered.
+        """
+
+        async def cancel(puller: Puller | None) -> None:
+            if puller:
+                filled_by = puller.asked_at + _STOP_DELAY
+                await poll(lambda: not (puller.asked and self.window.backlog), filled_by)
+            self.cancel()
+
+        self._pulling = False
+        if self._puller:
+            self._puller.want(0)
+        return self._ctx.scope.spawn(cancel(self._puller))
 
     def cancel(self) -> None:
         if self._puller:

@@ -91,10 +91,16 @@ class RetryingDispatcher(Dispatcher, abc.ABC):
 
     def _release(self, inbound: InboundMessage, delay: float = 0) -> None:
         """Nak a message and forget it, so that its next copy counts as new."""
-        if self._open.get(inbound.key) is inbound:
-            del self._open[inbound.key]
+        self._remove_open(inbound)
         if inbound.lease:
             self._leases.nak(inbound.lease, delay)
+
+    def _remove_open(self, inbound: InboundMessage) -> bool:
+        """False if the message is not open. Past ``max_hold``, a later copy may have its key."""
+        is_open = self._open.get(inbound.key) is inbound
+        if is_open:
+            del self._open[inbound.key]
+        return is_open
 
     def _absorbs(self, inbound: InboundMessage, lease: Lease) -> bool:
         """Take another copy of an open message. False if that copy must start a new attempt."""
@@ -239,8 +245,7 @@ class TurnDispatcher(RetryingDispatcher):
         self.pool.submit(attempt)
 
     def complete(self, inbound: InboundMessage) -> None:
-        if self._open.get(inbound.key) is inbound:  # Past max_hold, a new copy may have the key.
-            del self._open[inbound.key]
+        self._remove_open(inbound)
         self._leases.ack(lease_of(inbound))
 
     def _on_nak(self, attempt: DeliveryAttempt, delay: float) -> None:

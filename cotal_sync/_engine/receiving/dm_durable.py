@@ -108,7 +108,9 @@ class DmDurable:
             return
         if self.stays_for_next_run:
             info = await jetstream.find(conn, self._info_subject)
-            if has_unhandled or (info and await self.has_undelivered(conn, info)):
+            if has_unhandled or info is None:
+                return
+            if (info["num_pending"] or self.may_lag) and await self.has_undelivered(conn, info):
                 return
         await jetstream.find(conn, subjects.consumer_delete(self.stream, self.name))
 

@@ -7,7 +7,6 @@ not given to the handler, and a verdict on it raises ``NotConnectedError``.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from time import monotonic
 
 from cotal_sync._engine.context import Context
@@ -24,7 +23,7 @@ from cotal_sync._engine.receiving.leases import Lease, nak_body
 from cotal_sync._nats.connection import Connection
 from cotal_sync._nats.frames import Metadata
 from cotal_sync._nats.pull import Puller
-from cotal_sync._nats.scope import Condition, with_timeout
+from cotal_sync._nats.scope import Condition, best_effort
 from cotal_sync._wire import extensions
 from cotal_sync._wire.envelopes import open_envelope
 from cotal_sync._wire.names import parse_subject
@@ -105,8 +104,7 @@ class DmReader:
 
 
 async def _flush(conn: Connection) -> None:
-    with contextlib.suppress(CotalError):
-        await with_timeout(_FLUSH_WAIT, conn.flush(), "the flush")
+    await best_effort(conn.flush(), monotonic() + _FLUSH_WAIT)
 
 
 class ReaderBinding(Dispatcher):
@@ -182,8 +180,9 @@ class ReaderBinding(Dispatcher):
                 reader.ctx.reject(error)
             reader.pull()
             return
-        if is_own and extensions.find_part(envelope, extensions.PROBE):
-            self.conn.publish(reply, b"+ACK")  # This tells a sibling to return its unread DMs.
+        is_probe = is_own and extensions.find_part(envelope, extensions.PROBE)
+        if is_probe or (is_own and extensions.is_barrier(envelope)):
+            self.conn.publish(reply, b"+ACK")  # A probe's ack has its sender return its unread DMs.
             reader.pull()
             return
         lease = Lease(metadata, reply, self._ack_wait)

@@ -180,7 +180,7 @@ class DurableDispatcher(RetryingDispatcher):
 
     def complete(self, inbound: InboundMessage) -> None:
         assert inbound.lease
-        self._open.pop(inbound.key, None)
+        self._remove_open(inbound)
         self._handled.add(inbound.key)
         self._leases.ack(inbound.lease)
         if self._failures:
@@ -198,8 +198,7 @@ class DurableDispatcher(RetryingDispatcher):
 
     def _on_moved(self, inbound: InboundMessage) -> None:
         """Ack a message that the store now has. If a stop has nak'd it, dedupe drops the copy."""
-        if self._open.get(inbound.key) is inbound:
-            del self._open[inbound.key]
+        if self._remove_open(inbound):
             self._leases.ack(lease_of(inbound))
 
     # Retries.
@@ -273,8 +272,7 @@ class DurableDispatcher(RetryingDispatcher):
         return attempts
 
     def stop(self) -> None:
-        """Pull no more. Hand back what has not started, or save what nobody else would retry."""
-        self.consumer.stop()
+        """Hand back what has not started, or save what nobody else would retry."""
         if self._is_shared:
             if self.pool:
                 self.pool.return_queued()

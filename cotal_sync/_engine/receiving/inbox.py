@@ -551,7 +551,7 @@ class Inbox(DurableDispatcher):
     async def confirm_backlog(self) -> None:
         """Check the broker's count of waiting DMs, before a stop reports them as abandoned."""
         conn = self._ctx.connections.conn
-        if conn and self.window.backlog and not self._is_shared:
+        if conn and self.pool and self.window.backlog and not self._is_shared:
             info = await self.consumer.read_info(conn)
             if not await self.durable.has_undelivered(conn, info):
                 self.window.backlog = 0
@@ -580,6 +580,7 @@ class Inbox(DurableDispatcher):
             await asyncio.sleep(_DRAIN_STEP)
 
     def stop(self) -> None:
+        self.consumer.stop_for_hand_back()
         super().stop()
         self._recall_unread()
         if self._to_claim():

@@ -70,6 +70,7 @@ class TaskDispatcher(DurableDispatcher):
         self._paused = False
         #: Unstarted tasks that will be nak'd once the store has recorded their hand-back.
         self._returning: set[InboundMessage] = set()
+        self._last_pull: asyncio.Task[None] | None = None
         self._closed = False
 
     @property
@@ -122,6 +123,7 @@ class TaskDispatcher(DurableDispatcher):
         return QueueRequest(self.queue.name, room_for_retries=waiting) if waiting else None
 
     def stop(self) -> None:
+        self._last_pull = self.consumer.stop_once_filled()
         super().stop()
         for inbound, taking in list(self._taking.items()):
             taking.cancel()
@@ -131,7 +133,8 @@ class TaskDispatcher(DurableDispatcher):
     async def finish_hand_backs(self, deadline: float) -> None:
         """After ``stop``, wait until the unstarted tasks have been recorded and handed back."""
         conn = self._ctx.connections.conn
-        if conn and self.window.backlog:
+        if conn and self.window.backlog and self._last_pull:
+            await best_effort(self._last_pull, deadline)
             await best_effort(conn.flush(), deadline)  # The last pull may have brought one more.
         await poll(lambda: not self._returning, deadline)
 

@@ -195,6 +195,7 @@ class _AbandonedInbox:
     def __init__(self, ctx: Context, stream: str, name: str) -> None:
         self._ctx = ctx
         self._consumer = PullConsumer(ctx, stream, name, self._demand, self._on_message)
+        self._attached_to: Connection | None = None
 
     async def inherit(self, owner: str, roster: RosterCache, queue: StoreQueue) -> None:
         ctx = self._ctx
@@ -213,7 +214,10 @@ class _AbandonedInbox:
         info = await consumer.read_info(conn)
         if info["num_waiting"]:
             return  # Its owner is reading after all, or another run of this name is.
-        await consumer.bind(conn)
+        if conn is not self._attached_to:
+            self._attached_to = conn
+            consumer.attach(conn)
+        await consumer.check(conn)
         is_inherited = await queue.inherit(consumer.name)
         unacknowledged = range(info["ack_floor"]["stream_seq"], info["delivered"]["stream_seq"] + 1)
         delivery = info["delivered"]["consumer_seq"]
@@ -247,7 +251,10 @@ class _AbandonedInbox:
         # With this id, the stream stores one copy however often the DM is sent on.
         header = id_header(f"sent-on-{lease.metadata.seq}")
         try:
-            await jetstream.store(ctx.connections.connected(), subject, body, header)
+            conn = ctx.connections.connected()
+            if len(body) + len(header) > conn.max_payload:
+                header = b""  # The inbox still drops a repeat, by the id in its envelope.
+            await jetstream.store(conn, subject, body, header)
         except CotalError:
             self._consumer.leases.nak(lease, _LOOK_EVERY)
         else:
