@@ -222,6 +222,8 @@ class Run:
             try:
                 task = self._ask(positions[:count], failures + 1, content)
             except (MessageTooLargeError, SendTimeoutError) as error:
+                if isinstance(error, SendTimeoutError) and monotonic() >= self._deadline:
+                    raise  # The wait has run out, which is no failure of the item.
                 content = error
             else:
                 self._add_task(task)

@@ -18,6 +18,7 @@ import pytest
 
 from cotal_sync import CotalEndpoint, CotalTimeoutError, EndpointStoppedError, RemoteError
 from cotal_sync._batches import asking, chunks
+from cotal_sync._session.session import Session
 from tests.support import MAX_WAIT, eventually, on_both_meshes
 
 
@@ -241,6 +242,20 @@ def test_a_wait_that_runs_out_leaves_the_batch_whole(mesh):
     seen = []
     mesh.connect("worker", role="scorer").on_item(lambda n: seen.append(n) or n)
     assert [each.data for each in batch.results(MAX_WAIT)] == sorted(seen) == list(range(5))
+
+
+def test_a_wait_that_runs_out_during_a_send_fails_no_item(mesh):
+    send = Session.send_outgoing
+
+    def send_late(session, make, deadline):
+        time.sleep(max(0, deadline - time.monotonic()))
+        return send(session, make, deadline)
+
+    mesh.connect("worker", role="scorer").on_item(lambda n: n)
+    batch = mesh.connect("notebook").batch("scorer", range(5), id="job")
+    with mock.patch.object(Session, "send_outgoing", send_late), pytest.raises(CotalTimeoutError):
+        batch.results(timeout=1)
+    assert [each.data for each in batch.results(MAX_WAIT)] == list(range(5))
 
 
 @pytest.mark.parametrize("id", [None, "job"])
