@@ -107,6 +107,10 @@ class Promise(Generic[T]):
                 self._pending.remove(self)
         return self._begun
 
+    def is_cancelled(self) -> bool:
+        """Unlike the future's own method, this takes no lock, so the loop may call it."""
+        return not (self.future.unstarted or self.begin())
+
     def succeed(self, value: T) -> bool:
         return self._settle(value, None)
 

@@ -177,9 +177,9 @@ def show(
 
     def run(view: LiveView) -> None:
         try:
-            view._run(lambda: session.lifecycle.stop_requested)
+            view._run(lambda: session.latest.lifecycle.stop_requested)
         except Exception as error:
-            session.emit("error", error)
+            session.latest.emit("error", error)
 
     thread = session.workers.new_queue("cotal-live", run, 1)
     thread.submit(view)

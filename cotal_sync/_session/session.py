@@ -150,6 +150,14 @@ class Session:
             raise UsageError("a DM-only reader cannot send, and does nothing but read DMs")
         return engine
 
+    @property
+    def latest(self) -> Session:
+        """This session, or the one that serves the endpoint since its creds were changed."""
+        session = self
+        while session.successor:
+            session = session.successor
+        return session
+
     def deadline(self, timeout: float | None) -> float:
         return deadline_after(timeout, self.settings.timeout)
 
@@ -234,7 +242,7 @@ class Session:
         self._check_integers(route, content, mentions, deadline)
         promise: Promise[Receipt] = self._promise(content, deadline)
         message = self._draft(message_id, route, content, mentions, deadline, promise)
-        message.is_unwanted = promise.future.cancelled
+        message.is_unwanted = promise.is_cancelled
         if not self.post(self.engine.send, message):
             promise.fail(stopped_error())
         return promise.future
@@ -527,9 +535,7 @@ class _AskCall:
 
     def _turn_answer(self, seq: int, envelope: Json) -> Delivery:
         """A turn's result, in the form in which an ask gives its answer."""
-        session = self._session
-        while session.successor:
-            session = session.successor
+        session = self._session.latest
         return Delivery(session.engine.recorded_answer(seq, envelope), session, self._returns)
 
 

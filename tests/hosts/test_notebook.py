@@ -188,6 +188,18 @@ def test_a_display_ends_with_a_rerun_a_close_or_the_endpoint(kernel, proxy):
     assert "no longer live: endpoint stopped" in roster.html
 
 
+@pytest.mark.mesh(auth=True)
+def test_a_display_outlives_a_change_of_creds(kernel, mesh):
+    creds = mesh.mint()
+    kernel.run(f"mesh.stop(); mesh = connect(creds={str(creds.path)!r}); first_id = mesh.id")
+    roster = kernel.run("roster = mesh.live_roster()")
+    mesh.mint().path.replace(creds.path)
+    kernel.run("wait_for(lambda: mesh.id != first_id and not mesh._sessions.replaced)")
+    mesh.connect("newcomer")
+    kernel.until(lambda: "newcomer" in roster.html)
+    kernel.run("mesh.stop(); wait_for(lambda: roster.closed)")
+
+
 def test_only_a_cell_that_runs_again_replaces_its_handlers(kernel, mesh):
     kernel.run("""
 class Sink(list):
