@@ -81,9 +81,7 @@ class Turn(TurnReader):
     def peer(self) -> Sender | None:
         """Who has the question, or had it last. None until that is known."""
         record = self._poll()
-        if record.peer is None or (record.role and record.is_unsent):
-            return None
-        return Sender(record.peer, record.peer_name or "", record.role)
+        return Sender(record.holder, record.peer_name or "", record.role) if record.holder else None
 
     @property
     def attempts(self) -> int:

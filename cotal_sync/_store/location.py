@@ -47,7 +47,8 @@ class Location:
         if self.kind != "postgres":
             place = f"{platform.node()} {self.address or os.getpid()}"
         elif _LIBPQ_URL.match(self.address):
-            place = self.address.partition("?")[0].rpartition("@")[2]
+            path, _, query = self.address.partition("://")[2].partition("?")
+            place = " ".join([path.rpartition("@")[2], *sorted(_LIBPQ_PLACE.findall(query))])
         else:
             place = " ".join(sorted(_LIBPQ_PLACE.findall(self.address)))
         return hashlib.sha256(os.fsencode(place)).hexdigest()[:4]

@@ -146,6 +146,11 @@ class TurnRecord(Struct, kw_only=True):
         return self.phase in ("behind", "waiting", "paused")
 
     @property
+    def holder(self) -> str | None:
+        """Who has the question or had it last. None while it is queued for any holder of a role."""
+        return None if self.role and self.is_unsent else self.peer
+
+    @property
     def is_with_peer(self) -> bool:
         return self.phase in ("sending", "open")
 

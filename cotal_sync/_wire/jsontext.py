@@ -97,6 +97,13 @@ def load_object(body: bytes) -> Json:
     return value
 
 
+def load_or_empty(body: bytes) -> Json:
+    try:
+        return load_object(body)
+    except BadMessageError:
+        return {}
+
+
 def _too_deep(body: bytes) -> bool:
     """Whether a body nests too deeply to parse. The parser recurses on the C stack."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")

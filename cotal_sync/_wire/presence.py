@@ -9,7 +9,6 @@ from attrs import field, frozen
 from cotal_sync._wire import jsontext, names
 from cotal_sync._wire.convert import reader
 from cotal_sync._wire.jsontext import Json, clone, is_count, is_number
-from cotal_sync.errors import BadMessageError
 from cotal_sync.types import Plane, PresenceChange, ResponderState, Status
 
 STATUSES = get_args(Status)
@@ -217,10 +216,7 @@ class Liveness:
 
 
 def read_liveness(plane: Plane, body: bytes) -> Liveness:
-    try:
-        answer = jsontext.load_object(body)
-    except BadMessageError:
-        answer = {}
+    answer = jsontext.load_or_empty(body)
     instance = answer.get("instance", "absent")
     if (
         answer.get("plane") != plane

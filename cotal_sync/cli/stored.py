@@ -94,12 +94,10 @@ def _load(
 def _load_turn(tx: Transaction, space: str, record: TurnRecord) -> Json:
     """A turn as the store has it. Unlike reading a ``Turn``, this fetches and sends nothing."""
     question = question_body(record, space, turns.content_of(tx, record.id))
-    # Show who has the question or had it last, unless it is queued for any holder of a role.
-    has_peer = record.peer is not None and not (record.role and record.is_unsent)
     return {
         "id": record.id,
         "state": record.state,
-        "peer": {"id": record.peer, "name": record.peer_name} if has_peer else None,
+        "peer": {"id": record.peer, "name": record.peer_name} if record.holder else None,
         "attempts": record.attempts,
         "created_at": _to_time(record.created_at),
         "ended_at": _to_time(record.ended_at),

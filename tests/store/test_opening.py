@@ -80,6 +80,14 @@ def test_an_unusual_path_is_still_a_path(path):
     assert locate(path).address == os.path.abspath(path)
 
 
+def test_a_urls_fingerprint_goes_by_its_place_and_not_by_its_login():
+    def fingerprints(*urls):
+        return {locate(url).fingerprint for url in urls}
+
+    assert len(fingerprints("postgresql:///desk?host=a", "postgresql:///desk?host=b")) == 2
+    assert len(fingerprints("postgresql://db/desk", "postgres://me:pw@db/desk?password=pw")) == 1
+
+
 def test_each_form_that_libpq_takes_opens_the_same_store():
     with new_database() as url:
         from psycopg.conninfo import conninfo_to_dict, make_conninfo

@@ -16,7 +16,7 @@ from cotal_sync._wire.names import Space
 from cotal_sync._wire.services import values
 from cotal_sync._wire.services.values import MANAGER, MAX_TOKEN, Target, Version1, not_executed
 from cotal_sync._wire.shapes import fits
-from cotal_sync.errors import BadMessageError, ServiceError, ServiceTimeoutError
+from cotal_sync.errors import ServiceError, ServiceTimeoutError
 from cotal_sync.types import CallOutcome
 
 #: The kinds of an error's detail which show that the service refused before it ran the command.
@@ -141,7 +141,7 @@ def accepted_subject(caller: Caller, pub: Rules) -> str | None:
 
 def read_accepted(caller: Caller, body: bytes) -> Caller:
     """The caller with the generation that its issuer recorded."""
-    row = load_or_empty(body)
+    row = jsontext.load_or_empty(body)
     ref = object_at(row, "ref")
     holder = [ref.get(key) for key in ("space", "owner", "actor", "uid")]
     is_ours = holder == [caller.space.name, caller.owner, caller.actor, caller.lifecycle_uid]
@@ -204,7 +204,7 @@ class ServiceReply(Struct, frozen=True):
 def read_reply(caller: Caller, call: Invocation, subject: str, body: bytes) -> ServiceReply | None:
     """The reply in a message, or None if it is malformed or is not the answer to this call."""
     responder = sender_after(f"{caller.rail}.reply.{call.token}.", subject)
-    reply = load_or_empty(body)
+    reply = jsontext.load_or_empty(body)
     if not responder or reply.get("id") != call.request_id or not fits(reply.get("v"), Version1):
         return None
     if reply.get("ok") is True and "error" not in reply:
@@ -259,13 +259,6 @@ def other_incarnation(reply: ServiceReply, bind: Incarnation, call: Invocation) 
         outcome=outcome,
         instance_id=reply.responder.instance_id,
     )
-
-
-def load_or_empty(body: bytes) -> Json:
-    try:
-        return jsontext.load_object(body)
-    except BadMessageError:
-        return {}
 
 
 def object_at(record: object, key: str) -> Json:

@@ -166,7 +166,7 @@ def readiness_seconds(acceptance: Json) -> float:
 
 def read_progress(body: bytes, goal_id: str, instance_id: str) -> GoalEnd | None:
     """How a goal ended, or None unless the event is well formed and ends that goal."""
-    event = calls.load_or_empty(body)
+    event = jsontext.load_or_empty(body)
     ends_goal = event.get("goalId") == goal_id and event.get("phase") == "terminal"
     return _read_end(event, instance_id) if ends_goal else None
 
