@@ -149,7 +149,7 @@ def _with_patterns(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     schema = {key: _with_patterns(item) for key, item in node.items()}
-    if schema.get("type") == "string" and schema.get("format") in _PATTERNS:
+    if schema.get("type") == "string" and str(schema.get("format")) in _PATTERNS:
         schema.setdefault("pattern", _PATTERNS[schema["format"]])
     return schema
 
@@ -193,6 +193,9 @@ class _SchemaWriter:
             return {"type": "array", "items": self.describe(arguments[0] if arguments else Any)}
         if origin in structure.OBJECTS:
             keys, values = map(self.describe, arguments or (str, Any))
+            if keys.get("type") in ("integer", "number", "boolean"):
+                name = classes.name_of(cls)
+                raise TypeError(f"data cannot be read as {name}, since JSON's keys are strings")
             names = {} if keys == _SCALARS[str] else {"propertyNames": keys}
             return {"type": "object", "additionalProperties": values} | names
         return None

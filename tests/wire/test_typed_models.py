@@ -350,3 +350,15 @@ def test_a_schema_needs_a_hook_for_a_foreign_type():
     converter = make_converter()
     converter.register_structure_hook(Fraction, lambda text, _: Fraction(text))
     assert json_schema(Box[Fraction], converter)["properties"] == {"content": {}}
+
+
+def test_a_schema_is_refused_for_keys_that_no_json_could_have():
+    with pytest.raises(TypeError, match="keys are strings"):
+        json_schema(Box[dict[int, str]])
+
+
+def test_a_default_that_looks_like_a_schema_is_left_alone():
+    class Job(BaseModel):
+        options: dict = {"type": "string", "format": ["a"]}
+
+    assert json_schema(Job)["properties"]["options"]["default"] == Job().options
