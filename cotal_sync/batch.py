@@ -39,7 +39,7 @@ from cotal_sync.errors import BrokerUnreachableError, CotalTimeoutError, Inherit
 # On Windows, Ctrl-C does not interrupt a wait for a lock, so each wait is kept short.
 _LOCK_WAIT = 0.1
 #: The errors that connecting and storing raise when the deadline of the batch's wait passes.
-_CUT_SHORT = (BrokerUnreachableError, StoreError)
+_CUT_SHORT = (BrokerUnreachableError, CotalTimeoutError, StoreError)
 
 
 @frozen
@@ -244,13 +244,13 @@ class Batch:
             with _new_bar(self.role, self._job.items.total, shown=self._shows_bar) as bar:
                 while True:
                     with self._locked(deadline):
-                        while given == len(results) and not run.finished:
-                            if monotonic() >= deadline:
-                                raise _still_running()
+                        while given == len(results) and not run.finished and monotonic() < deadline:
                             run.step(deadline)
                         fresh = results[given:]
+                        if not fresh and run.finished:
+                            return
                     if not fresh:
-                        return
+                        raise _still_running()
                     given += len(fresh)
                     for result in fresh:
                         if result.error:
@@ -258,15 +258,13 @@ class Batch:
                             bar.set_postfix(failed=failed, refresh=False)
                         bar.update(len(result.positions))
                         yield result
-        except BaseException as error:
+        except BaseException:
             # If another thread holds the lock then it is waiting, and the batch goes on.
             if self._pid == os.getpid() and self._lock.acquire(blocking=False):
                 try:
                     run.pause()
                 finally:
                     self._lock.release()
-            if isinstance(error, _CUT_SHORT) and monotonic() >= deadline:
-                raise _still_running() from error
             raise
 
     @contextlib.contextmanager
@@ -278,6 +276,10 @@ class Batch:
                 raise _still_running()
         try:
             yield
+        except _CUT_SHORT as error:
+            if monotonic() >= deadline:
+                raise _still_running() from error
+            raise
         finally:
             self._lock.release()
 

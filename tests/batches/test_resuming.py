@@ -253,7 +253,8 @@ def test_a_wait_that_runs_out_during_a_send_fails_no_item(mesh):
 
     mesh.connect("worker", role="scorer").on_item(lambda n: n)
     batch = mesh.connect("notebook").batch("scorer", range(5), id="job")
-    with mock.patch.object(Session, "send_outgoing", send_late), pytest.raises(CotalTimeoutError):
+    runs_out = pytest.raises(CotalTimeoutError, match="wait on it again")
+    with mock.patch.object(Session, "send_outgoing", send_late), runs_out:
         batch.results(timeout=1)
     assert [each.data for each in batch.results(MAX_WAIT)] == list(range(5))
 
