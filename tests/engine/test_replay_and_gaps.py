@@ -184,6 +184,22 @@ def test_posts_that_wait_in_the_brokers_queue_are_not_missed(mesh, wire, proxy, 
     assert seen[0].historical == (after == "join")
 
 
+def test_a_cut_while_a_join_waits_for_the_queue_loses_no_post(mesh, wire, proxy, monkeypatch):
+    monkeypatch.setattr(history, "_QUEUE_TIMEOUT", MAX_WAIT)
+    me, seen, looks = mesh.connect("me", servers=proxy.url), Seen(), itertools.count(1)
+
+    def cut_at_the_second_look(frame):
+        if "STREAM.INFO.CHAT" not in frame.subject or next(looks) != 2:
+            return True
+        wire.post("general", "after the subscription")
+        proxy.cut()
+        return False
+
+    proxy.to_broker = cut_at_the_second_look
+    me.on_channel("general", seen)
+    assert settled(seen, wire, "general") == ["after the subscription"]
+
+
 def test_a_leave_delivers_the_live_posts_that_wait_behind_a_gap(mesh, wire, proxy):
     me, seen = mesh.connect("me", servers=proxy.url), Seen()
     me.on_channel("general", seen)

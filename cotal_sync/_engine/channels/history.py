@@ -143,15 +143,14 @@ class HistoryReader:
     async def describe(self, conn: Connection) -> Json:
         return await provision.stream_info(conn, self._stream)
 
-    async def describe_once_stored(
-        self, conn: Connection, subscribed_at: float, is_urgent: Callable[[], bool]
+    async def wait_until_stored(
+        self, conn: Connection, info: Json, subscribed_at: float, is_urgent: Callable[[], bool]
     ) -> Json:
-        """Describe the stream once it has the posts from before a subscription, or ``is_urgent``.
+        """Wait for the posts from before a subscription, and return the stream's latest ``info``.
 
         The broker does not say how many posts it has queued. But while it has any, it stores them
         as fast as it can.
         """
-        info = await self.describe(conn)
         while self._stored_until < subscribed_at and not is_urgent():
             began = time.monotonic()
             if began > subscribed_at + _QUEUE_TIMEOUT:

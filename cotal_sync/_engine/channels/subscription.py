@@ -216,14 +216,19 @@ class ChannelSubscription:
         # Read after subscribing, or a post made in between would reach neither path.
         await self.listen(conn)
         self._must_read = False
-        # A burst on this channel ends the wait, or its posts would overflow while they are held.
-        info = await self._history.describe_once_stored(
-            conn, self._subscribed_at, lambda: not policy.replay or len(self._held) > _SLICE
-        )
+        info = await self._history.describe(conn)
+        joined_at = self.joined_at
+        if policy.replay:
+            # If the connection is lost during the wait, the join counts from before the wait.
+            self.joined_at = joined_at or StreamPosition.of(info)
+            # A burst on this channel ends the wait, or its posts would overflow while held.
+            info = await self._history.wait_until_stored(
+                conn, info, self._subscribed_at, lambda: len(self._held) > _SLICE
+            )
         end = StreamPosition.of(info)
         self._replays = policy.replay
         is_after_outage = self.position is not None or conn is not self._first_conn
-        self.joined_at = (self.joined_at or end).in_stream_of(end)
+        self.joined_at = (joined_at or end).in_stream_of(end)
         if policy.replay and self.position is None and self._floor is not None:
             self.position = replace(self.joined_at, seq=min(self._floor, self.joined_at.seq))
         if policy.replay and self.position is None:
