@@ -553,6 +553,8 @@ class Engine(BaseEngine):
     def _give_back(self, *, exiting: bool) -> None:
         """Hand back the messages that are still held, and warn of any that nobody else will get."""
         counts = self.counts
+        for consumer in self.consumers:
+            consumer.stop_at_once()
         self._recall_queued()
         if self.ctx.identity.private:
             counts["abandoned"] += self.inbox.unhandled

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from cotal_sync._engine.receiving import consumer
 from tests.support import MAX_WAIT, Seen, eventually, listen, numbers
 from tests.support.channels import disconnect, flood, receive_until, settled, wait_for_copies
 from tests.support.messaging import Gate
@@ -120,7 +121,10 @@ def test_a_post_that_was_not_handled_goes_to_the_next_run(mesh, wire, creds):
         assert (post.text, post.durable, post.delivery_count >= 2) == ("hard", True, True)
 
 
-def test_the_posts_that_a_stop_hands_back_keep_their_order(mesh, wire, creds, background):
+def test_the_posts_that_a_stop_hands_back_keep_their_order(
+    mesh, wire, creds, background, monkeypatch
+):
+    monkeypatch.setattr(consumer, "_STOP_DELAY", MAX_WAIT)
     mesh.set_channel(None, replay=False)
     first, gate, later = mesh.connect("me", creds=creds), Gate(), Seen()
     first.on_channel("general", gate)
@@ -135,6 +139,22 @@ def test_the_posts_that_a_stop_hands_back_keep_their_order(mesh, wire, creds, ba
     mesh.connect("me", creds=creds).on_channel("general", later)
     later.wait(6 - len(gate))
     assert gate.texts + later.texts == numbers(6)
+
+
+def test_a_stop_with_no_time_to_keep_that_order_still_hands_back(mesh, wire, creds, proxy, cleanup):
+    mesh.set_channel(None, replay=False)
+    me, gate = mesh.connect("me", creds=creds, servers=proxy.url), Gate()
+    cleanup.callback(gate.open)
+    listen(me, "warning")
+    me.on_channel("general", gate)
+    for text in numbers(3):
+        wire.post("general", text)
+    gate.wait()
+    eventually(lambda: sum(b"$JS.ACK.DLV" in frame.line for frame in proxy.received) == 3)
+    me.multicast("elsewhere", "flush")
+    proxy.to_broker = lambda frame: "CONSUMER.INFO" not in frame.subject
+    me.stop(0)
+    eventually(lambda: sum(frame.body == b"-NAK" for frame in proxy.sent) == 2)
 
 
 @pytest.mark.mesh(daemon=False)

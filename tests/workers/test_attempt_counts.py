@@ -126,6 +126,28 @@ def test_a_stop_cancels_no_pull_whose_task_is_on_its_way(mesh, proxy, background
     assert sid not in cancelled
 
 
+def test_a_stopping_worker_does_not_pull_a_task_that_it_has_handed_back(
+    mesh, proxy, background, monkeypatch
+):
+    """The worker has seen a backlog, and never learns that another holder has taken it."""
+    monkeypatch.setattr(consumer, "_STOP_DELAY", MAX_WAIT)
+    other, gate = mesh.connect("other", role="r"), Gate()
+    for text in numbers(5):
+        other.anycast("r", text)
+    worker = mesh.connect("worker", role="r", servers=proxy.url)
+    worker.on_task(gate, threads=4)
+    gate.wait(4)
+    proxy.to_broker = lambda frame: "CONSUMER.INFO.TASK" not in frame.subject
+    other.receive(MAX_WAIT).ack()
+    gate.open()
+    eventually(lambda: not worker.health()["queue_depth"])
+    stopping = background(worker.stop)
+    eventually(lambda: worker.health()["state"] in ("stopping", "stopped"))
+    other.anycast("r", "during the stop")
+    stopping.result(MAX_WAIT)
+    assert other.receive(MAX_WAIT).delivery_count <= 2
+
+
 def test_a_young_task_is_run_however_often_strangers_have_handed_it_back(mesh):
     stranger = mesh.connect("stranger", role="r", store=":memory:")
     stranger.anycast("r", "good")

@@ -259,22 +259,31 @@ class PullConsumer:
             self._conn.scope.spawn(send_verdicts(self._conn))
         self.stop()
 
-    def stop_once_filled(self) -> asyncio.Task[None]:
+    def stop_once_filled(self) -> asyncio.Task[None] | None:
         """Stop pulling, but let a backlog fill the open requests before they are cancelled.
 
         The broker counts a message that is on its way to a cancelled request as delivered.
         """
+        puller = self._puller
+        if not (puller and puller.asked and self.window.backlog):
+            self.stop()
+            return None
 
-        async def cancel(puller: Puller | None) -> None:
-            if puller:
-                filled_by = puller.asked_at + _STOP_DELAY
-                await poll(lambda: not (puller.asked and self.window.backlog), filled_by)
+        async def cancel() -> None:
+            filled_by = puller.asked_at + _STOP_DELAY
+            await poll(lambda: not (puller.asked and self.window.backlog), filled_by)
             self.cancel()
 
         self._pulling = False
-        if self._puller:
-            self._puller.want(0)
-        return self._ctx.scope.spawn(cancel(self._puller))
+        puller.want(0)
+        self.window.read()  # Other processes may have taken the backlog.
+        return self._ctx.scope.spawn(cancel())
+
+    def stop_at_once(self) -> None:
+        """Cut short the delay of either kind of stop, since the connection is about to close."""
+        self.stop()
+        if self._conn and self._found:
+            self.leases.attach(self._conn, 0)
 
     def cancel(self) -> None:
         if self._puller:

@@ -133,8 +133,9 @@ class TaskDispatcher(DurableDispatcher):
     async def finish_hand_backs(self, deadline: float) -> None:
         """After ``stop``, wait until the unstarted tasks have been recorded and handed back."""
         conn = self._ctx.connections.conn
-        if conn and self.window.backlog and self._last_pull:
+        if self._last_pull:
             await best_effort(self._last_pull, deadline)
+        if conn and self.window.backlog:
             await best_effort(conn.flush(), deadline)  # The last pull may have brought one more.
         await poll(lambda: not self._returning, deadline)
 
@@ -183,6 +184,11 @@ class TaskDispatcher(DurableDispatcher):
             self._parked = inbound
         else:
             self._hand_back(inbound)
+
+    def _release(self, inbound: InboundMessage, delay: float = 0) -> None:
+        if self._stopping:
+            self.consumer.cancel()  # Otherwise the task would come back to our own last pull.
+        super()._release(inbound, delay)
 
     def _hand_back(self, inbound: InboundMessage, delay: float = 0) -> None:
         lease = lease_of(inbound)
