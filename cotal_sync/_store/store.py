@@ -169,11 +169,16 @@ class Store:
         deadline = now + self._timeout if deadline is None else max(deadline, now + _LEAST_TIME)
         times_closed = self._times_closed
         pause = 0.01
+        failure = None
         while True:
+            has_little_time = deadline - monotonic() < _LEAST_TIME
             try:
                 result = self._attempt(attempt, deadline)
                 break
             except DatabaseError as error:
+                if failure and has_little_time and error.is_transient and monotonic() >= deadline:
+                    # The deadline has cut this attempt short, so the earlier one shows the cause.
+                    raise StoreError(failure) from None
                 mend = "If that lasts, mend it" if error.is_transient else "Mend it"
                 failure = f"cannot use {self.location}: {error}. {mend}, or give another as store="
                 self._failure = failure

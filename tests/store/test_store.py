@@ -13,6 +13,7 @@ import pytest
 
 import cotal_sync
 from cotal_sync._store import schema
+from cotal_sync._store.database import DatabaseError
 from tests.store.support import count_in, increment, open_store
 from tests.support import MAX_WAIT, eventually
 
@@ -159,3 +160,16 @@ def test_a_scrubbed_file_has_no_text_of_deleted_rows(tmp_path):
     assert b"deleted long ago" in on_disk()
     store.scrub()
     assert b"deleted" not in on_disk() and b"kept" in on_disk()
+
+
+def test_an_attempt_that_the_deadline_cuts_short_does_not_hide_the_cause(monkeypatch):
+    store, causes = open_store(":memory:"), ["the connection was refused"]
+
+    def fail(_store, _attempt, deadline):
+        if not causes:
+            time.sleep(max(0, deadline - time.monotonic()))
+        raise DatabaseError(causes.pop() if causes else "no answer in time", is_transient=True)
+
+    monkeypatch.setattr(type(store), "_attempt", fail)
+    with pytest.raises(cotal_sync.StoreError, match="refused"):
+        store.read(count_in, time.monotonic())
