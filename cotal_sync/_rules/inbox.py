@@ -105,6 +105,8 @@ class Facts(Struct, gc=False):
     is_private: bool = False
     #: Whether ``receive`` has been called within the last second.
     is_polling: bool = False
+    #: Whether it is a late answer on its first delivery, for which the asker may call ``receive``.
+    is_follow_up: bool = False
     #: Whether so many DMs are unacknowledged that the inbox may soon be blocked.
     is_crowded: bool = False
     listens_for_late: bool = False
@@ -155,7 +157,7 @@ def classify(dm: Json, facts: Facts) -> Action:  # noqa: C901 (the whole decisio
     if facts.has_reader:
         return Action.DELIVER
     # Parking preserves the order of DMs, but withholds this DM from a sibling that could take it.
-    if facts.is_private or facts.is_polling:
+    if facts.is_private or facts.is_polling or facts.is_follow_up:
         return Action.PARK
     return Action.STORE if facts.is_crowded and facts.can_store else Action.HAND_BACK
 

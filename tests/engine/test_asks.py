@@ -112,6 +112,17 @@ def test_receive_reads_what_follows_the_first_answer(mesh):
                 assert more.text == expected
 
 
+@pytest.mark.mesh(auth=True)
+def test_a_late_answer_that_comes_before_receive_is_called_keeps_its_place(mesh, monkeypatch):
+    monkeypatch.setattr("cotal_sync._engine.receiving.inbox._FOLLOW_UP_WAIT", MAX_WAIT)
+    monkeypatch.setattr("cotal_sync._engine.receiving.inbox._LINGER", MAX_WAIT)
+    mesh.connect("bob").on_dm(lambda dm: [dm.reply(text) for text in ("on it", "half", "done")])
+    alice = mesh.connect("alice")
+    alice.ask("bob", "?")
+    eventually(lambda: alice.health()["unclaimed"] == 2)
+    assert [alice.receive(MAX_WAIT).text for _ in range(2)] == ["half", "done"]
+
+
 @on_both_meshes
 def test_an_ask_stays_open_across_a_reconnect(mesh, proxy):
     bob = mesh.connect("bob")

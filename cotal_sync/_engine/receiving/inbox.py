@@ -57,6 +57,8 @@ _LATE_REPLY_WAIT = 60.0
 _REPLY_WAIT = 1.5
 #: Seconds for which open pulls outlast the demand.
 _LINGER = 0.05
+#: Seconds for which a late answer waits for ``receive``, before it is left to a sibling.
+_FOLLOW_UP_WAIT = 1.0
 _STORE_POLL = 1.0
 _DRAIN_TIMEOUT = 2.0
 _DRAIN_STEP = 0.05
@@ -98,6 +100,7 @@ class Inbox(DurableDispatcher):
         self._found_on: Connection | None = None
         self._checkup = Timer(ctx.scope, self._check)
         self._idle_check = Timer(ctx.scope, consumer.refresh)
+        self._unparking = Timer(ctx.scope, self.unpark)
         self.queue.size = ctx.inbox_position.moved
         self.queue.has_new = self._is_shared or self.queue.has_rows
 
@@ -302,6 +305,8 @@ class Inbox(DurableDispatcher):
         facts.age = self.window.age_of(lease)
         facts.is_private = not self._is_shared
         facts.is_polling = self._receives.polling
+        is_first_copy = facts.is_from_broker and lease.metadata.deliveries == 1
+        facts.is_follow_up = facts.match is Match.LATE and is_first_copy
         facts.is_crowded = self._is_crowded()
         facts.listens_for_late = self._ctx.host.listens("late-reply")
         if isinstance(sibling := facts.match, Sibling):
@@ -402,6 +407,8 @@ class Inbox(DurableDispatcher):
 
     def _park(self, inbound: InboundMessage) -> None:
         self.parked[inbound] = None
+        if self._is_shared and not self._receives.polling:
+            self._unparking.after(_FOLLOW_UP_WAIT)
         fits = max(_STORED_AHEAD, self.consumer.capacity())
         if len(self.parked) > min(fits, self._limit * _CROWDED):
             for oldest in [each for each in self.parked if self._can_store(lease_of(each))]:
